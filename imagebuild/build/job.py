@@ -123,7 +123,11 @@ class Job:
     def _verify(self, image: Image, log: Log) -> Report:
         log.step("verify")
         report = verify_image(
-            self.shop.engine, image.id, require_gpu=self.shop.options.require_gpu, notify=log.line
+            self.shop.engine,
+            image.id,
+            require_gpu=self.shop.options.require_gpu,
+            notify=log.line,
+            site=self.shop.site,
         )
         for check in report.checks:
             log.line(f"{check.status:8}{check.name}: {check.detail}")

@@ -91,6 +91,7 @@ def _vendor_build(name: str, version: str, row: Mapping[str, Any]) -> Build:
         gpu_code=GpuCode.parse(row.get("gpu_code", "")),
         likely_code=GpuCode.parse(row.get("likely_code", "")),
         numpy=row.get("numpy", ""),
+        undeclared=tuple(note.get("requires", ())),
         unconfirmed=frozenset([*row.get("unconfirmed", ()), *note.get("unconfirmed", ())]),
         evidence="; ".join(sources[key] for key in row.get("source", "").split()) or "no source",
     )

@@ -67,6 +67,7 @@ def build_of(reading: Reading) -> Build | None:
         linked_in=(*note.get("linked_in", ()), *(["nccl"] if own_nccl else [])),
         gpu_code=GpuCode.parse(reading.gpu_code),
         numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
+        undeclared=tuple(note.get("requires", ())),
         declared=reading.declared,
         unconfirmed=frozenset(note.get("unconfirmed", ())),
     )
@@ -78,7 +79,7 @@ def notes_on(framework: str, version: str, cuda: str | None) -> dict[str, Any]:
     for note in facts("notes.toml").get(framework, ()):
         other_major = cuda and "cuda" in note and numbers(note["cuda"])[0] != numbers(cuda)[0]
         if within(version, *note["releases"]) and not other_major:
-            merged |= note
+            merged |= note | {"requires": [*merged.get("requires", ()), *note.get("requires", ())]}
     return merged
 
 

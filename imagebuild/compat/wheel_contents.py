@@ -1,6 +1,5 @@
 """Reads what only the files inside a framework's wheel say."""
 
-import mmap
 import re
 import shutil
 import tempfile
@@ -12,8 +11,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.probe.fatbin import read_gpu_code
 from imagebuild.probe.frameworks import framework_named
-
-_NCCL_BANNER = b"NCCL version 2."
+from imagebuild.probe.libraries import linked_in_nccl
 
 
 def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
@@ -35,15 +33,5 @@ def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
                 library.flush()
                 sass, ptx = read_gpu_code(cast(BinaryIO, library))
                 if sass or ptx:
-                    return GpuCode(tuple(sass), tuple(ptx)), _own_nccl(library.fileno())
+                    return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
     return GpuCode(), ""
-
-
-def _own_nccl(descriptor: int) -> str:
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
-        start = data.find(_NCCL_BANNER)
-        while start >= 0:
-            if match := re.match(rb"NCCL version ([\d.]+)\+cuda", data[start : start + 40]):
-                return match[1].decode()
-            start = data.find(_NCCL_BANNER, start + 1)
-    return ""

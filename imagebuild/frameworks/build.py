@@ -34,6 +34,7 @@ class Build:
     gpu_code: GpuCode = GpuCode()  # empty when not known for certain
     likely_code: GpuCode = GpuCode()  # an unconfirmed guess, where `gpu_code` is empty
     numpy: str = ""  # a specifier
+    undeclared: tuple[str, ...] = ()  # requirements that it has, and that its metadata lacks
     # NVIDIA's wheels and `cuda-toolkit` in its metadata, to specifiers. Empty if never read.
     declared: Mapping[str, str] = field(default_factory=dict)
     unconfirmed: frozenset[str] = frozenset()  # of: build, glibc, cudnn, nccl, numpy

@@ -54,6 +54,7 @@ class Framework:
         libraries = self.libraries(build)
         return (
             *self.own_requirements(build),
+            *build.undeclared,
             f"numpy{build.numpy}",
             *(name + libraries[name] for name in sorted(libraries)),
         )

@@ -32,9 +32,6 @@ class Paddle(Framework):
     vendor = "paddle"
     vendor_index = "https://www.paddlepaddle.org.cn/packages/stable/cu{}/"
 
-    def own_requirements(self, build: Build) -> tuple[str, ...]:
-        return (*super().own_requirements(build), "setuptools")  # imported, and not declared
-
     def libraries(self, build: Build) -> dict[str, str]:
         return {} if _pins_libraries(build.version) else super().libraries(build)
 

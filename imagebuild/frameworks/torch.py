@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from imagebuild.frameworks.build import Build
 from imagebuild.frameworks.framework import Framework, Stamp
-from imagebuild.model.versions import numbers
 
 
 class Torch(Framework):
@@ -22,11 +21,6 @@ class Torch(Framework):
     }
     vendor = "pytorch"
     vendor_index = "https://download.pytorch.org/whl/cu{}"
-
-    def own_requirements(self, build: Build) -> tuple[str, ...]:
-        # Old releases of `torch.utils.cpp_extension` take `packaging` from `pkg_resources`.
-        old = ("setuptools<70",) if numbers(build.version) < (2, 2) else ()
-        return (*super().own_requirements(build), *old)
 
     def libraries(self, build: Build) -> dict[str, str]:
         return {}  # every build either pins its libraries or holds them

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .facts import Device, Driver
+from .facts import DRIVER_LIBRARY, Device, Driver
 from .steps import StepError, isolated
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
@@ -19,7 +19,7 @@ class Cuda:
     """The driver API. A call that fails raises StepError, in the driver's words."""
 
     def __init__(self) -> None:
-        self._library = ctypes.CDLL("libcuda.so.1")
+        self._library = ctypes.CDLL(DRIVER_LIBRARY)
         self.call("cuInit", 0)
 
     def call(self, function: str, *arguments: Any) -> None:
@@ -36,6 +36,14 @@ class Cuda:
         answer = ctypes.c_int()
         self.call(function, ctypes.byref(answer), *arguments)
         return answer.value
+
+
+def has_driver() -> bool:
+    """Return True if the loader finds the user-mode driver, with or without a GPU behind it."""
+    try:
+        return isolated(lambda: bool(ctypes.CDLL(DRIVER_LIBRARY)))
+    except StepError:
+        return False
 
 
 def describe_driver() -> Driver:

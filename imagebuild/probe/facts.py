@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 # The libraries that an image's tag names.
 CUDART, CUDNN, NCCL = "cudart", "cudnn", "nccl"
+DRIVER_LIBRARY = "libcuda.so.1"
 # The states of an outcome. STARTED is sent first, so it stays if the step crashes or hangs.
 STARTED, DONE, FAILED, SKIPPED = "started", "done", "failed", "skipped"
+NEEDS_DRIVER = "needs-driver"  # it can only be tried where the user-mode driver is
 # Each line that starts with this holds some fields of `Facts`, as JSON.
 MARK = "imagebuild-facts "
 REQUEST_VARIABLE = "IMAGEBUILD_PROBE_REQUEST"

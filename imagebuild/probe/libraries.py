@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ from .steps import StepError, isolated
 
 KINDS = (CUDART, CUDNN, NCCL)
 CUDNN_MACROS = "CUDNN_(?:MAJOR|MINOR|PATCHLEVEL)"
+_NCCL_BANNER = b"NCCL version 2."
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,18 @@ def _written_version(kind: str, library: Path) -> str:
         number = defined(headers / "cuda_runtime_api.h", "CUDART_VERSION")
         return cuda_release(int(number)) if number.isdecimal() else ""
     return defined(headers / "cudnn_version.h", CUDNN_MACROS) if kind == CUDNN else ""
+
+
+def linked_in_nccl(descriptor: int) -> str:
+    """Return the version of the NCCL inside an open library, from its banner. Empty if none."""
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
+        start = data.find(_NCCL_BANNER)
+        while start >= 0:
+            match = re.match(rb"NCCL version ([\d.]+)\+cuda", data[start : start + 40])
+            if match:
+                return match[1].decode()
+            start = data.find(_NCCL_BANNER, start + 1)
+    return ""
 
 
 def defined(header: Path, macros: str) -> str:

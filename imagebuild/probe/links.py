@@ -35,11 +35,10 @@ class Trace(NamedTuple):
     unmet: list[Unmet]
 
 
-def native_libraries(framework: Framework, site: Path) -> list[Path]:
-    """The framework's own, then those of NVIDIA's wheels."""
-    folders = [
-        path for pattern in (*framework.NATIVE_FOLDERS, "nvidia") for path in site.glob(pattern)
-    ]
+def native_libraries(framework: Framework, site: Path, packages: Iterable[Installed]) -> list[Path]:
+    """List the framework's own libraries, then those of NVIDIA's wheels."""
+    folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
+    folders += nvidia_folders(site, packages)
     optional = (*framework.OPTIONAL_LIBRARIES, *_NVIDIA_OPTIONAL)
     paths = (
         Path(parent, name)
@@ -49,6 +48,17 @@ def native_libraries(framework: Framework, site: Path) -> list[Path]:
         if is_library(name) and not _matches(name, optional)
     )
     return [path for path in paths if not path.is_symlink() and _is_elf(path)]
+
+
+def nvidia_folders(site: Path, packages: Iterable[Installed]) -> list[Path]:
+    """List the folders of site-packages in which NVIDIA's wheels have libraries."""
+    names = {
+        Path(os.path.relpath(path, site)).parts[0]
+        for installed in packages
+        if installed.package.name.startswith("nvidia-")
+        for path in installed.libraries()
+    }
+    return [site / name for name in sorted({"nvidia", *names} - {".."})]
 
 
 def trace(libraries: list[Path]) -> Trace:
@@ -72,11 +82,12 @@ def trace(libraries: list[Path]) -> Trace:
 
 
 def describe_links(
-    name: str, traced: Trace, loaded: Loaded | None, packages: Iterable[Installed]
+    name: str, site: Path, traced: Trace, loaded: Loaded | None, packages: list[Installed]
 ) -> Links:
     """A need is met too by what the framework loads first, by path, before it is needed."""
     at_hand = {Path(path).name for path in (loaded.files if loaded else traced.found)}
-    at_hand |= {path.name for path in traced.examined if loaded is None or _is_own(path)}
+    nvidias = set(nvidia_folders(site, packages) if loaded else ())
+    at_hand |= {path.name for path in traced.examined if nvidias.isdisjoint(path.parents)}
     unmet = [
         need
         for need in traced.unmet
@@ -96,10 +107,6 @@ def describe_links(
             elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
                 replaced.append(Unmet(package, str(path)))
     return Links(len(traced.examined), unmet, deleted, replaced)
-
-
-def _is_own(path: Path) -> bool:
-    return "nvidia" not in path.parts
 
 
 def _provides(file: str, needed: str) -> bool:

@@ -10,15 +10,16 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 from . import facts, links, sums, system
+from .driver import has_driver
 from .facts import DONE, FAILED, STARTED, Library, Outcome, Request
 from .frameworks import framework_named
 from .kernels import import_extensions, read_kernels
 from .libraries import KINDS, Loaded, identify, of_kind, on_search_path
 from .packages import Installed, installed_packages, normalised
-from .steps import Channel, Child, NotApplicableError, StepError, ending, tail
+from .steps import Channel, Child, NeedsDriverError, NotApplicableError, StepError, ending, tail
 
 if TYPE_CHECKING:
     from .frameworks import Framework
@@ -52,14 +53,14 @@ def _examine_framework(
     for package in request.compiled:
         installed = packages.get(normalised(package))
         channel.send(extensions={package: read_kernels(installed.libraries() if installed else [])})
-    traced = links.trace(links.native_libraries(framework, site))
+    traced = links.trace(links.native_libraries(framework, site, packages.values()))
 
     try:
         child.result()
     except StepError as error:
         channel.outcome(facts.CRASH, Outcome(FAILED, str(error)))
     loaded = pickle.loads(note.read_bytes()) if note.exists() else None
-    channel.send(links=links.describe_links(name, traced, loaded, packages.values()))
+    channel.send(links=links.describe_links(name, site, traced, loaded, [*packages.values()]))
     # If the framework would not load, what the loader chooses for it may show why.
     _describe_libraries(channel, loaded or Loaded(traced.found), site)
 
@@ -80,16 +81,27 @@ def _exercise(
             note.write_bytes(pickle.dumps(framework.load_libraries()))
         return ""
 
-    if not channel.attempt(facts.IMPORT, start):
+    if not channel.attempt(facts.IMPORT, partial(_unless_driverless, start)):
         return
     channel.attempt(facts.LOAD, load)
     channel.attempt(facts.NUMPY, partial(_round_trip, framework))
     for package, modules in request.compiled.items():
         installed = packages.get(normalised(package))
-        channel.attempt(facts.COMPILED + package, partial(import_extensions, installed, modules))
+        step = partial(import_extensions, installed, modules)
+        channel.attempt(facts.COMPILED + package, partial(_unless_driverless, step))
     channel.attempt(facts.COMPUTATION, partial(_compute, framework))
     for step_name, step in framework.EXTRA_STEPS.items():
         channel.attempt(step_name, step)
+
+
+def _unless_driverless(step: Callable[[], str]) -> str:
+    """Run a step that imports native code. A failure for want of the driver is no fault."""
+    try:
+        return step()
+    except Exception as error:
+        if f"{facts.DRIVER_LIBRARY}: cannot open" in str(error) and not has_driver():
+            raise NeedsDriverError from error
+        raise
 
 
 def _compute(framework: Framework) -> str:

@@ -13,7 +13,7 @@ import tempfile
 import traceback
 from typing import IO, Callable, Generic, TypeVar
 
-from .facts import DONE, FAILED, MARK, SKIPPED, STARTED, Outcome
+from .facts import DONE, FAILED, MARK, NEEDS_DRIVER, SKIPPED, STARTED, Outcome
 
 _Result = TypeVar("_Result")
 _LOG_BYTES = 6000
@@ -25,6 +25,10 @@ class StepError(Exception):
 
 class NotApplicableError(Exception):
     """A step has no meaning for this image."""
+
+
+class NeedsDriverError(Exception):
+    """A step cannot be tried, because the container has no user-mode driver."""
 
 
 class Channel:
@@ -52,6 +56,8 @@ class Channel:
             outcome = Outcome(DONE, step())
         except NotApplicableError as reason:
             outcome = Outcome(SKIPPED, str(reason))
+        except NeedsDriverError:
+            outcome = Outcome(NEEDS_DRIVER)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             sys.stderr.flush()

@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Final
 
 from docker.errors import APIError
@@ -19,6 +20,7 @@ from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import MIB
 from imagebuild.probe.facts import Request
 from imagebuild.verify import protocol
+from imagebuild.verify.driver import DRIVER_FOLDER
 from imagebuild.verify.evidence import ANY_UID, Answer
 
 LABEL: Final = f"{MADE_LABEL}=verification"
@@ -33,6 +35,7 @@ class Launch:
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
     confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
     gpus: GpuRoute | None = None
+    driver: Path | None = None  # a tar file of the user-mode driver, to lend to the container
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -43,7 +46,11 @@ class NotStartedError(Exception):
 def run_probe(engine: Engine, launch: Launch, request: Request) -> Answer:
     with engine_errors():
         _remove_never_started(engine)
-        own = engine.api.inspect_image(launch.image_id)["Config"].get("Entrypoint") or []
+        config = engine.api.inspect_image(launch.image_id)["Config"]
+        if launch.driver:
+            path = _library_path(config.get("Env") or [])
+            launch = replace(launch, environment={**launch.environment, "LD_LIBRARY_PATH": path})
+        own = config.get("Entrypoint") or []
         # Ours only prepares the user and goes on. Another might start a server.
         entrypoint = [layout.ENTRYPOINT] if own[:1] == [layout.ENTRYPOINT] else []
         for python in ("python3", "python"):
@@ -53,6 +60,12 @@ def run_probe(engine: Engine, launch: Launch, request: Request) -> Answer:
                 if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
                     raise
     return Answer(trouble="There is no python3 or python on the image's PATH.")
+
+
+def _library_path(variables: list[str]) -> str:
+    """Return the image's library path with the driver's folder last, as a host's driver is."""
+    own = dict(each.partition("=")[::2] for each in variables).get("LD_LIBRARY_PATH")
+    return f"{own}:{DRIVER_FOLDER}" if own else DRIVER_FOLDER
 
 
 def _run(engine: Engine, launch: Launch, request: Request, program: list[str]) -> Answer:
@@ -129,12 +142,16 @@ def _created(engine: Engine, launch: Launch, request: Request, program: list[str
             **protocol.environment(request),
         },
         stdin_open=True,
+        volumes=[DRIVER_FOLDER] if launch.driver else None,
         labels=dict([LABEL.split("=")]),
         healthcheck={"Test": ["NONE"]},
         host_config=settings,
         use_config_proxy=False,
     )["Id"]
     try:
+        if launch.driver:  # sent, not mounted: the engine may be on another machine
+            with launch.driver.open("rb") as archive:
+                engine.api.put_archive(container, DRIVER_FOLDER, archive)
         yield container
     finally:
         _remove(engine, container)

@@ -9,16 +9,18 @@ from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine
 from imagebuild.model.claims import Claims, from_labels
-from imagebuild.model.errors import EngineError, InputError
+from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Report
-from imagebuild.probe.facts import DONE, IMPORT, Request
+from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, Request
 from imagebuild.probe.frameworks import NAMES
 from imagebuild.records import save_report
+from imagebuild.site.settings import Site, load_site
 from imagebuild.verify.checks.commands import commands_of
 from imagebuild.verify.checks.gpu import gpu_checks, skipped_gpu_checks
 from imagebuild.verify.checks.static import static_checks
 from imagebuild.verify.container import Launch, NotStartedError, run_probe
+from imagebuild.verify.driver import driver_archive
 from imagebuild.verify.evidence import Answer, Evidence
 
 DEFAULT_TIMEOUT: Final = 600.0
@@ -44,6 +46,7 @@ def verify_image(
     timeout: float = DEFAULT_TIMEOUT,
     framework: str | None = None,
     notify: Callable[[str], None] = lambda _: None,
+    site: Site | None = None,
 ) -> Report:
     """`gpus` are cards that it must have code for. `framework` chooses among a foreign image's."""
     found = engine.find_image(image)
@@ -54,6 +57,12 @@ def verify_image(
     cards = tuple(map(find_gpu, dict.fromkeys([*(claims.target_gpus if claims else ()), *gpus])))
     needs = claims.needs if claims else RuntimeNeeds()
     launch = Launch(found.id, _as_allowed(needs, memlock_ceiling(engine, found.id)))
+    why_no_driver = ""
+    try:
+        launch = replace(launch, driver=driver_archive(found.architecture, site or load_site()))
+    except (FailedError, OutsideError) as error:
+        why_no_driver = error.message
+        notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
     request = Request(
         timeout,
         framework=framework,
@@ -67,7 +76,7 @@ def verify_image(
         launch, answer = run.static(launch, foreign=claims is None)
     except NotStartedError as refusal:
         raise EngineError(f"The container engine would not start {image}: {refusal}") from refusal
-    evidence = Evidence(answer, claims, cards, granted=launch.needs)
+    evidence = Evidence(answer, claims, cards, granted=launch.needs, why_no_driver=why_no_driver)
     checks = static_checks(evidence)
     checks += run.gpu(launch, evidence, require_gpu, notify)
 
@@ -127,12 +136,13 @@ class _Runs:
         route = gpu_route(self._engine, launch.image_id)
         if route is None:
             return skipped_gpu_checks(evidence, "the engine offers no GPU", required)
-        if evidence.facts.build is None or not evidence.facts.finished:
+        testable = evidence.facts.build is not None or evidence.needs_driver(IMPORT)
+        if not testable or not evidence.facts.finished:
             return skipped_gpu_checks(evidence, "the static tier failed first", required)
         notify("Running the GPU tier")
         self._request = replace(self._request, gpu=True, framework=evidence.facts.framework)
         try:
-            answer = self._probe(replace(launch, gpus=route), _GPU_SETTINGS)
+            answer = self._probe(replace(launch, gpus=route, driver=None), _GPU_SETTINGS)
         except NotStartedError as refusal:
             return skipped_gpu_checks(evidence, f"the engine gave no GPU: {refusal}", required)
         return gpu_checks(evidence, answer, required)
@@ -147,4 +157,4 @@ class _Runs:
 
 def _imported(answer: Answer) -> bool:
     outcome = answer.facts.outcomes.get(IMPORT)
-    return answer.facts.finished and outcome is not None and outcome.state == DONE
+    return answer.facts.finished and outcome is not None and outcome.state in (DONE, NEEDS_DRIVER)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import re
+import traceback
 from pathlib import Path
 from typing import Any, Callable
 
 from .. import sums
-from ..facts import CUDART, CUDNN, Build
+from ..driver import has_driver
+from ..facts import CUDNN, Build
 from ..libraries import Loaded, mapped_files, of_kind, open_by_name
-from ..links import trace
 from ..onnx_model import one_node_model
-from ..steps import NotApplicableError, StepError
+from ..steps import NeedsDriverError, NotApplicableError, StepError
 
 KERNEL_LIBRARIES = ("onnxruntime/capi/libonnxruntime_providers_cuda.so",)
 NATIVE_FOLDERS = ("onnxruntime",)
@@ -34,17 +33,15 @@ def build() -> Build:
 
 
 def load_libraries() -> Loaded:
-    import onnxruntime
-
-    with contextlib.suppress(Exception):  # with no driver it fails, after it has loaded them
+    if not has_driver():  # some releases link to it, and others crash without it
+        raise NeedsDriverError
+    try:
         _session("Identity", 1, gpu=0)
-    # Newer providers link to the driver, so without one nothing loads. They open cuDNN late.
-    provider = trace([Path(onnxruntime.__file__).parents[1] / KERNEL_LIBRARIES[0]])
-    if all(need.library == "libcuda.so.1" for need in provider.unmet):
-        for path in of_kind(provider.found, CUDART):
-            ctypes.CDLL(path)
-        if not of_kind(mapped_files(), CUDNN):
-            open_by_name([CUDNN])
+    except Exception:  # with no GPU it fails, after it has loaded the provider
+        traceback.print_exc()
+    # Newer releases open cuDNN only at the first operator that uses it.
+    if any(path.endswith(KERNEL_LIBRARIES) for path in mapped_files()):
+        open_by_name(kind for kind in [CUDNN] if not of_kind(mapped_files(), kind))
     return Loaded(mapped_files())
 
 

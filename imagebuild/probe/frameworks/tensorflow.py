@@ -14,6 +14,7 @@ from ..libraries import (
     Loaded,
     ask_version,
     defined,
+    linked_in_nccl,
     mapped_files,
     of_kind,
     open_by_name,
@@ -59,10 +60,21 @@ def load_libraries() -> Loaded:
         open_by_name(_OPENED)
     # Either its own NCCL answers, or a stub that loads the real one to pass the question on.
     tellers = [path for path, handle in zip(cores, handles) if hasattr(handle, "ncclGetVersion")]
-    nccl = ask_version(NCCL, tellers[0]) if tellers else ""
+    nccl = ask_version(NCCL, tellers[0]) if tellers else _unexported_nccl()
     files = mapped_files()
     inside = {NCCL: nccl} if nccl and not of_kind(files, NCCL) else {}
     return Loaded(files, linked_in=inside, opens=_OPENED)
+
+
+def _unexported_nccl() -> str:
+    """Return the version of a NCCL that is linked in without its symbols, as before 2.16."""
+    for path in mapped_files():
+        if path.endswith(KERNEL_LIBRARIES):
+            with Path(path).open("rb") as library:
+                version = linked_in_nccl(library.fileno())
+            if version:
+                return version
+    return ""
 
 
 def round_trip(array: Any) -> Any:

@@ -47,7 +47,9 @@ def python(evidence: Evidence) -> Check:
 
 def any_user(evidence: Evidence) -> Check:
     system, computed = evidence.facts.system, evidence.facts.outcomes.get(COMPUTATION)
-    if system is None or computed is None or computed.state != DONE:
+    if system is None or computed is None:
+        return skipped("any-user", evidence.why_missing)
+    if computed.state != DONE:
         return skipped("any-user", "the computation did not succeed")
     if system.uid == ANY_UID and system.read_only_root:
         return judged("any-user", f"it works as uid {ANY_UID} on a read-only root")

@@ -22,7 +22,7 @@ def version(evidence: Evidence) -> Check:
     if facts.build is None:
         step = LOAD if LOAD in facts.outcomes else IMPORT
         check = from_step(evidence, "framework", f"Importing {facts.framework}", step)
-        if check.status is Status.FAILED or not facts.finished:
+        if check.status is Status.FAILED or not facts.finished or evidence.needs_driver(step):
             return check
         message = "The framework was not examined."
         return judged("framework", "", [error(Cause.CHECK_FAILED, message, "Verify it again.")])
@@ -50,9 +50,10 @@ def cuda_build(evidence: Evidence) -> Check:
         guess = facts.framework == "jax" and starts_with(cuda, claims.stack.variant.split(".")[0])
         findings.append(softened(mismatch) if guess else mismatch)
     loading = from_step(evidence, "cuda-build", "Loading the CUDA libraries", LOAD)
-    if loading.status is not Status.PASSED:
-        return loading
-    return judged("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
+    check = judged("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
+    if loading.status is Status.SKIPPED and check.status is Status.FAILED:
+        return check
+    return check if loading.status is Status.PASSED else loading
 
 
 def numpy(evidence: Evidence) -> Check:

@@ -7,7 +7,7 @@ from typing import Final
 from imagebuild.compat.findings import error
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.report import Check, Status
-from imagebuild.probe.facts import CRASH, DONE, SKIPPED, STARTED, Outcome
+from imagebuild.probe.facts import CRASH, DONE, NEEDS_DRIVER, SKIPPED, STARTED, Outcome
 from imagebuild.verify.causes import failure_finding
 from imagebuild.verify.evidence import Evidence
 
@@ -47,6 +47,8 @@ def from_step(evidence: Evidence, name: str, what: str, step: str | None = None)
         return judged(name, outcome.detail)
     if outcome.state == SKIPPED:
         return skipped(name, outcome.detail)
+    if outcome.state == NEEDS_DRIVER:
+        return skipped(name, evidence.driver_wanted)
     if outcome.state == STARTED and evidence.answer.timed_out:
         message = f"{what} was still running at the time limit."
         return judged(name, "", [error(Cause.CHECK_FAILED, message, "Raise --timeout.")])
