@@ -22,6 +22,7 @@ class Addon:
 DEVEL = Addon(
     name="devel",
     keeps_nvcc=True,
+    content=Content(pip=("ninja", "setuptools")),  # `torch.utils.cpp_extension` compiles with them
     check=(
         "cd /tmp && printf '#include <cuda_runtime.h>\\n__global__ void k() {}\\n"
         "int main() { k<<<1, 1>>>(); }\\n' > k.cu"
@@ -38,9 +39,11 @@ DEEPSPEED = Addon(
         sources=(SourcePackage("deepspeed", cuda=False, env=(("DS_BUILD_OPS", "0"),)),)
     ),
     system_packages={"apt": ("libaio-dev",), "dnf": ("libaio-devel",)},
+    # It compiles and loads one CUDA op, for one architecture to save time.
     check=(
-        "python -c 'import deepspeed; from deepspeed.ops.op_builder import AsyncIOBuilder;"
-        " assert AsyncIOBuilder().is_compatible()'"
+        'DS_ACCELERATOR=cuda TORCH_CUDA_ARCH_LIST="${TORCH_CUDA_ARCH_LIST##*;}" python -c'
+        " 'from deepspeed.ops.op_builder import AsyncIOBuilder, FusedAdamBuilder;"
+        " assert AsyncIOBuilder().is_compatible(); FusedAdamBuilder().load().multi_tensor_adam'"
     ),
 )
 

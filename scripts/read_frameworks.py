@@ -1,9 +1,10 @@
 """Refresh imagebuild/compat/data/FRAMEWORK.json from the wheels on the default index.
 
-    python scripts/read_frameworks.py [FRAMEWORK ...] [--kernels cached|minor|all]
+    python scripts/read_frameworks.py [FRAMEWORK ...] [--again]
 
 Metadata and small files are read by range requests. The library with the GPU code is streamed
-into a temporary file. All that was read is cached, so a stopped run goes on where it was.
+into a temporary file, but only for a build that the data lacks, or with `--again`. All that was
+read is cached, so a stopped run goes on where it was.
 """
 
 import argparse
@@ -14,16 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
 from isal import isal_zlib
-from read_index import DefaultIndex, is_remembered, remembered
+from read_index import DefaultIndex, remembered
 
-from imagebuild.compat.facts import FOLDER, FORMAT, within
+from imagebuild.compat.facts import FOLDER, FORMAT, facts, within
 from imagebuild.compat.reading import Reading, build_of
 from imagebuild.compat.wheel_contents import read_kernels, read_stamps
 from imagebuild.compat.wheel_facts import read_metadata, wheels_for
 from imagebuild.files import write_atomically
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Platform
-from imagebuild.model.versions import minor_of, numbers
 
 INDEX = DefaultIndex()
 zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast, over gigabytes
@@ -36,14 +36,6 @@ class Found:
     reading: Reading
     project: str
     wheel: str
-
-    @property
-    def series(self) -> tuple[str, str, str]:
-        return self.project, self.reading.platform, minor_of(self.reading.version)
-
-    @property
-    def key(self) -> str:
-        return f"{self.wheel}.kernels"
 
 
 def find(name: str, version: str, platform: Platform) -> list[Found]:
@@ -72,10 +64,10 @@ def kernels(found: Found) -> dict[str, str]:
             code, nccl = read_kernels(found.reading.framework, archive)
         return {"gpu_code": str(code), "own_nccl": nccl}
 
-    return remembered(found.key, read)
+    return remembered(f"{found.wheel}.kernels", read)
 
 
-def read_framework(name: str, how_many: str) -> list[Reading]:
+def read_framework(name: str, again: bool) -> list[Reading]:
     framework = FRAMEWORKS[name]
     versions = [
         version
@@ -85,28 +77,27 @@ def read_framework(name: str, how_many: str) -> list[Reading]:
     with ThreadPoolExecutor(4) as pool:
         jobs = [pool.submit(find, name, v, platform) for v in versions for platform in Platform]
     everything = [found for job in jobs for found in job.result()]
-    wanted = {"cached": [], "minor": {f.series: f for f in everything}.values(), "all": everything}
-    for found in wanted[how_many]:
-        kernels(found)
-    return [with_kernels(found, everything) for found in everything]
+    known = {
+        (row["project"], row["version"], row["platform"]): row
+        for row in ([] if again else facts(f"{name}.json")["wheels"])
+        if row["gpu_code"]
+    }
 
+    def complete(found: Found) -> Reading:
+        reading = found.reading
+        row = known.get((reading.project, reading.version, reading.platform)) or kernels(found)
+        return replace(reading, gpu_code=row["gpu_code"], own_nccl=row["own_nccl"])
 
-def with_kernels(found: Found, everything: list[Found]) -> Reading:
-    """A patch release that was not read takes the GPU code of the next one that was."""
-    read = [other for other in everything if other.series == found.series]
-    read = [other for other in read if is_remembered(other.key)]
-    later = [o for o in read if numbers(o.reading.version) >= numbers(found.reading.version)]
-    donors = later or read[::-1]
-    return replace(found.reading, **kernels(donors[0])) if donors else found.reading
+    return [complete(found) for found in everything]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("frameworks", nargs="*", default=list(FRAMEWORKS), metavar="FRAMEWORK")
-    parser.add_argument("--kernels", choices=["cached", "minor", "all"], default="all")
+    parser.add_argument("--again", action="store_true", help="read the GPU code of every build")
     arguments = parser.parse_args()
     for name in arguments.frameworks:
-        rows = ",\n".join(json.dumps(asdict(r)) for r in read_framework(name, arguments.kernels))
+        rows = ",\n".join(json.dumps(asdict(r)) for r in read_framework(name, arguments.again))
         source = "the wheels on PyPI, read by scripts/read_frameworks.py"
         text = f'{{"format": {FORMAT}, "source": "{source}", "wheels": [\n{rows}\n]}}\n'
         write_atomically(FOLDER / f"{name}.json", text)

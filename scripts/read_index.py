@@ -18,14 +18,10 @@ TIMEOUT = 180
 BLOCK = 256 * 1024
 
 
-def is_remembered(key: str) -> bool:
-    return (cache_folder("wheel-facts") / f"{key}.json").exists()
-
-
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
     """A published file never changes, so what was read from it is kept: a run can be resumed."""
     path = cache_folder("wheel-facts") / f"{key}.json"
-    if not is_remembered(key):
+    if not path.exists():
         write_atomically(path, json.dumps(compute()))
     return json.loads(path.read_text())
 

@@ -167,7 +167,6 @@ COPY --from=nvcc /layer/ /
 RUN --mount=source=scripts/make-cuda-home.sh,target=/imagebuild/make-cuda-home.sh \
     /imagebuild/make-cuda-home.sh
 ENV CUDA_HOME=/opt/cuda \
-    TORCH_CUDA_ARCH_LIST="8.0;9.0" \
     CUDAARCHS="80;90"
 ENV PATH=$CUDA_HOME/bin:$PATH
 
@@ -177,6 +176,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
     /imagebuild/fetch.sh packages tools-deepspeed.txt
 
 FROM prepared AS compile-deepspeed
+ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 COPY --from=tools-deepspeed /layer/opt/python /opt/tools
 ENV PATH=/opt/tools/bin:$PATH PYTHONPATH=/opt/tools/lib/python3.12/site-packages
 ENV DS_BUILD_OPS=0
@@ -190,6 +190,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 FROM prepared AS final
 RUN --mount=from=compile-deepspeed,source=/wheels,target=/wheels \
     python -m pip install --no-index --no-deps --no-cache-dir --root-user-action ignore /wheels/*.whl
+ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 ENV OMPI_ALLOW_RUN_AS_ROOT=1 \
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 ARG PYTHON_INDEX
@@ -200,6 +201,7 @@ RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
+ONBUILD ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmpi \
       org.opencontainers.image.description="PyTorch 2.8.0 with CUDA 12.8.1, cuDNN 9.10.2.21, NCCL 2.27.3 and Python 3.12.15" \
       org.opencontainers.image.version=torch2.8.0-cuda12.8-py3.12-deepspeed-openmpi \
@@ -222,9 +224,9 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.runtime.ipc=private \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
-      imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
+      imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-profiler-api-cu12=12.8.90 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.addons="deepspeed openmpi" \
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
-      imagebuild.recipe=ca64284f858fdff40dd97ee7283f233f694e422f12938fdaa37836b383f71b99 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=1b87c728 python=8feeb983 packages=05cefcd5 content=f1be3261 runtime=d0e3cd07 targets=727e5968"
+      imagebuild.recipe=1e830bb62cfcaf1c5966e12566686bdb88a5b22acb4f72d7af5a2edee4efd670 \
+      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=1b87c728 python=8feeb983 packages=3d86e0f2 content=f1be3261 runtime=d0e3cd07 targets=727e5968"

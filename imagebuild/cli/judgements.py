@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from imagebuild.cli.output import finding_lines, print_table, printable
 from imagebuild.compat.judgement import Judgement, Verdict
 from imagebuild.compat.nearest import AXES, changed_axes, nearest
+from imagebuild.compat.sweep import sweep_result
+from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.finding import Finding
 from imagebuild.model.locked import PYPI
@@ -25,6 +27,7 @@ def show_judgement(judgement: Judgement) -> None:
             "NCCL": judgement.nccl,
             "GPU code": str(build.gpu_code),
             "driver": judgement.lowest_driver and f"{judgement.lowest_driver} or later",
+            "sweep": _sweep(build),
         }
         print("\n".join(f"  {title:<9}{text}" for title, text in rows.items() if text))
     for finding in judgement.findings:
@@ -54,7 +57,9 @@ def alternative(cell: Cell, other: Judgement) -> str:
 
 def show_images(images: Sequence[Judgement], *, everything: bool = False) -> None:
     """A table of the cells that will be built, then each distinct warning once."""
-    print_table(("IMAGE", "VERDICT", "BUILD", "CUDNN", "NCCL", "DRIVER"), map(_row, images))
+    print_table(
+        ("IMAGE", "VERDICT", "BUILD", "CUDNN", "NCCL", "DRIVER", "SWEEP"), map(_row, images)
+    )
     groups: dict[Finding, list[Judgement]] = {}
     for image in images:
         for finding in image.findings:
@@ -90,9 +95,15 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
         print(f"  {len(rest)} more reasons, for {_cells(len(cells))}: {causes}. --all shows them.")
 
 
+def _sweep(build: Build) -> str:
+    if result := sweep_result(build):
+        return f"{result.status}: {result.id}, on {result.date}"
+    return "untested: no image of this release line has been built"
+
+
 def _row(image: Judgement) -> tuple[str, ...]:
     build = f"{image.build.source} (CUDA {image.build.cuda})" if image.build else None
-    values = (build, image.cudnn, image.nccl, image.lowest_driver)
+    values = (build, image.cudnn, image.nccl, image.lowest_driver, image.sweep.value)
     return (image.cell.id, image.verdict.value, *(value or "-" for value in values))
 
 

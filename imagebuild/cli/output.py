@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_STYLED_ROWS = 300  # rich takes half a millisecond for each
 _STYLES = {
     **dict.fromkeys(["ok", "passed", "built", "pushed"], "green"),
-    **dict.fromkeys(["warn", "unknown", "skipped"], "yellow"),
+    **dict.fromkeys(["warn", "unknown", "skipped", "untested"], "yellow"),
     **dict.fromkeys(["refused", "failed"], "red"),
 }
 

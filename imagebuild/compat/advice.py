@@ -9,6 +9,7 @@ from imagebuild.compat.judge import judge
 from imagebuild.compat.judgement import Judgement, Verdict
 from imagebuild.compat.nearest import nearest, nearest_python
 from imagebuild.compat.nvidia_wheels import toolkits
+from imagebuild.compat.sweep import SweepStatus
 from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.locked import PYPI
@@ -21,7 +22,7 @@ PREFERRED_PYTHON = "3.12"  # the most packages have wheels for it
 @dataclass(frozen=True)
 class Advice:
     answer: Judgement
-    others: tuple[Judgement, ...]  # if refused, the nearest; else a newer one that has warnings
+    others: tuple[Judgement, ...]  # if refused, the nearest; else a newer one that is less sure
 
 
 def advise(question: Cell, variant: str | None = None) -> Advice:
@@ -31,13 +32,18 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
     judgements = []
     for judgement in _judgements(question, variant):
         judgements.append(judgement)
-        if judgement.verdict is Verdict.OK:
+        if judgement.verdict is Verdict.OK and judgement.sweep is SweepStatus.PASSED:
             break
-    answer = min(judgements, key=lambda j: (len(j.errors), j.build is None, len(j.warnings)))
+    answer = min(judgements, key=_faults)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
     newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
     return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
+
+
+def _faults(judgement: Judgement) -> tuple[int, bool, int, bool]:
+    unproven = judgement.sweep is not SweepStatus.PASSED
+    return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
 
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:

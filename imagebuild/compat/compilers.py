@@ -1,13 +1,17 @@
 """Where a cell's nvcc comes from, and which gcc it gets."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from imagebuild.addons import needs_nvcc
 from imagebuild.compat.bases import Base, describe_base, devel_base
-from imagebuild.compat.cuda import cuda_release
-from imagebuild.compat.facts import facts
+from imagebuild.compat.coverage import Capability
+from imagebuild.compat.cuda import architectures, cuda_release
+from imagebuild.compat.facts import facts, within
 from imagebuild.compat.findings import error, unless_confirmed, warning
+from imagebuild.frameworks.nvidia import HEADERS_ONLY, library_name
 from imagebuild.model.cell import DEFAULT_BASE, Cell, Platform
 from imagebuild.model.finding import Cause, Finding
 from imagebuild.model.versions import minor_of, numbers
@@ -29,6 +33,32 @@ class Compiler:
 
 def compiler_for(cell: Cell) -> Compiler:
     return _compiler(minor_of(cell.cuda), cell.base)
+
+
+def header_wheels(cell: Cell) -> tuple[str, ...]:
+    """Name the wheels with headers that extensions include, and that conda's nvcc comes without."""
+    if needs_nvcc(cell) and compiler_for(cell).conda_specs:
+        return tuple(library_name(component, cell.cuda) for component in HEADERS_ONLY)
+    return ()
+
+
+def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
+    """Return the targets that serve these GPUs and that this nvcc knows, such as `9.0`.
+
+    A GPU that is newer than the nvcc gets the nearest older target: its machine code within
+    one major, and `+PTX` across majors.
+    """
+    known = [
+        capability
+        for capability, architecture in architectures().items()
+        if within(cuda, architecture.first, architecture.last or "")
+        and (capability in capabilities or not architecture.jetson)
+    ]
+    needs_ptx: dict[tuple[int, ...], bool] = {}
+    for wanted in capabilities:
+        if nearest := max((each for each in known if each <= wanted), default=None):
+            needs_ptx[nearest] = needs_ptx.get(nearest, False) or nearest[0] != wanted[0]
+    return [f"{a}.{b}{'+PTX' * needs_ptx[a, b]}" for a, b in sorted(needs_ptx)]
 
 
 @lru_cache(maxsize=256)

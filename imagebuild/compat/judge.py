@@ -21,6 +21,7 @@ from imagebuild.compat.rules.builds import choose, choose_known, python_findings
 from imagebuild.compat.rules.content import addon_findings, numpy_findings
 from imagebuild.compat.rules.libraries import CUDNN, NCCL, select
 from imagebuild.compat.rules.reports import report_findings
+from imagebuild.compat.sweep import sweep_findings
 from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import Cell, Platform, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -49,6 +50,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         *python_findings(build, cell.python),
         *_base(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
         *(report_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
+        *sweep_findings(usable),
         *toolkit_findings(cuda, platform),
         *(numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
         *addon_findings(cell.addons, cell.framework, cuda, usable),

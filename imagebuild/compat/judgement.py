@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from imagebuild.compat.sweep import SweepStatus, sweep_result
 from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.finding import Finding, Severity
@@ -36,6 +37,12 @@ class Judgement:
     def warnings(self) -> tuple[Finding, ...]:
         return tuple(f for f in self.findings if f.severity is Severity.WARNING)
 
+    @property
+    def sweep(self) -> SweepStatus:
+        """Whether an image of this cell's release line has been built and has passed."""
+        result = sweep_result(self.build)
+        return SweepStatus(result.status) if result else SweepStatus.UNTESTED
+
     def as_json(self) -> dict[str, Any]:
         cell, build = self.cell, self.build
         return {
@@ -49,6 +56,7 @@ class Judgement:
             "platform": cell.platform.value,
             "base": cell.base,
             "verdict": self.verdict.value,
+            "sweep": self.sweep.value,
             "findings": [finding.as_json() for finding in self.findings],
             "build": build
             and {

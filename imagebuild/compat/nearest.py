@@ -9,6 +9,7 @@ from imagebuild.compat.judge import judge
 from imagebuild.compat.judgement import Judgement, Verdict
 from imagebuild.compat.nvidia_wheels import toolkits
 from imagebuild.compat.rules.builds import OLDEST_PYTHON
+from imagebuild.compat.sweep import SweepStatus
 from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell
 from imagebuild.model.finding import Cause
@@ -31,7 +32,7 @@ def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
             changes = changed_axes(cell, working.cell)
             if changes not in found or _doubts(working) < _doubts(found[changes]):
                 found[changes] = working
-            if changes == moved and not _doubts(working):
+            if changes == moved and not any(_doubts(working)):
                 break
     minimal = [changes for changes in found if not any(other < changes for other in found)]
     minimal.sort(key=lambda changes: (len(changes), _doubts(found[changes])))
@@ -49,9 +50,13 @@ def nearest_python(build: Build, python: str) -> str:
     return min(reversed(offered), key=lambda p: abs(numbers(p)[1] - wanted), default=python)
 
 
-def _doubts(judgement: Judgement) -> bool:
-    """One that is sure to exist and to fit the GPUs is worth a longer way along the same axes."""
-    return any(f.cause in (Cause.GPU_ARCH_UNSUPPORTED, Cause.NO_DATA) for f in judgement.findings)
+def _doubts(judgement: Judgement) -> tuple[bool, bool]:
+    """Return whether it may not exist or fit the GPUs, and whether its line is unproven.
+
+    A cell with fewer doubts is worth a longer way along the same axes.
+    """
+    unsure = any(f.cause in (Cause.GPU_ARCH_UNSUPPORTED, Cause.NO_DATA) for f in judgement.findings)
+    return unsure, judgement.sweep is not SweepStatus.PASSED
 
 
 def _candidates(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Final
 
 from imagebuild.compat.facts import facts
+from imagebuild.compat.findings import warning
 from imagebuild.frameworks.build import Build
 from imagebuild.model.cell import Platform
+from imagebuild.model.finding import Cause, Finding
 from imagebuild.model.locked import PYPI
 from imagebuild.model.versions import minor_of, numbers
 
@@ -48,6 +50,16 @@ def sweep_results() -> dict[str, SweepResult]:
     return {row["line"]: SweepResult(**row) for row in facts(FILENAME)["results"]}
 
 
+@lru_cache(maxsize=1024)
 def sweep_result(build: Build | None) -> SweepResult | None:
     """Return the result of the build's release line, or None if that has not been swept."""
     return sweep_results().get(release_line(build) or "") if build else None
+
+
+def sweep_findings(build: Build | None) -> tuple[Finding, ...]:
+    """Warn of a release line whose image failed. A cause that is understood refuses instead."""
+    result = sweep_result(build)
+    if result is None or result.status != SweepStatus.FAILED:
+        return ()
+    message = f"An image of this release line, {result.id}, failed: {result.detail}"
+    return (warning(Cause.CHECK_FAILED, message, "Use a release line that has passed."),)

@@ -13,6 +13,7 @@ COMPONENTS: Final = (
     *("cuda-profiler-api", "cuda-runtime", "nvfatbin", "nvjitlink", "nvptxcompiler", "nvvm"),
 )
 
+HEADERS_ONLY: Final = ("cuda-profiler-api",)  # only images that compile CUDA code get these
 _NAME = re.compile(r"nvidia-(.+?)(?:-cu\d\d)?")
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 
+from imagebuild.compat.compilers import header_wheels
 from imagebuild.compat.judgement import Judgement
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.build import Build
@@ -31,7 +32,7 @@ def resolve_gpu_stack(
     request, resolution = resolver.settle(
         Request(
             system,
-            requirements=(*framework.requirements(build), *named, "pip"),
+            requirements=(*framework.requirements(build), *named, *header_wheels(cell), "pip"),
             preferred=(*(pin for pin in preferred if pin[0] not in pins), *pins.items()),
             vendor=build.source,
             from_vendor=() if build.source == PYPI else (framework.project, *framework.companions),

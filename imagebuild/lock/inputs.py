@@ -7,7 +7,7 @@ from typing import Final
 
 from imagebuild.addons import content_of, needs_nvcc
 from imagebuild.compat.bases import describe_base
-from imagebuild.compat.compilers import compiler_for
+from imagebuild.compat.compilers import compiler_for, header_wheels
 from imagebuild.compat.judgement import Judgement
 from imagebuild.compat.nvidia_wheels import cuda_pins, find_toolkit
 from imagebuild.frameworks import FRAMEWORKS
@@ -53,7 +53,7 @@ def _build(judgement: Judgement) -> object:
         return hardware, sorted(cell.allow), cell.addons, cell.required
     return (
         (build.source, build.cuda, build.linked_in, str(build.gpu_code)),
-        FRAMEWORKS[build.framework].requirements(build),
+        (*FRAMEWORKS[build.framework].requirements(build), *header_wheels(cell)),
         cuda_pins(cell, build) if find_toolkit(cell.cuda, cell.platform) else None,
         (judgement.cudnn_specifier, judgement.nccl_specifier, judgement.lowest_driver),
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from imagebuild.compat.nvidia_wheels import is_nvidia_library
+from imagebuild.frameworks.nvidia import HEADERS_ONLY, library_of
 from imagebuild.model.locked import PYPI, LockedFile, LockedImage
 from imagebuild.model.recipe import Layer, LayerKind
 from imagebuild.model.sizes import MIB
@@ -20,10 +20,12 @@ _OWN_AXIS = ("cudnn", "nccl")
 
 def plan_layers(locked: LockedImage) -> tuple[Layer, ...]:
     wheels = sorted(locked.wheels, key=lambda wheel: wheel.name)
+    # Headers go with the small packages, so that images with and without them share the rest.
+    shared = [wheel for wheel in wheels if library_of(wheel.name) not in (None, *HEADERS_ONLY)]
     layers = (
-        *_nvidia_layers([wheel for wheel in wheels if is_nvidia_library(wheel.name)]),
+        *_nvidia_layers(shared),
         Layer("python", LayerKind.PYTHON, locked.python),
-        *_package_layers([wheel for wheel in wheels if not is_nvidia_library(wheel.name)]),
+        *_package_layers([wheel for wheel in wheels if wheel not in shared]),
     )
     return tuple(layer for layer in layers if layer.files)
 

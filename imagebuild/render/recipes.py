@@ -50,7 +50,7 @@ def make_recipe(locked: LockedImage, cell: Cell, folder: Path) -> Recipe:
     claims = claims_of(locked, cell)
     unhashed = dockerfile(claims)
     own = user_files(folder, content.files, locked.sources)
-    entrypoint = render_template("entrypoint.sh.j2", {"cell": cell, "needs": cell.needs})
+    entrypoint = render_template("entrypoint.sh.j2", {**values, "needs": cell.needs})
     context = {
         "Dockerfile": ContextFile(unhashed.encode()),
         "scripts/entrypoint.sh": ContextFile(entrypoint.encode(), executable=True),

@@ -6,7 +6,15 @@ from typing import Final
 from imagebuild.compat.gpus import Gpu
 from imagebuild.model.claims import Claims
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.probe.facts import DRIVER_LIBRARY, FAILED, IMPORT, LOAD, NEEDS_DRIVER, STARTED, Facts
+from imagebuild.probe.facts import (
+    DRIVER_LIBRARY,
+    FAILED,
+    IMPORT,
+    LOAD,
+    NEEDS_DRIVER,
+    STARTED,
+    Facts,
+)
 
 ANY_UID: Final = 12345
 

@@ -74,8 +74,9 @@ def version_file(cuda="12.8", numpy=2):
 
 
 def library_path(name):
-    """Relative to site-packages."""
-    return f"nvidia/{name.replace('-', '_')}/lib/{PINNED[name][1]}"
+    """Relative to site-packages. cuSPARSELt is outside `nvidia`, as it was before 0.7."""
+    folder = name if name == "cusparselt" else f"nvidia/{name.replace('-', '_')}"
+    return f"{folder}/lib/{PINNED[name][1]}"
 
 
 def write_nvidia_library(path, name, version):

@@ -22,4 +22,9 @@ fi
 # A user with no account in the image has no home either.
 [ -w "${HOME:-}" ] || export HOME=/tmp
 
+# PyTorch asks the GPU what to compile for. Where there is none, it must be told.
+if [ ! -e /dev/nvidiactl ] && [ ! -e /dev/dxg ]; then
+    export TORCH_CUDA_ARCH_LIST="${TORCH_CUDA_ARCH_LIST:-8.0;9.0}"
+fi
+
 exec "$@"

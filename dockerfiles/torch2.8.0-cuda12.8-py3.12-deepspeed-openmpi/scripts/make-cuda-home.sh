@@ -13,7 +13,8 @@ link_into() {
     done
 }
 
-link_into /opt/cuda/include /opt/nvcc/targets/*/include/* /opt/nvidia/nvidia/*/include/*
+link_into /opt/cuda/include /opt/nvcc/targets/*/include/* /opt/nvidia/nvidia/*/include/* \
+    /opt/nvidia/*/include/*
 # The wheels' libraries come first: they are the ones that will be loaded.
-link_into /opt/cuda/lib64 /opt/nvidia/nvidia/*/lib/lib* /opt/nvcc/targets/*/lib/*.a \
-    /opt/nvcc/targets/*/lib/stubs
+link_into /opt/cuda/lib64 /opt/nvidia/nvidia/*/lib/lib* /opt/nvidia/*/lib/lib* \
+    /opt/nvcc/targets/*/lib/*.a /opt/nvcc/targets/*/lib/stubs

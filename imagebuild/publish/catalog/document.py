@@ -16,7 +16,11 @@ FORMAT: Final = 1
 
 def make_document(plan: Plan, repository: str, entries: Sequence[Entry]) -> dict[str, Any]:
     verdicts = Verdicts()
-    images = [_image(entry) | {"outcomes": verdicts.table(entry.stack)} for entry in entries]
+    sweep = {each.cell.id: each.sweep.value for each in plan.images}
+    images = [
+        _image(entry) | {"sweep": sweep[entry.cell.id], "outcomes": verdicts.table(entry.stack)}
+        for entry in entries
+    ]
     listed = {entry.cell.id for entry in entries}
     return {
         "format": FORMAT,

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
+from imagebuild.compat.sweep import SweepStatus
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.finding import Finding, Severity
@@ -17,6 +18,7 @@ class Square:
     label: str  # what its row and column do not say: py3.12
     state: Literal["listed", "missing", "dropped"]
     reasons: tuple[Finding, ...]
+    sweep: SweepStatus
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
             label=cell.id.partition(f"-cuda{cell.cuda}-")[2],
             state="dropped" if cell.id in dropped else "listed" if cell.id in listed else "missing",
             reasons=tuple(f for f in judgement.findings if f.severity is Severity.ERROR),
+            sweep=judgement.sweep,
         )
         rows[f"{FRAMEWORKS[cell.framework].title} {cell.version}"][cell.cuda].append(square)
     return Grid(sorted({each.cell.cuda for each in judgements}, key=numbers), rows)

@@ -135,3 +135,22 @@ def test_a_vendors_build_keeps_the_patch_release_that_it_pins(project, vendor):
     with pytest.raises(FailedError) as caught:
         project.write({"cuda": "12.9"}).lock()
     assert "which asks for CUDA 12.6" in caught.value.findings[0].message
+
+
+def test_what_a_framework_needs_and_does_not_declare_is_locked(project):
+    wheels = {**toolkit("12.1").wheels, "nvidia-cudnn-cu12": "9.1.0.70"}
+    wheels["nvidia-nccl-cu12"] = "2.20.5"
+    for name, version in wheels.items():
+        project.publish(name, version)
+    project.publish("torch", "2.4.1", *(f"{name}=={version}" for name, version in wheels.items()))
+    assert "setuptools" not in project.versions()
+    project.write({"framework": "torch==2.4.1", "cuda": "12.1"})
+    assert project.versions()["setuptools"] == "80.0"
+
+
+def test_an_image_with_nvcc_gets_ninja_and_the_profilers_header(project):
+    versions = project.versions(project.write({"framework": "onnxruntime==1.23.2"}).image())
+    assert not {"ninja", "nvidia-cuda-profiler-api-cu12"} & versions.keys()
+    image = project.write({"framework": "onnxruntime==1.23.2"}, addons=["devel"]).image()
+    versions = project.versions(image)
+    assert (versions["ninja"], versions["nvidia-cuda-profiler-api-cu12"]) == ("1.11", "12.8.90")

@@ -34,7 +34,7 @@ def test_ours_are_those_that_users_get():
 def test_linters_pass_them(linter, users):
     tools = [Path(sys.executable).parent, conda_program("actionlint", "shellcheck") / "bin"]
     env = os.environ | {"PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
-    files = [folder / path for folder in (ROOT, users) for path in OURS]
+    files = [file for folder in (ROOT, users) for file in folder.glob(".github/workflows/*")]
     result = subprocess.run([*linter, *files], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -71,6 +71,16 @@ FAILING = [
         "gpu-arch-unsupported",
         id="its PTX is rejected on RTX 50: github.com/tensorflow/tensorflow/issues/101746",
     ),
+    pytest.param(
+        {"framework": "onnxruntime 1.27.0", "cuda": "12.8", "python": "3.12"},
+        "cuda-library-missing",
+        id="it links libcudart.so.13: github.com/ultralytics/ultralytics/pull/24877",
+    ),
+    pytest.param(
+        {"framework": "paddle 3.0.0", "cuda": "11.8", "gpu": "H100"},
+        "gpu-arch-unsupported",
+        id="no flash attention kernel for Hopper: github.com/PaddlePaddle/PaddleOCR/issues/15814",
+    ),
 ]
 
 

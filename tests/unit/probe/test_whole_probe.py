@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import Device, Request, Unmet
+from imagebuild.probe.facts import Device, Library, Request, Unmet
 from imagebuild.verify import protocol
 from tests.support import fake_driver, fake_torch
 from tests.support.native import compile_library, fatbin
@@ -151,3 +151,62 @@ print(nccl.all_reduce(loaded, [[1, 2], [10, 20]]))
     env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
     assert printed == "[[11.0, 22.0], [11.0, 22.0]]\n"
+
+
+def test_nvidias_libraries_outside_its_namespace_are_traced_too(site, tmp_path):
+    absent = compile_library(tmp_path / "away/libabsent.so.1")
+    broken = compile_library(site / "cusparselt/lib/libextra.so", needs=[absent])
+    assert probe(site).links.unmet == [Unmet(str(broken), "libabsent.so.1")]
+
+
+MADE_UP_ONNXRUNTIME = """
+import ctypes, os, signal
+__version__ = "1.22.0"
+def get_available_providers(): return ["CUDAExecutionProvider"]
+class SessionOptions:
+    def add_session_config_entry(self, *_): pass
+def InferenceSession(*_, providers, **__):
+    if providers != ["CPUExecutionProvider"]:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        ctypes.CDLL(__path__[0] + "/capi/libonnxruntime_providers_cuda.so")
+    raise RuntimeError("no CUDA-capable device")
+"""
+
+
+def test_a_cuda_session_that_would_crash_is_tried_only_with_a_driver(site):
+    cudnn = site / fake_torch.library_path("cudnn")
+    provider = site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    compile_library(provider, needs=[cudnn], runpath=[str(cudnn.parent)])
+    (site / "onnxruntime/__init__.py").write_text(MADE_UP_ONNXRUNTIME)
+    # An empty file stops the loader before it reaches a driver that this host may have.
+    (site.parent / "lib").mkdir()
+    (site.parent / "lib/libcuda.so.1").touch()
+    outcomes = probe(site, framework="onnxruntime").outcomes
+    assert (outcomes["load"].state, "crash" in outcomes) == ("needs-driver", False)
+
+    fake_driver.write_driver(site.parent / "lib", 100)
+    facts = probe(site, framework="onnxruntime")
+    assert (facts.outcomes["load"].state, facts.loaded["cudnn"][0].version) == ("done", "9.10.2")
+
+
+MADE_UP_TENSORFLOW = """
+import ctypes
+from types import SimpleNamespace as Space
+__version__ = "2.13.1"
+ctypes.CDLL(__path__[0] + "/libtensorflow_cc.so.2")
+test = Space(is_built_with_cuda=lambda: True)
+sysconfig = Space(get_build_info=lambda: {"cuda_version": "11.8"}, get_include=lambda: "")
+"""
+
+
+@pytest.mark.parametrize(
+    ("banner", "found"),
+    [("NCCL version 2.13.4+cudaCUDA_MAJOR", [Library(None, "2.13.4")]), ("NCCL version %d", [])],
+)
+def test_a_nccl_that_is_linked_in_without_its_symbols_is_found(site, banner, found):
+    compile_library(site / "tensorflow/libtensorflow_cc.so.2", f'char banner[] = "{banner}";')
+    (site / "tensorflow/__init__.py").write_text(MADE_UP_TENSORFLOW)
+    assert probe(site, framework="tensorflow").loaded["nccl"] == found

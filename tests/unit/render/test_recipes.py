@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from imagebuild.build.disk import disk_needed
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
+from imagebuild.model.cell import Targets
 from imagebuild.model.content import Content, FileCopy, SourcePackage
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedSource
@@ -42,6 +43,19 @@ def keywords(recipe):
 def test_the_committed_lock_and_dockerfiles_are_current():
     imagebuild("lock", "--check", cwd=ROOT)
     imagebuild("render", "--check", cwd=ROOT)
+
+
+def test_torchs_list_of_targets_serves_builds_and_does_not_stay_in_the_environment():
+    locked = next(recipe.locked for recipe in RECIPES.values() if recipe.locked.compiler)
+    recipe = varied(locked=locked, own_addons=("deepspeed",), targets=Targets(("B300", "H100")))
+    lines = [line for line in dockerfile(recipe).splitlines() if "TORCH_CUDA_ARCH_LIST" in line]
+    argument = 'ARG TORCH_CUDA_ARCH_LIST="9.0;10.0"'
+    assert lines == [argument, argument, f"ONBUILD {argument}"]
+    script = recipe.context["scripts/entrypoint.sh"].data.decode()
+    for device, expected in [("/dev/absent", "9.0;10.0"), ("/dev/null", "")]:
+        command = ["sh", "-c", re.sub("/dev/(nvidiactl|dxg)", device, script), "-", "printenv"]
+        done = subprocess.run([*command, "TORCH_CUDA_ARCH_LIST"], capture_output=True, text=True)
+        assert done.stdout.strip() == expected
 
 
 def test_the_shipped_matrix_covers_what_it_should():
