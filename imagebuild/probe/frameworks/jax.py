@@ -41,7 +41,11 @@ def build() -> Build:
 def load_libraries() -> Loaded:
     import jax
 
-    jax.devices()  # starts the plug-in, which gives up at the driver
+    try:
+        jax.devices()  # starts the plug-in, which gives up when it finds no GPU
+    except RuntimeError as error:
+        if "No visible GPU devices" not in str(error):  # old releases raise there
+            raise
     versions = _versions()
     calls = {name: call for name, call in _VERSION_CALLS.items() if hasattr(versions, call)}
     for call in calls.values():
