@@ -25,7 +25,10 @@ from imagebuild.verify.evidence import Answer, Evidence
 
 DEFAULT_TIMEOUT: Final = 600.0
 
-_NO_GPU: Final = {"NVIDIA_VISIBLE_DEVICES": "void"}  # even where `nvidia` is the default runtime
+_NO_GPU: Final = {
+    "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime
+    "CUDA_VISIBLE_DEVICES": "",  # or Paddle takes a driver with no device for a fault
+}
 # What a launcher gives a user with no account. Our images see to it themselves.
 _ACCOUNT: Final = {"HOME": "/tmp", "USER": "user"}
 _GPU_SETTINGS: Final = {

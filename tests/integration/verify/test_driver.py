@@ -17,6 +17,8 @@ from tests.support.sabotage import altered
 
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE. The toolkit's stub answers 34
 NEEDS_THE_DRIVER = f"""
+import os
+assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
 assert ctypes.CDLL("libcuda.so.1").cuInit(0) == {NO_DEVICE}
 """
 
