@@ -8,7 +8,7 @@ from typing import Any
 from imagebuild.compat.facts import facts, within
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.build import Build, Need
-from imagebuild.frameworks.nvidia import library_of
+from imagebuild.frameworks.nvidia import library_name, library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.versions import minor_of, numbers
@@ -68,7 +68,11 @@ def build_of(reading: Reading) -> Build | None:
         gpu_code=GpuCode.parse(reading.gpu_code),
         numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
         undeclared=tuple(note.get("requires", ())),
-        declared=reading.declared,
+        # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
+        declared={
+            library_name(library, cuda) if (library := library_of(name)) else name: specifier
+            for name, specifier in reading.declared.items()
+        },
         unconfirmed=frozenset(note.get("unconfirmed", ())),
     )
 

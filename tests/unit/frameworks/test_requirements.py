@@ -39,6 +39,12 @@ def test_no_nccl_is_installed_that_would_not_be_used(name, version):
     assert not any("nccl" in text or "[" in text for text in requirements(name, version, "12.2"))
 
 
+def test_a_library_is_asked_for_by_its_real_name_whatever_the_metadata_says():
+    asked = requirements("onnxruntime", "1.27.0", "13.0")
+    assert "nvidia-cuda-nvrtc~=13.0" in asked
+    assert [text for text in asked if "-cu13" in text and "cudnn" not in text] == []
+
+
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_every_requirement_is_well_formed(name):
     builds = (build for release in releases(name).values() for build in release)
