@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imagebuild.build.base import obtain_base
-from imagebuild.build.layers.archive import archive_chunks
-from imagebuild.build.layers.export import exported_image
 from imagebuild.engine.client import Engine
+from imagebuild.layers.archive import archive_chunks
+from imagebuild.layers.transfer import exported_image
 from imagebuild.model.cell import DEFAULT_BASE, Platform
 from imagebuild.site.settings import load_site
 from tests.support.engines import running_engine

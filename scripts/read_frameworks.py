@@ -17,13 +17,12 @@ from dataclasses import asdict, dataclass, replace
 from isal import isal_zlib
 from read_index import DefaultIndex, remembered
 
-from imagebuild.compat.facts import FOLDER, FORMAT, facts, within
-from imagebuild.compat.reading import Reading, build_of
-from imagebuild.compat.wheel_contents import read_kernels, read_stamps
-from imagebuild.compat.wheel_facts import read_metadata, wheels_for
-from imagebuild.files import write_atomically
+from imagebuild.compat.builds import WheelFacts, build_of
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data, within
+from imagebuild.compat.wheels import read_kernels, read_metadata, read_stamps, wheels_for
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Platform
+from imagebuild.site.files import write_atomically
 
 INDEX = DefaultIndex()
 zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast, over gigabytes
@@ -33,7 +32,7 @@ zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast,
 class Found:
     """A reading that still lacks its GPU code, and the wheel which has that."""
 
-    reading: Reading
+    reading: WheelFacts
     project: str
     wheel: str
 
@@ -67,7 +66,7 @@ def kernels(found: Found) -> dict[str, str]:
     return remembered(f"{found.wheel}.kernels", read)
 
 
-def read_framework(name: str, again: bool) -> list[Reading]:
+def read_framework(name: str, again: bool) -> list[WheelFacts]:
     framework = FRAMEWORKS[name]
     versions = [
         version
@@ -79,11 +78,11 @@ def read_framework(name: str, again: bool) -> list[Reading]:
     everything = [found for job in jobs for found in job.result()]
     known = {
         (row["project"], row["version"], row["platform"]): row
-        for row in ([] if again else facts(f"{name}.json")["wheels"])
+        for row in ([] if again else load_data(f"{name}.json")["wheels"])
         if row["gpu_code"]
     }
 
-    def complete(found: Found) -> Reading:
+    def complete(found: Found) -> WheelFacts:
         reading = found.reading
         row = known.get((reading.project, reading.version, reading.platform)) or kernels(found)
         return replace(reading, gpu_code=row["gpu_code"], own_nccl=row["own_nccl"])
@@ -100,7 +99,7 @@ def main() -> None:
         rows = ",\n".join(json.dumps(asdict(r)) for r in read_framework(name, arguments.again))
         source = "the wheels on PyPI, read by scripts/read_frameworks.py"
         text = f'{{"format": {FORMAT}, "source": "{source}", "wheels": [\n{rows}\n]}}\n'
-        write_atomically(FOLDER / f"{name}.json", text)
+        write_atomically(DATA_FOLDER / f"{name}.json", text)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from rattler import Channel, Gateway
 from read_index import DefaultIndex
 
-from imagebuild.compat.facts import FOLDER, FORMAT
-from imagebuild.compat.reading import TOOLKIT, lower_bound
-from imagebuild.compat.wheel_facts import applicable, glibc_of, wheels_for
-from imagebuild.files import write_atomically
+from imagebuild.compat.builds import TOOLKIT, lower_bound
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT
+from imagebuild.compat.wheels import applicable, glibc_of, wheels_for
 from imagebuild.frameworks.nvidia import library_name, library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.site.files import write_atomically
 
 INDEX = DefaultIndex()
 MAJORS = ("11", "12", "13")
@@ -78,7 +78,7 @@ def main() -> None:
     for title, rows in sections.items():
         body = ",\n".join(f"{json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
         parts.append(f'"{title}": {{\n{body}\n}}')
-    write_atomically(FOLDER / "nvidia.json", "{" + ",\n".join(parts) + "}\n")
+    write_atomically(DATA_FOLDER / "nvidia.json", "{" + ",\n".join(parts) + "}\n")
 
 
 if __name__ == "__main__":

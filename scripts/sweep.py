@@ -23,19 +23,18 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.facts import FORMAT
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Verdict
-from imagebuild.compat.nvidia_wheels import library_releases, toolkits
+from imagebuild.compat.builds import releases
+from imagebuild.compat.datafiles import FORMAT
+from imagebuild.compat.judge import Verdict, judge
 from imagebuild.compat.sweep import FILENAME, SweepResult, SweepStatus, release_line
-from imagebuild.files import cache_folder, write_atomically
+from imagebuild.compat.toolkits import library_releases, toolkits
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.build import Build
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.sizes import GIB
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.site.files import cache_folder, write_atomically
 
 CHECKOUT = Path(__file__).parents[1]
 RESULTS = Path("imagebuild/compat/data", FILENAME)

@@ -17,13 +17,13 @@ import atheris
 from tests.support.native import compile_library, fatbin
 
 with atheris.instrument_imports(include=["imagebuild", "installer"]):
-    from imagebuild.build.layers.cached import read_pieces
-    from imagebuild.build.layers.splicer import splice
-    from imagebuild.build.layers.wheel import Destination
+    from imagebuild.layers.splicer import splice
+    from imagebuild.layers.store import read_pieces
+    from imagebuild.layers.wheel import InstallScheme
     from imagebuild.model.sizes import flag_size, parse_size
     from imagebuild.probe.fatbin import read_gpu_code
     from imagebuild.registry.reference import Reference
-    from imagebuild.run.nvidia_smi import parse_listing
+    from imagebuild.run.host import parse_listing
 
 WHEEL = {
     "p/a": "aaaa" * 9,
@@ -57,7 +57,7 @@ def try_wheel(data, folder):
     wheel.write_bytes(data)
     try:
         with own.open("wb") as stream:
-            layer = splice({"p": wheel}, Destination.for_python("3.12"), stream)
+            layer = splice({"p": wheel}, InstallScheme.for_python("3.12"), stream)
     except ValueError:
         return
     tar = gzip.decompress(b"".join(read_pieces(layer.pieces, [own, wheel])))

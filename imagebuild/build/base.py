@@ -1,31 +1,51 @@
-"""Getting the base image: from the engine, from its registry, or by bootstrapping it."""
+"""Gets the base image: from the engine, from its registry, or by bootstrapping Debian."""
 
+import os
+import shutil
+import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from imagebuild.build.bootstrap import bootstrap_debian
-from imagebuild.build.ledger import exclusively, record
 from imagebuild.compat.bases import describe_base
-from imagebuild.engine.client import Engine, PullError, engine_errors
+from imagebuild.engine.client import Engine, PullError, engine_errors, is_full_disk
+from imagebuild.engine.ledger import named_lock, record
 from imagebuild.model.cell import Platform
-from imagebuild.model.claims import MADE_LABEL
-from imagebuild.model.errors import NetworkError
-from imagebuild.registry.client import Registry
+from imagebuild.model.claims import BOOTSTRAPPED, MADE_LABEL, PULLED
+from imagebuild.model.errors import DiskError, NetworkError, OutsideError
+from imagebuild.publish.freshness import can_pull
 from imagebuild.registry.reference import Reference
+from imagebuild.site.files import cache_folder
+from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
 
-PULLED: Final = "pulled"
-BOOTSTRAPPED: Final = "bootstrapped"
 BOOTSTRAP_REPOSITORY: Final = "imagebuild-bootstrap"
-
 _IMPORT_SETTINGS = [
     "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     f"LABEL {MADE_LABEL}=base",
     'CMD ["bash"]',
 ]
+_KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
+# Removes what mmdebstrap copied from the host, this run's options, and what slim images lack.
+_SLIM_DOWN = """
+cd "$1"
+rm -f etc/apt/apt.conf.d/99mmdebstrap etc/hostname etc/resolv.conf
+for folder in doc info locale man; do
+    find "usr/share/$folder" -type f ! -name copyright -delete
+    echo "path-exclude=/usr/share/$folder/*"
+done > etc/dpkg/dpkg.cfg.d/slim
+echo 'path-include=/usr/share/doc/*/copyright' >> etc/dpkg/dpkg.cfg.d/slim
+echo force-unsafe-io >> etc/dpkg/dpkg.cfg.d/slim
+"""
+# The host's hooks would act on the system's own lists and caches.
+_PRIVATE_APT = """
+Dir::State::Lists "{folder}/lists"; Dir::Cache "{folder}"; Acquire::Languages "none";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+"""
 
 
 @dataclass(frozen=True)
@@ -67,18 +87,10 @@ def obtain_base(
     notify(
         f"No registry gives {base}. The base is {reference}, bootstrapped from Debian's archive."
     )
-    with exclusively("bootstrap"):
+    with named_lock("bootstrap"):
         if refresh or engine.find_image(reference) is None:
             _bootstrap(suite, reference, engine, site, notify)
     return BaseImage(reference, engine.image(reference).id, BOOTSTRAPPED)
-
-
-def can_pull(base: str, site: Site) -> bool:
-    reference = Reference.parse(base).through(site.registry_mirror)
-    try:
-        return Registry(reference, site).digest(reference.version) is not None
-    except NetworkError:
-        return False
 
 
 def _find_local(engine: Engine, references: list[str], platform: Platform) -> BaseImage | None:
@@ -100,3 +112,82 @@ def _bootstrap(
                 str(archive), repository=reference, changes=_IMPORT_SETTINGS
             )
     record(engine.image(reference).id)
+
+
+def bootstrap_debian(suite: str, archive: Path, site: Site, notify: Callable[[str], None]) -> None:
+    """Write the root file system of a slim Debian to `archive`."""
+    tools = _fetch_tools(site, notify)
+    _run_tool(
+        [
+            *("perl", str(tools / "usr/bin/mmdebstrap"), "--variant=minbase"),
+            f"--keyring={tools / _KEYRING}",
+            *(f"--aptopt={option}" for option in _apt_options(site, archive.parent)),
+            f"--customize-hook={_SLIM_DOWN}",
+            *(suite, str(archive)),
+            *([site.apt_mirror] if site.apt_mirror else []),
+        ],
+        site,
+    )
+
+
+def _apt_options(site: Site, scratch: Path) -> list[str]:
+    options = ['Acquire::Languages "none"', 'Acquire::Retries "3"']
+    if site.ca_bundle:
+        options.append(f'Acquire::https::CaInfo "{site.ca_bundle}"')
+    if site.apt_mirror and site.netrc:
+        # apt gives a login to a plain-HTTP mirror only if the entry names that scheme.
+        scheme = site.apt_mirror.partition(":")[0]
+        netrc = scratch / "netrc"
+        netrc.write_text(site.netrc.read_text().replace("machine ", f"machine {scheme}://"))
+        options.append(f'Dir::Etc::netrc "{netrc}"')
+    if os.geteuid() == 0:  # apt's own user may not read our files
+        options.append('APT::Sandbox::User "root"')
+    return options
+
+
+def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
+    tools = cache_folder("tools") / "mmdebstrap"
+    if tools.is_dir():
+        return tools
+    if not all(map(shutil.which, ("apt-get", "dpkg-deb", "perl"))):
+        raise NetworkError(
+            "No registry answers, and only a Debian or Ubuntu host can bootstrap the base.",
+            "Name a registry mirror in the site settings, or `docker load` the base image.",
+        )
+    notify(f"Fetching mmdebstrap into {tools}. apt checks it against the archive's signature.")
+    with tempfile.TemporaryDirectory(dir=tools.parent, prefix=".imagebuild-") as scratch:
+        folder = Path(scratch)
+        (folder / "lists/partial").mkdir(parents=True)
+        (folder / "apt.conf").write_text(_PRIVATE_APT.format(folder=folder))
+        apt = ["apt-get", "-q", "-c", str(folder / "apt.conf")]
+        _run_tool([*apt, "update"], site, check=False)  # one dead source need not matter
+        _run_tool([*apt, "download", "mmdebstrap", "debian-archive-keyring"], site, folder=folder)
+        for package in folder.glob("*.deb"):
+            _run_tool(["dpkg-deb", "--extract", str(package), str(folder / "root")], site)
+        (folder / "root").rename(tools)
+    return tools
+
+
+def _run_tool(
+    command: Sequence[str], site: Site, *, folder: Path | None = None, check: bool = True
+) -> None:
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env={**child_environment(site), "LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if is_full_disk(done.stdout):
+        raise DiskError("The disk is full: the base could not be bootstrapped.", "Free some space.")
+    if check and done.returncode:
+        lines = done.stdout.splitlines() or [f"{command[0]} said nothing"]
+        reason = next((line for line in lines if line.startswith("E: ")), lines[-1])
+        raise OutsideError(
+            f"No registry answers, and the base could not be bootstrapped: {reason}",
+            "Check the network, or name an apt or registry mirror in the site settings."
+            " Bootstrapping needs root, or user namespaces with a subuid range.",
+        )

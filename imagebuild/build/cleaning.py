@@ -6,29 +6,28 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.build import ledger
 from imagebuild.build.base import BOOTSTRAP_REPOSITORY
-from imagebuild.build.system import SYSTEM_REPOSITORY
-from imagebuild.engine.build_cache import prune_build_cache
-from imagebuild.engine.client import Engine, Image
-from imagebuild.files import cache_folder
+from imagebuild.build.session import SYSTEM_REPOSITORY
+from imagebuild.engine import ledger
+from imagebuild.engine.client import Engine, Image, prune_build_cache
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.recipe import Recipe
-from imagebuild.sources.cache import cached_path
+from imagebuild.site.files import cache_folder
+from imagebuild.sources.downloads import cached_path
 
 _BULKY_CACHES = ("downloads", "layers")
 _BOOKKEEPING = ("locks", "made", "reports")
 
 
 @dataclass(frozen=True)
-class Scope:
+class CleanScope:
     repository: str | None  # the matrix's, if there is one
     temporary: str  # what our passing tags have in their names
     patterns: tuple[str, ...] = ()
     everything: bool = False  # other matrices' images, the bases and the fetched tools too
 
 
-def references_to_remove(image: Image, is_recorded: bool, scope: Scope) -> list[str]:
+def references_to_remove(image: Image, is_recorded: bool, scope: CleanScope) -> list[str]:
     """Our own tags of an image, or its id if it has none. A tag that the user added keeps it."""
     leftovers = [tag for tag in image.tags if scope.temporary in tag]  # of a killed build
     name = image.labels.get(ID_LABEL, "")
@@ -40,7 +39,7 @@ def references_to_remove(image: Image, is_recorded: bool, scope: Scope) -> list[
     return leftovers + [tag for tag in image.tags if _is_in_scope(tag, name, scope)]
 
 
-def find_removable(engine: Engine, scope: Scope) -> list[str]:
+def find_removable(engine: Engine, scope: CleanScope) -> list[str]:
     recorded = ledger.recorded()
     return [
         reference
@@ -49,7 +48,7 @@ def find_removable(engine: Engine, scope: Scope) -> list[str]:
     ]
 
 
-def cache_folders(scope: Scope) -> list[Path]:
+def cache_folders(scope: CleanScope) -> list[Path]:
     if scope.patterns:
         return []
     folders = (path for path in cache_folder().iterdir() if path.name not in _BOOKKEEPING)
@@ -78,7 +77,7 @@ def free_image(engine: Engine, reference: str, recipe: Recipe, keep: Sequence[Re
         cached_path(file.sha256, file.filename).unlink(missing_ok=True)
 
 
-def _is_in_scope(tag: str, name: str, scope: Scope) -> bool:
+def _is_in_scope(tag: str, name: str, scope: CleanScope) -> bool:
     repository, _, version = tag.rpartition(":")
     if repository in (SYSTEM_REPOSITORY, BOOTSTRAP_REPOSITORY):
         return scope.everything

@@ -7,15 +7,12 @@ from functools import partial
 from itertools import pairwise
 from multiprocessing.pool import ThreadPool
 
+from imagebuild.build.builder import BuildResult, ImageBuilder
 from imagebuild.build.cleaning import free_image
-from imagebuild.build.disk import disk_needed, free_disk
-from imagebuild.build.job import Job
-from imagebuild.build.layers.making import making_layers
-from imagebuild.build.ledger import building
-from imagebuild.build.progress import Stoppable, Watcher
-from imagebuild.build.results import BuildResult
-from imagebuild.build.system import Systems
-from imagebuild.build.workshop import Workshop
+from imagebuild.build.session import BuildSession, Stoppable, SystemImages, Watcher
+from imagebuild.engine.ledger import build_lock
+from imagebuild.layers.disk import disk_needed, free_disk
+from imagebuild.layers.pipeline import making_layers
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import human_size
@@ -24,17 +21,17 @@ _SECONDS_TO_UNWIND = 5
 
 
 def build_images(
-    recipes: Sequence[Recipe], plan: Plan, shop: Workshop, watcher: Watcher, jobs: int = 1
+    recipes: Sequence[Recipe], plan: Plan, shop: BuildSession, watcher: Watcher, jobs: int = 1
 ) -> list[BuildResult]:
-    systems = Systems(shop)
+    systems = SystemImages(shop)
     # Images with the same lower layers follow each other, so `--free` can drop downloads early.
     ordered = sorted(recipes, key=lambda r: [f.filename for layer in r.layers for f in layer.files])
-    queue = [Job(recipe, plan, shop, systems) for recipe in ordered]
+    queue = [ImageBuilder(recipe, plan, shop, systems) for recipe in ordered]
     unfinished = {recipe.id: recipe for recipe in recipes}
 
     stoppable = Stoppable(watcher)
 
-    def run(job: Job) -> BuildResult:
+    def run(job: ImageBuilder) -> BuildResult:
         stoppable.check()
         result = job.run(stoppable)
         del unfinished[job.recipe.id]
@@ -42,7 +39,7 @@ def build_images(
             free_image(shop.engine, result.reference, job.recipe, keep=list(unfinished.values()))
         return result
 
-    with building(), ExitStack() as background:
+    with build_lock(), ExitStack() as background:
         present = [job.recipe for job in queue if job.local_image()]
         pending = [j.recipe for j in queue if j.recipe not in present and not j.is_published()]
         _estimate_disk(pending, present, shop, watcher)
@@ -54,14 +51,17 @@ def build_images(
 
 
 def _looking_ahead(
-    queue: Sequence[Job], pending: Sequence[Recipe], shop: Workshop, background: ExitStack
-) -> Sequence[Job]:
+    queue: Sequence[ImageBuilder],
+    pending: Sequence[Recipe],
+    shop: BuildSession,
+    background: ExitStack,
+) -> Sequence[ImageBuilder]:
     """Each job starts on the next one's layers, which that job then finds in the cache."""
     if shop.options.free or shop.options.builder or not shop.options.splice:
         return queue
     following = {recipe.id: after for recipe, after in pairwise(pending)}
 
-    def start_next(job: Job) -> None:
+    def start_next(job: ImageBuilder) -> None:
         if after := following.get(job.recipe.id):  # its own job reports any fault
             background.enter_context(making_layers(after.layers, after.cell.python, shop.site))
 
@@ -69,7 +69,10 @@ def _looking_ahead(
 
 
 def _in_threads(
-    run: Callable[[Job], BuildResult], queue: Sequence[Job], jobs: int, stoppable: Stoppable
+    run: Callable[[ImageBuilder], BuildResult],
+    queue: Sequence[ImageBuilder],
+    jobs: int,
+    stoppable: Stoppable,
 ) -> list[BuildResult]:
     with ThreadPool(jobs) as pool:  # unlike an executor's, its threads end with the process
         results = pool.map_async(run, queue, chunksize=1)
@@ -81,7 +84,7 @@ def _in_threads(
 
 
 def _estimate_disk(
-    pending: Sequence[Recipe], present: Sequence[Recipe], shop: Workshop, watcher: Watcher
+    pending: Sequence[Recipe], present: Sequence[Recipe], shop: BuildSession, watcher: Watcher
 ) -> None:
     if not pending:
         return

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from imagebuild.cli.output import finding_lines, print_table, printable
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nearest import AXES, changed_axes, nearest
+from imagebuild.compat.advice import AXES, changed_axes, nearest
+from imagebuild.compat.judge import Judgement, Verdict
 from imagebuild.compat.sweep import sweep_result
-from imagebuild.frameworks.build import Build
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.finding import Finding
 from imagebuild.model.locked import PYPI

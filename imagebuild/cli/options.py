@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-DEFAULT_MATRIX = Path("matrix.yaml")
-
 MatrixFile = Annotated[
     Path, typer.Option("--file", "-f", help="The matrix file. Results are written beside it.")
 ]

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from imagebuild.build.progress import Watcher
+from imagebuild.build.session import Watcher
 from imagebuild.cli.output import printable, say
 
 

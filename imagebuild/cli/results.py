@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from imagebuild.build.base import BOOTSTRAPPED
-from imagebuild.build.results import BuildResult
+from imagebuild.build.builder import BuildResult
 from imagebuild.cli.output import print_table, say, show_error
+from imagebuild.model.claims import BOOTSTRAPPED
 from imagebuild.model.report import Tier
 from imagebuild.model.sizes import human_size
 

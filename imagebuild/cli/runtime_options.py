@@ -13,7 +13,7 @@ from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
 from imagebuild.model.sizes import parse_size
-from imagebuild.run.needs import needs_from_labels, withheld
+from imagebuild.run.options import needs_from_labels, withheld
 
 if TYPE_CHECKING:
     from imagebuild.run.host import Host
@@ -95,7 +95,7 @@ def _size(option: str, text: str) -> int:
 def host(file: Path | None) -> "Host":
     """The profile in the file, or else this host's hardware."""
     if file is None:
-        from imagebuild.run.detection import read_hardware
+        from imagebuild.run.host import read_hardware
 
         return read_hardware()
     from imagebuild.run.profile import read_profile

@@ -10,8 +10,8 @@ from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import human_size, parse_size
 from imagebuild.publish.changes import find_changes
-from imagebuild.publish.jobs import Job, guess_jobs, plan_jobs
-from imagebuild.registry.login import AccessError
+from imagebuild.publish.ci import CiJob, guess_jobs, plan_jobs
+from imagebuild.registry.connection import AccessError
 from imagebuild.render.recipes import recipes_for
 from imagebuild.site.settings import load_site
 
@@ -52,7 +52,7 @@ def show_jobs(plan: Plan, pattern: str | None, disk: str, *, changed: bool) -> N
     print(json.dumps({"include": [job.as_json() for job in jobs]}))
 
 
-def _jobs(plan: Plan, pattern: str | None, budget: int, changed: bool) -> list[Job]:
+def _jobs(plan: Plan, pattern: str | None, budget: int, changed: bool) -> list[CiJob]:
     try:
         lock = current_lock(plan)
     except FailedError:

@@ -1,22 +1,25 @@
-"""Fills in the axes that a question leaves out, with the values that work best."""
+"""Suggests cells: the best one for a question with open axes, and the nearest to a refused one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from imagebuild.compat.bases import base_for, describe_base
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nearest import nearest, nearest_python
-from imagebuild.compat.nvidia_wheels import toolkits
+from imagebuild.compat.bases import base_for, describe_base, devel_base
+from imagebuild.compat.builds import accepts, cuda_position, releases
+from imagebuild.compat.judge import Judgement, Verdict, judge
+from imagebuild.compat.rules import OLDEST_PYTHON
 from imagebuild.compat.sweep import SweepStatus
-from imagebuild.frameworks.build import Build
-from imagebuild.model.cell import Cell
+from imagebuild.compat.toolkits import toolkits
+from imagebuild.frameworks.framework import Build
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell
+from imagebuild.model.finding import Cause
 from imagebuild.model.locked import PYPI
 from imagebuild.model.versions import minor_of, numbers
 
 OPEN = ""  # as a cell's version, CUDA or Python: choose one. A CUDA may be a bare major
 PREFERRED_PYTHON = "3.12"  # the most packages have wheels for it
+AXES = ("version", "cuda", "cudnn", "nccl", "python", "base")
+_OLD_BASE = "ubuntu:20.04"
+_CURED_BY_OLD_BASE = (Cause.GLIBC_TOO_NEW, Cause.NATIVE_LIBRARY_PATH)
 
 
 @dataclass(frozen=True)
@@ -75,3 +78,95 @@ def _cudas(question: Cell, builds: tuple[Build, ...]) -> list[str]:
     cudas = [*(b.cuda for b in ordered), *map(minor_of, reversed(toolkits(question.platform)))]
     wanted = [cuda for cuda in dict.fromkeys(cudas) if numbers(cuda)[0] in majors]
     return wanted or [f"{question.cuda}.0"]
+
+
+def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
+    """Fewest changed axes first, each changing another set of them. Empty unless it is refused."""
+    if judge(cell).verdict is not Verdict.REFUSED:
+        return ()
+    found: dict[frozenset[str], Judgement] = {}
+    for moved, candidates in _neighbours(cell):
+        if any(changes <= moved for changes in found):
+            continue
+        for working in filter(None, map(_repaired, candidates)):
+            changes = changed_axes(cell, working.cell)
+            if changes not in found or _doubts(working) < _doubts(found[changes]):
+                found[changes] = working
+            if changes == moved and not any(_doubts(working)):
+                break
+    minimal = [changes for changes in found if not any(other < changes for other in found)]
+    minimal.sort(key=lambda changes: (len(changes), _doubts(found[changes])))
+    return tuple(found[changes] for changes in minimal[:limit])
+
+
+def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
+    return frozenset(axis for axis in AXES if getattr(cell, axis) != getattr(other, axis))
+
+
+def nearest_python(build: Build, python: str) -> str:
+    """The newer of two that are as near."""
+    wanted = numbers(python)[1]
+    offered = [p for p in build.pythons if numbers(p) >= numbers(OLDEST_PYTHON)]
+    return min(reversed(offered), key=lambda p: abs(numbers(p)[1] - wanted), default=python)
+
+
+def _doubts(judgement: Judgement) -> tuple[bool, bool]:
+    """Return whether it may not exist or fit the GPUs, and whether its line is unproven.
+
+    A cell with fewer doubts is worth a longer way along the same axes.
+    """
+    unsure = any(f.cause in (Cause.GPU_ARCH_UNSUPPORTED, Cause.NO_DATA) for f in judgement.findings)
+    return unsure, judgement.sweep is not SweepStatus.PASSED
+
+
+def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
+    """For each choice of which to move, of the release and the CUDA: the cells, nearest first."""
+    known = releases(cell.framework)
+    order = sorted({*known, cell.version}, key=numbers)
+    here = order.index(cell.version)
+    steps = sorted(range(-here, len(order) - here), key=lambda step: (abs(step), -step))
+    versions = [order[here + step] for step in steps if step]
+    minors = {minor_of(release) for release in toolkits(cell.platform)} - {cell.cuda}
+
+    def cudas(version: str) -> list[str]:
+        """Those with a build of their own come first."""
+        builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
+        exact, wanted = {build.cuda for build in builds}, cuda_position(cell.cuda)
+        served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
+        return sorted(served, key=lambda c: (c not in exact, abs(cuda_position(c) - wanted), c))
+
+    def cells(versions: list[str], move_cuda: bool) -> Iterator[Cell]:
+        for version in versions:
+            for cuda in cudas(version) if move_cuda else [cell.cuda]:
+                yield replace(cell, version=version, cuda=cuda)
+
+    yield frozenset(), cells([cell.version], move_cuda=False)
+    yield frozenset({"cuda"}), cells([cell.version], move_cuda=True)
+    yield frozenset({"version"}), cells(versions, move_cuda=False)
+    yield frozenset({"version", "cuda"}), cells(versions, move_cuda=True)
+
+
+def _repaired(cell: Cell) -> Judgement | None:
+    """The cell with those of its other axes changed that stand in the way, if it then works."""
+    judgement = judge(cell)
+    if judgement.build is None:
+        return None
+    for change in _repairs(cell, judgement.build):
+        if judgement.verdict is not Verdict.REFUSED:
+            break
+        attempt = judge(replace(judgement.cell, **change))  # type: ignore[arg-type]
+        if len(attempt.errors) < len(judgement.errors):
+            judgement = attempt
+    return judgement if judgement.verdict in (Verdict.OK, Verdict.WARN) else None
+
+
+def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
+    if (python := nearest_python(build, cell.python)) != minor_of(cell.python):
+        yield {"python": python}
+    yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
+    if cell.base != DEFAULT_BASE:
+        yield {"base": DEFAULT_BASE}
+    if any(finding.cause in _CURED_BY_OLD_BASE for finding in judge(cell).errors):
+        yield {"base": _OLD_BASE}
+    if cell.addons or cell.content.sources:
+        yield {"base": devel_base(cell.cuda, cell.platform)}

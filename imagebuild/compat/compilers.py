@@ -7,13 +7,13 @@ from typing import Literal
 
 from imagebuild.addons import needs_nvcc
 from imagebuild.compat.bases import Base, describe_base, devel_base
-from imagebuild.compat.coverage import Capability
 from imagebuild.compat.cuda import architectures, cuda_release
-from imagebuild.compat.facts import facts, within
-from imagebuild.compat.findings import error, unless_confirmed, warning
+from imagebuild.compat.datafiles import load_data, within
+from imagebuild.compat.gpus import Capability
+from imagebuild.compat.messages import unless_confirmed
 from imagebuild.frameworks.nvidia import HEADERS_ONLY, library_name
 from imagebuild.model.cell import DEFAULT_BASE, Cell, Platform
-from imagebuild.model.finding import Cause, Finding
+from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.versions import minor_of, numbers
 
 NVCC_PACKAGE = "cuda-nvcc-impl"  # `cuda-nvcc` would bring conda-forge's own gcc
@@ -93,7 +93,7 @@ def compiler_findings(cuda: str, platform: Platform, base: str) -> tuple[Finding
     """For a cell that needs nvcc. `cuda` is a minor."""
     compiler, release, described = _compiler(cuda, base), cuda_release(cuda), describe_base(base)
     found = []
-    seen = facts("nvidia.json")["conda"][NVCC_PACKAGE][platform.architecture]
+    seen = load_data("nvidia.json")["conda"][NVCC_PACKAGE][platform.architecture]
     if compiler.nvcc is None:
         message = f"This image needs nvcc {cuda}, and conda-forge has none before 12.0."
         remedy = f"Use a base that has it: {devel_base(cuda, platform)}."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from imagebuild.compat.facts import facts
+from imagebuild.compat.datafiles import load_data
 from imagebuild.model.versions import minor_of, numbers
 
 
@@ -38,12 +38,12 @@ class Architecture:
 
 @cache
 def cuda_releases() -> dict[str, CudaRelease]:
-    return {row["minor"]: CudaRelease(**row) for row in facts("cuda.toml")["releases"]}
+    return {row["minor"]: CudaRelease(**row) for row in load_data("cuda.toml")["releases"]}
 
 
 @cache
 def architectures() -> dict[tuple[int, ...], Architecture]:
-    rows = facts("cuda.toml")["architectures"]
+    rows = load_data("cuda.toml")["architectures"]
     return {numbers(row["capability"]): Architecture(**row) for row in rows}
 
 

@@ -1,14 +1,16 @@
-"""GPUs, by the names that people and `nvidia-smi` use for them."""
+"""GPUs by the names that people use, and which compiled code runs on them."""
 
 import re
 from dataclasses import dataclass
 from difflib import get_close_matches
+from enum import StrEnum
 from functools import cache, lru_cache
 from typing import Any
 
 from imagebuild.compat.cuda import architectures
-from imagebuild.compat.facts import facts
+from imagebuild.compat.datafiles import load_data
 from imagebuild.model.errors import InputError
+from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.versions import numbers
 
 _CAPABILITY = re.compile(
@@ -18,6 +20,9 @@ _CAPABILITY = re.compile(
 _NOISE = re.compile(
     r"NVIDIA|GEFORCE|TESLA|JETSON|QUADRO(?![ _-]?RTX)|^\d+\s?[X*]|(?:RTX|GTX|GT)[ _-]?(?=PRO|A?\d)"
 )
+Capability = tuple[int, int]
+_ORIN = (8, 7)
+_ORIN_RUNS_SERVER_CODE = (13, 2)  # from this CUDA on
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def _words(name: str) -> frozenset[str]:
 def _products() -> list[tuple[frozenset[str], Gpu]]:
     return [
         (_words(name), Gpu(name, (major, minor), _market(name, row), "unconfirmed" not in row))
-        for row in facts("gpus.toml")["gpus"]
+        for row in load_data("gpus.toml")["gpus"]
         for major, minor in [numbers(row["capability"])]
         for name in row["names"]
     ]
@@ -97,3 +102,46 @@ def _remedy(text: str, rivals: list[Gpu]) -> str:
         f"{question}A compute capability such as 8.6 or sm_90 serves too:"
         " `nvidia-smi --query-gpu=compute_cap --format=csv` prints it."
     )
+
+
+class Coverage(StrEnum):
+    SASS = "sass"  # machine code
+    PTX = "ptx"  # code that the driver must compile first
+    NONE = "none"
+
+
+@lru_cache(maxsize=1024)
+def coverage(code: GpuCode, gpu: Gpu, cuda: str = "") -> Coverage:
+    """`cuda` is what the code was compiled with; it matters only to a Jetson Orin."""
+    if any(_sass_runs(target, gpu.capability, cuda) for target in code.sass):
+        return Coverage.SASS
+    if any(_ptx_runs(target, gpu.capability) for target in code.ptx):
+        return Coverage.PTX
+    return Coverage.NONE
+
+
+def _sass_runs(target: str, gpu: Capability, cuda: str) -> bool:
+    built, _ = _parse_target(target)
+    shares = gpu == _ORIN and numbers(cuda) >= _ORIN_RUNS_SERVER_CODE
+    if _is_jetson(built) or (_is_jetson(gpu) and not shares):
+        return built == gpu
+    return built[0] == gpu[0] and _ptx_runs(target, gpu)
+
+
+def _ptx_runs(target: str, gpu: Capability) -> bool:
+    built, suffix = _parse_target(target)
+    if suffix == "a":
+        return built == gpu
+    if suffix == "f":
+        return built[0] == gpu[0] and built <= gpu
+    return built <= gpu
+
+
+def _parse_target(target: str) -> tuple[Capability, str]:
+    """A label may hold anything: what is no target runs nowhere."""
+    match = re.fullmatch(r"(\d{1,2})(\d)([af]?)", target, re.ASCII)
+    return ((int(match[1]), int(match[2])), match[3]) if match else ((0, 0), "a")
+
+
+def _is_jetson(capability: Capability) -> bool:
+    return capability in architectures() and architectures()[capability].jetson

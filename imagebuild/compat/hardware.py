@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from imagebuild.compat.coverage import Coverage, coverage
 from imagebuild.compat.cuda import (
     Architecture,
     architectures,
@@ -11,9 +10,9 @@ from imagebuild.compat.cuda import (
     lowest_driver,
     newest_cuda_for,
 )
-from imagebuild.compat.findings import error, titled, unless_confirmed, warning
-from imagebuild.compat.gpus import Gpu
-from imagebuild.model.finding import Cause, Finding
+from imagebuild.compat.gpus import Coverage, Gpu, coverage
+from imagebuild.compat.messages import release_title, unless_confirmed
+from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.versions import minor_of, numbers
@@ -165,4 +164,4 @@ def _after(version: str, other: str) -> bool:
 
 
 def _describe(stack: Stack) -> str:
-    return titled(stack.framework, stack.version, stack.variant or minor_of(stack.cuda))
+    return release_title(stack.framework, stack.version, stack.variant or minor_of(stack.cuda))

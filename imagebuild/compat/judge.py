@@ -1,33 +1,105 @@
-"""Applies every rule to one cell.
+"""Applies every rule to one cell, and gives its verdict.
 
 A matrix repeats few values many times, so each rule is cached on just the parts that it reads.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import lru_cache
+from typing import Any
 
 from imagebuild.addons import needs_nvcc
-from imagebuild.compat.bases import describe_base
+from imagebuild.compat.bases import (
+    base_findings,
+    describe_base,
+    forward_compatibility,
+    gate_findings,
+)
 from imagebuild.compat.compilers import compiler_findings
 from imagebuild.compat.cuda import architectures, lowest_driver
-from imagebuild.compat.findings import Gap, titled
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.hardware import driver_findings, hardware_findings
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nvidia_wheels import find_toolkit
-from imagebuild.compat.rules.bases import base_findings, forward_compatibility, gate_findings
-from imagebuild.compat.rules.builds import choose, choose_known, python_findings, toolkit_findings
-from imagebuild.compat.rules.content import addon_findings, numpy_findings
-from imagebuild.compat.rules.libraries import CUDNN, NCCL, select
-from imagebuild.compat.rules.reports import report_findings
-from imagebuild.compat.sweep import sweep_findings
-from imagebuild.frameworks.build import Build
+from imagebuild.compat.libraries import CUDNN, NCCL, select_library
+from imagebuild.compat.messages import DataGap, release_title
+from imagebuild.compat.rules import (
+    addon_findings,
+    choose_among,
+    choose_known,
+    known_failure_findings,
+    numpy_findings,
+    python_findings,
+    toolkit_findings,
+)
+from imagebuild.compat.sweep import SweepStatus, sweep_findings, sweep_result
+from imagebuild.compat.toolkits import find_toolkit
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Platform, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.versions import minor_of, numbers
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"  # newer than the data: `lock` judges it from its own metadata
+
+
+@dataclass(frozen=True)
+class Judgement:
+    cell: Cell
+    verdict: Verdict
+    findings: tuple[Finding, ...]  # errors first
+    build: Build | None = None  # None when the release is unknown, or has no build to offer
+    cudnn_specifier: str = ""  # what the lock must satisfy beyond the framework's metadata
+    nccl_specifier: str = ""
+    lowest_driver: str = ""
+    cudnn: str | None = None  # what the framework is expected to use; the lock has the last word
+    nccl: str | None = None
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(f for f in self.findings if f.severity is Severity.ERROR)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        return tuple(f for f in self.findings if f.severity is Severity.WARNING)
+
+    @property
+    def sweep(self) -> SweepStatus:
+        """Whether an image of this cell's release line has been built and has passed."""
+        result = sweep_result(self.build)
+        return SweepStatus(result.status) if result else SweepStatus.UNTESTED
+
+    def as_json(self) -> dict[str, Any]:
+        cell, build = self.cell, self.build
+        return {
+            "id": cell.id,
+            "framework": cell.framework,
+            "version": cell.version,
+            "cuda": cell.cuda,
+            "cudnn": cell.cudnn,
+            "nccl": cell.nccl,
+            "python": cell.python,
+            "platform": cell.platform.value,
+            "base": cell.base,
+            "verdict": self.verdict.value,
+            "sweep": self.sweep.value,
+            "findings": [finding.as_json() for finding in self.findings],
+            "build": build
+            and {
+                "cuda": build.cuda,
+                "source": build.source,
+                "cudnn": self.cudnn,
+                "nccl": self.nccl,
+                "gpu_architectures": str(build.gpu_code),
+                "lowest_driver": self.lowest_driver,
+                "evidence": build.evidence,
+            },
+        }
 
 
 def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
@@ -36,10 +108,10 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     if builds is None:
         choice = choose_known(cell.framework, cell.version, cuda, platform)
     else:
-        choice = choose(cell.framework, cell.version, builds, cuda, platform)
+        choice = choose_among(cell.framework, cell.version, builds, cuda, platform)
     build, major = choice.build, str(numbers(cuda)[0])
-    cudnn = select(CUDNN, cell.cudnn, build, major, platform, _cudnn_limit(gpus))
-    nccl = select(NCCL, cell.nccl, build, major, platform, "")
+    cudnn = select_library(CUDNN, cell.cudnn, build, major, platform, _cudnn_limit(gpus))
+    nccl = select_library(NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     usable = build if choice.usable else None
     findings = (
@@ -49,7 +121,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         *nccl.findings,
         *python_findings(build, cell.python),
         *_base(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
-        *(report_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
+        *(known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
         *sweep_findings(usable),
         *toolkit_findings(cuda, platform),
         *(numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
@@ -78,7 +150,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
 def _verdict(findings: Sequence[Finding]) -> Verdict:
     if any(finding.severity is Severity.ERROR for finding in findings):
         return Verdict.REFUSED
-    if any(isinstance(finding, Gap) for finding in findings):
+    if any(isinstance(finding, DataGap) for finding in findings):
         return Verdict.UNKNOWN
     return Verdict.WARN if findings else Verdict.OK
 
@@ -130,7 +202,7 @@ def _base(
     floors: dict[str, str] = {}
     guesses: dict[str, str] = {}
     if build:
-        name = titled(build.framework, build.version, build.cuda)
+        name = release_title(build.framework, build.version, build.cuda)
         (guesses if "glibc" in build.unconfirmed else floors)[name] = build.glibc
     if toolkit := find_toolkit(cuda, platform):
         floors[f"CUDA {cuda}"] = toolkit.glibc

@@ -6,7 +6,7 @@ All raise ValueError, saying what to write instead.
 import re
 from difflib import get_close_matches
 
-from imagebuild.compat.catalogue import releases
+from imagebuild.compat.builds import releases
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.model.cell import AUTO, Platform
 from imagebuild.model.versions import numbers, starts_with

@@ -5,11 +5,10 @@ from enum import StrEnum
 from functools import cache, lru_cache
 from typing import Final
 
-from imagebuild.compat.facts import facts
-from imagebuild.compat.findings import warning
-from imagebuild.frameworks.build import Build
+from imagebuild.compat.datafiles import load_data
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Platform
-from imagebuild.model.finding import Cause, Finding
+from imagebuild.model.finding import Cause, Finding, warning
 from imagebuild.model.locked import PYPI
 from imagebuild.model.versions import minor_of, numbers
 
@@ -47,7 +46,7 @@ def release_line(build: Build) -> str | None:
 @cache
 def sweep_results() -> dict[str, SweepResult]:
     """Return the recorded results by release line."""
-    return {row["line"]: SweepResult(**row) for row in facts(FILENAME)["results"]}
+    return {row["line"]: SweepResult(**row) for row in load_data(FILENAME)["results"]}
 
 
 @lru_cache(maxsize=1024)

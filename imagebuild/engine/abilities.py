@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from imagebuild.engine.program import EngineProgram
-from imagebuild.files import cache_folder, write_atomically
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.sizes import KIB
+from imagebuild.site.files import cache_folder, write_atomically
 
 if TYPE_CHECKING:
     from docker.types import DeviceRequest
@@ -52,7 +52,7 @@ def has_bridge(engine: AnyEngine, image: str) -> bool:
             return True
         return False if _NETWORK_FAULT.search(said) else None
 
-    return _remembered(engine, "bridge", find_out) != 0
+    return _cached_answer(engine, "bridge", find_out) != 0
 
 
 def has_init(engine: EngineProgram, image: str) -> bool:
@@ -62,7 +62,7 @@ def has_init(engine: EngineProgram, image: str) -> bool:
         flags = ["--rm", "--pull=never", "--network=none", "--init", f"--entrypoint={_ABSENT}"]
         return "init binary" not in engine.call("run", *flags, image).stderr
 
-    return not engine.is_podman or bool(_remembered(engine, "init", find_out))
+    return not engine.is_podman or bool(_cached_answer(engine, "init", find_out))
 
 
 def memlock_ceiling(engine: AnyEngine, image: str) -> int:
@@ -79,7 +79,7 @@ def memlock_ceiling(engine: AnyEngine, image: str) -> int:
         asked = granted(unlimited=True)
         return granted(unlimited=False) if asked is None else asked
 
-    ceiling = _remembered(engine, "memlock", find_out)
+    ceiling = _cached_answer(engine, "memlock", find_out)
     if ceiling is None:  # the image has no `cat`
         refused = "rlimit" in _trial(engine, image, [_ABSENT], unlimited=True)
         return _ALWAYS_ALLOWED_MEMLOCK if refused else UNLIMITED
@@ -104,7 +104,7 @@ def gpu_route(engine: AnyEngine, image: str | None = None) -> GpuRoute | None:
         # A refusal is not kept: installing the toolkit must take effect at once.
         return _ABSENT in _trial(engine, image, [_ABSENT], gpus=route) or None
 
-    return route if _remembered(engine, "gpus", find_out) else None
+    return route if _cached_answer(engine, "gpus", find_out) else None
 
 
 def request_for_all_gpus(route: GpuRoute) -> "DeviceRequest":
@@ -176,7 +176,9 @@ def _trial(
             engine.api.remove_container(container, force=True, v=True)
 
 
-def _remembered(engine: AnyEngine, question: str, find_out: Callable[[], int | None]) -> int | None:
+def _cached_answer(
+    engine: AnyEngine, question: str, find_out: Callable[[], int | None]
+) -> int | None:
     """An answer of None means that the trial showed nothing, and is not kept."""
     name = f"{question}-{_engine_stamp(engine.info)}"
     with suppress(OSError, ValueError):

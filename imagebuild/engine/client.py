@@ -1,6 +1,6 @@
-"""The connection to the engine, and its images. Podman answers the same API on its socket."""
+"""Docker or Podman through their HTTP API, with the Docker SDK."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,10 @@ _BROKEN_CONNECTION = (
     requests.RequestException,
     urllib3.exceptions.HTTPError,  # in the middle of a stream
 )
+
+# A record names its command. Each stage of our Dockerfiles ends with a script from this folder.
+_MARK = "/imagebuild/"
+_BATCH = 100
 
 
 @dataclass(frozen=True)
@@ -163,3 +167,53 @@ class Engine:
                     return False
                 raise
         return True
+
+
+def prune_build_cache(engine: Engine) -> None:
+    """The engine keeps any record that an image uses, or that another record builds on."""
+    with engine_errors():
+        ours = our_records(engine.api.df().get("BuildCache") or ())
+        for start in range(0, len(ours), _BATCH):
+            batch: Any = {"id": "|".join(ours[start : start + _BATCH])}  # the stubs lack this key
+            engine.api.prune_builds(filters=batch)
+
+
+def our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The ids of our steps and of those below them, each after all that build on it."""
+    by_id = {record["ID"]: record for record in records}
+    heights: dict[str, int] = {}
+
+    def visit(record_id: str, height: int) -> None:
+        if record_id in by_id and heights.get(record_id, -1) < height:
+            heights[record_id] = height
+            record = by_id[record_id]
+            # Some engines spell the key with a leading space.
+            parents = record.get("Parents") or record.get(" Parents") or [record.get("Parent")]
+            for parent in parents:
+                visit(parent, height + 1)
+
+    for record_id, record in by_id.items():
+        if _MARK in record.get("Description", ""):
+            visit(record_id, 0)
+    return sorted(heights, key=heights.__getitem__)
+
+
+def run_transfer(transfer: Callable[[], Iterable[Mapping[str, Any]]]) -> str | None:
+    """Run a transfer to its end. A full disk or a lost engine is raised: no other way would do."""
+    with engine_errors():
+        try:
+            complaints = [str(event["error"]) for event in transfer() if event.get("error")]
+        except docker.errors.APIError as error:
+            complaints = [str(error.explanation or error)]
+        except urllib3.exceptions.HTTPError as error:
+            raise lost_engine() from error
+    if any(map(is_full_disk, complaints)):
+        raise full_disk()
+    return complaints[0] if complaints else None
+
+
+def lost_engine() -> EngineError:
+    return EngineError(
+        "The container engine stopped in the middle of a transfer.",
+        "Check that it is running, then try again.",
+    )

@@ -8,8 +8,8 @@ from functools import partial
 from io import BufferedIOBase
 from itertools import chain
 
-from imagebuild.documents import decode_unmarked, marked_encoding
 from imagebuild.model.sizes import KIB, MIB
+from imagebuild.site.files import decode_unmarked, marked_encoding
 
 BLOCK_SIZE = MIB
 _OVERLAP = 2 * KIB  # more than any message, so that one cut in two is whole in the next block

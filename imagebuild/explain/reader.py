@@ -1,18 +1,25 @@
-"""The causes of a failure, likeliest first: none if the fault is not the stack's or the host's."""
+"""Finds the causes of a failure in its log, and ranks them."""
 
 import gzip
 import io
+import re
+import string
 import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-from imagebuild.explain.blocks import read_blocks
-from imagebuild.explain.ranking import rank_causes
-from imagebuild.explain.search import gather_evidence
-from imagebuild.explain.signs import load_catalogue
+from imagebuild.explain.blocks import Block, read_blocks
+from imagebuild.explain.pattern import Pattern, Vocabulary
+from imagebuild.explain.signs import Diagnosis, Sign, SignTable, Strength, load_signs
 from imagebuild.model.errors import InputError
-from imagebuild.model.finding import Finding
+from imagebuild.model.finding import Cause, Finding, Severity
 
 _GZIP = b"\x1f\x8b"
+_REACH = 400  # how much of a line, on each side of a match, is read for its meaning
+_QUOTED = 120  # and how much is quoted
+_DIGITS = string.digits.encode()
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def explain_text(text: str) -> tuple[Finding, ...]:
@@ -42,5 +49,136 @@ def explain_stream(stream: io.BufferedReader) -> tuple[Finding, ...]:
 
 
 def _explain(stream: io.BufferedIOBase) -> tuple[Finding, ...]:
-    catalogue = load_catalogue()
-    return rank_causes(gather_evidence(read_blocks(stream), catalogue), catalogue)
+    catalogue = load_signs()
+    return rank_causes(find_matches(read_blocks(stream), catalogue), catalogue)
+
+
+@dataclass(frozen=True)
+class SignMatch:
+    diagnosis: Diagnosis
+    strength: Strength
+    line: int
+    quote: str
+
+
+@dataclass(frozen=True)
+class LogMatches:
+    sightings: tuple[SignMatch, ...]  # the first of each diagnosis and strength
+    circumstances: frozenset[Pattern]
+
+
+def find_matches(blocks: Iterable[Block], catalogue: SignTable) -> LogMatches:
+    sightings: dict[tuple[Diagnosis, Strength], SignMatch] = {}
+    circumstances: set[Pattern] = set()
+    for block in blocks:
+        text = block.data.lower()
+        vocabulary = Vocabulary(text, catalogue.harmless_line)
+        for pattern in catalogue.circumstances - circumstances:
+            if any(vocabulary.matches(pattern)):
+                circumstances.add(pattern)
+        settled = set(sightings)  # in an earlier block, so nothing here can come before them
+        for sign in catalogue.signs:
+            if (sign.diagnosis, sign.strength) in settled:
+                continue
+            found = _first_matches(sign, vocabulary.matches(sign.pattern), catalogue)
+            for (diagnosis, strength), match in found.items():
+                line = block.first_line + text.count(b"\n", 0, match.start())
+                earlier = sightings.get((diagnosis, strength))
+                if earlier is None or line < earlier.line:
+                    quote = _quote(block.data, match)
+                    sightings[diagnosis, strength] = SignMatch(diagnosis, strength, line, quote)
+    return LogMatches(tuple(sightings.values()), frozenset(circumstances))
+
+
+def _first_matches(
+    sign: Sign, matches: Iterable[re.Match[bytes]], catalogue: SignTable
+) -> dict[tuple[Diagnosis, Strength], re.Match[bytes]]:
+    """What the sign points to, and how strongly, given the rest of each line that it is on."""
+    found: dict[tuple[Diagnosis, Strength], re.Match[bytes]] = {}
+    weighed = set()
+    for match in matches:
+        line = match.string[slice(*_line_around(match.string, match))]
+        shape = match[0].translate(None, _DIGITS), line.translate(None, _DIGITS)
+        if shape in weighed:
+            continue
+        weighed.add(shape)
+        diagnosis = sign.diagnosis or catalogue.diagnosis_for(match["library"])
+        if diagnosis is None or _is_excused(line, sign, diagnosis, catalogue):
+            continue
+        strength = Strength.NOTICE if _is_notice(line, sign, catalogue) else sign.strength
+        found.setdefault((diagnosis, strength), match)
+        if sign.diagnosis and strength is sign.strength:
+            break
+    return found
+
+
+def _is_excused(line: bytes, sign: Sign, diagnosis: Diagnosis, catalogue: SignTable) -> bool:
+    excuses = [catalogue.harmless_line, diagnosis.unless]
+    if sign.strength is Strength.POSSIBLE:
+        excuses.append(catalogue.excusing_line)
+    return any(excuse and excuse.regex.search(line) for excuse in excuses)
+
+
+def _is_notice(line: bytes, sign: Sign, catalogue: SignTable) -> bool:
+    if sign.strength is Strength.POSSIBLE and catalogue.warning_line.regex.search(line):
+        return True
+    return catalogue.notice_line.regex.search(line) is not None
+
+
+def _line_around(data: bytes, match: re.Match[bytes]) -> tuple[int, int]:
+    """A progress bar's carriage return ends a line too."""
+    lowest, highest = max(match.start() - _REACH, 0), match.end() + _REACH
+    starts = [data.rfind(mark, lowest, match.start()) + 1 for mark in (b"\n", b"\r")]
+    ends = [data.find(mark, match.end(), highest) for mark in (b"\n", b"\r")]
+    return max(lowest, *starts), min((end for end in ends if end >= 0), default=highest)
+
+
+def _quote(data: bytes, match: re.Match[bytes]) -> str:
+    start, end = _line_around(data, match)
+    before, found, after = (
+        _LOGIN.sub("***@", part.decode(errors="ignore"))
+        for part in (
+            data[start : match.start()],
+            data[slice(*match.span())],
+            data[match.end() : end],
+        )
+    )
+    before = before if len(before) <= _QUOTED else f"...{before[-_QUOTED:]}"
+    after = after if len(after) <= _QUOTED else f"{after[:_QUOTED]}..."
+    return "".join(filter(str.isprintable, " ".join(f"{before}{found}{after}".split())))
+
+
+def rank_causes(evidence: LogMatches, catalogue: SignTable) -> tuple[Finding, ...]:
+    """One finding for each cause: the strongest sign first, and of equals the earliest."""
+    outlived = not evidence.circumstances.isdisjoint(catalogue.other_failures)
+    standing = [
+        sighting
+        for sighting in evidence.sightings
+        if _stands(sighting, evidence) and not (outlived and sighting.strength is Strength.NOTICE)
+    ]
+    order = {diagnosis: position for position, diagnosis in enumerate(catalogue.diagnoses)}
+    standing.sort(key=lambda each: (-each.strength, each.line, order[each.diagnosis]))
+    findings: dict[Cause, Finding] = {}
+    explained_lines = set()
+    for sighting in standing:
+        if sighting.strength >= Strength.LIKELY or sighting.line not in explained_lines:
+            findings.setdefault(sighting.diagnosis.cause, _finding(sighting))
+        explained_lines.add(sighting.line)
+    return tuple(findings.values())
+
+
+def _stands(sighting: SignMatch, evidence: LogMatches) -> bool:
+    diagnosis, seen = sighting.diagnosis, evidence.circumstances
+    supported = not diagnosis.needs or not seen.isdisjoint(diagnosis.needs)
+    return supported and seen.isdisjoint(diagnosis.refuted_by)
+
+
+def _finding(sighting: SignMatch) -> Finding:
+    diagnosis, sure = sighting.diagnosis, sighting.strength >= Strength.LIKELY
+    summary = diagnosis.summary if sure else f"Possibly: {diagnosis.summary}"
+    return Finding(
+        cause=diagnosis.cause,
+        severity=Severity.ERROR if sure else Severity.WARNING,
+        message=f"{summary} Line {sighting.line}: {sighting.quote}",
+        remedy=diagnosis.remedy,
+    )

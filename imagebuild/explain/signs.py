@@ -41,7 +41,7 @@ class Sign:
 
 
 @dataclass(frozen=True)
-class Catalogue:
+class SignTable:
     diagnoses: tuple[Diagnosis, ...]
     signs: tuple[Sign, ...]
     harmless_line: Pattern
@@ -69,7 +69,7 @@ class Catalogue:
 
 
 @cache
-def load_catalogue() -> Catalogue:
+def load_signs() -> SignTable:
     common = _read("common")
     fragments: dict[str, str] = common["fragments"]
 
@@ -99,7 +99,7 @@ def load_catalogue() -> Catalogue:
         )
         diagnoses.append(diagnosis)
         signs += signs_in(table, diagnosis)
-    return Catalogue(
+    return SignTable(
         diagnoses=tuple(diagnoses),
         signs=tuple(signs),
         harmless_line=pattern("|".join(common["harmless_lines"])),

@@ -1,7 +1,6 @@
 """JAX. `jax` and `jaxlib` are for the CPU; a plugin for each CUDA major holds the GPU code."""
 
-from imagebuild.frameworks.build import Build
-from imagebuild.frameworks.framework import Framework, Packaging
+from imagebuild.frameworks.framework import Build, Framework, Packaging
 from imagebuild.model.versions import numbers
 
 # These releases changed only the Python package, and kept the plugin of the release before.

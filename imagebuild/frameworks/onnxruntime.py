@@ -6,7 +6,7 @@ The feeds use PyPI's version numbers, so only the index tells the builds apart.
 from collections.abc import Mapping
 from typing import ClassVar
 
-from imagebuild.frameworks.framework import Framework, Stamp
+from imagebuild.frameworks.framework import Framework, VersionStamp
 from imagebuild.model.versions import numbers
 
 
@@ -20,8 +20,8 @@ class OnnxRuntime(Framework):
     components = ("cublas", "cufft", "curand", "cuda-nvrtc", "cuda-runtime")
     uses_nccl = False
     extras = ("cuda", "cudnn")
-    stamps: ClassVar[Mapping[str, Stamp]] = {
-        "cuda": Stamp("onnxruntime/capi/*_info.py", r"(?m)^cuda_version = '([\d.]+)'"),
+    stamps: ClassVar[Mapping[str, VersionStamp]] = {
+        "cuda": VersionStamp("onnxruntime/capi/*_info.py", r"(?m)^cuda_version = '([\d.]+)'"),
     }
     vendor = "onnxruntime"
     vendor_index = (

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from imagebuild.frameworks.build import Build
-from imagebuild.frameworks.framework import Framework, Stamp
+from imagebuild.frameworks.framework import Build, Framework, VersionStamp
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import numbers
 
@@ -25,9 +24,9 @@ class Paddle(Framework):
         *("cublas", "cufft", "curand", "cusolver", "cusparse", "nvtx"),
         *("cuda-cupti", "cuda-nvrtc", "cuda-runtime"),
     )
-    stamps: ClassVar[Mapping[str, Stamp]] = {
-        "cuda": Stamp("paddle/version/__init__.py", r"(?m)^cuda_version\s*= '([\d.]+)'"),
-        "cudnn": Stamp("paddle/version/__init__.py", r"(?m)^cudnn_version\s*= '([\d.]+)'"),
+    stamps: ClassVar[Mapping[str, VersionStamp]] = {
+        "cuda": VersionStamp("paddle/version/__init__.py", r"(?m)^cuda_version\s*= '([\d.]+)'"),
+        "cudnn": VersionStamp("paddle/version/__init__.py", r"(?m)^cudnn_version\s*= '([\d.]+)'"),
     }
     vendor = "paddle"
     vendor_index = "https://www.paddlepaddle.org.cn/packages/stable/cu{}/"

@@ -7,7 +7,7 @@ that cannot be installed, and before 2.14 there is none.
 from collections.abc import Mapping
 from typing import ClassVar
 
-from imagebuild.frameworks.framework import Framework, Stamp
+from imagebuild.frameworks.framework import Framework, VersionStamp
 from imagebuild.model.cell import Platform
 
 _HEADERS = "tensorflow/include/third_party/gpus"
@@ -26,9 +26,9 @@ class TensorFlow(Framework):
         *("cuda-cupti", "cuda-nvcc", "cuda-nvrtc", "cuda-runtime"),
     )
     extras = ("and-cuda",)
-    stamps: ClassVar[Mapping[str, Stamp]] = {
-        "cuda": Stamp(f"{_HEADERS}/cuda/cuda_config.h", r'TF_CUDA_VERSION "([\d.]+)"'),
-        "cudnn": Stamp(
+    stamps: ClassVar[Mapping[str, VersionStamp]] = {
+        "cuda": VersionStamp(f"{_HEADERS}/cuda/cuda_config.h", r'TF_CUDA_VERSION "([\d.]+)"'),
+        "cudnn": VersionStamp(
             f"{_HEADERS}/cudnn/*cudnn_version.h", r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)"
         ),
     }

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from imagebuild.frameworks.build import Build
-from imagebuild.frameworks.framework import Framework, Stamp
+from imagebuild.frameworks.framework import Build, Framework, VersionStamp
 
 
 class Torch(Framework):
@@ -15,9 +14,9 @@ class Torch(Framework):
     oldest = "1.13"
     native_folder = "torch/lib"
     companions = ("torchvision", "torchaudio", "torchcodec")
-    stamps: ClassVar[Mapping[str, Stamp]] = {
-        "cuda": Stamp("torch/version.py", r"(?m)^cuda\b.*= '([\d.]+)'"),
-        "cudnn": Stamp("torch/include/caffe2/core/macros.h", r'"CUDNN_VERSION", "([\d.]+)"'),
+    stamps: ClassVar[Mapping[str, VersionStamp]] = {
+        "cuda": VersionStamp("torch/version.py", r"(?m)^cuda\b.*= '([\d.]+)'"),
+        "cudnn": VersionStamp("torch/include/caffe2/core/macros.h", r'"CUDNN_VERSION", "([\d.]+)"'),
     }
     vendor = "pytorch"
     vendor_index = "https://download.pytorch.org/whl/cu{}"

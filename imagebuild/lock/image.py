@@ -1,29 +1,98 @@
-"""Locking one cell."""
+"""Locks one cell: Python and nvcc, then the framework and NVIDIA's libraries, then the rest."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imagebuild.compat.judgement import Judgement
-from imagebuild.compat.nvidia_wheels import find_toolkit, toolkit_for
-from imagebuild.frameworks.build import Build, Need
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imagebuild.compat.bases import describe_base
+from imagebuild.compat.compilers import header_wheels
+from imagebuild.compat.judge import Judgement
+from imagebuild.compat.toolkits import find_toolkit, toolkit_for
+from imagebuild.compat.wheels import read_stamps
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build, LibraryNeed
 from imagebuild.frameworks.nvidia import library_name
-from imagebuild.lock.gpu_stack import keeps_own_cuda, resolve_gpu_stack
+from imagebuild.lock import uv
+from imagebuild.lock.inputs import FETCH_TOOLS, FETCH_TOOLS_PYTHON, compiler_specs, python_specs
 from imagebuild.lock.newer import cuda_libraries
 from imagebuild.lock.packages import add_packages
-from imagebuild.lock.request import Resolution, UnsolvableError
+from imagebuild.lock.request import (
+    Resolution,
+    ResolveRequest,
+    TargetSystem,
+    UnsolvableError,
+    by_name,
+)
 from imagebuild.lock.resolver import Resolver, name_of
-from imagebuild.lock.shared_parts import Parts
-from imagebuild.lock.variant import check_variant
+from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import LockedImage, Stack
-from imagebuild.model.versions import numbers
+from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage, Stack
+from imagebuild.model.versions import minor_of, numbers
+from imagebuild.site.settings import Site
+from imagebuild.sources import conda
+from imagebuild.sources.index import file_url
+from imagebuild.sources.remote import remote_wheel
+
+_Files = tuple[LockedFile, ...]
+
+
+@dataclass(frozen=True)
+class CellParts:
+    system: TargetSystem
+    python: _Files
+    compiler: _Files
+    clients: _Files
+
+
+class SharedParts:
+    def __init__(self, previous: Lock, site: Site) -> None:
+        self._site = site
+        self._guard = threading.Lock()
+        self._known: dict[tuple[str, ...], _Files] = {}
+        for id_, image in previous.images.items():
+            self._known["python", previous.inputs[id_].python] = image.python
+            self._known["compiler", previous.inputs[id_].compiler] = image.compiler
+        clients = (file for image in previous.images.values() for file in image.clients)
+        self._client_pins = tuple(sorted({(file.name, file.version) for file in clients}))
+
+    def of(self, cell: Cell, inputs: Inputs) -> CellParts:
+        glibc = describe_base(cell.base).glibc
+
+        def solve(specs: tuple[str, ...]) -> _Files:
+            return conda.solve(specs, cell.platform, glibc, self._site) if specs else ()
+
+        fetching = TargetSystem(FETCH_TOOLS_PYTHON, glibc, cell.platform)
+        clients = self._once(("clients", fetching.uv_platform), lambda: self._clients(fetching))
+        python = self._once(("python", inputs.python), lambda: solve(python_specs(cell)))
+        compiler = self._once(("compiler", inputs.compiler), lambda: solve(compiler_specs(cell)))
+        version = next(file.version for file in python if file.name == "python")
+        return CellParts(TargetSystem(version, glibc, cell.platform), python, compiler, clients)
+
+    def _once(self, key: tuple[str, ...], make: Callable[[], _Files]) -> _Files:
+        with self._guard:
+            if key not in self._known:
+                self._known[key] = make()
+            return self._known[key]
+
+    def _clients(self, system: TargetSystem) -> _Files:
+        try:
+            request = ResolveRequest(system, FETCH_TOOLS, preferred=self._client_pins)
+            return by_name(uv.resolve(request, self._site))
+        except UnsolvableError as error:
+            raise FailedError(
+                f"The package index lacks what a Dockerfile installs with. {error.explanation}",
+                "Check the mirror's address. It must serve uv and py-rattler too.",
+            ) from error
 
 
 def lock_image(
     judgement: Judgement,
-    parts: Parts,
+    parts: CellParts,
     preferred: Sequence[tuple[str, str]],
     folder: Path,
     resolver: Resolver,
@@ -71,7 +140,7 @@ def lock_image(
 
 
 def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, python: str) -> Stack:
-    def used(library: str, need: Need) -> str:
+    def used(library: str, need: LibraryNeed) -> str:
         name = library_name(library, build.cuda)
         if need.own:
             return need.own
@@ -100,3 +169,92 @@ def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, pyt
 
 def _failed(cause: Cause, message: str, remedy: str) -> FailedError:
     return FailedError(message, findings=[Finding(cause, Severity.ERROR, message, remedy)])
+
+
+def resolve_gpu_stack(
+    judgement: Judgement,
+    build: Build,
+    pins: Mapping[str, str],
+    system: TargetSystem,
+    preferred: Sequence[tuple[str, str]],
+    resolver: Resolver,
+) -> tuple[ResolveRequest, Resolution]:
+    """`pins` are CUDA's wheels. Only a range that had to give way becomes an override."""
+    cell, framework = judgement.cell, FRAMEWORKS[build.framework]
+    cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
+    named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
+    request, resolution = resolver.settle(
+        ResolveRequest(
+            system,
+            requirements=(*framework.requirements(build), *named, *header_wheels(cell), "pip"),
+            preferred=(*(pin for pin in preferred if pin[0] not in pins), *pins.items()),
+            vendor=build.source,
+            from_vendor=() if build.source == PYPI else (framework.project, *framework.companions),
+            only_wheels=(*framework.distributions(build), *framework.companions),
+        )
+    )
+    for wanted in (
+        {cudnn: judgement.cudnn_specifier},
+        {nccl: judgement.nccl_specifier},
+        {} if keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
+    ):
+        while wrong := _unmet(wanted, resolution):
+            request, resolution = _enforce(wrong, request, resolver)
+    return request, resolution
+
+
+def keeps_own_cuda(cell: Cell, build: Build) -> bool:
+    """The data lacks the pins of a vendor's build, and on its own minor they stand."""
+    return build.source != PYPI and cell.cuda == build.cuda
+
+
+def _unmet(wanted: Mapping[str, str], resolution: Resolution) -> tuple[str, ...]:
+    return tuple(
+        name + specifier
+        for name, specifier in wanted.items()
+        if name in resolution
+        and not SpecifierSet(specifier).contains(resolution[name].version, prereleases=True)
+    )
+
+
+def _enforce(
+    wrong: tuple[str, ...], request: ResolveRequest, resolver: Resolver
+) -> tuple[ResolveRequest, Resolution]:
+    try:
+        return resolver.settle(replace(request, constraints=request.constraints + wrong))
+    except UnsolvableError:
+        return resolver.settle(replace(request, overrides=request.overrides + wrong))
+
+
+def check_variant(
+    build: Build, cuda: str, resolution: Resolution, site: Site, notify: Callable[[str], None]
+) -> None:
+    """`==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version."""
+    framework = FRAMEWORKS[build.framework]
+    wheel, wanted = resolution[framework.project], Version(build.wheel_version)
+    if Version(wheel.version) != wanted:
+        raise _wrong(wheel, build)
+    for name in resolution.keys() & framework.companions:
+        if Version(resolution[name].version).local not in (None, wanted.local):
+            raise _wrong(resolution[name], build)
+    runtime = resolution.get(library_name("cuda-runtime", cuda))
+    if runtime and minor_of(runtime.version) != minor_of(cuda):
+        raise _wrong(wheel, build, f", which asks for CUDA {minor_of(runtime.version)}")
+    if build.source != PYPI and wanted.local is None:
+        with remote_wheel(file_url(wheel, site), wheel.filename, site) as contents:
+            stamp = read_stamps(build.framework, contents).get("cuda")
+        if stamp is None:
+            notify(f"{wheel.filename} does not say which CUDA it is for. Verification will check.")
+        elif framework.vendor_source(minor_of(stamp)) != build.source:
+            raise _wrong(wheel, build, f", which is for CUDA {stamp}")
+
+
+def _wrong(wheel: LockedFile, build: Build, detail: str = "") -> FailedError:
+    finding = Finding(
+        Cause.CPU_BUILD if "+cpu" in wheel.version else Cause.CUDA_MISMATCH,
+        Severity.ERROR,
+        f"The index {wheel.source} gave {wheel.filename}{detail}, and not the build for CUDA"
+        f" {build.cuda}.",
+        f"Check the mirror of {wheel.source} in the site settings: it must hold no other variant.",
+    )
+    return FailedError(finding.message, findings=[finding])

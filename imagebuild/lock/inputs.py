@@ -8,17 +8,17 @@ from typing import Final
 from imagebuild.addons import content_of, needs_nvcc
 from imagebuild.compat.bases import describe_base
 from imagebuild.compat.compilers import compiler_for, header_wheels
-from imagebuild.compat.judgement import Judgement
-from imagebuild.compat.nvidia_wheels import cuda_pins, find_toolkit
+from imagebuild.compat.judge import Judgement
+from imagebuild.compat.toolkits import cuda_pins, find_toolkit
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.lock.lock import Inputs
-from imagebuild.lock.source_files import folder_files
+from imagebuild.lock.source_metadata import folder_files
 from imagebuild.model.cell import Cell
 from imagebuild.model.content import SourcePackage
+from imagebuild.model.locked import Inputs
 
 # What a Dockerfile's fetch stage installs with. They are the releases that imagebuild itself uses.
-CLIENTS: Final = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
-CLIENTS_PYTHON: Final = "3.10"  # their wheels also serve every later Python
+FETCH_TOOLS: Final = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
+FETCH_TOOLS_PYTHON: Final = "3.10"  # their wheels also serve every later Python
 
 
 def python_specs(cell: Cell) -> tuple[str, ...]:
@@ -37,7 +37,7 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
         python=_checksum(system, python_specs(cell)),
         compiler=_checksum(system, compiler_specs(cell)),
         packages=_checksum(
-            (system, cell.base, CLIENTS),
+            (system, cell.base, FETCH_TOOLS),
             (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl),
             _build(judgement),
             sorted(content.pip),

@@ -6,15 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from imagebuild.addons import content_of
-from imagebuild.files import cache_folder, write_atomically
 from imagebuild.lock.inputs import inputs_of
-from imagebuild.lock.lock import Inputs, Lock
-from imagebuild.lock.reading import read_lock
-from imagebuild.lock.writing import format_lock
+from imagebuild.lock.lockfile import format_lock, read_lock
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.locked import LockedImage
+from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import Site
 
 _MOST_SHOWN = 10
@@ -38,7 +36,7 @@ def current_lock(plan: Plan) -> Lock:
             reasons[_MOST_SHOWN:] = [f"and {len(reasons) - _MOST_SHOWN} more"]
         listed = "".join(f"\n  {reason}" for reason in reasons)
         raise FailedError(f"{path} is stale:{listed}", "Run `imagebuild lock`.")
-    return bound(lock, plan)
+    return with_matrix_details(lock, plan)
 
 
 def update_lock(
@@ -53,14 +51,13 @@ def update_lock(
     path, inputs = lock_path(plan), _inputs(plan)
     lock = read_lock(path) or Lock()
     if not (upgrade or refresh_base or _stale(lock, inputs)):
-        return bound(lock, plan)
+        return with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
     from filelock import FileLock
 
-    from imagebuild.lock.bases import pin_bases
-    from imagebuild.lock.changes import describe_changes
-    from imagebuild.lock.matrix import resolve_matrix
+    from imagebuild.lock.cells import pin_bases, resolve_matrix
+    from imagebuild.lock.lockfile import describe_changes
 
     name = hashlib.sha256(bytes(path.resolve())).hexdigest()
     with FileLock(cache_folder("locks") / f"{name}.lock"):
@@ -74,17 +71,20 @@ def update_lock(
             for line in describe_changes(before, lock):
                 notify(line)
             notify(f"Wrote {path}")
-    return bound(lock, plan)
+    return with_matrix_details(lock, plan)
 
 
-def bound(lock: Lock, plan: Plan) -> Lock:
+def with_matrix_details(lock: Lock, plan: Plan) -> Lock:
     """With what only the matrix says: each image's base, and how its sources are compiled."""
     cells = {judgement.cell.id: judgement.cell for judgement in plan.images}
-    images = {id_: _bound(image, cells[id_], lock.bases) for id_, image in lock.images.items()}
+    images = {
+        id_: _image_with_details(image, cells[id_], lock.bases)
+        for id_, image in lock.images.items()
+    }
     return replace(lock, images=images)
 
 
-def _bound(image: LockedImage, cell: Cell, bases: Mapping[str, str]) -> LockedImage:
+def _image_with_details(image: LockedImage, cell: Cell, bases: Mapping[str, str]) -> LockedImage:
     declared = {source.name: source for source in content_of(cell).sources}
     sources = tuple(
         replace(source, package=declared.get(source.package.name, source.package))

@@ -9,20 +9,19 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Judgement
-from imagebuild.compat.nvidia_wheels import cuda_pins, find_toolkit, toolkit_for
-from imagebuild.compat.reading import TOOLKIT, lower_bound, pin
-from imagebuild.compat.wheel_facts import read_builds
+from imagebuild.compat.builds import TOOLKIT, exact_pin, lower_bound
+from imagebuild.compat.judge import Judgement, judge
+from imagebuild.compat.toolkits import cuda_pins, find_toolkit, toolkit_for
+from imagebuild.compat.wheels import read_builds
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.build import Build
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import PYPI
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.site.settings import Site
-from imagebuild.sources.links import project_links
+from imagebuild.sources.index import project_links
 from imagebuild.sources.names import version_of
 from imagebuild.sources.remote import remote_wheel
 
@@ -31,7 +30,7 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
     """The vendor's index is asked only if the default one has no build for the cell's CUDA."""
     cell, framework = unknown.cell, FRAMEWORKS[unknown.cell.framework]
     notify(f"Judging {cell.id} from its wheels")
-    builds = _builds(cell, _Index(PYPI, site))
+    builds = _builds(cell, _RemoteIndex(PYPI, site))
     variants = [framework.vendor_source(build.cuda) for build in builds]
     if framework.vendor and framework.vendor_source(minor_of(cell.cuda)) not in variants:
         try:
@@ -48,7 +47,7 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
 
 def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str, str]]:
     """The cell's CUDA release and its wheels' versions: from the data, if that has the release."""
-    declared = ".".join(map(str, numbers(pin(build.declared.get(TOOLKIT, "")) or "")[:3]))
+    declared = ".".join(map(str, numbers(exact_pin(build.declared.get(TOOLKIT, "")) or "")[:3]))
     wanted = declared if starts_with(declared, cell.cuda) else cell.cuda
     if find_toolkit(wanted, cell.platform):
         return toolkit_for(cell, build).release, cuda_pins(cell, build)
@@ -62,7 +61,7 @@ def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str,
     if not offered:
         raise FailedError(f"NVIDIA has no wheels of a CUDA {wanted}.", "Choose another CUDA.")
     newest = max(offered)
-    requirements = map(Requirement, _Index(PYPI, site).requirements(TOOLKIT, offered[newest]))
+    requirements = map(Requirement, _RemoteIndex(PYPI, site).requirements(TOOLKIT, offered[newest]))
     pins = {
         str(canonicalize_name(each.name)): lowest
         for each in requirements
@@ -74,11 +73,11 @@ def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str,
 def _vendor_builds(cell: Cell, site: Site) -> tuple[Build, ...]:
     framework, cuda = FRAMEWORKS[cell.framework], minor_of(cell.cuda)
     source, version = framework.vendor_source(cuda), framework.vendor_version(cell.version, cuda)
-    builds = _builds(cell, _Index(source, site, version))
+    builds = _builds(cell, _RemoteIndex(source, site, version))
     return tuple(replace(build, source=source, wheel_version=version) for build in builds)
 
 
-def _builds(cell: Cell, index: "_Index") -> tuple[Build, ...]:
+def _builds(cell: Cell, index: "_RemoteIndex") -> tuple[Build, ...]:
     try:
         return read_builds(cell.framework, cell.version, cell.platform, index)
     except ValueError as error:
@@ -90,7 +89,7 @@ def _builds(cell: Cell, index: "_Index") -> tuple[Build, ...]:
 
 
 @dataclass(frozen=True)
-class _Index:
+class _RemoteIndex:
     source: str
     site: Site
     spelling: str | None = None  # of the version, where a vendor adds the variant to it

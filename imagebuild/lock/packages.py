@@ -1,7 +1,8 @@
-"""Adding the user's and the add-ons' packages to a GPU stack that they cannot change."""
+"""Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -10,21 +11,42 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import content_of
 from imagebuild.frameworks.nvidia import library_of
 from imagebuild.lock import uv
-from imagebuild.lock.conflicts import Conflict, intruders, replacements
-from imagebuild.lock.request import Request, Resolution, UnsolvableError, by_name, pins_of
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, pins_of
 from imagebuild.lock.resolver import Resolver, name_of, with_archives
-from imagebuild.lock.source_files import archive_files, folder_files
-from imagebuild.lock.source_metadata import SourceMetadata, read_source_metadata
+from imagebuild.lock.source_metadata import (
+    SourceMetadata,
+    archive_files,
+    folder_files,
+    read_source_metadata,
+)
 from imagebuild.model.cell import Cell
 from imagebuild.model.content import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.finding import Finding, Severity
+from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.versions import numbers
 from imagebuild.sources.git import commit_archive
+
+# Each of these holds the same modules as the GPU build, so whichever is installed last wins.
+_TWINS = {
+    "onnxruntime-gpu": r"onnxruntime(-(openvino|qnn|rocm|training(-cpu)?))?|ort-nightly(-gpu)?",
+    "paddlepaddle-gpu": r"paddlepaddle",
+    "tensorflow": r"tensorflow-(cpu(-aws)?|gpu|aarch64|rocm)|tf-nightly(-cpu)?|intel-tensorflow",
+}
+_MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
+_FIRST_WITHOUT_SUFFIX = 13
+
+
+@dataclass(frozen=True)
+class Conflict:
+    package: str
+    cause: Cause
+    problem: str  # a sentence that starts with the package
+    remedy: str
 
 
 def add_packages(
-    cell: Cell, folder: Path, stack: Request, stack_files: Resolution, resolver: Resolver
+    cell: Cell, folder: Path, stack: ResolveRequest, stack_files: Resolution, resolver: Resolver
 ) -> tuple[tuple[LockedFile, ...], tuple[LockedSource, ...]]:
     """All the image's wheels, and the packages to compile. Raises UnsolvableError."""
     content = content_of(cell)
@@ -56,7 +78,7 @@ def add_packages(
         archives = [*map(name_of, indexed), *_without_wheels(pip, request, resolver)]
         request, resolution = resolver.settle(with_archives(request, archives))
     # A second CUDA is a dozen wheels with one origin.
-    first = {each.cause: each for each in reversed(list(intruders(resolution, cell.cuda)))}
+    first = {each.cause: each for each in reversed(list(duplicate_stacks(resolution, cell.cuda)))}
     _refuse(_with_origin(conflict, request, resolver) for conflict in first.values())
 
     wheels = {name: file for name, file in resolution.items() if name not in request.archives}
@@ -74,7 +96,9 @@ def add_packages(
     return by_name(wheels), tuple(sources)
 
 
-def _without_wheels(pip: Iterable[str], request: Request, resolver: Resolver) -> Iterable[str]:
+def _without_wheels(
+    pip: Iterable[str], request: ResolveRequest, resolver: Resolver
+) -> Iterable[str]:
     for requirement in map(Requirement, pip):
         name = canonicalize_name(requirement.name)
         settled = name in (*request.only_wheels, *request.excluded) or library_of(name)
@@ -111,7 +135,7 @@ def _tree_metadata(source: SourcePackage, folder: Path, resolver: Resolver) -> S
 def _build_wheels(
     name: str,
     metadata: SourceMetadata,
-    image: Request,
+    image: ResolveRequest,
     wheels: Resolution,
     fixed: Mapping[str, str],
     resolver: Resolver,
@@ -121,7 +145,7 @@ def _build_wheels(
     usual = ("setuptools", "wheel", "packaging", "ninja")
     kept = [line for line in image.requirements if name_of(line) in usual]
     preferred = {**dict(image.preferred), **dict(pins_of(wheels))}
-    request = Request(
+    request = ResolveRequest(
         image.system,
         requirements=(*metadata.build_requires, *usual),
         excluded=(*fixed, *image.only_wheels),
@@ -137,7 +161,7 @@ def _build_wheels(
     return tuple(file for file in by_name(resolution) if wheels.get(file.name) != file)
 
 
-def _with_origin(conflict: Conflict, request: Request, resolver: Resolver) -> Conflict:
+def _with_origin(conflict: Conflict, request: ResolveRequest, resolver: Resolver) -> Conflict:
     chain = uv.origin(conflict.package, request, resolver.site)
     origin = f" It comes through {' > '.join(chain[:-1])}." if len(chain) > 1 else ""
     return replace(conflict, problem=conflict.problem + origin)
@@ -149,3 +173,51 @@ def _refuse(conflicts: Iterable[Conflict]) -> None:
     ]
     if findings:
         raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
+
+
+def replacements(
+    requirements: Iterable[str], compiled: Iterable[str], fixed: Mapping[str, str]
+) -> Iterator[Conflict]:
+    """What the user asks for by name, against the versions that the cell's axes have fixed."""
+    for name in compiled:
+        if name in fixed or library_of(name):
+            problem = f"{name}, compiled from source, would replace the image's own."
+            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+    for requirement in map(Requirement, requirements):
+        name = canonicalize_name(requirement.name)
+        if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
+            problem = f"{requirement} would replace the image's {name} {fixed[name]}."
+            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+
+
+def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[Conflict]:
+    """Second copies under other names, which no resolver knows to be second copies."""
+    major = numbers(cuda)[0]
+    for name, file in resolution.items():
+        for original, twins in _TWINS.items():
+            if original in resolution and re.fullmatch(twins, name):
+                yield Conflict(
+                    name,
+                    Cause.CPU_BUILD,
+                    f"{name} would overwrite the files of {original}.",
+                    "Leave it out, or take a release or an extra that does not ask for it.",
+                )
+        if (other := _cuda_major(name, major)) != major:
+            yield Conflict(
+                name,
+                Cause.CUDA_MISMATCH,
+                f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}.",
+                f"Under `packages`, name a release for CUDA {major} of the package that brings it.",
+            )
+
+
+def _cuda_major(name: str, default: int) -> int:
+    if match := _MAJOR_IN_NAME.search(name):
+        return int(match[1])
+    return max(default, _FIRST_WITHOUT_SUFFIX) if library_of(name) else default
+
+
+def _axis_remedy(name: str) -> str:
+    library = library_of(name)
+    axis = library if library in ("cudnn", "nccl") else "cuda" if library else "framework"
+    return f"Remove it from `packages`, and choose its version on the `{axis}` axis."

@@ -1,8 +1,6 @@
 """Resolving in rounds, since an answer can reveal source archives and a vendor's companions."""
 
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 
 from packaging.requirements import Requirement
@@ -12,14 +10,13 @@ from packaging.version import Version
 
 from imagebuild.frameworks.nvidia import library_of
 from imagebuild.lock import uv
-from imagebuild.lock.request import Request, Resolution, UnsolvableError
-from imagebuild.lock.source_files import archive_files
-from imagebuild.lock.source_metadata import SourceMetadata, read_source_metadata
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
+from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
 from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.sizes import human_size
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import fetch
-from imagebuild.sources.links import project_links
+from imagebuild.sources.downloads import fetch_file
+from imagebuild.sources.index import project_links
 from imagebuild.sources.names import version_of
 
 _MOST_ROUNDS = 25
@@ -29,10 +26,9 @@ _MOST_ROUNDS = 25
 class Resolver:
     site: Site
     notify: Callable[[str], None]
-    stop: threading.Event = field(default_factory=threading.Event)  # ends a long download
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
 
-    def settle(self, request: Request) -> tuple[Request, Resolution]:
+    def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Resolution]:
         """The request as it had to be completed, and its answer. Raises UnsolvableError."""
         for _ in range(_MOST_ROUNDS):
             try:
@@ -54,7 +50,7 @@ class Resolver:
         if archive not in self._metadata:
             self.notify(f"Reading {archive.filename} ({human_size(archive.size)})")
             try:
-                files = archive_files(fetch(archive, self.site, self._unless_stopped))
+                files = archive_files(fetch_file(archive, self.site))
                 self._metadata[archive] = read_source_metadata(files)
             except ValueError as error:
                 raise UnsolvableError(f"{archive.filename} cannot be used: {error}.") from error
@@ -69,11 +65,7 @@ class Resolver:
         newest = max(specifier.filter(kinds), default=None)
         return newest is not None and "sdist" in kinds[newest] and "wheel" not in kinds[newest]
 
-    def _unless_stopped(self, _: int) -> None:
-        if self.stop.is_set():
-            raise CancelledError
-
-    def _completed(self, request: Request, resolution: Resolution) -> Request:
+    def _completed(self, request: ResolveRequest, resolution: Resolution) -> ResolveRequest:
         # uv takes a package from a vendor's index only if it is asked for by name.
         asked = {name_of(requirement) for requirement in request.requirements}
         companions = [name for name in request.from_vendor if name in resolution.keys() - asked]
@@ -99,9 +91,9 @@ def name_of(requirement: str) -> str:
     return canonicalize_name(Requirement(requirement).name)
 
 
-def with_archives(request: Request, names: Iterable[str]) -> Request:
+def with_archives(request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
     return replace(request, archives={**{name: {} for name in names}, **request.archives})
 
 
-def _may_compile(names: Iterable[str], request: Request) -> list[str]:
+def _may_compile(names: Iterable[str], request: ResolveRequest) -> list[str]:
     return [name for name in names if not library_of(name) and name not in request.only_wheels]

@@ -1,24 +1,83 @@
-"""What a source package needs, read from its files. Its `setup.py` is never run.
+"""Reads what a source package needs from its files, without running its `setup.py`.
 
 That script often imports the framework, which the host lacks, and may be for another platform.
 """
 
 import ast
 import configparser
+import re
+import tarfile
 import tomllib
 import warnings
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import Distribution
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from packaging.requirements import Requirement
 
+from imagebuild.model.sizes import MIB
 from imagebuild.sources.names import version_of
 
+_LARGEST = 2 * MIB
+_IN_A_FOLDER = (
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "requirements*.txt",
+    "requirements/*.txt",
+)
+_IN_AN_ARCHIVE = re.compile(
+    r"(?:\./)?[^/]+/(pyproject\.toml|setup\.(py|cfg)|PKG-INFO|requirements(/?[^/]*)\.txt"
+    r"|([^/]+/)?[^/]+\.egg-info/requires\.txt)"
+)
 UNKNOWN_VERSION = "0"
 _SETUPTOOLS = ("setuptools", "wheel")
+
+
+def folder_files(folder: Path) -> dict[str, str]:
+    """What a build leaves in a work tree, such as egg-info, may be out of date and is not read."""
+    paths = sorted(path for pattern in _IN_A_FOLDER for path in folder.glob(pattern))
+    return {
+        path.relative_to(folder).as_posix(): _text(path.read_bytes())
+        for path in paths
+        if path.is_file() and path.stat().st_size <= _LARGEST
+    }
+
+
+def archive_files(archive: Path) -> dict[str, str]:
+    """Of a tar or zip file with one folder at its top. Raises ValueError."""
+    try:
+        return _zip_files(archive) if archive.suffix == ".zip" else _tar_files(archive)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{archive.name} cannot be unpacked ({error})") from error
+
+
+def _tar_files(archive: Path) -> dict[str, str]:
+    files = {}
+    with tarfile.open(archive, "r|*", bufsize=MIB // 16) as members:
+        for member in members:
+            match = _IN_AN_ARCHIVE.fullmatch(member.name)
+            wanted = match and member.isfile() and member.size <= _LARGEST
+            if match and wanted and (stream := members.extractfile(member)):
+                files[match[1]] = _text(stream.read())
+    return files
+
+
+def _zip_files(archive: Path) -> dict[str, str]:
+    with zipfile.ZipFile(archive) as members:
+        return {
+            match[1]: _text(members.read(member))
+            for member in members.infolist()
+            if (match := _IN_AN_ARCHIVE.fullmatch(member.filename)) and member.file_size <= _LARGEST
+        }
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,15 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from imagebuild.files import cache_folder
-from imagebuild.lock.request import Request, Resolution, UnsolvableError
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import PYPI, LockedFile
+from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
-from imagebuild.sources.addresses import index_url, is_flat
-from imagebuild.sources.cache import fetch_unpinned
-from imagebuild.sources.children import run_client
-from imagebuild.sources.names import served_file
+from imagebuild.sources.downloads import fetch_unpinned
+from imagebuild.sources.names import index_url, is_flat, served_file
+from imagebuild.sources.programs import run_program
 from imagebuild.sources.remote import remote_size
 
 _PROJECT = "this-image"  # uv's explanations read "Because this-image depends on ..."
@@ -33,13 +32,13 @@ _NOT_ANSWERED = re.compile(r"could not be queried|returned a 40[13]")
 _WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
 
 
-def resolve(request: Request, site: Site) -> Resolution:
+def resolve(request: ResolveRequest, site: Site) -> Resolution:
     """One file for each package that the request needs. Raises UnsolvableError."""
     packages = tomllib.loads(_compile(request, site, "pylock.toml")).get("packages", [])
     return {package["name"]: _chosen_file(package, request, site) for package in packages}
 
 
-def origin(name: str, request: Request, site: Site) -> list[str]:
+def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
     """The shortest chain of packages from one that was asked for to `name`."""
     listing = _compile(request, site, "requirements.txt", "--annotation-style", "line")
     needed_by = {
@@ -55,7 +54,7 @@ def origin(name: str, request: Request, site: Site) -> list[str]:
     return [name]
 
 
-def _compile(request: Request, site: Site, output: str, *options: str) -> str:
+def _compile(request: ResolveRequest, site: Site, output: str, *options: str) -> str:
     environment = {
         name: value
         for name, value in child_environment(site).items()
@@ -65,13 +64,13 @@ def _compile(request: Request, site: Site, output: str, *options: str) -> str:
         for name, text in _files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
         command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
-        result = run_client(command, environment, folder=Path(folder))
+        result = run_program(command, environment, folder=Path(folder))
     if result.returncode:
         raise _failure(result.stderr)
     return result.stdout
 
 
-def _arguments(request: Request, site: Site) -> list[str]:
+def _arguments(request: ResolveRequest, site: Site) -> list[str]:
     options = {
         "--config-file": "uv.toml",
         "--constraints": "constraints.txt",
@@ -92,7 +91,7 @@ def _arguments(request: Request, site: Site) -> list[str]:
     ]
 
 
-def _files(request: Request, site: Site) -> dict[str, str]:
+def _files(request: ResolveRequest, site: Site) -> dict[str, str]:
     project = {"name": _PROJECT, "version": "0", "dependencies": request.requirements}
     preferred = [{"name": name, "version": version} for name, version in request.preferred]
     settings: dict[str, Any] = {}
@@ -154,7 +153,7 @@ def _failure(stderr: str) -> Exception:
     )
 
 
-def _chosen_file(package: dict[str, Any], request: Request, site: Site) -> LockedFile:
+def _chosen_file(package: dict[str, Any], request: ResolveRequest, site: Site) -> LockedFile:
     name = package["name"]
     offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
     by_filename = {

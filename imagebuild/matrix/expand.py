@@ -1,38 +1,175 @@
-"""From the file's lists to its cells."""
+"""Reads a matrix file, and expands its lists into cells.
+
+Each axis value is compared with the selectors once, and remembered as a set of their positions, so
+that a cell costs one intersection however many selectors there are.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache, reduce
 from itertools import product
-from typing import Final
+from pathlib import Path
+from typing import Any, Final, TypeVar
 
 from imagebuild.compat.bases import base_for
-from imagebuild.forms.form import Place
-from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile
-from imagebuild.matrix.selection import Selectors
-from imagebuild.matrix.traits import Traits
-from imagebuild.model.cell import Cell
+from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Targets
+from imagebuild.model.content import Content
+from imagebuild.model.errors import InputError
+from imagebuild.model.finding import Cause
+from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.versions import starts_with
+from imagebuild.site.forms import KeyPath, Section, read_form
+from imagebuild.site.yaml_tree import Problem, file_error
 
+_Settings = TypeVar("_Settings", Targets, RuntimeNeeds)
 CELL_LIMIT: Final = 200_000  # before `exclude`
 ID_LIMIT: Final = 96  # a tag has 128 characters, and `push` adds a release or exact versions
-
-Remark = tuple[Place, str]
+_Remark = tuple[KeyPath, str]
 
 
 @dataclass(frozen=True)
-class Expansion:
+class Matrix:
+    file: Path
+    repository: str
+    release: str | None
+    launchers: tuple[str, ...]
+    cells: tuple[Cell, ...]  # sorted by id, and not yet judged
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return self.file.absolute().parent
+
+
+def load_matrix(file: Path) -> Matrix:
+    """InputError, with every problem and its line, if the file is missing or wrong."""
+    if not file.exists():
+        other = file.with_suffix(".yml")
+        remedy = f"Did you mean `-f {other}`?" if other.exists() else None
+        raise InputError(
+            f"There is no matrix file {file}.",
+            remedy or "Write one with `imagebuild init`, or name another with `-f FILE`.",
+        )
+    form = read_form(file, MatrixFile)
+    expansion = expand(form.content)
+    if expansion.faults:
+        raise file_error(file, (Problem(form.line(at), text) for at, text in expansion.faults))
+    return Matrix(
+        file=file,
+        repository=form.content.repository,
+        release=form.content.release,
+        launchers=form.content.launchers,
+        cells=expansion.cells,
+        warnings=tuple(f"{file}:{form.line(at)}: {text}" for at, text in expansion.warnings),
+    )
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    base: str = DEFAULT_BASE
+    addons: frozenset[str] = frozenset()
+    allow: frozenset[Cause] = frozenset()
+    targets: Targets = Targets()
+    needs: RuntimeNeeds = RuntimeNeeds()
+    content: Content = Content()
+
+    def under(self, options: Options) -> "CellOptions":
+        """Lists of things to install add up. For any other key, `options` wins."""
+        return CellOptions(
+            base=options.base or self.base,
+            addons=self.addons.union(options.addons),
+            allow=self.allow.union(map(Cause, options.allow)),
+            targets=_updated(self.targets, options.targets),
+            needs=_updated(self.needs, options.runtime),
+            content=_joined(self.content, options.as_content()),
+        )
+
+
+def _joined(earlier: Content, later: Content) -> Content:
+    """A source package that is named again replaces the earlier one."""
+    if later == Content():
+        return earlier  # shared, not copied, by thousands of `include` entries
+    content = earlier + later
+    return replace(content, sources=tuple({each.name: each for each in content.sources}.values()))
+
+
+def _updated(settings: _Settings, section: Section) -> _Settings:
+    return replace(settings, **{key: getattr(section, key) for key in section.model_fields_set})
+
+
+def _same_framework(release: tuple[str, str], wanted: tuple[str, str | None]) -> bool:
+    return wanted in (release, (release[0], None))
+
+
+def _same_release(version: str, wanted: str) -> bool:
+    """12.8 also selects 12.8.1."""
+    return version == wanted or (wanted != AUTO and starts_with(version, wanted))
+
+
+class Selectors:
+    def __init__(self, selectors: Sequence[Selector]) -> None:
+        self._selectors = selectors
+        self._framework = self._axis("framework", _same_framework)
+        self._cuda = self._axis("cuda", _same_release)
+        self._python = self._axis("python", _same_release)
+        self._cudnn = self._axis("cudnn", _same_release)
+        self._nccl = self._axis("nccl", _same_release)
+        self._platform = self._axis("platform", lambda platform, wanted: platform == wanted)
+        self._used: set[int] = set()
+
+    def matching(self, cell: Cell) -> tuple[int, ...]:
+        """The positions of the selectors that match, in order."""
+        if not self._selectors:
+            return ()
+        candidates = self._framework((cell.framework, cell.version)).intersection(
+            self._cuda(cell.cuda),
+            self._python(cell.python),
+            self._cudnn(cell.cudnn),
+            self._nccl(cell.nccl),
+            self._platform(cell.platform),
+        )
+        found = sorted(position for position in candidates if self._id_matches(position, cell))
+        self._used.update(found)
+        return tuple(found)
+
+    def unused(self) -> list[int]:
+        """The positions of those that have matched no cell so far."""
+        return [position for position in range(len(self._selectors)) if position not in self._used]
+
+    def _id_matches(self, position: int, cell: Cell) -> bool:
+        globs = self._selectors[position].id
+        return not globs or any(fnmatchcase(cell.id, glob) for glob in globs)
+
+    def _axis(self, name: str, same: Callable[[Any, Any], bool]) -> Callable[[Any], frozenset[int]]:
+        choices = [getattr(selector, name) for selector in self._selectors]
+
+        @cache
+        def accepting(value: Any) -> frozenset[int]:
+            return frozenset(
+                position
+                for position, wanted in enumerate(choices)
+                if not wanted or any(same(value, each) for each in wanted)
+            )
+
+        return accepting
+
+
+@dataclass(frozen=True)
+class _Expansion:
     cells: tuple[Cell, ...] = ()  # sorted by id
-    faults: tuple[Remark, ...] = ()
-    warnings: tuple[Remark, ...] = ()
+    faults: tuple[_Remark, ...] = ()
+    warnings: tuple[_Remark, ...] = ()
 
 
-def expand(file: MatrixFile) -> Expansion:
+def expand(file: MatrixFile) -> _Expansion:
     if faults := tuple(_size_faults(file)):
-        return Expansion(faults=faults)
+        return _Expansion(faults=faults)
     expander = _Expander(file)
     cells = {cell.id: cell for cell in expander.product()}
-    found: list[Remark] = []
+    found: list[_Remark] = []
     for position, entry in enumerate(file.include):
         for cell in expander.included(entry):
             earlier = cells.get(cell.id, cell)
@@ -40,10 +177,10 @@ def expand(file: MatrixFile) -> Expansion:
                 found.append((("include", position), fault))
             cells[cell.id] = replace(cell, allow=cell.allow | earlier.allow)
     ordered = tuple(cells[name] for name in sorted(cells))
-    return Expansion(ordered, tuple(found), tuple(expander.idle_selectors()))
+    return _Expansion(ordered, tuple(found), tuple(expander.idle_selectors()))
 
 
-def _size_faults(file: MatrixFile) -> Iterator[Remark]:
+def _size_faults(file: MatrixFile) -> Iterator[_Remark]:
     sections = [axes for axes in (file.matrix, *file.include) if axes]
     count = sum(
         math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields) for axes in sections
@@ -84,7 +221,7 @@ class _Expander:
             for owner, entry in enumerate(file.overrides)
             for position in range(len(entry.select))
         ]
-        self._top = Traits().under(file)
+        self._top = CellOptions().under(file)
         self._overridden = cache(self._apply_overrides)
         self._base_for = cache(base_for)
 
@@ -99,20 +236,22 @@ class _Expander:
             point = replace(bare, name=entry.name, own_addons=entry.addons, required=True)
             yield self._dressed(point, self._traits(point).under(own))
 
-    def idle_selectors(self) -> Iterator[Remark]:
+    def idle_selectors(self) -> Iterator[_Remark]:
         for position in self._excludes.unused():
             yield ("exclude", position), "this `exclude` entry matches no cell of `matrix`"
         for owner, position in (self._places[each] for each in self._selects.unused()):
             yield ("overrides", owner, "select", position), "this selector matches no cell"
 
-    def _traits(self, point: Cell) -> Traits:
+    def _traits(self, point: Cell) -> CellOptions:
         return self._overridden(self._selects.matching(point))
 
-    def _apply_overrides(self, selectors: tuple[int, ...]) -> Traits:
+    def _apply_overrides(self, selectors: tuple[int, ...]) -> CellOptions:
         owners = dict.fromkeys(self._places[each][0] for each in selectors)
-        return reduce(Traits.under, (self._file.overrides[owner] for owner in owners), self._top)
+        return reduce(
+            CellOptions.under, (self._file.overrides[owner] for owner in owners), self._top
+        )
 
-    def _dressed(self, point: Cell, traits: Traits) -> Cell:
+    def _dressed(self, point: Cell, traits: CellOptions) -> Cell:
         return replace(
             point,
             base=self._base_for(traits.base, point.cuda, point.platform),

@@ -6,10 +6,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nearest import nearest
-from imagebuild.matrix.load import Matrix, load_matrix
+from imagebuild.compat.advice import nearest
+from imagebuild.compat.judge import Judgement, Verdict, judge
+from imagebuild.matrix.expand import Matrix, load_matrix
 from imagebuild.model.errors import FailedError, InputError
 
 _MOST_EXPLAINED = 5

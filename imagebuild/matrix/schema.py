@@ -1,8 +1,10 @@
 """The schema of the matrix file."""
 
-from collections.abc import Collection
-from typing import Annotated, Any, Final, Self
+import re
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Final, Self, get_args
 
+import semver
 from pydantic import (
     BeforeValidator,
     Field,
@@ -15,26 +17,159 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from imagebuild.addons import ADDONS
 from imagebuild.compat import spellings
-from imagebuild.forms.fields import FormatVersion, Many, Section, one_of, read_with, read_words
+from imagebuild.compat.gpus import find_gpu
+from imagebuild.compat.spellings import parse_driver, parse_framework, split_variant
 from imagebuild.launchers import RUNTIMES
-from imagebuild.matrix import names
-from imagebuild.matrix.content_schema import Packages, UserContent
-from imagebuild.matrix.runtime_schema import Hardware, Runtime
 from imagebuild.model.cell import AUTO, DEFAULT_REPOSITORY, Platform
+from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
+from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
+from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
+from imagebuild.registry.reference import Reference
+from imagebuild.site.content_schema import Packages, UserContent
+from imagebuild.site.forms import FormatVersion, Many, Section, one_of, read_with, read_words
 
+_NAME = re.compile(r"[a-z0-9]+([._-]+[a-z0-9]+)*")
+_LONGEST_RELEASE = 31
+_NO_LIMIT = ("unlimited", "-1", "-1:-1", "infinity", "inf")
+_SWITCHES = {"true": "required", "yes": "required", "false": "none", "no": "none", "off": "none"}
+_read_need = one_of(get_args(DeviceNeed), "a choice here")
+Need = Annotated[
+    DeviceNeed,
+    read_with(lambda text: _read_need(_SWITCHES.get(text.lower(), text))),
+    WithJsonSchema({"enum": [*get_args(DeviceNeed), True, False]}),
+]
+IpcChoice = Annotated[
+    Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
+]
 SELECTOR_LIMIT: Final = 1000  # of `exclude` entries, and of `overrides`
-
 Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
 Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
 Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
 Python = Annotated[tuple[str, ...], read_words(spellings.parse_python)]
 Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)]
-Releases = Annotated[tuple[tuple[str, str], ...], read_words(names.framework_release, pairs=True)]
 Frameworks = Annotated[
     tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
 ]
+_CAUSES = [cause.value for cause in Cause]
+
+
+def _parse_framework_release(text: str) -> tuple[str, str, str | None]:
+    """The name, the version, and the CUDA of a wheel's tag such as `+cu128`."""
+    plain, cuda = split_variant(text)
+    name, version = parse_framework(plain)
+    if version is None:
+        raise ValueError(
+            f"{text!r} needs a version, as in {name}==1.2.3; "
+            f"`imagebuild check --framework {name}` suggests one"
+        )
+    return name, version, cuda
+
+
+def _parse_gpu(text: str) -> str:
+    try:
+        return find_gpu(text).name
+    except InputError as error:
+        raise ValueError(f"{error.message} {error.remedy}".strip()) from None
+
+
+def _parse_image_name(text: str) -> str:
+    if not _NAME.fullmatch(text.lower()):
+        raise ValueError(f"{text!r} cannot be part of a tag; use letters and digits, with . _ or -")
+    return text.lower()
+
+
+def _parse_repository(text: str) -> str:
+    """In lower case, which registries insist on and GitHub's owner names are not."""
+    name = text.lower().rstrip("/")
+    if "://" in name or "@" in name:
+        raise ValueError("write only the name, as in ghcr.io/acme/ml: no scheme, login or digest")
+    if Reference.parse(name).tag:
+        raise ValueError(f"{text!r} has a tag; leave it out, since each image gets its own")
+    return name
+
+
+def _parse_base(text: str) -> str:
+    reference = re.sub(r"\{\s*cuda\s*\}", "{cuda}", text, flags=re.IGNORECASE)
+    name, tag = re.split(r"(?=:[^/]*$|$)", reference, maxsplit=1)
+    reference = name.lower() + tag  # only the tag's letter case means anything
+    filled = reference.replace("{cuda}", "12.8.1")
+    if "{" in filled:
+        raise ValueError(f"{text!r} has an unknown placeholder; the only one is {{cuda}}")
+    Reference.parse(filled)
+    return reference
+
+
+def _parse_release(text: str) -> str:
+    try:
+        version = semver.Version.parse(text.lstrip("vV"), optional_minor_and_patch=True)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a semantic version, such as 1.4.0") from None
+    if version.build or len(str(version)) > _LONGEST_RELEASE or not text.isascii():
+        raise ValueError(f"{text!r} must fit in a tag: no +, {_LONGEST_RELEASE} characters at most")
+    return str(version)
+
+
+def _size(least: int, if_unlimited: str) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if text.lower() in _NO_LIMIT:
+            raise ValueError(if_unlimited)
+        size = parse_size(text)
+        if size < least:  # most often a number that was meant as KiB or GiB
+            raise ValueError(
+                f"{text!r} is only {human_size(size)}, and the least is {human_size(least)}; "
+                "give a unit, as in 64m or 8g"
+            )
+        return size
+
+    return read
+
+
+def _memlock(text: str) -> int:
+    return UNLIMITED if text.lower() in _NO_LIMIT else _size(64 * KIB, "")(text)
+
+
+_shm_size = _size(MIB, "shared memory needs a size, such as 8g; `ipc: host` uses the host's")
+_stack = _size(
+    MIB,
+    "an unlimited stack leaves each thread only 2 MiB, which can crash NCCL; write 64m",
+)
+
+
+class Runtime(Section):
+    """What the image needs from whatever starts it."""
+
+    shm_size: Annotated[int, read_with(_shm_size)] | None = Field(
+        default=None, description="The size of /dev/shm. Default: 8g."
+    )
+    memlock: Annotated[int, read_with(_memlock)] | None = Field(
+        default=None, description="A size, or unlimited (the default)."
+    )
+    stack: Annotated[int, read_with(_stack)] | None = Field(
+        default=None, description="Default: 64m."
+    )
+    ipc: IpcChoice | None = Field(
+        default=None, description="Default: private. host makes shm_size void."
+    )
+    gpus: Need | None = Field(default=None, description="Default: auto, which goes on without one.")
+    infiniband: Need | None = Field(
+        default=None, description="Default: auto, which goes on without it."
+    )
+
+
+class Hardware(Section):
+    """The hardware that the image must serve."""
+
+    gpus: Annotated[tuple[str, ...], read_words(_parse_gpu)] = Field(
+        default=(), description="Names such as H800, RTX 4090 or sm_90."
+    )
+    driver: Annotated[str, read_with(parse_driver)] | None = Field(
+        default=None, description="The oldest driver among the hosts, such as 535.104.05."
+    )
+
+
+Releases = Annotated[tuple[tuple[str, str], ...], read_words(_parse_framework_release, pairs=True)]
 
 
 def _choices(choices: Collection[str]) -> WithJsonSchema:
@@ -47,7 +182,6 @@ _SECTIONS: dict[str, type[Section]] = {
     "targets": Hardware,
     "runtime": Runtime,
 }
-_CAUSES = [cause.value for cause in Cause]
 Addons = Annotated[tuple[str, ...], read_words(one_of(ADDONS, "an add-on")), _choices(ADDONS)]
 Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _choices(_CAUSES)]
 Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
@@ -110,7 +244,7 @@ class Selector(Section):
         return self
 
 
-Selection = Annotated[
+SelectorEntry = Annotated[
     Selector,
     BeforeValidator(
         lambda given: {"id": given} if isinstance(given, str) else given,
@@ -122,7 +256,7 @@ Selection = Annotated[
 class Options(UserContent):
     """What may be said of all cells, of some, or of one."""
 
-    base: Annotated[str, read_with(names.base)] | None = Field(
+    base: Annotated[str, read_with(_parse_base)] | None = Field(
         default=None,
         description="Default: debian:12-slim. {cuda} stands for the cell's CUDA release.",
     )
@@ -146,7 +280,7 @@ class Options(UserContent):
 class Include(Options, Axes):
     """An image named outright: it is an error if it cannot work."""
 
-    name: Annotated[str, read_with(names.image_name)] | None = Field(
+    name: Annotated[str, read_with(_parse_image_name)] | None = Field(
         default=None, description="A suffix for the id."
     )
 
@@ -154,22 +288,24 @@ class Include(Options, Axes):
 class Override(Options):
     """Options for the cells that a selector matches."""
 
-    select: Many[Selection] = Field(description="A selector, a glob over ids, or a list of them.")
+    select: Many[SelectorEntry] = Field(
+        description="A selector, a glob over ids, or a list of them."
+    )
 
 
 class MatrixFile(Options):
     """A matrix of GPU container images, for imagebuild."""
 
     version: FormatVersion = Field(default=1, description="The version of this file's format.")
-    repository: Annotated[str, read_with(names.repository)] = Field(
+    repository: Annotated[str, read_with(_parse_repository)] = Field(
         default=DEFAULT_REPOSITORY,
         description="Where the images are tagged, such as ghcr.io/acme/ml.",
     )
-    release: Annotated[str, read_with(names.release)] | None = Field(
+    release: Annotated[str, read_with(_parse_release)] | None = Field(
         default=None, description="The semantic version of this set of images."
     )
     matrix: Axes | None = None
-    exclude: Many[Selection] = Field(default=(), description="Cells of `matrix` to leave out.")
+    exclude: Many[SelectorEntry] = Field(default=(), description="Cells of `matrix` to leave out.")
     include: Many[Include] = Field(default=(), description="Further images, each named outright.")
     overrides: Many[Override] = Field(
         default=(), description="Options for some cells. Later ones win."

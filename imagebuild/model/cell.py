@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 from typing import Final
 
 from imagebuild.model.content import Content
@@ -77,3 +78,6 @@ class Cell:
     @property
     def addons(self) -> tuple[str, ...]:
         return tuple(sorted({*self.shared_addons, *self.own_addons}))
+
+
+DEFAULT_MATRIX = Path("matrix.yaml")

@@ -187,3 +187,7 @@ def _texts(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise ValueError(f"{str(value)[:80]!r} is not a list of texts")
     return tuple(value)
+
+
+PULLED: Final = "pulled"
+BOOTSTRAPPED: Final = "bootstrapped"

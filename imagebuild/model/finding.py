@@ -51,3 +51,15 @@ class Finding:
             "message": self.message,
             "remedy": self.remedy,
         }
+
+
+def error(cause: Cause, message: str, remedy: str) -> Finding:
+    return Finding(cause, Severity.ERROR, message, remedy)
+
+
+def warning(cause: Cause, message: str, remedy: str) -> Finding:
+    return Finding(cause, Severity.WARNING, message, remedy)
+
+
+def errors_among(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    return tuple(finding for finding in findings if finding.severity is Severity.ERROR)

@@ -1,9 +1,11 @@
-"""What the lock pins. It names each source and never holds an address."""
+"""What a lock pins. It names each source and never holds an address."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Final
 
 from imagebuild.model.content import SourcePackage
+from imagebuild.model.finding import Finding
 from imagebuild.model.gpu_code import GpuCode
 
 PYPI: Final = "pypi"
@@ -60,3 +62,21 @@ class LockedImage:
     overrides: tuple[str, ...] = ()  # packages locked outside the range that another declares
     compiler: tuple[LockedFile, ...] = ()  # conda packages of nvcc
     sources: tuple[LockedSource, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Checksums of what a cell was resolved from. Equal parts are resolved once and shared."""
+
+    python: str
+    compiler: str
+    packages: str
+
+
+@dataclass(frozen=True)
+class Lock:
+    images: Mapping[str, LockedImage] = field(default_factory=dict)  # by id
+    # Cells that are newer than the compatibility data, and that their own wheels refused.
+    dropped: Mapping[str, tuple[Finding, ...]] = field(default_factory=dict)
+    inputs: Mapping[str, Inputs] = field(default_factory=dict)  # of the images and the dropped
+    bases: Mapping[str, str] = field(default_factory=dict)  # name to digest, where one is known

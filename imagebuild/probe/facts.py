@@ -22,7 +22,7 @@ COMPILED = "compiled:"  # and a package's name
 
 
 @dataclass(frozen=True)
-class Request:
+class ProbeRequest:
     seconds: float
     gpu: bool = False  # which tier to run
     framework: str | None = None  # None: whichever is installed
@@ -31,14 +31,14 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     state: str
     detail: str = ""
     log: str = ""  # the end of what a failed step printed
 
 
 @dataclass(frozen=True)
-class System:
+class SystemInfo:
     python: str
     executable: str
     uid: int
@@ -62,7 +62,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildInfo:
     """What the framework says that it was compiled with. Empty: it does not say."""
 
     version: str
@@ -72,7 +72,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Library:
+class LoadedLibrary:
     path: str | None  # None when it is linked into the framework
     version: str  # empty when it would not tell
 
@@ -118,17 +118,19 @@ class Driver:
 class Facts:
     """A fact that the probe did not reach keeps its default."""
 
-    system: System | None = None
+    system: SystemInfo | None = None
     framework: str | None = None
     packages: list[Package] | None = None
     shm: Limit | None = None
     memlock: Limit | None = None
-    build: Build | None = None
+    build: BuildInfo | None = None
     links: Links | None = None
-    loaded: dict[str, list[Library]] = field(default_factory=dict)  # by CUDART, CUDNN and NCCL
+    loaded: dict[str, list[LoadedLibrary]] = field(
+        default_factory=dict
+    )  # by CUDART, CUDNN and NCCL
     copies: dict[str, list[str]] = field(default_factory=dict)  # on the path, and not loaded
     kernels: Kernels | None = None
     extensions: dict[str, list[Kernels]] = field(default_factory=dict)  # by compiled package
     driver: Driver | None = None
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    outcomes: dict[str, StepOutcome] = field(default_factory=dict)
     finished: bool = False

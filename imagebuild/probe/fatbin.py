@@ -1,18 +1,25 @@
-"""The GPU architectures in a library, from its fatbin headers, which are never compressed."""
+"""Reads the GPU architectures of an ELF library from its fatbin headers."""
 
 from __future__ import annotations
 
+import io
 import struct
 from collections import Counter
 from typing import BinaryIO, Iterator, NamedTuple
-
-from .elf import find_section, read_at
 
 _MAGIC = 0xBA55ED50
 _CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, size of the entries
 _ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, architecture, flags
 _PTX, _SASS = 1, 2
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
+_ELF_MAGIC = b"\x7fELF\x02\x01"
+_FILE_HEADER = struct.Struct(
+    "<6s34xQ10xHHH"
+)  # magic; the section table's place, step, count, names
+_SECTION = struct.Struct("<II16xQQI20x")  # name, type, offset, size, link
+_NO_BITS = 8
+_EXTENDED = 0xFFFF
+_MOST_SECTIONS = 1 << 20
 
 
 class _Target(NamedTuple):
@@ -78,3 +85,42 @@ def _targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
             suffix = next((letter for flag, letter in _SUFFIXES.items() if flags & flag), "")
             yield _Target(kind, architecture, suffix)
         offset += header_size + size
+
+
+def find_section(stream: BinaryIO, name: str) -> range:
+    """The section's place in the file, empty if there is none. ValueError for a bad file."""
+    magic, table, step, count, names_index = _FILE_HEADER.unpack(
+        read_at(stream, 0, _FILE_HEADER.size)
+    )
+    if magic != _ELF_MAGIC:
+        raise ValueError("not a 64-bit little-endian ELF file")
+    if not table:
+        return range(0)
+    file_size = stream.seek(0, io.SEEK_END)
+
+    def read_inside(offset: int, size: int) -> bytes:
+        if offset + size > file_size:
+            raise ValueError("the file is cut short")
+        return read_at(stream, offset, size)
+
+    if count == 0 or names_index == _EXTENDED:  # too large for the header: see the first section
+        _, _, _, size, link = _SECTION.unpack(read_inside(table, _SECTION.size))
+        count, names_index = count or size, link if names_index == _EXTENDED else names_index
+    if step != _SECTION.size or not names_index < count <= _MOST_SECTIONS:
+        raise ValueError("the section table is damaged")
+    sections = list(_SECTION.iter_unpack(read_inside(table, count * step)))
+    names = read_inside(*sections[names_index][2:4])
+    for name_offset, kind, offset, size, _ in sections:
+        if kind != _NO_BITS and names.startswith(name.encode() + b"\0", name_offset):
+            if offset + size > file_size:
+                raise ValueError(f"the section {name} ends outside the file")
+            return range(offset, offset + size)
+    return range(0)
+
+
+def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
+    stream.seek(offset)
+    data = stream.read(size)
+    if len(data) != size:
+        raise ValueError("the file is cut short")
+    return data

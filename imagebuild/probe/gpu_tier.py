@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from . import sums
 from .driver import describe_driver
-from .facts import CRASH, FAILED, GPU_STEPS, Outcome
-from .frameworks import framework_named
+from .facts import CRASH, FAILED, GPU_STEPS, StepOutcome
+from .frameworks import framework_probe
 from .steps import Channel, StepError, isolated
 
 
@@ -20,11 +20,11 @@ def gather(channel: Channel, name: str) -> None:
     try:
         isolated(partial(_exercise, channel, name, len(driver.devices)))
     except StepError as error:
-        channel.outcome(CRASH, Outcome(FAILED, str(error)))
+        channel.outcome(CRASH, StepOutcome(FAILED, str(error)))
 
 
 def _exercise(channel: Channel, name: str, count: int) -> None:
-    framework = framework_named(name)
+    framework = framework_probe(name)
     gpus = "1 GPU" if count == 1 else f"{count} GPUs"
 
     def on_each_gpu(compute: Callable[[int], Any], expected: Any) -> str:

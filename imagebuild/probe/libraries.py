@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Iterable
 
-from .facts import CUDART, CUDNN, NCCL, Library
+from .facts import CUDART, CUDNN, NCCL, LoadedLibrary
 from .steps import StepError, isolated
 
 KINDS = (CUDART, CUDNN, NCCL)
@@ -39,12 +39,12 @@ def of_kind(paths: Iterable[str], kind: str) -> list[str]:
     return [path for path in paths if name.fullmatch(path.rpartition("/")[2])]
 
 
-def identify(kind: str, path: str) -> Library:
+def identify(kind: str, path: str) -> LoadedLibrary:
     try:
         version = isolated(lambda: ask_version(kind, path))
     except StepError:
         version = ""
-    return Library(path, version or _written_version(kind, Path(path)))
+    return LoadedLibrary(path, version or _written_version(kind, Path(path)))
 
 
 def ask_version(kind: str, path: str) -> str:

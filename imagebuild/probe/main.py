@@ -10,15 +10,15 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
-from .facts import REQUEST_VARIABLE, Request
-from .frameworks import NAMES, framework_named
+from .facts import REQUEST_VARIABLE, ProbeRequest
+from .frameworks import NAMES, framework_probe
 from .steps import Channel
 
 _GRACE_SECONDS = 10  # the host keeps the time limit; this is for a connection that hangs
 
 
 def main() -> None:
-    request = Request(**json.loads(os.environ.pop(REQUEST_VARIABLE)))
+    request = ProbeRequest(**json.loads(os.environ.pop(REQUEST_VARIABLE)))
     found = _find_framework([request.framework] if request.framework else list(NAMES))
     if sys.argv[1:] == ["--detect"]:
         sys.exit(found is None)
@@ -40,7 +40,7 @@ def _find_framework(names: list[str]) -> tuple[str, Path] | None:
     specs = ((name, find_spec(name)) for name in names)
     found = [(name, Path(spec.origin).parents[1]) for name, spec in specs if spec and spec.origin]
     for name, site in found:
-        if any(any(site.glob(pattern)) for pattern in framework_named(name).KERNEL_LIBRARIES):
+        if any(any(site.glob(pattern)) for pattern in framework_probe(name).KERNEL_LIBRARIES):
             return name, site
     return found[0] if found else None
 

@@ -13,7 +13,7 @@ import tempfile
 import traceback
 from typing import IO, Callable, Generic, TypeVar
 
-from .facts import DONE, FAILED, MARK, NEEDS_DRIVER, SKIPPED, STARTED, Outcome
+from .facts import DONE, FAILED, MARK, NEEDS_DRIVER, SKIPPED, STARTED, StepOutcome
 
 _Result = TypeVar("_Result")
 _LOG_BYTES = 6000
@@ -45,23 +45,23 @@ class Channel:
         self._stream.flush()
         fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
-    def outcome(self, name: str, outcome: Outcome) -> None:
+    def outcome(self, name: str, outcome: StepOutcome) -> None:
         self.send(outcomes={name: outcome})
 
     def attempt(self, name: str, step: Callable[[], str]) -> bool:
         """Run a step, in a `Child`, and send how it ended. True if it ended well."""
-        self.outcome(name, Outcome(STARTED))
+        self.outcome(name, StepOutcome(STARTED))
         log_start = os.fstat(2).st_size
         try:
-            outcome = Outcome(DONE, step())
+            outcome = StepOutcome(DONE, step())
         except NotApplicableError as reason:
-            outcome = Outcome(SKIPPED, str(reason))
+            outcome = StepOutcome(SKIPPED, str(reason))
         except NeedsDriverError:
-            outcome = Outcome(NEEDS_DRIVER)
+            outcome = StepOutcome(NEEDS_DRIVER)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             sys.stderr.flush()
-            outcome = Outcome(FAILED, describe(error), tail(2, log_start))
+            outcome = StepOutcome(FAILED, describe(error), tail(2, log_start))
         self.outcome(name, outcome)
         return outcome.state == DONE
 

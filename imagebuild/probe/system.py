@@ -11,13 +11,13 @@ import sys
 import tempfile
 from typing import Callable
 
-from .facts import Limit, System
+from .facts import Limit, SystemInfo
 from .steps import StepError, isolated
 
 _MOST_USED = 128 * 1024**2  # twice what Docker gives /dev/shm unasked
 
 
-def describe_system() -> System:
+def describe_system() -> SystemInfo:
     version = platform.python_version()
     markers = {
         "implementation_name": sys.implementation.name,
@@ -31,7 +31,9 @@ def describe_system() -> System:
         "sys_platform": sys.platform,
     }
     read_only = bool(os.statvfs("/").f_flag & os.ST_RDONLY)
-    return System(version, sys.executable, os.getuid(), read_only, platform.libc_ver()[1], markers)
+    return SystemInfo(
+        version, sys.executable, os.getuid(), read_only, platform.libc_ver()[1], markers
+    )
 
 
 def try_shared_memory() -> Limit:

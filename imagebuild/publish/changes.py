@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from imagebuild.build.freshness import is_up_to_date
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import Claims, from_labels
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.destination import find_destination
-from imagebuild.publish.holdings import local_images, published_images
-from imagebuild.registry.client import Registry
+from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.publish.publisher import find_destination, local_images, published_images
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 
 _VERSIONS = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "python": "Python"}

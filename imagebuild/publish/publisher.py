@@ -1,28 +1,32 @@
-"""Publishing a verified image: blobs, then the manifest by digest, its evidence, and tags last."""
+"""Publishes verified images: blobs, then the manifest by digest, its evidence, and tags last."""
 
 import json
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from imagebuild.build.freshness import is_up_to_date
-from imagebuild.build.layers.export import exported_image
-from imagebuild.engine.client import Engine
+from imagebuild.engine.abilities import gpu_route
+from imagebuild.engine.client import Engine, Image
+from imagebuild.engine.reports import find_report
+from imagebuild.layers.transfer import exported_image
 from imagebuild.matrix.plan import Plan
+from imagebuild.model.cell import Cell
 from imagebuild.model.claims import RECIPE_LABEL
-from imagebuild.model.errors import FailedError
+from imagebuild.model.errors import EngineError, FailedError, InputError
 from imagebuild.model.oci import Blob
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.publish.destination import require_destination
-from imagebuild.publish.sbom import make_sbom
-from imagebuild.publish.system_packages import list_system_packages
-from imagebuild.publish.tagging import Tagger, valid_tag
-from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.client import Registry
+from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.publish.sbom import list_system_packages, make_sbom
+from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
 from imagebuild.registry.manifests import Manifest, RemoteImage, digest_of
-from imagebuild.registry.referrers import REPORT_TYPE, SBOM_TYPE, attach
+from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import CREATED, REPORT_TYPE, SBOM_TYPE, Registry, attach
 from imagebuild.site.settings import Site
+from imagebuild.site.tasks import run_all
+from imagebuild.verify.verification import verify_image
+
+PARALLEL_READS = 8
 
 
 @dataclass(frozen=True)
@@ -172,3 +176,112 @@ def require_pass(recipe: Recipe, report: Report) -> None:
             f"`imagebuild verify {recipe.id}` shows the checks.",
             report.findings,
         )
+
+
+@dataclass(frozen=True)
+class Pusher:
+    publisher: Publisher
+    local_repository: str
+    connect: Callable[[], Engine]  # not called when only tags are missing
+    notify: Callable[[str], None]
+    require_gpu: bool = False
+    force: bool = False  # push the local image even if its recipe is published
+
+    def push(self, recipe: Recipe) -> Published:
+        remote = None if self.force else self._newest_remote(recipe)
+        if remote is None:
+            return self._push_local(recipe)
+        public = self.publisher.is_public(recipe, remote.manifest)
+        sent = 0 if public else self._secure_evidence(recipe, remote)
+        return self.publisher.tag(recipe, remote.manifest, sent)
+
+    def _newest_remote(self, recipe: Recipe) -> RemoteImage | None:
+        """A candidate of the published recipe is newer after `build --refresh`."""
+        found = (self.publisher.find(recipe, tag) for tag in (recipe.id, candidate_tag(recipe.id)))
+        current = [image for image in found if image is not None]
+        return max(current, key=lambda image: image.labels.get(CREATED, ""), default=None)
+
+    def _secure_evidence(self, recipe: Recipe, remote: RemoteImage) -> int:
+        """Verify an image of the registry, unless its report will do. Returns the bytes sent."""
+        earlier = self.publisher.registry.report(remote.digest)
+        if self._suffices(earlier):
+            return 0
+        require_gpu = self.require_gpu or failed_on_gpu(earlier)
+        report = replace(self, require_gpu=require_gpu)._verify_remote(recipe, remote)
+        sent = self.publisher.attach_report(remote.manifest, report)
+        require_pass(recipe, report)
+        return sent
+
+    def _suffices(self, report: Report | None) -> bool:
+        if report is None or not report.passed:
+            return False
+        return Tier.GPU in report.tiers_passed or not self.require_gpu
+
+    def _push_local(self, recipe: Recipe) -> Published:
+        engine = self.connect()
+        image = engine.find_image(f"{self.local_repository}:{recipe.id}")
+        if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash:
+            state = "has changed since it was built" if image else "is not built"
+            raise FailedError(f"{recipe.id} {state}.", f"Run `imagebuild build {recipe.id}`.")
+        report = find_report(image.id)
+        if report is None or not self._suffices(report):
+            report = self._verify(recipe, image.id)
+        return self.publisher.publish(recipe, image.id, report)
+
+    def _verify_remote(self, recipe: Recipe, remote: RemoteImage) -> Report:
+        engine = self.connect()
+        if self.require_gpu and gpu_route(engine) is None:
+            raise FailedError(
+                f"{recipe.id} has not passed the GPU tier, and this engine has no GPU to test on.",
+                "Run `imagebuild push --require-gpu` on a host with one.",
+            )
+        reference = f"{self.publisher.repository}@{remote.digest}"
+        if engine.find_image(reference):
+            return self._verify(recipe, reference)
+        self.notify(f"{recipe.id}: pulling {reference}")
+        engine.pull(reference, recipe.cell.platform)
+        try:
+            return self._verify(recipe, reference)
+        finally:
+            engine.remove_image(reference)
+
+    def _verify(self, recipe: Recipe, image: str) -> Report:
+        self.notify(f"{recipe.id}: verifying")
+        return verify_image(self.connect(), image, require_gpu=self.require_gpu, notify=self.notify)
+
+
+def find_destination(plan: Plan, site: Site) -> Reference | None:
+    """The matrix's repository or, where that is only a local name, the site's."""
+    for name in (plan.repository, site.repository):
+        if name and "/" in name:
+            try:
+                return Reference.parse(name.lower())  # GitHub's owners may have capitals
+            except ValueError as error:
+                raise InputError(f"The repository {error}.") from error
+    return None
+
+
+def require_destination(plan: Plan, site: Site) -> Reference:
+    destination = find_destination(plan, site)
+    if destination is None:
+        raise InputError(
+            f"The repository {plan.repository!r} is only a local name.",
+            f"Write one such as `repository: ghcr.io/acme/ml` in {plan.file.name},"
+            " or set IMAGEBUILD_REPOSITORY.",
+        )
+    return destination
+
+
+def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
+    """A host with no engine holds none."""
+    try:
+        engine = Engine.connect()
+        found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
+    except EngineError:
+        return {}
+    return {image_id: image for image_id, image in found.items() if image}
+
+
+def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
+    found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
+    return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

@@ -1,30 +1,167 @@
-"""Authenticated requests to one repository of a registry."""
+"""Authenticated requests to one repository of a registry, with retries."""
 
+import base64
+import json
 import os
+import re
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from time import sleep
+from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
 
+from imagebuild.engine.credentials import Credentials, find_credentials
 from imagebuild.model.errors import NetworkError
-from imagebuild.registry.answers import Answer, expecting
-from imagebuild.registry.credentials import Credentials, find_credentials
-from imagebuild.registry.login import Login
+from imagebuild.model.sizes import MIB, human_size
 from imagebuild.registry.reference import DOCKER_HUB, Reference, is_loopback
-from imagebuild.registry.retries import PassingError, with_retries
 from imagebuild.site.network import session
 from imagebuild.site.settings import Site
+
+LARGEST_RESPONSE = 32 * MIB
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds
+LONGEST_PAUSE = 60.0
+_Result = TypeVar("_Result")
+_PARAMETER = re.compile(r'\b(\w+)=(?:"([^"]*)"|([^,\s]*))')
 
 # Seconds to connect and to wait for a byte. A registry may hash a whole layer before it answers.
 _FIRST_TIMEOUT = (4, 6)
 _READ_TIMEOUT = (10, 30)
 _WRITE_TIMEOUT = (120, 600)
 _DOCKER_CERTIFICATES = Path("/etc/docker/certs.d")
+
+
+@dataclass(frozen=True)
+class Response:
+    url: str = field(repr=False)  # an upload's address holds a signed state
+    status: int
+    headers: Mapping[str, str]
+    body: bytes = field(repr=False)
+    next_page: str | None
+
+    @classmethod
+    def read(cls, response: requests.Response) -> "Response":
+        body = bytearray()
+        with response:
+            for chunk in response.iter_content(MIB):
+                body += chunk
+                if len(body) > LARGEST_RESPONSE:
+                    raise NetworkError(
+                        f"{urlsplit(response.url).netloc} sent a document of more than"
+                        f" {human_size(LARGEST_RESPONSE)}."
+                    )
+        link = response.links.get("next", {}).get("url")
+        next_page = urljoin(response.url, link) if link else None
+        return cls(response.url, response.status_code, response.headers, bytes(body), next_page)
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def retry_after(self) -> float:
+        seconds = self.headers.get("Retry-After", "")
+        return float(seconds) if seconds.isdecimal() else 0.0
+
+    @property
+    def reason(self) -> str:
+        """The status, with the registry's own words if it gave any."""
+        try:
+            return f"{self.status}, {str(self.json()['errors'][0]['message'])[:200]}"
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return str(self.status)
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+@contextmanager
+def parsing(what: str, registry: str) -> Iterator[None]:
+    """Turn the errors of picking a malformed document apart into one of ours."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise NetworkError(
+            f"{registry} sent something that is not {what}.",
+            "Check that this address is a container registry, and that no proxy answers for it.",
+        ) from None
+
+
+class TransientError(NetworkError):
+    """A dropped connection, a 429 or a 5xx."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message, "Run the command again: it goes on from where it stopped.")
+        self.retry_after = retry_after
+
+
+def with_retries(attempt: Callable[[], _Result]) -> _Result:
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except TransientError as error:
+            sleep(min(max(pause, error.retry_after), LONGEST_PAUSE))
+    return attempt()
+
+
+class AccessError(NetworkError):
+    """The registry wants a login, or refused the one that it got."""
+
+
+@dataclass(frozen=True)
+class Authenticator:
+    reference: Reference
+    credentials: Credentials | None
+    actions: str  # pull, or pull,push
+    send: Callable[..., Response]  # a method, an address, an Authorization, the options of requests
+
+    def authorization(self, refusal: Response) -> str:
+        scheme, _, parameters = refusal.headers.get("WWW-Authenticate", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return self._basic()
+        found = _PARAMETER.findall(parameters)
+        return f"Bearer {self._token({key.lower(): quoted or bare for key, quoted, bare in found})}"
+
+    def access_error(self, answer: Response) -> AccessError:
+        action = "push to" if "push" in self.actions else "read"
+        who = "with the stored login" if self.credentials else "without a login"
+        return AccessError(
+            f"The registry refused to let imagebuild {action} {self.reference.name} {who}"
+            f" ({answer.status}).",
+            f"Run `docker login {self.reference.registry}`, as a user who may {action} it.",
+        )
+
+    def _token(self, challenge: Mapping[str, str]) -> str:
+        realm, credentials = challenge.get("realm", ""), self.credentials
+        wanted = {
+            "service": challenge.get("service"),
+            "scope": f"repository:{self.reference.repository}:{self.actions}",
+        }
+        if credentials and credentials.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
+            form = {**wanted, **grant, "client_id": "imagebuild"}
+            answer = self.send("POST", realm, "", data=form, allow_redirects=False)
+        else:
+            answer = self.send("GET", realm, self._basic(), params=wanted)
+        if not answer.ok:
+            raise self.access_error(answer)
+        with parsing("a token", self.reference.registry):
+            issued = answer.json()
+            token: str = issued.get("token") or issued["access_token"]
+            if not (token.isascii() and token.isprintable()):
+                raise ValueError("it would not fit in a header")
+        return token
+
+    def _basic(self) -> str:
+        if self.credentials is None:
+            return ""
+        pair = f"{self.credentials.username}:{self.credentials.password}"
+        return f"Basic {base64.b64encode(pair.encode()).decode()}"
 
 
 class Connection:
@@ -48,7 +185,7 @@ class Connection:
         path: str,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
-    ) -> Answer:
+    ) -> Response:
         """`attempt`, repeated after a fault that may pass."""
         return with_retries(lambda: self.attempt(method, path, headers, body))
 
@@ -58,7 +195,7 @@ class Connection:
         path: str,
         headers: Mapping[str, str] | None = None,
         body: Iterable[bytes] | bytes | None = None,
-    ) -> Answer:
+    ) -> Response:
         """`path` is relative to the repository, or an address that the registry gave."""
         url = urljoin(f"{self._find_origin()}/v2/{self._reference.repository}/", path)
         timeout = _READ_TIMEOUT
@@ -108,8 +245,8 @@ class Connection:
                 "Check its name, the network and the proxy settings.",
             ) from error
 
-    def _send(self, method: str, url: str, authorization: str, **options: Any) -> Answer:
-        with expecting("an address", self._host):
+    def _send(self, method: str, url: str, authorization: str, **options: Any) -> Response:
+        with parsing("an address", self._host):
             place = urlsplit(url)
         if place.scheme != "https" and not (is_loopback(place.netloc) and is_loopback(self._host)):
             raise NetworkError(
@@ -119,13 +256,13 @@ class Connection:
         try:
             answer = self._exchange(method, url, authorization, **options)
         except requests.RequestException as error:
-            raise PassingError(f"The registry {self._host} stopped answering.") from error
+            raise TransientError(f"The registry {self._host} stopped answering.") from error
         if answer.status in (408, 429) or answer.status >= 500:
             message = f"The registry {self._host} is busy or failing ({answer.reason})."
-            raise PassingError(message, answer.retry_after)
+            raise TransientError(message, answer.retry_after)
         return answer
 
-    def _exchange(self, method: str, url: str, authorization: str, **options: Any) -> Answer:
+    def _exchange(self, method: str, url: str, authorization: str, **options: Any) -> Response:
         headers = dict(options.pop("headers", None) or {})
         if authorization:
             headers["Authorization"] = authorization
@@ -133,7 +270,7 @@ class Connection:
         if urlsplit(url).netloc == self._host and os.access(ca, os.R_OK):
             options["verify"] = str(ca)
         response = self._session.request(method, url, headers=headers, stream=True, **options)
-        return Answer.read(response)
+        return Response.read(response)
 
     def _is_ours(self, url: str) -> bool:
         return url.startswith((f"{self._origin}/", f"{self._origin}:443/"))
@@ -145,10 +282,10 @@ class Connection:
     def _credentials(self) -> Credentials | None:
         return find_credentials(self._host)
 
-    def _login(self) -> Login:
-        return Login(self._reference, self._credentials, self._actions, self._send)
+    def _login(self) -> Authenticator:
+        return Authenticator(self._reference, self._credentials, self._actions, self._send)
 
-    def _log_in(self, refusal: Answer, stale: str) -> None:
+    def _log_in(self, refusal: Response, stale: str) -> None:
         with self._lock:
             if self._authorization == stale:  # or another thread just did
                 self._authorization = self._login().authorization(refusal)

@@ -12,14 +12,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 
 
-def word(text: str) -> str:
+def quote_word(text: str) -> str:
     """One word for the Dockerfile's own expansion, as in `ENV`, `LABEL` and `COPY`."""
     if _PLAIN.fullmatch(text):
         return text
     return '"' + re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text)) + '"'
 
 
-def shell(text: str) -> str:
+def quote_shell(text: str) -> str:
     """One word of a `RUN` in shell form."""
     return shlex.quote(_one_line(text))
 
@@ -33,11 +33,11 @@ def instruction(keyword: str, values: Mapping[str, str]) -> str:
     for name in values:
         if not _NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot be a name in {keyword}.", "Use letters, digits, _.")
-    pairs = (f"{name}={word(value)}" for name, value in values.items())
+    pairs = (f"{name}={quote_word(value)}" for name, value in values.items())
     return f"{keyword} " + f" \\\n{' ' * len(keyword)} ".join(pairs)
 
 
-def stage(name: str) -> str:
+def stage_name(name: str) -> str:
     """A package's name as part of a stage's or a file's."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
 
@@ -52,9 +52,9 @@ def _one_line(text: str) -> str:
 
 
 FILTERS: Mapping[str, Callable[..., str]] = {
-    "word": word,
-    "shell": shell,
+    "word": quote_word,
+    "shell": quote_shell,
     "json": exec_form,
     "instruction": instruction,
-    "stage": stage,
+    "stage": stage_name,
 }

@@ -7,12 +7,12 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, DictLoader, PackageLoader, StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
-from imagebuild.documents import read_text
 from imagebuild.model import layout
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
-from imagebuild.render.local_files import inside
+from imagebuild.render.context import path_inside
 from imagebuild.render.quoting import FILTERS
+from imagebuild.site.files import read_text
 
 _DOCKERFILE = "Dockerfile.j2"
 
@@ -27,7 +27,7 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         return render_template(_DOCKERFILE, values)
     names = [f"./{override}" for override in overrides]
     chain = {
-        name: f"{{% extends {parent!r} %}}{read_text(inside(folder, name))}"
+        name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
     environment = _environment().overlay(loader=ChoiceLoader([DictLoader(chain), _LOADER]))

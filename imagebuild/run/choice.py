@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from imagebuild.model.cell import Platform
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import FailedError
-from imagebuild.model.finding import Cause, Finding, Severity
+from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.versions import numbers
-from imagebuild.run.candidate import Candidate, errors_among, findings_on
 from imagebuild.run.diagnosis import describe_gpus
 from imagebuild.run.host import Host
+from imagebuild.run.search import FoundImage, findings_on
 
 _MOST_EXPLAINED = 5
 
 
 @dataclass(frozen=True)
-class Choice:
-    candidate: Candidate
+class ImageChoice:
+    candidate: FoundImage
     reason: str
 
 
 @dataclass(frozen=True)
 class _Judged:
-    candidate: Candidate
+    candidate: FoundImage
     claims: Claims
     findings: tuple[Finding, ...]
 
@@ -48,9 +48,9 @@ class _Judged:
         )
 
 
-def choose(
-    what: str, candidates: Iterable[Candidate], host: Host, *, force: bool = False
-) -> Choice:
+def choose_image(
+    what: str, candidates: Iterable[FoundImage], host: Host, *, force: bool = False
+) -> ImageChoice:
     """`what` names the search in messages. `force` accepts an image that the host cannot run."""
     judged = [
         _Judged(candidate, claims, findings_on(host, claims.stack))
@@ -81,7 +81,7 @@ def choose(
                 for finding in errors_among(each.findings)
             ],
         )
-    return Choice(best.candidate, _reason(what, best, verified, host))
+    return ImageChoice(best.candidate, _reason(what, best, verified, host))
 
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:

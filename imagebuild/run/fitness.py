@@ -8,13 +8,13 @@ from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.errors import FailedError
-from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.run.candidate import errors_among, findings_on, known_gpus
+from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.run.host import Host
+from imagebuild.run.search import findings_on, gpus_of
 
 
 @dataclass(frozen=True)
-class Fitness:
+class HostFit:
     id: str
     findings: tuple[Finding, ...]
 
@@ -31,7 +31,7 @@ class Fitness:
         return {"id": self.id, "verdict": self.verdict, "findings": findings}
 
 
-def fitness_on(host: Host, plan: Plan) -> list[Fitness]:
+def judge_for_host(host: Host, plan: Plan) -> list[HostFit]:
     """A lock says what each image holds. With none, a cell is judged as if built for this host."""
     try:
         locked = current_lock(plan).images
@@ -47,7 +47,7 @@ def fitness_on(host: Host, plan: Plan) -> list[Fitness]:
             return (Finding(Cause.NO_GPU_ACCESS, Severity.WARNING, message, ""),)
         if cell.id in locked:
             return findings_on(host, locked[cell.id].stack)
-        targets = Targets(tuple(f"sm_{gpu.target}" for gpu in known_gpus(host)), host.driver)
+        targets = Targets(tuple(f"sm_{gpu.target}" for gpu in gpus_of(host)), host.driver)
         return judge(replace(cell, targets=targets, allow=frozenset())).findings
 
-    return [Fitness(each.cell.id, findings(each.cell)) for each in plan.images]
+    return [HostFit(each.cell.id, findings(each.cell)) for each in plan.images]

@@ -8,10 +8,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Final
 
-from imagebuild.documents import read_text
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.run.host import Host, HostEngine, HostGpu
+from imagebuild.site.files import read_text
 
 FORMAT: Final = 1
 

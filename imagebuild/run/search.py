@@ -1,4 +1,4 @@
-"""Finding images and their labels, in the engine's store and in registries. No layer is fetched."""
+"""Finds images and their labels, in the engine and in registries. No layer is fetched."""
 
 import json
 import re
@@ -6,44 +6,86 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imagebuild.engine.program import EngineProgram, LocalImage
+from imagebuild.engine.reports import find_report
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Platform
-from imagebuild.model.claims import FORMAT_LABEL, from_labels
+from imagebuild.model.claims import FORMAT_LABEL, Claims, from_labels
 from imagebuild.model.errors import InputError, NetworkError
-from imagebuild.records import find_report
+from imagebuild.model.finding import Finding
+from imagebuild.model.locked import Stack
+from imagebuild.model.report import Report
+from imagebuild.model.versions import numbers
 from imagebuild.registry.reference import Reference
-from imagebuild.run.candidate import Candidate
+from imagebuild.run.host import Host
 
 if TYPE_CHECKING:
-    from imagebuild.registry.client import Registry
+    from imagebuild.compat.gpus import Gpu
+    from imagebuild.registry.repository import Registry
 
 Notify = Callable[[str], None]
-
-ID = re.compile(r"(?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-cuda[0-9][\w.-]*", re.ASCII)
+IMAGE_ID = re.compile(r"(?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-cuda[0-9][\w.-]*", re.ASCII)
 _RELEASE_SUFFIX = re.compile(r"-[0-9]+(\.[0-9]+){0,2}$")
 _PARALLEL_READS = 8
 
 
+@dataclass(frozen=True)
+class FoundImage:
+    reference: str
+    claims: Claims | None = None  # None: imagebuild did not make it, or its labels were not read
+    is_local: bool = False
+    ids: tuple[str, ...] = ()  # engines know an image by its config's digest or by its manifest's
+    report: Report | None = None
+
+    @property
+    def is_verified(self) -> bool:
+        return self.report is not None and self.report.passed
+
+
+def findings_on(host: Host, stack: Stack) -> tuple[Finding, ...]:
+    """With no GPU there are none: every image runs on the CPU."""
+    if not host.gpus:
+        return ()
+    from imagebuild.compat.hardware import hardware_findings
+
+    return hardware_findings(stack, gpus_of(host), host.driver)
+
+
+def gpus_of(host: Host) -> list["Gpu"]:
+    """One of each kind. Of a card with no capability and a strange name, nothing can be said."""
+    from imagebuild.compat.gpus import Gpu, find_gpu
+
+    gpus = []
+    for name, capability in dict.fromkeys((gpu.name, gpu.capability) for gpu in host.gpus):
+        if capability:
+            major, minor = numbers(capability)
+            gpus.append(Gpu(name, (major, minor)))
+        else:
+            with suppress(InputError):
+                gpus.append(find_gpu(name))
+    return gpus
+
+
 def look_up(
     reference: str, program: EngineProgram | None, platform: Platform, notify: Notify
-) -> Candidate:
+) -> FoundImage:
     """One named image: the engine's copy, or else the registry's."""
     if is_image_file(reference):
         return _image_file(reference)
     if program and (image := program.find_image(reference)):
-        return local_candidate(reference, image)
+        return from_local_image(reference, image)
     parsed = Reference.parse(reference)
     try:
         registry = _registry(parsed)
-        found = _remote_candidate(registry, reference, parsed.version, platform)
+        found = _remote_image(registry, reference, parsed.version, platform)
     except NetworkError as error:
         # The engine may have a mirror, a proxy or a login that we lack.
         notify(f"The labels of {reference} could not be read. {error.message}")
-        return Candidate(reference)
+        return FoundImage(reference)
     if found is None:
         raise InputError(
             f"There is no image {reference} for {platform}, here or in its registry.",
@@ -52,66 +94,69 @@ def look_up(
     return found
 
 
-def local_candidate(reference: str, image: LocalImage) -> Candidate:
-    return Candidate(reference, from_labels(image.labels), True, (image.id,), find_report(image.id))
+def from_local_image(reference: str, image: LocalImage) -> FoundImage:
+    return FoundImage(
+        reference, from_labels(image.labels), True, (image.id,), find_report(image.id)
+    )
 
 
-def local_candidates(program: EngineProgram) -> list[Candidate]:
+def local_images(program: EngineProgram) -> list[FoundImage]:
     """Those tagged with their id. An image built FROM one of ours has its labels, but not that."""
     found = []
     for image in program.images_labelled(FORMAT_LABEL):
         with suppress(InputError):  # one image's damaged labels must not hide the others
             if claims := from_labels(image.labels):
                 tags = [tag for tag in image.tags if tag.endswith(f":{claims.id}")]
-                found += [local_candidate(tag, image) for tag in tags]
+                found += [from_local_image(tag, image) for tag in tags]
     return found
 
 
-def remote_candidates(
+def remote_images(
     repository: str, wanted: Callable[[str], bool], platform: Platform
-) -> list[Candidate]:
+) -> list[FoundImage]:
     """The current image of each id that is `wanted`."""
-    from concurrent.futures import ThreadPoolExecutor
+    from imagebuild.site.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
     tags = set(registry.tags())
     releases = {tag for tag in tags if _RELEASE_SUFFIX.sub("", tag) in tags - {tag}}
 
-    def read(tag: str) -> Candidate | None:
+    def read(tag: str) -> FoundImage | None:
         with suppress(InputError):
-            found = _remote_candidate(registry, f"{repository}:{tag}", tag, platform)
+            found = _remote_image(registry, f"{repository}:{tag}", tag, platform)
             if found and found.claims and found.claims.id == tag:
                 return found
         return None
 
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        return list(filter(None, pool.map(read, sorted(filter(wanted, tags - releases)))))
+    return list(
+        filter(None, run_all(read, sorted(filter(wanted, tags - releases)), _PARALLEL_READS))
+    )
 
 
 def _registry(reference: Reference) -> "Registry":
-    from imagebuild.registry.client import Registry
+    from imagebuild.registry.repository import Registry
     from imagebuild.site.settings import load_site
 
     site = load_site()
     return Registry(reference.through(site.registry_mirror), site)
 
 
-def _remote_candidate(
+def _remote_image(
     registry: "Registry", reference: str, version: str, platform: Platform
-) -> Candidate | None:
+) -> FoundImage | None:
     image = registry.read_image(version, platform)
     if image is None:
         return None
     claims = from_labels(image.labels)
     report = registry.report(image.digest) if claims else None
-    return Candidate(reference, claims, False, (image.config_digest, image.digest), report)
+    return FoundImage(reference, claims, False, (image.config_digest, image.digest), report)
 
 
-def _image_file(path: str) -> Candidate:
+def _image_file(path: str) -> FoundImage:
     labels: dict[str, str] = {}
     if Path(path).exists() and shutil.which("apptainer"):
         command = ["apptainer", "inspect", "--json", "--labels", path]
         answer = subprocess.run(command, capture_output=True, check=False)
         with suppress(ValueError, KeyError):
             labels = json.loads(answer.stdout)["data"]["attributes"]["labels"] or {}
-    return Candidate(path, from_labels(labels), is_local=True)
+    return FoundImage(path, from_labels(labels), is_local=True)

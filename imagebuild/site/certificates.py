@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from imagebuild.documents import decode
-from imagebuild.files import cache_folder, write_atomically
 from imagebuild.model.errors import InputError
+from imagebuild.site.files import cache_folder, decode, write_atomically
 
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch

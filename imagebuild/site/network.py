@@ -16,7 +16,7 @@ from requests.utils import should_bypass_proxies
 from imagebuild.model.errors import NetworkError
 from imagebuild.site.logins import Login, host_of, read_netrc
 from imagebuild.site.settings import Site
-from imagebuild.site.tools import CA_VARIABLES
+from imagebuild.site.tool_settings import CA_VARIABLES
 
 _REASON = re.compile(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^\"'()]+)")
 _CHECK_THE_NETWORK = "Check the network. Mirrors, proxies and a CA go in the site settings."

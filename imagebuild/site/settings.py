@@ -8,9 +8,8 @@ from pathlib import Path
 from imagebuild.model.errors import InputError
 from imagebuild.site import addresses
 from imagebuild.site.certificates import ca_bundle
-from imagebuild.site.choices import Choices
 from imagebuild.site.logins import Login, host_of, read_netrc, split_login, write_netrc
-from imagebuild.site.tools import config_home, home_netrc, tool_choices
+from imagebuild.site.tool_settings import SettingsSource, config_home, home_netrc, tool_sources
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "registry_mirror")
@@ -35,7 +34,7 @@ class Site:
 
 
 def load_site() -> Site:
-    sources = [*_own_choices(), *tool_choices()]
+    sources = [*_own_sources(), *tool_sources()]
     mirrors = _Mirrors(sources)
     proxies, proxy_logins = _proxies(sources)
     return Site(
@@ -60,18 +59,20 @@ def settings_file() -> Path | None:
     return next((path for path in usual if os.access(path, os.F_OK)), None)
 
 
-def _own_choices() -> Iterator[Choices]:
+def _own_sources() -> Iterator[SettingsSource]:
     for name in _VARIABLES:
         variable = f"IMAGEBUILD_{name.upper()}"
         if value := os.environ.get(variable, "").strip():
-            yield Choices(variable, **{name: value})  # type: ignore[arg-type]
+            yield SettingsSource(variable, **{name: value})  # type: ignore[arg-type]
     if path := settings_file():
-        from imagebuild.site.schema import read_settings
+        from imagebuild.site.settings_file import read_settings
 
         yield read_settings(path)
 
 
-def _first(sources: Sequence[Choices], name: str, reader: Callable[[str], str]) -> str | None:
+def _first(
+    sources: Sequence[SettingsSource], name: str, reader: Callable[[str], str]
+) -> str | None:
     """The strongest source's value. Weaker ones are not checked, since they are not used."""
     for source in sources:
         if value := getattr(source, name):
@@ -85,7 +86,7 @@ def _first(sources: Sequence[Choices], name: str, reader: Callable[[str], str]) 
     return None
 
 
-def _proxies(sources: Sequence[Choices]) -> tuple[dict[str, str], dict[str, Login]]:
+def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[str, Login]]:
     proxies, logins = {}, {}
     for name in ("http_proxy", "https_proxy"):
         if address := _first(sources, name, addresses.proxy):
@@ -100,7 +101,7 @@ def _proxies(sources: Sequence[Choices]) -> tuple[dict[str, str], dict[str, Logi
 class _Mirrors:
     """Hands out the mirrors' addresses, and keeps the credentials that they held."""
 
-    def __init__(self, sources: Sequence[Choices]) -> None:
+    def __init__(self, sources: Sequence[SettingsSource]) -> None:
         self._sources = sources
         self._hosts: set[str] = set()
         self._logins: dict[str, Login] = {}

@@ -6,20 +6,20 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
-from imagebuild.files import cache_folder
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import fetch
-from imagebuild.sources.children import run_client
+from imagebuild.site.tasks import run_all
+from imagebuild.sources.downloads import fetch_file
 from imagebuild.sources.names import served_file
+from imagebuild.sources.programs import run_program
 
 INSTALL_SCRIPT = Path(__file__).with_name("conda_install.py")
 _SOLVE_SCRIPT = Path(__file__).with_name("conda_solve.py")
@@ -40,8 +40,7 @@ def package_list(files: Sequence[LockedFile]) -> str:
 
 def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: Site) -> None:
     """Unpack the packages in `destination`, as they must be to work from `prefix`."""
-    with ThreadPoolExecutor(4) as pool:
-        archives = list(pool.map(lambda file: fetch(file, site), files))
+    archives = run_all(lambda file: fetch_file(file, site), files, 4)
     with tempfile.TemporaryDirectory() as channel:
         for file, archive in zip(files, archives, strict=True):
             link = Path(channel, file.filename)
@@ -49,7 +48,7 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
             link.symlink_to(archive)
         listing = Path(channel, "list")
         listing.write_text(package_list(files))
-        result = run_client(
+        result = run_program(
             [*_PYTHON, INSTALL_SCRIPT, listing, destination, prefix],
             {**child_environment(site), "CONDA_CHANNEL": channel},
         )
@@ -84,7 +83,7 @@ def _solve(
         "channel": site.conda_channel,
         "cache": str(cache_folder("repodata")),
     }
-    result = run_client(
+    result = run_program(
         [*_PYTHON, _SOLVE_SCRIPT], child_environment(site), stdin=json.dumps(request)
     )
     if result.returncode:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from imagebuild.files import cache_folder
 from imagebuild.model.errors import FailedError, InputError, NetworkError
+from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
-from imagebuild.sources.children import run_client
+from imagebuild.sources.programs import run_program
 
 _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
 
@@ -33,7 +33,7 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
 
         def git(*arguments: str, env: dict[str, str] = usual) -> subprocess.CompletedProcess[str]:
             command = ["git", *_GIVE_UP_WHEN_STALLED, f"--git-dir={clone}", *arguments]
-            return run_client(command, env, folder=folder)
+            return run_program(command, env, folder=folder)
 
         def fetch(*arguments: str) -> subprocess.CompletedProcess[str]:
             """The host's login comes second: it may be a token for that host's package index."""

@@ -1,12 +1,14 @@
-"""What a locked file may be called. These texts end up in paths and in Dockerfiles."""
+"""The names of sources and of locked files, and the addresses that sources have at this site."""
 
 import re
 from typing import Final
 
 from packaging.version import InvalidVersion, Version
 
+from imagebuild.frameworks import index_address
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import LockedFile
+from imagebuild.model.locked import CONDA_FORGE, PYPI, LockedFile
+from imagebuild.site.settings import Site
 
 NAME: Final = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 VERSION: Final = r"[A-Za-z0-9][A-Za-z0-9_.+!]{0,99}"
@@ -51,3 +53,23 @@ def version_of(text: str | None) -> Version | None:
         return Version(text) if isinstance(text, str) else None
     except InvalidVersion:
         return None
+
+
+def is_source(name: str) -> bool:
+    try:
+        return name in (PYPI, CONDA_FORGE) or bool(index_address(name))
+    except KeyError:
+        return False
+
+
+def index_url(source: str, site: Site) -> str:
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+    if source == PYPI:
+        return site.python_index or PYPI_SIMPLE_ENDPOINT
+    return site.vendor_indexes.get(source) or index_address(source)
+
+
+def is_flat(url: str) -> bool:
+    """Whether this is one page of links to every file, as pip's `--find-links` reads."""
+    return url.endswith(".html")

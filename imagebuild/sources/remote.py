@@ -12,8 +12,8 @@ import requests
 from imagebuild.model.errors import NetworkError
 from imagebuild.site.network import network_errors
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import cached_path, fetch_unpinned
-from imagebuild.sources.transport import open_session
+from imagebuild.sources.downloads import cached_path, fetch_unpinned
+from imagebuild.sources.index import open_session
 
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 _READ_AHEAD = 1 << 18

@@ -1,36 +1,45 @@
-"""One run of the probe in a container that has no network and outlives nothing."""
+"""Runs the probe once in a container with no network, and reads its answer."""
 
+import base64
+import io
+import json
 import threading
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
 from docker.errors import APIError
 from docker.types import LogConfig, Ulimit
 from docker.utils.socket import STDOUT, frames_iter
+from pydantic import TypeAdapter
 
+from imagebuild import probe
 from imagebuild.engine.abilities import GpuRoute, request_for_all_gpus
 from imagebuild.engine.client import Engine, engine_errors
 from imagebuild.model import layout
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import MIB
-from imagebuild.probe.facts import Request
-from imagebuild.verify import protocol
+from imagebuild.probe.facts import MARK, REQUEST_VARIABLE, Facts, ProbeRequest
 from imagebuild.verify.driver import DRIVER_FOLDER
-from imagebuild.verify.evidence import ANY_UID, Answer
+from imagebuild.verify.evidence import ANY_UID, ProbeResult
 
 LABEL: Final = f"{MADE_LABEL}=verification"
-
 _MOST_OUTPUT: Final = 16 * MIB
 _NEVER_STARTED_SECONDS: Final = 600
+_SOURCE: Final = Path(probe.__file__).parent
+# Under a name of its own, in case the image has an imagebuild installed.
+_PACKAGE: Final = "imagebuild_probe"
+_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "outcomes")
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProbeContainer:
     image_id: str
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
     confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
@@ -43,7 +52,7 @@ class NotStartedError(Exception):
     """The engine would not start the container."""
 
 
-def run_probe(engine: Engine, launch: Launch, request: Request) -> Answer:
+def run_probe(engine: Engine, launch: ProbeContainer, request: ProbeRequest) -> ProbeResult:
     with engine_errors():
         _remove_never_started(engine)
         config = engine.api.inspect_image(launch.image_id)["Config"]
@@ -59,7 +68,7 @@ def run_probe(engine: Engine, launch: Launch, request: Request) -> Answer:
             except NotStartedError as refusal:
                 if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
                     raise
-    return Answer(trouble="There is no python3 or python on the image's PATH.")
+    return ProbeResult(trouble="There is no python3 or python on the image's PATH.")
 
 
 def _library_path(variables: list[str]) -> str:
@@ -68,7 +77,9 @@ def _library_path(variables: list[str]) -> str:
     return f"{own}:{DRIVER_FOLDER}" if own else DRIVER_FOLDER
 
 
-def _run(engine: Engine, launch: Launch, request: Request, program: list[str]) -> Answer:
+def _run(
+    engine: Engine, launch: ProbeContainer, request: ProbeRequest, program: list[str]
+) -> ProbeResult:
     timed_out = threading.Event()
     with _created(engine, launch, request, program) as container:
 
@@ -86,9 +97,9 @@ def _run(engine: Engine, launch: Launch, request: Request, program: list[str]) -
             finally:
                 timer.cancel()
     try:
-        return Answer(protocol.read_facts(output), errors, timed_out.is_set())
+        return ProbeResult(read_facts(output), errors, timed_out.is_set())
     except ValueError as error:
-        return Answer(trouble=f"Its answer cannot be read: {error}")
+        return ProbeResult(trouble=f"Its answer cannot be read: {error}")
 
 
 @contextmanager
@@ -115,7 +126,9 @@ def _read(connection: Any) -> tuple[str, str]:
 
 
 @contextmanager
-def _created(engine: Engine, launch: Launch, request: Request, program: list[str]) -> Iterator[str]:
+def _created(
+    engine: Engine, launch: ProbeContainer, request: ProbeRequest, program: list[str]
+) -> Iterator[str]:
     limits = {"memlock": launch.needs.memlock, "stack": launch.needs.stack}
     settings = engine.api.create_host_config(
         # The probe ends when its standard input closes, as it does if this process is killed.
@@ -133,13 +146,13 @@ def _created(engine: Engine, launch: Launch, request: Request, program: list[str
     container: str = engine.api.create_container(
         launch.image_id,
         entrypoint=program,
-        command=protocol.python_arguments(),
+        command=probe_arguments(),
         user=f"{ANY_UID}:{ANY_UID}" if launch.confined else None,
         hostname="localhost",  # with no network no other name resolves, and Java and MPI ask
         environment={
             layout.LAUNCHED_VARIABLE: "1",
             **launch.environment,
-            **protocol.environment(request),
+            **probe_environment(request),
         },
         stdin_open=True,
         volumes=[DRIVER_FOLDER] if launch.driver else None,
@@ -170,3 +183,41 @@ def _remove_never_started(engine: Engine) -> None:
     for container in engine.api.containers(all=True, filters={"label": LABEL, "status": "created"}):
         if time.time() - container["Created"] > _NEVER_STARTED_SECONDS:
             _remove(engine, container["Id"])
+
+
+def probe_arguments() -> list[str]:
+    return ["-c", (_SOURCE / "bootstrap.py").read_text()]
+
+
+def probe_environment(request: ProbeRequest) -> dict[str, str]:
+    return {"IMAGEBUILD_PROBE": _archive(), REQUEST_VARIABLE: json.dumps(asdict(request))}
+
+
+@cache
+def _archive() -> str:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("__main__.py", f"from {_PACKAGE}.main import main\nmain()\n")
+        for file in sorted(_SOURCE.rglob("*.py")):
+            archive.writestr(
+                f"{_PACKAGE}/{file.relative_to(_SOURCE).as_posix()}", file.read_bytes()
+            )
+    return base64.b64encode(packed.getvalue()).decode()
+
+
+def read_facts(output: str) -> Facts:
+    """Raises ValueError for what the probe cannot have written. A line cut short is left out."""
+    fields: dict[str, Any] = {name: {} for name in _SENT_IN_PARTS}
+    try:
+        for line in output.split("\n")[:-1]:
+            if line.startswith(MARK):
+                for name, value in json.loads(line.removeprefix(MARK)).items():
+                    fields[name] = fields[name] | value if name in _SENT_IN_PARTS else value
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise ValueError(f"the facts have the wrong shape: {error}") from error
+    return _validator().validate_python(fields)
+
+
+@cache
+def _validator() -> TypeAdapter[Facts]:
+    return TypeAdapter(Facts)

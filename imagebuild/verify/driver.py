@@ -11,10 +11,10 @@ from typing import Final
 
 from filelock import FileLock
 
-from imagebuild.files import atomic_writer, cache_folder
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
 from imagebuild.probe.facts import DRIVER_LIBRARY
+from imagebuild.site.files import atomic_writer, cache_folder
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda
 

@@ -8,20 +8,19 @@ from typing import Final
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine
+from imagebuild.engine.reports import save_report
 from imagebuild.model.claims import Claims, from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Report
-from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, Request
+from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.probe.frameworks import NAMES
-from imagebuild.records import save_report
 from imagebuild.site.settings import Site, load_site
-from imagebuild.verify.checks.commands import commands_of
-from imagebuild.verify.checks.gpu import gpu_checks, skipped_gpu_checks
-from imagebuild.verify.checks.static import static_checks
-from imagebuild.verify.container import Launch, NotStartedError, run_probe
+from imagebuild.verify.container import NotStartedError, ProbeContainer, run_probe
 from imagebuild.verify.driver import driver_archive
-from imagebuild.verify.evidence import Answer, Evidence
+from imagebuild.verify.evidence import Evidence, ProbeResult
+from imagebuild.verify.gpu import gpu_checks, skipped_gpu_checks
+from imagebuild.verify.static import commands_of, static_checks
 
 DEFAULT_TIMEOUT: Final = 600.0
 
@@ -59,14 +58,14 @@ def verify_image(
     framework = _framework_to_test(claims, framework)
     cards = tuple(map(find_gpu, dict.fromkeys([*(claims.target_gpus if claims else ()), *gpus])))
     needs = claims.needs if claims else RuntimeNeeds()
-    launch = Launch(found.id, _as_allowed(needs, memlock_ceiling(engine, found.id)))
+    launch = ProbeContainer(found.id, _as_allowed(needs, memlock_ceiling(engine, found.id)))
     why_no_driver = ""
     try:
         launch = replace(launch, driver=driver_archive(found.architecture, site or load_site()))
     except (FailedError, OutsideError) as error:
         why_no_driver = error.message
         notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
-    request = Request(
+    request = ProbeRequest(
         timeout,
         framework=framework,
         commands=commands_of(claims),
@@ -112,12 +111,12 @@ def _as_allowed(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
 class _Runs:
     """The runs of the probe on one image. They share one time limit."""
 
-    def __init__(self, engine: Engine, request: Request, deadline: float) -> None:
+    def __init__(self, engine: Engine, request: ProbeRequest, deadline: float) -> None:
         self._engine = engine
         self._request = request
         self._deadline = deadline
 
-    def static(self, launch: Launch, foreign: bool) -> tuple[Launch, Answer]:
+    def static(self, launch: ProbeContainer, foreign: bool) -> tuple[ProbeContainer, ProbeResult]:
         """The answer, and the launch that gave it."""
         confined = replace(launch, environment=_ACCOUNT if foreign else {})
         answer = self._probe(confined, _NO_GPU)
@@ -131,7 +130,7 @@ class _Runs:
 
     def gpu(
         self,
-        launch: Launch,
+        launch: ProbeContainer,
         evidence: Evidence,
         required: bool,
         notify: Callable[[str], None],
@@ -150,7 +149,7 @@ class _Runs:
             return skipped_gpu_checks(evidence, f"the engine gave no GPU: {refusal}", required)
         return gpu_checks(evidence, answer, required)
 
-    def _probe(self, launch: Launch, environment: dict[str, str]) -> Answer:
+    def _probe(self, launch: ProbeContainer, environment: dict[str, str]) -> ProbeResult:
         return run_probe(
             self._engine,
             replace(launch, environment={**launch.environment, **environment}),
@@ -158,6 +157,6 @@ class _Runs:
         )
 
 
-def _imported(answer: Answer) -> bool:
+def _imported(answer: ProbeResult) -> bool:
     outcome = answer.facts.outcomes.get(IMPORT)
     return answer.facts.finished and outcome is not None and outcome.state in (DONE, NEEDS_DRIVER)

@@ -8,7 +8,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from imagebuild.build.ledger import recorded
+from imagebuild.engine.ledger import recorded
 from tests.support.cli import ROOT
 from tests.support.fake_torch import write_stack
 from tests.support.index import serve_index

@@ -8,8 +8,8 @@ from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.sizes import GIB, MIB
 from imagebuild.probe import facts
-from imagebuild.probe.facts import Library, Outcome, Package
-from imagebuild.verify.evidence import ANY_UID, Answer, Evidence
+from imagebuild.probe.facts import LoadedLibrary, Package, StepOutcome
+from imagebuild.verify.evidence import ANY_UID, Evidence, ProbeResult
 
 SASS = ["70", "75", "80", "86", "90", "100", "120"]
 STACK = Stack(
@@ -18,7 +18,9 @@ STACK = Stack(
 CLAIMS = Claims("torch2.8.0-cuda12.8-py3.12", STACK, libraries={"nvidia-cudnn-cu12": "9.10.2.21"})
 CUDNN_PATH = "/opt/nvidia/nvidia/cudnn/lib/libcudnn.so.9"
 FACTS = facts.Facts(
-    system=facts.System("3.12.1", "/bin/python", ANY_UID, True, "2.36", {"python_version": "3.12"}),
+    system=facts.SystemInfo(
+        "3.12.1", "/bin/python", ANY_UID, True, "2.36", {"python_version": "3.12"}
+    ),
     framework="torch",
     packages=[
         Package("torch", "2.8.0", ["nvidia-cudnn-cu12==9.10.2.21"]),
@@ -26,16 +28,16 @@ FACTS = facts.Facts(
     ],
     shm=facts.Limit(8 * GIB, 128 * MIB),
     memlock=facts.Limit(-1, 128 * MIB),
-    build=facts.Build("2.8.0+cu128", "12.8", "9.8.0", "2.27.3"),
+    build=facts.BuildInfo("2.8.0+cu128", "12.8", "9.8.0", "2.27.3"),
     links=facts.Links(40),
     loaded={
-        "cudart": [Library("/opt/nvidia/nvidia/cuda_runtime/lib/libcudart.so.12", "12.8")],
-        "cudnn": [Library(CUDNN_PATH, "9.10.2")],
-        "nccl": [Library("/opt/nvidia/nvidia/nccl/lib/libnccl.so.2", "2.27.3")],
+        "cudart": [LoadedLibrary("/opt/nvidia/nvidia/cuda_runtime/lib/libcudart.so.12", "12.8")],
+        "cudnn": [LoadedLibrary(CUDNN_PATH, "9.10.2")],
+        "nccl": [LoadedLibrary("/opt/nvidia/nvidia/nccl/lib/libnccl.so.2", "2.27.3")],
     },
     kernels=facts.Kernels("/site/torch/lib/libtorch_cuda.so", SASS),
     outcomes=dict.fromkeys(
-        ["import", "load", "numpy", "computation", "torch.compile"], Outcome("done")
+        ["import", "load", "numpy", "computation", "torch.compile"], StepOutcome("done")
     ),
     finished=True,
 )
@@ -45,7 +47,7 @@ def evidence(claims=CLAIMS, gpus=(), timed_out=False, **changes):
     """Changes to `loaded` and `outcomes` are merged in; the others replace a fact."""
     for merged in ("loaded", "outcomes"):
         changes[merged] = getattr(FACTS, merged) | changes.get(merged, {})
-    answer = Answer(replace(FACTS, **changes), timed_out=timed_out)
+    answer = ProbeResult(replace(FACTS, **changes), timed_out=timed_out)
     return Evidence(answer, claims, tuple(map(find_gpu, gpus)))
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from imagebuild.cli.app import COMMANDS, create_app
 from imagebuild.matrix.plan import load_plan
-from imagebuild.site.schema import read_settings
+from imagebuild.site.settings_file import read_settings
 from tests.support.cli import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile, Patterns
+from imagebuild.cli.options import AsJson, MatrixFile, Patterns
 from imagebuild.cli.output import finding_lines, print_json, say, warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, InputError
 
 
@@ -41,16 +42,15 @@ def command(
     Example: imagebuild build 'torch2.8*' --push
     """
     from imagebuild.build.schedule import build_images
-    from imagebuild.build.workshop import Options, Workshop
+    from imagebuild.build.session import BuildOptions, BuildSession
     from imagebuild.cli.progress import watching
     from imagebuild.cli.results import print_results, show_failures, show_how_to_run
     from imagebuild.engine.client import Engine
     from imagebuild.lock.locking import update_lock
     from imagebuild.matrix.plan import load_plan
     from imagebuild.publish.publisher import Publisher
-    from imagebuild.render.folders import folder_contents
+    from imagebuild.render.folders import RenderedFolders, folder_contents
     from imagebuild.render.recipes import recipes_for
-    from imagebuild.render.writing import RenderedFolders
     from imagebuild.site.settings import load_site
 
     if hold and not push:
@@ -72,8 +72,8 @@ def command(
     RenderedFolders(file).write(folder_contents(plan, recipes))
     with watching(verbose) as watcher:
         publisher = Publisher(plan, engine, site, watcher.notice, hold=hold) if push else None
-        options = Options(splice, builder, refresh, force, free, require_gpu)
-        shop = Workshop(engine, site, options, publisher)
+        options = BuildOptions(splice, builder, refresh, force, free, require_gpu)
+        shop = BuildSession(engine, site, options, publisher)
         results = build_images([r for r in recipes if r.id in chosen], plan, shop, watcher, jobs)
 
     if as_json:

@@ -3,8 +3,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile
+from imagebuild.cli.options import AsJson, MatrixFile
 from imagebuild.cli.output import print_json, say, warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 
 
 def command(
@@ -20,7 +21,7 @@ def command(
     Example: imagebuild push && imagebuild catalog --output site
     """
     from imagebuild.matrix.plan import load_plan
-    from imagebuild.publish.catalog.writing import write_catalog
+    from imagebuild.publish.catalog import write_catalog
     from imagebuild.site.settings import load_site
 
     plan = load_plan(file)

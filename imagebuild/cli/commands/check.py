@@ -48,7 +48,7 @@ def command(
     from imagebuild.cli.judgements import show_alternatives, show_judgement
     from imagebuild.compat import spellings
     from imagebuild.compat.advice import OPEN, advise
-    from imagebuild.compat.judgement import Verdict
+    from imagebuild.compat.judge import Verdict
 
     plain, variant = _read("framework", spellings.split_variant, framework)
     name, version = _read("framework", spellings.parse_framework, plain)
@@ -89,11 +89,11 @@ def _read(option: str, parse: Callable[[str], _Value], text: str) -> _Value:
 
 def _with_host(targets: Targets, file: Path) -> Targets:
     """The profile fills in what the options leave out."""
-    from imagebuild.run.candidate import known_gpus
     from imagebuild.run.profile import read_profile
+    from imagebuild.run.search import gpus_of
 
     host = read_profile(file)
-    gpus = tuple(gpu.dotted for gpu in known_gpus(host))
+    gpus = tuple(gpu.dotted for gpu in gpus_of(host))
     return Targets(targets.gpus or gpus, targets.driver or host.driver)
 
 

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile, Patterns
+from imagebuild.cli.options import MatrixFile, Patterns
 from imagebuild.cli.output import say, warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.sizes import human_size
 
 
@@ -21,17 +22,17 @@ def command(
 
     Example: imagebuild clean 'tensorflow*'
     """
-    from imagebuild.build.cleaning import Scope, cache_folders, find_removable, remove
-    from imagebuild.build.disk import free_disk
-    from imagebuild.build.ledger import cleaning, temporary_repository
+    from imagebuild.build.cleaning import CleanScope, cache_folders, find_removable, remove
     from imagebuild.engine.client import Engine
-    from imagebuild.matrix.load import load_matrix
+    from imagebuild.engine.ledger import clean_lock, temporary_repository
+    from imagebuild.layers.disk import free_disk
+    from imagebuild.matrix.expand import load_matrix
 
     has_matrix = file != DEFAULT_MATRIX or file.exists()
     repository = load_matrix(file).repository if has_matrix else None
-    scope = Scope(repository, temporary_repository(), tuple(patterns or ()), everything)
+    scope = CleanScope(repository, temporary_repository(), tuple(patterns or ()), everything)
     engine = Engine.connect()
-    with cleaning():
+    with clean_lock():
         references, folders = find_removable(engine, scope), cache_folders(scope)
         for item in (*references, *folders):
             print(item)

@@ -3,12 +3,13 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile
+from imagebuild.cli.options import AsJson, MatrixFile
 from imagebuild.cli.output import finding_lines, print_json, print_table
 from imagebuild.cli.runtime_options import HostFile
+from imagebuild.model.cell import DEFAULT_MATRIX
 
 if TYPE_CHECKING:
-    from imagebuild.run.fitness import Fitness
+    from imagebuild.run.fitness import HostFit
     from imagebuild.run.host import Host
 
 
@@ -25,9 +26,9 @@ def command(
       srun --gres=gpu:1 imagebuild doctor --json > node.json
       imagebuild doctor --host node.json
     """
-    from imagebuild.run.candidate import errors_among
-    from imagebuild.run.detection import read_host
+    from imagebuild.model.finding import errors_among
     from imagebuild.run.diagnosis import diagnose
+    from imagebuild.run.host import read_host
     from imagebuild.run.profile import as_profile, read_profile
 
     host = read_profile(host_file) if host_file else read_host()
@@ -51,13 +52,13 @@ def command(
         raise typer.Exit(1)
 
 
-def _images(host: "Host", file: Path) -> list["Fitness"]:
-    from imagebuild.cli.images import has_matrix
+def _images(host: "Host", file: Path) -> list["HostFit"]:
+    from imagebuild.run.naming import has_matrix
 
     if not has_matrix(file):
         return []
-    from imagebuild.matrix.load import load_matrix
+    from imagebuild.matrix.expand import load_matrix
     from imagebuild.matrix.plan import judge_matrix
-    from imagebuild.run.fitness import fitness_on
+    from imagebuild.run.fitness import judge_for_host
 
-    return fitness_on(host, judge_matrix(load_matrix(file)))
+    return judge_for_host(host, judge_matrix(load_matrix(file)))

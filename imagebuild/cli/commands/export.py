@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import say
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import human_size
 
@@ -45,12 +46,11 @@ def command(
 
     Example: imagebuild export torch2.8.0-cuda12.8-py3.12 -o torch.sif
     """
-    from imagebuild.build.layers.archive import archive_chunks
-    from imagebuild.build.layers.export import exported_image
-    from imagebuild.build.layers.sif import write_sif
-    from imagebuild.cli.images import resolve_image
     from imagebuild.engine.client import Engine
-    from imagebuild.files import atomic_writer
+    from imagebuild.layers.archive import archive_chunks, write_sif
+    from imagebuild.layers.transfer import exported_image
+    from imagebuild.run.naming import resolve_image
+    from imagebuild.site.files import atomic_writer
     from imagebuild.site.settings import load_site
 
     kind = kind or (Format.SIF if output and output.suffix.lower() == ".sif" else Format.OCI)

@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import say, warn
-from imagebuild.files import write_atomically
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
+from imagebuild.site.files import write_atomically
 
 
 def command(
@@ -42,7 +43,7 @@ def command(
 
 
 def _write_workflows(file: Path) -> None:
-    from imagebuild.publish.workflows import own_source, repository_root, workflow_files
+    from imagebuild.publish.ci import own_source, repository_root, workflow_files
 
     root, source = repository_root(file), own_source()
     matrix = (file.parent.resolve() / file.name).relative_to(root).as_posix()

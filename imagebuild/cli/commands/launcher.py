@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from imagebuild.cli import runtime_options as options
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import say, warn
 from imagebuild.launchers import RUNTIMES, launcher_files
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import DeviceNeed, RuntimeNeeds
 
 if TYPE_CHECKING:
     from imagebuild.model.recipe import ContextFile
-    from imagebuild.run.candidate import Candidate
+    from imagebuild.run.search import FoundImage
 
 _SLURM = "Slurm"
 _RUN_IMAGE_FILES = ("apptainer", "slurm", "module")
@@ -78,7 +79,7 @@ def command(
       imagebuild launcher torch2.8.0-cuda12.8-py3.12 --for module --image /apps/torch.sif -o /apps
     """
     from imagebuild.launchers.launch import Launch, is_image_file
-    from imagebuild.run.request import parse_mount
+    from imagebuild.run.options import parse_mount
 
     image, program_words = options.split_at_dashes(words)
     if image is None:
@@ -133,19 +134,18 @@ def command(
 
 def _find(
     image: str, file: Path, host_file: Path | None
-) -> tuple["Candidate", RuntimeNeeds | None]:
+) -> tuple["FoundImage", RuntimeNeeds | None]:
     """This host's GPUs play no part: the launcher is for another."""
-    from imagebuild.cli.image_search import find_image, ids_of_framework
-    from imagebuild.cli.images import in_matrix
-    from imagebuild.run.candidate import Candidate
-    from imagebuild.run.detection import engine_if_any
-    from imagebuild.run.starting import check_hardware
+    from imagebuild.run.command import check_hardware
+    from imagebuild.run.host import engine_if_any
+    from imagebuild.run.naming import find_image, ids_of_framework, in_matrix
+    from imagebuild.run.search import FoundImage
 
     if not ids_of_framework(image) and (named := in_matrix(image, file)):
         reference, cell = named
         if host_file:
             _warn_if_unfit(cell.id, file, host_file)
-        return Candidate(reference), cell.needs
+        return FoundImage(reference), cell.needs
     host = options.host(host_file)
     host = host if host_file else replace(host, gpus=())
     candidate, stated = find_image(image, file, engine_if_any(), host, force=False)
@@ -155,18 +155,20 @@ def _find(
 
 def _warn_if_unfit(id_: str, file: Path, host_file: Path) -> None:
     from imagebuild.matrix.plan import load_plan
-    from imagebuild.run.fitness import fitness_on
+    from imagebuild.run.fitness import judge_for_host
 
-    for image in fitness_on(options.host(host_file), load_plan(file)):
+    for image in judge_for_host(options.host(host_file), load_plan(file)):
         if image.id == id_ and image.verdict != "ok":
             warn(image.reason)
 
 
-def _may_have_torchrun(candidate: "Candidate") -> bool:
+def _may_have_torchrun(candidate: "FoundImage") -> bool:
     """Of a foreign image nothing is known, so it may."""
-    from imagebuild.run.search import ID
+    from imagebuild.run.search import IMAGE_ID
 
-    id_ = ID.fullmatch(candidate.claims.id if candidate.claims else _name_of(candidate.reference))
+    id_ = IMAGE_ID.fullmatch(
+        candidate.claims.id if candidate.claims else _name_of(candidate.reference)
+    )
     return id_ is None or id_["framework"] == "torch"
 
 
@@ -191,19 +193,19 @@ def _variable(text: str) -> tuple[str, str]:
 
 def _name_of(reference: str) -> str:
     """The tag if it is an id, and else the last part of the name with its tag."""
-    from imagebuild.run.search import ID
+    from imagebuild.run.search import IMAGE_ID
 
     last = reference.partition("@")[0].rpartition("/")[2].removesuffix(".sif")
     tag = last.rpartition(":")[2]
     return (
         tag
-        if ID.fullmatch(tag)
+        if IMAGE_ID.fullmatch(tag)
         else re.sub("[^A-Za-z0-9_.]+", "-", last).strip(".-")[:100] or "job"
     )
 
 
 def _write(files: Mapping[str, "ContextFile"], folder: Path) -> None:
-    from imagebuild.files import write_atomically
+    from imagebuild.site.files import write_atomically
 
     for name in files:
         if (folder / name).exists() and _MARK not in (folder / name).read_bytes():

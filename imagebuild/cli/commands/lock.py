@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import finding_lines, print_table, say, warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import human_size
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile, Pattern
+from imagebuild.cli.options import AsJson, MatrixFile, Pattern
 from imagebuild.cli.output import warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 
 if TYPE_CHECKING:
     from imagebuild.matrix.plan import Plan
@@ -40,7 +41,7 @@ def command(
       imagebuild plan --changed --format github
     """
     gc.disable()  # the cells all live to the end, so looking for garbage among them is wasted time
-    from imagebuild.matrix.load import load_matrix
+    from imagebuild.matrix.expand import load_matrix
     from imagebuild.matrix.plan import judge_matrix, require_workable
 
     whole = judge_matrix(load_matrix(file))

@@ -2,14 +2,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile, Patterns
+from imagebuild.cli.options import AsJson, MatrixFile, Patterns
 from imagebuild.cli.output import print_json, print_table, say, show_error
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import human_size
 
 if TYPE_CHECKING:
-    from imagebuild.publish.pushing import Pusher
+    from imagebuild.publish.publisher import Pusher
 
 
 def command(
@@ -40,8 +41,7 @@ def command(
     from imagebuild.engine.client import Engine
     from imagebuild.lock.locking import current_lock
     from imagebuild.matrix.plan import load_plan
-    from imagebuild.publish.publisher import Publisher
-    from imagebuild.publish.pushing import Pusher
+    from imagebuild.publish.publisher import Publisher, Pusher
     from imagebuild.publish.tags import chosen_release
     from imagebuild.render.recipes import recipes_for
     from imagebuild.site.settings import load_site

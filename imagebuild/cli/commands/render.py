@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import say
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError
 
 _MOST_SHOWN = 10
@@ -21,9 +22,8 @@ def command(
     """
     from imagebuild.lock.locking import current_lock, update_lock
     from imagebuild.matrix.plan import load_plan
-    from imagebuild.render.folders import folder_contents
+    from imagebuild.render.folders import RenderedFolders, folder_contents
     from imagebuild.render.recipes import recipes_for
-    from imagebuild.render.writing import RenderedFolders
     from imagebuild.site.settings import load_site
 
     plan = load_plan(file)

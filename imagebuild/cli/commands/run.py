@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from imagebuild.cli import runtime_options as options
-from imagebuild.cli.options import DEFAULT_MATRIX, MatrixFile
+from imagebuild.cli.options import MatrixFile
 from imagebuild.cli.output import warn
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import DeviceNeed
 
@@ -79,15 +80,26 @@ def command(
       imagebuild run torch2.8.0-cuda12.8-py3.12 --gpus 0,1 -v /data:/data:ro -- python train.py
       imagebuild run ghcr.io/acme/ml:torch2.8.0-cuda12.8-py3.12 --dry-run
     """
-    from imagebuild.cli.image_search import find_image
     from imagebuild.launchers.launch import is_image_file
-    from imagebuild.run import detection, starting
-    from imagebuild.run.host import HostEngine
-    from imagebuild.run.needs import sized_to_host
-    from imagebuild.run.request import Request, parse_gpu_ids, parse_mount, parse_port
+    from imagebuild.run.command import (
+        RunCommand,
+        check_hardware,
+        exec_command,
+        pull,
+        with_chosen_gpus,
+    )
+    from imagebuild.run.host import HostEngine, describe_engine, engine_if_any, find_engine
+    from imagebuild.run.naming import find_image
+    from imagebuild.run.options import (
+        RunOptions,
+        parse_gpu_ids,
+        parse_mount,
+        parse_port,
+        sized_to_host,
+    )
 
     image, program_words = options.split_at_dashes(words)
-    request = Request(
+    request = RunOptions(
         command=program_words,
         gpu_ids=parse_gpu_ids(gpus) if gpus is not None and gpus not in _GPU_NEEDS else (),
         ports=tuple(map(parse_port, ports or ())),
@@ -104,16 +116,16 @@ def command(
         if not Path(mount.source).exists():
             raise InputError(f"There is no {mount.source} to mount.", "Create it, or fix the path.")
 
-    host = starting.with_chosen_gpus(options.host(host_file), request.gpu_ids)
+    host = with_chosen_gpus(options.host(host_file), request.gpu_ids)
     described = host.engine if dry_run and engine is None else None  # only a profile has one
     wanted = "apptainer" if image and is_image_file(image) else engine
-    program = detection.engine_if_any() if described else detection.find_engine(wanted)
+    program = engine_if_any() if described else find_engine(wanted)
     judged_for = replace(host, gpus=()) if gpus == "none" else host
     candidate, stated = find_image(image, file, program, judged_for, force=force)
     if not candidate.is_local and program and not dry_run:
-        starting.check_hardware(candidate, judged_for, lambda _: None, force=force)
-        candidate = starting.pull(candidate, program)
-    starting.check_hardware(candidate, judged_for, warn, force=force)
+        check_hardware(candidate, judged_for, lambda _: None, force=force)
+        candidate = pull(candidate, program)
+    check_hardware(candidate, judged_for, warn, force=force)
 
     needs = options.chosen_needs(
         stated,
@@ -129,10 +141,10 @@ def command(
     if described is None and program:
         trial_image = candidate.reference if candidate.is_local else None
         wants_gpus = bool(judged_for.gpus) or needs.gpus == "required"
-        described = detection.describe_engine(program, trial_image, gpus=wants_gpus)
+        described = describe_engine(program, trial_image, gpus=wants_gpus)
     traits = described or HostEngine("apptainer")
-    start = starting.Start(candidate.reference, needs, request, host, traits, warn, dry_run)
+    start = RunCommand(candidate.reference, needs, request, host, traits, warn, dry_run)
     if dry_run:
         print(shlex.join(start.command(traits.name)))
     else:
-        starting.become(start.command(program.name if program else traits.name))
+        exec_command(start.command(program.name if program else traits.name))

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imagebuild.cli.options import DEFAULT_MATRIX, AsJson, MatrixFile
+from imagebuild.cli.options import AsJson, MatrixFile
 from imagebuild.cli.output import finding_lines, print_json, print_table, say
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,11 +47,11 @@ def command(
 
     imagebuild verify pytorch/pytorch:latest --require-gpu --junit report.xml
     """
-    from imagebuild.cli.images import resolve_image
     from imagebuild.compat.gpus import find_gpu
     from imagebuild.engine.client import Engine
-    from imagebuild.files import write_atomically
     from imagebuild.launchers.launch import is_image_file
+    from imagebuild.run.naming import resolve_image
+    from imagebuild.site.files import write_atomically
     from imagebuild.verify.junit import junit_xml
     from imagebuild.verify.verification import verify_image
 

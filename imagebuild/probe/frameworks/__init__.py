@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, cast
 if TYPE_CHECKING:
     from typing import Protocol
 
-    from ..facts import Build
+    from ..facts import BuildInfo
     from ..libraries import Loaded
 
     class Framework(Protocol):
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         OPTIONAL_LIBRARIES: tuple[str, ...]  # file names whose needs may go unmet
         EXTRA_STEPS: dict[str, Callable[[], str]]
 
-        def build(self) -> Build: ...
+        def build(self) -> BuildInfo: ...
 
         def load_libraries(self) -> Loaded:
             """Make the framework itself find its CUDA libraries, as it would on a GPU."""
@@ -39,5 +39,5 @@ if TYPE_CHECKING:
 NAMES = ("torch", "tensorflow", "paddle", "jax", "onnxruntime")  # each is also its import name
 
 
-def framework_named(name: str) -> Framework:
+def framework_probe(name: str) -> Framework:
     return cast("Framework", import_module(f"{__name__}.{name}"))

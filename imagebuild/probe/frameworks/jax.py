@@ -8,8 +8,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Callable
 
-from .. import nccl, sums
-from ..facts import CUDART, CUDNN, NCCL, Build
+from .. import sums
+from ..driver import nccl_all_reduce
+from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import Loaded, cuda_release, dotted, mapped_files
 
 KERNEL_LIBRARIES = ("jax_plugins/xla_cuda*/xla_cuda_plugin.so", "jaxlib/xla_extension.so")
@@ -28,14 +29,14 @@ _VERSION_CALLS = {
 }
 
 
-def build() -> Build:
+def build() -> BuildInfo:
     import jax
 
     versions = _versions()
     if versions is None:
-        return Build(jax.__version__, cuda=None)
+        return BuildInfo(jax.__version__, cuda=None)
     cuda = cuda_release(versions.cuda_runtime_build_version())
-    return Build(jax.__version__, cuda, dotted(versions.cudnn_build_version()))
+    return BuildInfo(jax.__version__, cuda, dotted(versions.cudnn_build_version()))
 
 
 def load_libraries() -> Loaded:
@@ -77,7 +78,7 @@ def convolution(gpu: int | None) -> Any:
 
 def all_reduce(shares: list[list[float]]) -> Any:
     """XLA leaves NCCL out of a sum over one GPU, so this calls the library that JAX loaded."""
-    return nccl.all_reduce(load_libraries(), shares)
+    return nccl_all_reduce(load_libraries(), shares)
 
 
 def own_check() -> str:

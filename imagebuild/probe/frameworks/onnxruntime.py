@@ -9,27 +9,28 @@ from typing import Any, Callable
 
 from .. import sums
 from ..driver import has_driver
-from ..facts import CUDNN, Build
+from ..facts import CUDNN, BuildInfo
 from ..libraries import Loaded, mapped_files, of_kind, open_by_name
-from ..onnx_model import one_node_model
 from ..steps import NeedsDriverError, NotApplicableError, StepError
 
 KERNEL_LIBRARIES = ("onnxruntime/capi/libonnxruntime_providers_cuda.so",)
 NATIVE_FOLDERS = ("onnxruntime",)
 OPTIONAL_LIBRARIES = ("libonnxruntime_providers_tensorrt.so", "libonnxruntime_providers_nv_*.so")
 EXTRA_STEPS: dict[str, Callable[[], str]] = {}
-
 _CUDA = "CUDAExecutionProvider"
+_IR_VERSION = 7
+_OPSET = 13
+_FLOAT = 1
 
 
-def build() -> Build:
+def build() -> BuildInfo:
     import onnxruntime
 
     if _CUDA not in onnxruntime.get_available_providers():
-        return Build(onnxruntime.__version__, cuda=None)
+        return BuildInfo(onnxruntime.__version__, cuda=None)
     files = Path(onnxruntime.__file__).parent.glob("capi/*_info.py")
     cuda = re.search(r"cuda_version = .([\d.]+)", "".join(file.read_text() for file in files))
-    return Build(onnxruntime.__version__, cuda=cuda[1] if cuda else "")
+    return BuildInfo(onnxruntime.__version__, cuda=cuda[1] if cuda else "")
 
 
 def load_libraries() -> Loaded:
@@ -88,3 +89,34 @@ def _run(operator: str, inputs: list[Any], gpu: int | None) -> Any:
     session = _session(operator, len(inputs), gpu)
     arrays = (numpy.array(values, dtype="float32") for values in inputs)
     return session.run(None, {slot.name: a for slot, a in zip(session.get_inputs(), arrays)})[0]
+
+
+def one_node_model(operator: str, inputs: int) -> bytes:
+    """Its inputs and its output are float tensors of any shape. The numbers are onnx.proto's."""
+    names = [f"x{position}" for position in range(inputs)]
+    node = _message(*((1, name) for name in names), (2, "y"), (4, operator))
+    graph = _message(
+        (1, node), (2, operator), *((11, _tensor(name)) for name in names), (12, _tensor("y"))
+    )
+    return _message((1, _IR_VERSION), (7, graph), (8, _message((2, _OPSET))))
+
+
+def _tensor(name: str) -> bytes:
+    return _message((1, name), (2, _message((1, _message((1, _FLOAT))))))
+
+
+def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
+    encoded = b""
+    for number, value in fields:
+        if isinstance(value, int):
+            encoded += _varint(number << 3) + _varint(value)
+        else:
+            data = value.encode() if isinstance(value, str) else value
+            encoded += _varint(number << 3 | 2) + _varint(len(data)) + data
+    return encoded
+
+
+def _varint(number: int) -> bytes:
+    return (
+        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+    )

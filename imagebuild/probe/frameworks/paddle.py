@@ -8,8 +8,9 @@ import re
 from functools import partial
 from typing import Any, Callable
 
-from .. import nccl, sums
-from ..facts import CUDART, CUDNN, NCCL, Build
+from .. import sums
+from ..driver import nccl_all_reduce
+from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import Loaded, mapped_files, of_kind, open_by_name
 from ..steps import StepError, isolated
 
@@ -39,12 +40,12 @@ _OPENERS = {
 }
 
 
-def build() -> Build:
+def build() -> BuildInfo:
     import paddle
 
     if not paddle.is_compiled_with_cuda():
-        return Build(paddle.__version__, cuda=None)
-    return Build(paddle.__version__, paddle.version.cuda(), paddle.version.cudnn())
+        return BuildInfo(paddle.__version__, cuda=None)
+    return BuildInfo(paddle.__version__, paddle.version.cuda(), paddle.version.cudnn())
 
 
 def load_libraries() -> Loaded:
@@ -88,7 +89,7 @@ def convolution(gpu: int | None) -> Any:
 
 def all_reduce(shares: list[list[float]]) -> Any:
     """Paddle's collectives need a launcher, so this calls the library that Paddle opens."""
-    return nccl.all_reduce(load_libraries(), shares)
+    return nccl_all_reduce(load_libraries(), shares)
 
 
 def own_check() -> str:

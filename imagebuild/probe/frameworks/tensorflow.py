@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import sums
-from ..facts import CUDART, CUDNN, NCCL, Build
+from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import (
     CUDNN_MACROS,
     Loaded,
@@ -37,16 +37,16 @@ _TRY_TO_OPEN = (
 )
 
 
-def build() -> Build:
+def build() -> BuildInfo:
     import tensorflow as tf
 
     if not tf.test.is_built_with_cuda():
-        return Build(tf.__version__, cuda=None)
+        return BuildInfo(tf.__version__, cuda=None)
     info = tf.sysconfig.get_build_info()
     headers = Path(tf.sysconfig.get_include(), "third_party/gpus")
     cuda = info.get("cuda_version") or defined(headers / "cuda/cuda_config.h", "TF_CUDA_VERSION")
     cudnn = defined(headers / "cudnn/include/cudnn_version.h", CUDNN_MACROS)  # `info` has the major
-    return Build(tf.__version__, str(cuda), cudnn or str(info.get("cudnn_version", "")))
+    return BuildInfo(tf.__version__, str(cuda), cudnn or str(info.get("cudnn_version", "")))
 
 
 def load_libraries() -> Loaded:

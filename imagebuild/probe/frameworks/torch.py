@@ -8,7 +8,7 @@ import shutil
 from typing import Any
 
 from .. import sums
-from ..facts import CUDART, CUDNN, NCCL, Build
+from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import Loaded, dotted, mapped_files, of_kind
 from ..steps import NotApplicableError, StepError
 
@@ -19,15 +19,15 @@ OPTIONAL_LIBRARIES = ("_nccl_ep.*",)  # expert parallelism, whose library torch 
 _CANNOT_COMPILE = re.compile(r"(not yet|not) supported.*(compile|Python)|Python.*not yet supported")
 
 
-def build() -> Build:
+def build() -> BuildInfo:
     import torch
 
     version = str(torch.__version__)
     if not torch.version.cuda or not torch.backends.cuda.is_built():
-        return Build(version, cuda=None)
+        return BuildInfo(version, cuda=None)
     has_cudnn, has_nccl = hasattr(torch._C, "_cudnn"), hasattr(torch._C, "_nccl_version")
     nccl = torch.cuda.nccl.version() if has_nccl else ()
-    return Build(
+    return BuildInfo(
         version,
         cuda=torch.version.cuda,
         cudnn=dotted(torch._C._cudnn.getCompileVersion()) if has_cudnn else "",

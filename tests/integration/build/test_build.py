@@ -2,7 +2,7 @@ import secrets
 
 import pytest
 
-from imagebuild.files import cache_folder
+from imagebuild.site.files import cache_folder
 from tests.support.containers import docker, output_in
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH, TORCH_ID, Workspace

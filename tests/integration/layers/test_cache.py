@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from imagebuild.build.layers import store
-from imagebuild.build.layers.cached import as_blob
-from imagebuild.build.layers.making import making_layers
+from imagebuild.layers import store
+from imagebuild.layers.pipeline import making_layers
+from imagebuild.layers.store import as_blob
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import LayerKind
 from imagebuild.registry.manifests import digest_of
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import fetch
+from imagebuild.sources.downloads import fetch_file
 from tests.support.index import serve_index
 from tests.support.layers import layer_of
 from tests.support.wheels import make_wheel
@@ -88,7 +88,7 @@ def test_damage_is_noticed_and_mended(layers, site, fault, victim):
     before = made(layers, site)
     own = store.path_of(before[0].own_file)
     files = {
-        "wheel": [fetch(layers[0].files[0], site)],
+        "wheel": [fetch_file(layers[0].files[0], site)],
         "own file": [own],
         "all records": list(own.parent.with_name("names").iterdir()),
     }

@@ -9,11 +9,11 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from imagebuild.build.layers.cached import read_pieces
-from imagebuild.build.layers.splicer import splice
-from imagebuild.build.layers.tars import tree_tar
-from imagebuild.build.layers.wheel import Destination
-from imagebuild.build.tools import find_buildx
+from imagebuild.build.session import find_buildx
+from imagebuild.layers.splicer import splice
+from imagebuild.layers.store import read_pieces
+from imagebuild.layers.tars import tree_tar
+from imagebuild.layers.wheel import InstallScheme
 from imagebuild.site.settings import load_site
 from tests.support.containers import output_in
 from tests.support.layers import tar_files
@@ -107,7 +107,7 @@ def test_a_wheel_with_every_kind_of_member_is_placed_as_uv_places_it(tmp_path, o
         archive.mkdir("odd/empty")
     python = "{}.{}".format(*sys.version_info)
     destination = (
-        Destination.for_python(python) if option == "--prefix" else Destination.for_nvidia()
+        InstallScheme.for_python(python) if option == "--prefix" else InstallScheme.for_nvidia()
     )
     install = ["pip", "install", "--no-config", "--no-cache", "--no-index", "--offline", "odd-one"]
     places = ["--find-links", wheel.parent, option, tmp_path / "root" / destination.data]

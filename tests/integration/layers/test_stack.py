@@ -12,19 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.build.layers import cached
-from imagebuild.build.layers.export import cached_image, exported_image
-from imagebuild.build.layers.feeder import Feeder
-from imagebuild.build.layers.making import making_layers
-from imagebuild.build.layers.stack import CannotSplice, spliced_stack
-from imagebuild.build.tools import find_buildx
+from imagebuild.build.session import find_buildx
 from imagebuild.engine.buildx import BuildRequest
 from imagebuild.engine.client import Engine
+from imagebuild.layers import store
+from imagebuild.layers.pipeline import making_layers, spliced_stack
+from imagebuild.layers.transfer import CannotSpliceError, Feeder, cached_image, exported_image
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.recipe import LayerKind
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import fetch
+from imagebuild.sources.downloads import fetch_file
 from tests.support.engines import running_engine
 from tests.support.index import serve_index
 from tests.support.layers import image_files, import_files, layer_of, recipe_of
@@ -142,8 +140,10 @@ def test_layers_that_arrive_one_by_one_are_each_read_once(bench, monkeypatch):
     with making_layers(recipe.layers, "3.12", bench.site) as coming:
         made = [layer.result() for layer in coming]
     read = []
-    monkeypatch.setattr(cached, "fetch", lambda file, site: read.append(file) or fetch(file, site))
-    monkeypatch.setattr("imagebuild.build.layers.stack._STEP", 0)
+    monkeypatch.setattr(
+        store, "fetch_file", lambda file, site: read.append(file) or fetch_file(file, site)
+    )
+    monkeypatch.setattr("imagebuild.layers.pipeline._STEP", 0)
 
     bench.build(recipe)
 
@@ -237,7 +237,7 @@ def test_an_engine_that_refuses_a_layer_says_so(bench):
 
     with (
         Feeder(bench.engine, bench.site) as feeder,
-        pytest.raises(CannotSplice, match="did not take the spliced layers"),
+        pytest.raises(CannotSpliceError, match="did not take the spliced layers"),
     ):
         feeder.feed(json.dumps(config).encode(), [*system.layers, wrong]).result()
     assert bench.names() == {"system"}

@@ -1,6 +1,6 @@
 from imagebuild.model.oci import OciImage
-from imagebuild.registry.client import Registry
 from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.registry import running_registry
 

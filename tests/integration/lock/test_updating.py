@@ -8,7 +8,7 @@ import pytest
 
 from imagebuild.model.errors import NetworkError
 from imagebuild.site.settings import load_site
-from imagebuild.sources.cache import fetch
+from imagebuild.sources.downloads import fetch_file
 from tests.support.cli import COMMAND
 from tests.support.index import USER, serve_index
 from tests.support.wheels import make_wheel
@@ -153,5 +153,5 @@ def test_mirrors_may_be_folders_and_a_vendors_may_be_one_page(project, tmp_path,
     assert not project.index.requests
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    assert fetch(wheels["torch"], load_site()).read_bytes() == torch.read_bytes()
-    assert fetch(wheels["numpy"], load_site()).stat().st_size == wheels["numpy"].size
+    assert fetch_file(wheels["torch"], load_site()).read_bytes() == torch.read_bytes()
+    assert fetch_file(wheels["numpy"], load_site()).stat().st_size == wheels["numpy"].size

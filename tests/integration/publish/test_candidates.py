@@ -13,11 +13,9 @@ from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.publish import pushing
-from imagebuild.publish.publisher import Publisher
-from imagebuild.publish.pushing import Pusher
+from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.referrers import CREATED
+from imagebuild.registry.repository import CREATED
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.recipes import made_up_recipe
@@ -66,7 +64,7 @@ def test_a_candidate_that_passed_on_a_gpu_gets_its_tags_anywhere(publisher):
 
 
 def test_a_failure_on_a_gpu_is_not_cleared_without_one(publisher, engine, monkeypatch):
-    monkeypatch.setattr(pushing, "gpu_route", lambda engine: None)
+    monkeypatch.setattr("imagebuild.publish.publisher.gpu_route", lambda engine: None)
     store(publisher, CANDIDATE, gpu=Status.FAILED)
     with pytest.raises(FailedError, match="GPU tier"):
         Pusher(publisher, "", lambda: engine, print).push(RECIPE)

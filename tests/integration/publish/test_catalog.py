@@ -13,9 +13,8 @@ from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.client import Registry
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.referrers import CREATED, REPORT_TYPE, attach
+from imagebuild.registry.repository import CREATED, REPORT_TYPE, Registry, attach
 from imagebuild.site.settings import Site
 from tests.support.browser import chromium
 from tests.support.cli import imagebuild

@@ -2,7 +2,7 @@
 
 import json
 
-from imagebuild import records
+from imagebuild.engine.reports import find_report, save_report
 from imagebuild.model.report import Check, Report, Status
 from tests.support.registry import running_registry
 from tests.support.workspace import TORCH_ID
@@ -25,12 +25,12 @@ def test_with_no_repository_the_catalogue_lists_local_images(
 
 def test_push_verifies_an_image_that_has_no_pass_on_record(built_workspace, built_image, engine):
     image_id = engine.image(built_image).id
-    passed = records.find_report(image_id)
-    records.save_report(Report(image_id, (Check("earlier", Status.FAILED, ""),)))
+    passed = find_report(image_id)
+    save_report(Report(image_id, (Check("earlier", Status.FAILED, ""),)))
     try:
         with running_registry() as server:
             result = built_workspace.run("push", env={"IMAGEBUILD_REPOSITORY": f"{server.host}/ml"})
-        assert records.find_report(image_id).passed
+        assert find_report(image_id).passed
     finally:
-        records.save_report(passed)
+        save_report(passed)
     assert result.stdout.splitlines()[1].split()[:2] == [TORCH_ID, "pushed"]

@@ -13,9 +13,8 @@ import pytest
 import yaml
 
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.client import Registry
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.referrers import REPORT_TYPE, SBOM_TYPE, attach, read_attachment
+from imagebuild.registry.repository import REPORT_TYPE, SBOM_TYPE, Registry, attach, read_attachment
 from imagebuild.site.settings import Site
 from tests.support.cli import ROOT, imagebuild
 from tests.support.gateway import gateway

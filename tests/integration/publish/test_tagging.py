@@ -8,9 +8,9 @@ import pytest
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.oci import OciImage
-from imagebuild.publish.tagging import Tagger
-from imagebuild.registry.client import Registry
+from imagebuild.publish.tags import Tagger
 from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.recipes import made_up_recipe
 from tests.support.registry import running_registry

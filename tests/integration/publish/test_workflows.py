@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from imagebuild.publish import workflows
-from imagebuild.publish.workflows import own_source, workflow_files
+from imagebuild.publish import ci
+from imagebuild.publish.ci import own_source, workflow_files
 from tests.support.cli import ROOT, imagebuild
 from tests.support.tools import conda_program
 
@@ -81,5 +81,5 @@ def test_init_keeps_a_matrix_and_never_overwrites_a_workflow(tmp_path):
 )
 def test_runners_install_from_where_this_copy_came(monkeypatch, origin, expected):
     installed = SimpleNamespace(version="1.2.3", read_text=lambda _: origin and json.dumps(origin))
-    monkeypatch.setattr(workflows, "distribution", lambda _: installed)
+    monkeypatch.setattr(ci, "distribution", lambda _: installed)
     assert own_source() == expected

@@ -14,12 +14,11 @@ from imagebuild.model.errors import InputError, NetworkError
 from imagebuild.model.oci import LAYER_TYPE, Blob, OciImage
 from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.sizes import MIB
-from imagebuild.registry import connection, retries
-from imagebuild.registry.client import Registry
-from imagebuild.registry.login import AccessError
+from imagebuild.registry import connection
+from imagebuild.registry.connection import AccessError
 from imagebuild.registry.manifests import blob_of, digest_of, make_index
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.referrers import REPORT_TYPE, SBOM_TYPE, attach, read_attachment
+from imagebuild.registry.repository import REPORT_TYPE, SBOM_TYPE, Registry, attach, read_attachment
 from imagebuild.site.settings import Site
 from tests.support.gateway import IDENTITY_TOKEN, gateway
 from tests.support.registry import PASSWORD, USER, docker_login, running_registry
@@ -42,7 +41,7 @@ def logins(tmp_path, monkeypatch):
 def pauses(monkeypatch):
     """The back-off's pauses, noted and not waited for."""
     noted = []
-    monkeypatch.setattr(retries, "sleep", noted.append)
+    monkeypatch.setattr(connection, "sleep", noted.append)
     return noted
 
 
@@ -202,7 +201,7 @@ def test_a_lasting_fault_ends_in_an_error(open_registry, pauses):
         front.intercept = lambda method, path: "tags" in path and (502, {}, b"")
         with pytest.raises(NetworkError, match="502"):
             client(front).tags()
-    assert pauses == list(retries.PAUSES)
+    assert pauses == list(connection.PAUSES)
 
 
 def test_an_absent_or_silent_registry_is_not_retried(pauses, monkeypatch):

@@ -7,10 +7,9 @@ import subprocess
 import pytest
 
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.client import Registry
 from imagebuild.registry.manifests import digest_of
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.referrers import REPORT_TYPE, attach
+from imagebuild.registry.repository import REPORT_TYPE, Registry, attach
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import (

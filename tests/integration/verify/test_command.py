@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from imagebuild.records import find_report
+from imagebuild.engine.reports import find_report
 from imagebuild.verify.container import LABEL
 from tests.support.cli import COMMAND, imagebuild
 from tests.support.sabotage import altered

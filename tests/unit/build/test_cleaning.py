@@ -1,12 +1,12 @@
 import pytest
 
-from imagebuild.build.cleaning import Scope, references_to_remove
+from imagebuild.build.cleaning import CleanScope, references_to_remove
 from imagebuild.engine.client import Image
 
 ID = "torch2.8.0-cuda12.8-py3.12"
 HERE, EVERYTHING = (
-    Scope("acme", "imagebuild-stack-a"),
-    Scope("acme", "imagebuild-stack-a", everything=True),
+    CleanScope("acme", "imagebuild-stack-a"),
+    CleanScope("acme", "imagebuild-stack-a", everything=True),
 )
 
 
@@ -22,7 +22,7 @@ def image(*tags, name=ID):
         (image(), HERE, ["sha256:1"]),
         (image(f"other:{ID}"), HERE, []),
         (image(f"other:{ID}"), EVERYTHING, [f"other:{ID}"]),
-        (image(f"acme:{ID}"), Scope("acme", "imagebuild-stack-a", ("jax*",)), []),
+        (image(f"acme:{ID}"), CleanScope("acme", "imagebuild-stack-a", ("jax*",)), []),
         (image("imagebuild-system:1", name=None), HERE, []),
         (image("imagebuild-system:1", name=None), EVERYTHING, ["imagebuild-system:1"]),
     ],

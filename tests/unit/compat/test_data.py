@@ -2,10 +2,10 @@
 
 import pytest
 
-from imagebuild.compat.catalogue import releases
+from imagebuild.compat.builds import releases
 from imagebuild.compat.cuda import cuda_release
-from imagebuild.compat.facts import FOLDER, FORMAT, facts
-from imagebuild.compat.nvidia_wheels import (
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
+from imagebuild.compat.toolkits import (
     cuda_pins,
     is_nvidia_library,
     library_releases,
@@ -29,9 +29,9 @@ def rows(value):
             yield from rows(item)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.iterdir()))
+@pytest.mark.parametrize("name", sorted(path.name for path in DATA_FOLDER.iterdir()))
 def test_every_row_has_its_source_or_is_unconfirmed(name):
-    data = facts(name)
+    data = load_data(name)
     assert data["format"] == FORMAT
     for row in [data] if name.endswith(".json") else rows(data):
         assert row.get("source") or row["unconfirmed"]

@@ -3,11 +3,9 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.compat.advice import OPEN, advise
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Verdict
-from imagebuild.compat.nearest import changed_axes, nearest
+from imagebuild.compat.advice import OPEN, advise, changed_axes, nearest
+from imagebuild.compat.builds import releases
+from imagebuild.compat.judge import Verdict, judge
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Cell, Platform, Targets
 

@@ -11,7 +11,7 @@ import pytest
 
 from imagebuild.compat import spellings
 from imagebuild.compat.advice import OPEN, advise
-from imagebuild.compat.judgement import Verdict
+from imagebuild.compat.judge import Verdict
 from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Targets
 
 LINES = Path(__file__).with_name("reports.jsonl").read_text().splitlines()

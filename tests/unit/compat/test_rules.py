@@ -1,9 +1,8 @@
 import pytest
 
-from imagebuild.compat.catalogue import releases
+from imagebuild.compat.builds import releases
 from imagebuild.compat.compilers import compiler_for
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Verdict
+from imagebuild.compat.judge import Verdict, judge
 from imagebuild.model.cell import Platform
 from imagebuild.model.content import Content, SourcePackage
 from imagebuild.model.finding import Cause

@@ -9,9 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from imagebuild.compat import sweep as records
-from imagebuild.compat.advice import OPEN, advise
+from imagebuild.compat.advice import OPEN, advise, nearest
 from imagebuild.compat.judge import judge
-from imagebuild.compat.nearest import nearest
 from imagebuild.compat.sweep import release_line, sweep_results
 from imagebuild.model.cell import Cell
 from tests.support.cli import ROOT, imagebuild

@@ -2,9 +2,8 @@ import io
 import zipfile
 from dataclasses import dataclass
 
-from imagebuild.compat.wheel_contents import read_stamps
-from imagebuild.compat.wheel_facts import read_builds
-from imagebuild.frameworks.build import Need
+from imagebuild.compat.wheels import read_builds, read_stamps
+from imagebuild.frameworks.framework import LibraryNeed
 from imagebuild.model.cell import Platform
 
 
@@ -41,7 +40,10 @@ def test_a_build_is_read_from_names_and_metadata():
     [build] = read_builds("torch", "9.0.0", Platform.AMD64, Index(FILES, LINES))
     assert (build.cuda, build.cuda_range) == ("13.2", ("13.2", "13.2"))
     assert (build.pythons, build.glibc, build.numpy) == (("3.9", "3.13"), "2.34", "")
-    assert (build.cudnn, build.nccl) == (Need("9.28.1.4", "9.28.1.4"), Need("2.32.3", "2.32.3"))
+    assert (build.cudnn, build.nccl) == (
+        LibraryNeed("9.28.1.4", "9.28.1.4"),
+        LibraryNeed("2.32.3", "2.32.3"),
+    )
     assert not build.gpu_code
 
 
@@ -52,7 +54,7 @@ def test_a_wheel_that_asks_for_no_cuda_is_no_build():
 def test_a_range_accepts_its_whole_major():
     lines = ["nvidia-cuda-runtime~=13.1; extra == 'cuda'", "nvidia-cudnn-cu13~=9.0; extra=='cudnn'"]
     [build] = read_builds("onnxruntime", "9.0.0", Platform.AMD64, Index(FILES, lines))
-    assert (build.cuda_range, build.cudnn, build.nccl) == (("13.1", "13"), Need("9.0"), None)
+    assert (build.cuda_range, build.cudnn, build.nccl) == (("13.1", "13"), LibraryNeed("9.0"), None)
 
 
 def test_stamps():

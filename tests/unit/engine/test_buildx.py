@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.engine.build_cache import our_records
 from imagebuild.engine.buildx import BuildRequest, build_failure
+from imagebuild.engine.client import our_records
 
 STEP_FAILED = ["#7 ERROR: process did not complete successfully", "ERROR: failed to solve"]
 

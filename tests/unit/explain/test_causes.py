@@ -10,7 +10,7 @@ import pytest
 
 from imagebuild.explain.pattern import Pattern, Vocabulary
 from imagebuild.explain.reader import explain_text
-from imagebuild.explain.signs import load_catalogue
+from imagebuild.explain.signs import load_signs
 
 HERE = Path(__file__).parent
 REPORTS, WORDINGS = (
@@ -118,7 +118,7 @@ def test_a_symptom_is_marked_as_only_possible():
 
 
 def test_the_prefilter_passes_whatever_a_pattern_matches():
-    catalogue, nothing = load_catalogue(), Pattern("nothing is harmless")
+    catalogue, nothing = load_signs(), Pattern("nothing is harmless")
     patterns = [sign.pattern for sign in catalogue.signs] + list(catalogue.circumstances)
     for text in [report["log"].lower().encode() for report in REPORTS + WORDINGS]:
         vocabulary = Vocabulary(text, nothing)
@@ -127,7 +127,7 @@ def test_the_prefilter_passes_whatever_a_pattern_matches():
 
 
 def test_every_pattern_is_in_lower_case_and_is_kept_from_a_plain_training_log():
-    catalogue = load_catalogue()
+    catalogue = load_signs()
     vocabulary = Vocabulary(b"[rank0]: epoch 1 step 20 loss 0.5 on cuda:0", catalogue.harmless_line)
     for pattern in (sign.pattern for sign in catalogue.signs):
         plain = pattern.source.replace("\\S", "").replace("\\W", "").replace("?P<", "")
@@ -145,7 +145,7 @@ def test_searching_around_rare_words_finds_what_a_whole_search_does():
     filler = "step\n" * 1000
     text = filler.join(each["log"] for each in WORDINGS[::4]).lower().encode()
     vocabulary = Vocabulary(text, Pattern("nothing is harmless"))
-    for pattern in (sign.pattern for sign in load_catalogue().signs):
+    for pattern in (sign.pattern for sign in load_signs().signs):
         whole = pattern.regex.finditer(text) if vocabulary.allows(pattern) else ()
         spans = [match.span() for match in vocabulary.matches(pattern)]
         assert spans == [match.span() for match in whole], pattern.source

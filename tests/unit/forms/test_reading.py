@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.documents import decode, read_text
-from imagebuild.forms.tree import UnreadableError, parse
 from imagebuild.model.errors import InputError
+from imagebuild.site.files import decode, read_text
+from imagebuild.site.yaml_tree import YamlSyntaxError, parse_yaml
 
 
 @pytest.mark.parametrize(
@@ -39,25 +39,25 @@ def test_a_folder_is_an_input_error(tmp_path):
 
 
 def test_scalars_stay_text_and_keep_their_lines():
-    root = parse("a: 3.10\nb:\n  - no\n  -\n  - 'null'\nc: ~").root
+    root = parse_yaml("a: 3.10\nb:\n  - no\n  -\n  - 'null'\nc: ~").root
     assert root == {"a": "3.10", "b": ["no", "null"], "c": None}
     assert (root.lines, root["b"].lines) == ({"a": 1, "b": 2, "c": 6}, [3, 5])
 
 
 def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
-    root = parse("a: &a {x: a, y: a}\nb: &b {y: b, z: b}\nc: {<<: [*a, *b], x: c}").root
+    root = parse_yaml("a: &a {x: a, y: a}\nb: &b {y: b, z: b}\nc: {<<: [*a, *b], x: c}").root
     assert root["c"] == {"x": "c", "y": "a", "z": "b"}
 
 
 def test_an_alias_inside_its_own_anchor_is_refused():
-    with pytest.raises(UnreadableError, match="names no anchor"):
-        parse("a: &a [*a]")
+    with pytest.raises(YamlSyntaxError, match="names no anchor"):
+        parse_yaml("a: &a [*a]")
 
 
 @given(st.text(alphabet="ab:-[]{},&*!<>|'\"#?%\n\t \x85\\"))
 def test_any_text_is_read_or_refused_with_a_line(text):
     try:
-        problems = parse(text).problems
-    except UnreadableError as error:
+        problems = parse_yaml(text).problems
+    except YamlSyntaxError as error:
         problems = [error.problem]
     assert all(1 <= problem.line <= len(text) + 1 for problem in problems)

@@ -1,7 +1,7 @@
 import pytest
 from packaging.requirements import Requirement
 
-from imagebuild.compat.catalogue import choose_build, releases
+from imagebuild.compat.builds import choose_build, releases
 from imagebuild.frameworks import FRAMEWORKS, index_address
 from imagebuild.model.locked import VENDORS
 

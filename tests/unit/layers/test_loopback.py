@@ -2,7 +2,7 @@ import http.client
 
 import pytest
 
-from imagebuild.build.layers.loopback import loopback_registry
+from imagebuild.layers.loopback import loopback_registry
 from imagebuild.registry.manifests import blob_of
 
 BLOB = blob_of(b"a layer", "application/octet-stream")

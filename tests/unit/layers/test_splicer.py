@@ -17,16 +17,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imagebuild.build.layers.cached import read_pieces
-from imagebuild.build.layers.splicer import splice
-from imagebuild.build.layers.streams import CHUNK, inflated
-from imagebuild.build.layers.wheel import Destination
-from imagebuild.build.layers.zips import read_member
+from imagebuild.layers.splicer import splice
+from imagebuild.layers.store import read_pieces
+from imagebuild.layers.streams import CHUNK, inflated
+from imagebuild.layers.wheel import InstallScheme, read_member
 from imagebuild.registry.manifests import digest_of
 from tests.support.layers import tar_files
 from tests.support.wheels import make_wheel
 
-PACKAGES = Destination.for_python("3.12.7")
+PACKAGES = InstallScheme.for_python("3.12.7")
 SITE = "opt/python/lib/python3.12/site-packages"
 METADATA = {"p-1.dist-info/WHEEL": b"Wheel-Version: 1.0\n", "p-1.dist-info/RECORD": b""}
 METHODS = [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
@@ -181,7 +180,7 @@ def test_nvidia_wheels_share_a_folder_and_have_no_scripts(tmp_path):
         )
         for name in ("first", "second")
     ]
-    files = spliced(*wheels, destination=Destination.for_nvidia())
+    files = spliced(*wheels, destination=InstallScheme.for_nvidia())
 
     assert files["opt/nvidia/nvidia/__init__.py"][1] == b"second"
     assert {"opt/nvidia/nvidia/first/lib.so", "opt/nvidia/nvidia/second/lib.so"} < set(files)

@@ -1,6 +1,6 @@
 import pytest
 
-from imagebuild.lock.conflicts import intruders, replacements
+from imagebuild.lock.packages import duplicate_stacks, replacements
 from imagebuild.model.locked import LockedFile
 
 FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
@@ -8,7 +8,7 @@ FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
 
 def found(cuda, *names):
     resolution = {name: LockedFile(name, "1", "", "", 0) for name in names}
-    return [(each.package, each.cause) for each in intruders(resolution, cuda)]
+    return [(each.package, each.cause) for each in duplicate_stacks(resolution, cuda)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from imagebuild.lock.system import System
+from imagebuild.lock.request import TargetSystem
 from imagebuild.model.cell import Platform
 
 TAGS = [
@@ -30,11 +30,11 @@ TAGS = [
 )
 def test_the_most_specific_wheel_that_runs_there_is_chosen(python, glibc, platform, tag):
     wheels = [f"a-1-{each}.whl" for each in TAGS]
-    assert System(python, glibc, platform).best_wheel(wheels) == f"a-1-{tag}.whl"
+    assert TargetSystem(python, glibc, platform).best_wheel(wheels) == f"a-1-{tag}.whl"
 
 
 def test_the_highest_build_number_wins_and_nonsense_is_ignored():
-    system = System("3.12.1", "2.36", Platform.AMD64)
+    system = TargetSystem("3.12.1", "2.36", Platform.AMD64)
     wheels = ["a-1-2-py3-none-any.whl", "a-1-10-py3-none-any.whl", "a.whl"]
     assert system.best_wheel(wheels) == "a-1-10-py3-none-any.whl"
     assert system.best_wheel(["a-1-py3-none-win_amd64.whl"]) is None

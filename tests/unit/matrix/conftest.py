@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from imagebuild.matrix.load import load_matrix
+from imagebuild.matrix.expand import load_matrix
 from imagebuild.model.errors import InputError
 
 ONE_CELL = "matrix: {framework: torch==2.8.0, cuda: 12.8, python: 3.12}\n"

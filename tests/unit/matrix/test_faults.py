@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imagebuild.matrix.load import load_matrix
+from imagebuild.matrix.expand import load_matrix
 from imagebuild.model.errors import InputError
 
 AXES = "framework: torch==2.8.0, cuda: 12.8, python: 3.12"

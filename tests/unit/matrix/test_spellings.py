@@ -2,7 +2,7 @@
 
 import pytest
 
-from imagebuild.matrix.load import load_matrix
+from imagebuild.matrix.expand import load_matrix
 
 CLEAN = """\
 version: 1

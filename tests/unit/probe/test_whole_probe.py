@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import Device, Library, Request, Unmet
-from imagebuild.verify import protocol
+from imagebuild.probe.facts import Device, LoadedLibrary, ProbeRequest, Unmet
+from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
 from tests.support import fake_driver, fake_torch
 from tests.support.native import compile_library, fatbin
 from tests.support.wheels import make_wheel
@@ -38,12 +38,12 @@ def probe(site, env=None, **request):
         "LD_LIBRARY_PATH": str(site.parent / "lib"),
         "TMPDIR": str(site.parent),
     }
-    variables |= protocol.environment(Request(60, **request)) | (env or {})
-    command = [sys.executable, *protocol.python_arguments()]
+    variables |= probe_environment(ProbeRequest(60, **request)) | (env or {})
+    command = [sys.executable, *probe_arguments()]
     with subprocess.Popen(
         command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
-        facts = protocol.read_facts(process.stdout.read())
+        facts = read_facts(process.stdout.read())
     assert facts.finished
     return facts
 
@@ -204,7 +204,10 @@ sysconfig = Space(get_build_info=lambda: {"cuda_version": "11.8"}, get_include=l
 
 @pytest.mark.parametrize(
     ("banner", "found"),
-    [("NCCL version 2.13.4+cudaCUDA_MAJOR", [Library(None, "2.13.4")]), ("NCCL version %d", [])],
+    [
+        ("NCCL version 2.13.4+cudaCUDA_MAJOR", [LoadedLibrary(None, "2.13.4")]),
+        ("NCCL version %d", []),
+    ],
 )
 def test_a_nccl_that_is_linked_in_without_its_symbols_is_found(site, banner, found):
     compile_library(site / "tensorflow/libtensorflow_cc.so.2", f'char banner[] = "{banner}";')

@@ -11,9 +11,9 @@ from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError
 from imagebuild.model.report import Check, Report, Status, Tier
 from imagebuild.publish import publisher as publishing
-from imagebuild.registry.client import Registry
 from imagebuild.registry.manifests import RemoteImage, make_index
 from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.recipes import made_up_recipe
 

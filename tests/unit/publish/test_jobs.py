@@ -1,7 +1,7 @@
-from imagebuild.build.disk import disk_needed
+from imagebuild.layers.disk import disk_needed
 from imagebuild.model.cell import Platform
 from imagebuild.model.sizes import GIB
-from imagebuild.publish.jobs import MOST_JOBS, guess_jobs, plan_jobs
+from imagebuild.publish.ci import MOST_JOBS, guess_jobs, plan_jobs
 from tests.support.recipes import made_up_recipe
 
 PYTHONS = ("3.10", "3.11", "3.12")

@@ -7,8 +7,7 @@ from packageurl import PackageURL
 
 from imagebuild.model.content import SourcePackage
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
-from imagebuild.publish.sbom import make_sbom
-from imagebuild.publish.system_packages import parse_packages
+from imagebuild.publish.sbom import make_sbom, parse_packages
 from tests.support.recipes import made_up_recipe, wheel
 
 LISTING = """debian 12

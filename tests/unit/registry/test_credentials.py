@@ -3,7 +3,7 @@ from base64 import b64encode
 
 import pytest
 
-from imagebuild.registry.credentials import Credentials, find_credentials
+from imagebuild.engine.credentials import Credentials, find_credentials
 
 
 @pytest.fixture(autouse=True)

@@ -9,14 +9,14 @@ import pytest
 
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.oci import Blob, OciImage
-from imagebuild.registry.client import Registry
 from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry, _Body
 from imagebuild.site.settings import Site
 
 LEAVE_IN_MID_UPLOAD = """
 import threading
 from imagebuild.model.oci import Blob, OciImage
-from imagebuild.registry.client import Registry
+from imagebuild.registry.repository import Registry
 from imagebuild.registry.reference import Reference
 from imagebuild.site.settings import Site
 
@@ -51,7 +51,7 @@ def test_a_small_layer_that_fails_stops_a_large_one(monkeypatch):
         if blob.digest == "large":
             begun.set()
             try:
-                for _ in blob.read():
+                for _ in _Body(blob):
                     pass
             finally:
                 stopped.set()

@@ -4,7 +4,7 @@ import pytest
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import ContextFile
-from imagebuild.render.writing import RenderedFolders
+from imagebuild.render.folders import RenderedFolders
 
 FILES = {"Dockerfile": ContextFile(b"FROM a\n"), "bin/run.sh": ContextFile(b"#!", executable=True)}
 

@@ -4,10 +4,9 @@ import pytest
 
 from imagebuild.model.errors import FailedError
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.run.candidate import Candidate
-from imagebuild.run.choice import choose
-from imagebuild.run.host import Host
-from imagebuild.run.nvidia_smi import parse_listing
+from imagebuild.run.choice import choose_image
+from imagebuild.run.host import Host, parse_listing
+from imagebuild.run.search import FoundImage
 from tests.support.hosts import H800, MIDDLE, NEW, OLD, RTX_5090, V100, torch_claims
 
 
@@ -18,15 +17,15 @@ def host(text):
 
 def candidate(claims, *, local=False, status=Status.PASSED):
     report = Report("id", (Check("import", status, ""),))
-    return Candidate(f"{'here' if local else 'there'}:{claims.id}", claims, local, report=report)
+    return FoundImage(f"{'here' if local else 'there'}:{claims.id}", claims, local, report=report)
 
 
 def best(text, *candidates, **options):
-    return choose("torch", candidates, host(text), **options).candidate
+    return choose_image("torch", candidates, host(text), **options).candidate
 
 
 def test_the_newest_that_runs_is_chosen_and_the_others_explained():
-    choice = choose("torch", map(candidate, (NEW, OLD, MIDDLE)), host(H800))
+    choice = choose_image("torch", map(candidate, (NEW, OLD, MIDDLE)), host(H800))
 
     assert choice.candidate.claims == MIDDLE
     assert "8 x NVIDIA H800 (9.0) with driver 535.104.05" in choice.reason

@@ -12,11 +12,17 @@ from imagebuild.model.claims import from_labels, to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import GIB, MIB
-from imagebuild.run.commands import engine_arguments
+from imagebuild.run.command import RunCommand, engine_arguments, with_chosen_gpus
 from imagebuild.run.host import Host, HostEngine, HostGpu
-from imagebuild.run.needs import needs_from_labels, sized_to_host
-from imagebuild.run.request import Caller, Request, parse_gpu_ids, parse_mount, parse_port
-from imagebuild.run.starting import Start, with_chosen_gpus
+from imagebuild.run.options import (
+    Caller,
+    RunOptions,
+    needs_from_labels,
+    parse_gpu_ids,
+    parse_mount,
+    parse_port,
+    sized_to_host,
+)
 from tests.support.hosts import OLD
 
 HOST = Host((HostGpu(0, "A", "9.0"), HostGpu(1, "B", "7.0")), memory=16 * GIB)
@@ -26,7 +32,9 @@ DOCKER = HostEngine("docker", gpu_route=GpuRoute.HOOK)
 def start(needs=None, request=None, host=HOST, engine=DOCKER):
     """The command as one line, and the warnings."""
     said = []
-    begin = Start("i:1", needs or RuntimeNeeds(), request or Request(), host, engine, said.append)
+    begin = RunCommand(
+        "i:1", needs or RuntimeNeeds(), request or RunOptions(), host, engine, said.append
+    )
     return shlex.join(begin.command(engine.name)), " ".join(said)
 
 
@@ -41,7 +49,7 @@ def start(needs=None, request=None, host=HOST, engine=DOCKER):
     ],
 )
 def test_each_route_spells_gpus_its_own_way(engine, ids, expected):
-    assert expected in start(request=Request(gpu_ids=ids), engine=engine)[0]
+    assert expected in start(request=RunOptions(gpu_ids=ids), engine=engine)[0]
 
 
 def test_a_gpu_that_the_engine_cannot_give_is_never_dropped_in_silence():
@@ -86,7 +94,7 @@ def test_files_belong_to_the_caller(engine, expected):
     caller = Caller(1000, 100, (44, 100), "ada", has_terminal=False)
 
     assert expected in shlex.join(
-        engine_arguments("i", RuntimeNeeds(), Request(), engine, caller, ())
+        engine_arguments("i", RuntimeNeeds(), RunOptions(), engine, caller, ())
     )
 
 

@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.run.candidate import findings_on
-from imagebuild.run.host import Host, HostGpu
-from imagebuild.run.nvidia_smi import fabric_states, list_gpus, parse_listing
+from imagebuild.run.host import Host, HostGpu, fabric_states, list_gpus, parse_listing
+from imagebuild.run.search import findings_on
 from tests.support.hosts import H800, NEW, V100, with_nvidia_smi, write_program
 
 

@@ -12,7 +12,7 @@ import pytest
 from imagebuild.model.errors import NetworkError
 from imagebuild.site.settings import Site
 from imagebuild.sources.git import commit_archive
-from imagebuild.sources.links import project_links
+from imagebuild.sources.index import project_links
 
 LOGIN = "Basic " + b64encode(b"ci:hunter2").decode()
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.probe.facts import MARK, Facts, Request
-from imagebuild.verify import protocol
-from imagebuild.verify.checks.static import static_checks
-from imagebuild.verify.evidence import Answer, Evidence
+from imagebuild.probe.facts import MARK, Facts, ProbeRequest
+from imagebuild.verify.container import probe_environment, read_facts
+from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.junit import junit_xml
+from imagebuild.verify.static import static_checks
 from tests.support.evidence import CLAIMS, FACTS
 
 JSON = st.recursive(
@@ -27,12 +27,12 @@ def line(value):
 
 
 def test_facts_survive_the_journey_among_other_output():
-    assert protocol.read_facts(f'a banner\n{line(asdict(FACTS))}{MARK}{{"cut') == FACTS
+    assert read_facts(f'a banner\n{line(asdict(FACTS))}{MARK}{{"cut') == FACTS
 
 
 def test_later_outcomes_add_to_earlier_ones_and_replace_their_own():
     sent = [{"a": {"state": "started"}}, {"a": {"state": "done"}}, {"b": {"state": "started"}}]
-    facts = protocol.read_facts("".join(line({"outcomes": part}) for part in sent))
+    facts = read_facts("".join(line({"outcomes": part}) for part in sent))
     assert {name: each.state for name, each in facts.outcomes.items()} == {
         "a": "done",
         "b": "started",
@@ -43,12 +43,14 @@ def test_later_outcomes_add_to_earlier_ones_and_replace_their_own():
 def test_whatever_a_container_says_is_judged_or_refused(said):
     facts = Facts()
     with suppress(ValueError):
-        facts = protocol.read_facts(line(asdict(FACTS)) + line(said))
-    assert "framework" in [check.name for check in static_checks(Evidence(Answer(facts), CLAIMS))]
+        facts = read_facts(line(asdict(FACTS)) + line(said))
+    assert "framework" in [
+        check.name for check in static_checks(Evidence(ProbeResult(facts), CLAIMS))
+    ]
 
 
 def test_the_probe_fits_in_an_environment_variable():
-    assert max(map(len, protocol.environment(Request(1)).values())) < 128 * 1024
+    assert max(map(len, probe_environment(ProbeRequest(1)).values())) < 128 * 1024
 
 
 def test_junit_counts_and_marks_each_status():

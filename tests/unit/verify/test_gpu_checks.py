@@ -3,20 +3,20 @@
 import pytest
 
 from imagebuild.model.report import Report, Tier
-from imagebuild.probe.facts import GPU_STEPS, Device, Driver, Facts, Outcome
-from imagebuild.verify.checks.gpu import gpu_checks
-from imagebuild.verify.evidence import Answer
+from imagebuild.probe.facts import GPU_STEPS, Device, Driver, Facts, StepOutcome
+from imagebuild.verify.evidence import ProbeResult
+from imagebuild.verify.gpu import gpu_checks
 from tests.support.evidence import claiming, evidence
 from tests.support.sabotage import causes, failures
 
 H100 = Driver(True, "570.124.06", [Device("NVIDIA H100", (9, 0))])
-DONE = dict.fromkeys(GPU_STEPS, Outcome("done"))
-FAILED = dict.fromkeys(GPU_STEPS, Outcome("failed", "it fell back to the CPU from GPU 0"))
+DONE = dict.fromkeys(GPU_STEPS, StepOutcome("done"))
+FAILED = dict.fromkeys(GPU_STEPS, StepOutcome("failed", "it fell back to the CPU from GPU 0"))
 
 
 def judge(driver, outcomes=None, required=False, static=None, finished=True):
     facts = Facts(framework="torch", driver=driver, outcomes=outcomes or {}, finished=finished)
-    return gpu_checks(static or evidence(), Answer(facts), required)
+    return gpu_checks(static or evidence(), ProbeResult(facts), required)
 
 
 def statuses(checks):
@@ -30,7 +30,10 @@ def test_it_passes_only_when_every_step_did():
 
 
 def test_steps_that_a_crash_kept_from_running_fail():
-    outcomes = {"gpu-framework": Outcome("started"), "crash": Outcome("failed", "killed by SIGBUS")}
+    outcomes = {
+        "gpu-framework": StepOutcome("started"),
+        "crash": StepOutcome("failed", "killed by SIGBUS"),
+    }
     assert statuses(judge(H100, outcomes)) == ["failed"] * 4
 
 

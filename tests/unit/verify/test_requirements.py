@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from imagebuild.probe.facts import Package
-from imagebuild.verify.checks.requirements import requirements
+from imagebuild.verify.dependencies import requirements_check
 from tests.support.evidence import CLAIMS, FACTS, evidence
 from tests.support.sabotage import causes
 
 
 def faults(*packages, claims=CLAIMS):
-    return causes([requirements(evidence(claims, packages=[*FACTS.packages, *packages]))])
+    return causes([requirements_check(evidence(claims, packages=[*FACTS.packages, *packages]))])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,18 @@ from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Report, Status
 from imagebuild.model.sizes import MIB
-from imagebuild.probe.facts import Build, Facts, Kernels, Library, Limit, Links, Outcome, Unmet
-from imagebuild.verify.checks.static import static_checks
-from imagebuild.verify.evidence import Answer, Evidence
+from imagebuild.probe.facts import (
+    BuildInfo,
+    Facts,
+    Kernels,
+    Limit,
+    Links,
+    LoadedLibrary,
+    StepOutcome,
+    Unmet,
+)
+from imagebuild.verify.evidence import Evidence, ProbeResult
+from imagebuild.verify.static import static_checks
 from tests.support.evidence import CLAIMS, CUDNN_PATH, FACTS, claiming, evidence
 from tests.support.sabotage import by_name, failures
 
@@ -90,7 +99,7 @@ def test_a_foreign_image_may_lack_an_nccl_that_nothing_links_to():
 def test_a_second_copy_warns_and_fails_once_it_is_the_one_loaded():
     copy = "/usr/lib/libcudnn.so.9"
     assert warnings(checks(copies={"cudnn": [copy]})["cudnn"]) == ["native-library-path"]
-    loaded = {"cudnn": [Library(copy, "9.10.2")]}
+    loaded = {"cudnn": [LoadedLibrary(copy, "9.10.2")]}
     assert failed(loaded=loaded) == {"cudnn": {"native-library-path"}}
     assert failed(loaded=loaded, claims=None) == {}
 
@@ -99,14 +108,18 @@ def test_a_second_copy_warns_and_fails_once_it_is_the_one_loaded():
     ("version", "serves"), [("9.8.0", True), ("9.12.0", True), ("9.5.1", False), ("10.9.0", False)]
 )
 def test_a_foreign_cudnn_must_serve_the_build(version, serves):
-    result = failed(claims=None, loaded={"cudnn": [Library("/usr/lib/libcudnn.so.9", version)]})
+    result = failed(
+        claims=None, loaded={"cudnn": [LoadedLibrary("/usr/lib/libcudnn.so.9", version)]}
+    )
     assert result == ({} if serves else {"cudnn": {"cudnn-mismatch"}})
 
 
 def test_a_library_that_is_not_loaded_or_hides_its_version_fails():
     assert failed(loaded={"cudart": []}) == {"cuda-runtime": {"cuda-library-missing"}}
     assert failed(loaded={"nccl": []}) == {"nccl": {"nccl-mismatch"}}
-    assert failed(loaded={"cudnn": [Library(CUDNN_PATH, "")]}) == {"cudnn": {"cudnn-mismatch"}}
+    assert failed(loaded={"cudnn": [LoadedLibrary(CUDNN_PATH, "")]}) == {
+        "cudnn": {"cudnn-mismatch"}
+    }
 
 
 def test_a_library_is_not_blamed_for_another_that_kept_it_from_loading():
@@ -123,13 +136,16 @@ def test_a_framework_with_no_nccl_skips_it():
 
 
 def test_a_linked_in_library_is_what_the_label_must_name():
-    facts = {"loaded": {"nccl": [Library(None, "2.25.1")]}, "build": Build("2.8.0", "12.8")}
+    facts = {
+        "loaded": {"nccl": [LoadedLibrary(None, "2.25.1")]},
+        "build": BuildInfo("2.8.0", "12.8"),
+    }
     assert failed(claims=claiming(nccl="2.25.1", linked_in=("nccl",)), **facts) == {}
     assert failed(**facts) == {"nccl": {"nccl-mismatch"}}
 
 
 def test_a_cpu_build_has_one_cause():
-    facts = {"build": Build("2.8.0+cpu", None), "kernels": Kernels(""), "loaded": {"cudnn": []}}
+    facts = {"build": BuildInfo("2.8.0+cpu", None), "kernels": Kernels(""), "loaded": {"cudnn": []}}
     assert failed(**facts) == {"cuda-build": {"cpu-build"}}
 
 
@@ -164,7 +180,7 @@ def test_a_limit_that_was_not_granted_or_cannot_be_used_fails():
 
 def test_only_our_images_promise_a_compiler_and_any_user():
     facts = {
-        "outcomes": {"torch.compile": Outcome("failed", "there is no C++ compiler: g++")},
+        "outcomes": {"torch.compile": StepOutcome("failed", "there is no C++ compiler: g++")},
         "system": replace(FACTS.system, uid=0),
     }
     assert set(failed(**facts)) == {"torch.compile", "any-user"}
@@ -173,12 +189,15 @@ def test_only_our_images_promise_a_compiler_and_any_user():
 
 
 def test_a_crash_fails_the_step_that_was_running():
-    outcomes = {"computation": Outcome("started"), "crash": Outcome("failed", "killed by SIGILL")}
+    outcomes = {
+        "computation": StepOutcome("started"),
+        "crash": StepOutcome("failed", "killed by SIGILL"),
+    }
     assert "SIGILL" in checks(outcomes=outcomes)["computation"].detail
 
 
 def test_the_time_limit_fails_and_names_the_step():
-    result = failed(outcomes={"numpy": Outcome("started")}, finished=False, timed_out=True)
+    result = failed(outcomes={"numpy": StepOutcome("started")}, finished=False, timed_out=True)
     assert result == {"probe": {"check-failed"}, "numpy": {"check-failed"}}
 
 
@@ -187,15 +206,15 @@ def test_the_time_limit_fails_and_names_the_step():
     [Facts(), Facts(finished=True), Facts(system=FACTS.system, framework="torch", finished=True)],
 )
 def test_missing_facts_never_add_up_to_a_pass(facts):
-    assert not Report("id", tuple(static_checks(Evidence(Answer(facts), CLAIMS)))).passed
+    assert not Report("id", tuple(static_checks(Evidence(ProbeResult(facts), CLAIMS)))).passed
 
 
 def test_addons_and_tests_report_their_commands():
     claims = replace(CLAIMS, addons=("jupyter", "future"), tests=("true", "make check"))
     outcomes = {
-        "addon:jupyter": Outcome("done"),
-        "test:1": Outcome("done"),
-        "test:2": Outcome("failed", "exit status 2", "no rule for check"),
+        "addon:jupyter": StepOutcome("done"),
+        "test:1": StepOutcome("done"),
+        "test:2": StepOutcome("failed", "exit status 2", "no rule for check"),
     }
     result = checks(claims=claims, outcomes=outcomes)
     names = ["addon:jupyter", "addon:future", "test:1", "test:2"]
@@ -206,11 +225,11 @@ def test_addons_and_tests_report_their_commands():
 @pytest.mark.parametrize(
     ("outcome", "gpu", "status"),
     [
-        (Outcome("done", "imported ops"), "H100", "passed"),
-        (Outcome("done", "imported ops"), "A100", "failed"),
-        (Outcome("failed", "import ops: undefined symbol: f"), "H100", "failed"),
-        (Outcome("failed", "libcuda.so.1: cannot open shared object file"), "H100", "skipped"),
-        (Outcome("failed", "libcuda.so.1: cannot open shared object file"), "A100", "failed"),
+        (StepOutcome("done", "imported ops"), "H100", "passed"),
+        (StepOutcome("done", "imported ops"), "A100", "failed"),
+        (StepOutcome("failed", "import ops: undefined symbol: f"), "H100", "failed"),
+        (StepOutcome("failed", "libcuda.so.1: cannot open shared object file"), "H100", "skipped"),
+        (StepOutcome("failed", "libcuda.so.1: cannot open shared object file"), "A100", "failed"),
     ],
 )
 def test_a_compiled_package_must_import_and_serve_the_cards(outcome, gpu, status):

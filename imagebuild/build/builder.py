@@ -1,0 +1,307 @@
+"""Builds one image, verifies it, tags it and publishes it."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+
+from imagebuild.build.destination import Receipt
+from imagebuild.build.session import (
+    BuildLog,
+    BuildSession,
+    SystemImages,
+    Watcher,
+    log_path,
+    open_log,
+)
+from imagebuild.engine.client import Engine, Image
+from imagebuild.engine.reports import find_report
+from imagebuild.explain.reader import explain_file
+from imagebuild.layers.archive import manifest_blob, write_layout
+from imagebuild.layers.pipeline import spliced_stack
+from imagebuild.layers.transfer import CannotSpliceError, exported_image
+from imagebuild.matrix.plan import Plan
+from imagebuild.model.claims import BASE_ORIGIN_LABEL
+from imagebuild.model.errors import FailedError, ImagebuildError
+from imagebuild.model.recipe import Recipe
+from imagebuild.model.report import Report, Status, Tier
+from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.render.recipes import OCI
+from imagebuild.site.settings import Site
+from imagebuild.verify.verification import verify_image
+
+
+class BuildStatus(StrEnum):
+    BUILT = "built"
+    UNCHANGED = "unchanged"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    id: str
+    outcome: BuildStatus
+    reference: str
+    image: str | None = None  # the engine's id; a failed image is kept, with no tag
+    size: int | None = None
+    base_origin: str | None = None
+    report: Report | None = None
+    digest: str | None = None  # in the registry
+    pushed_tags: tuple[str, ...] = ()
+    uploaded: int = 0
+    error: ImagebuildError | None = None
+    log: Path | None = None
+    seconds: float = 0
+
+    def as_json(self) -> dict[str, object]:
+        error = self.error
+        return {
+            "id": self.id,
+            "status": self.outcome.value,
+            "passed": self.outcome is not BuildStatus.FAILED,
+            "reference": self.reference,
+            "image": self.image,
+            "size": self.size,
+            "base": self.base_origin,
+            "checks": self.report.as_json()["checks"] if self.report else [],
+            "digest": self.digest,
+            "tags": list(self.pushed_tags),
+            "uploaded": self.uploaded,
+            "error": error and {"message": error.message, "remedy": error.remedy},
+            "findings": [finding.as_json() for finding in error.findings] if error else [],
+            "log": self.log and str(self.log),
+            "seconds": round(self.seconds, 1),
+        }
+
+
+class VerificationError(FailedError):
+    def __init__(self, report: Report) -> None:
+        failed = [check for check in report.checks if check.status is Status.FAILED]
+        short_id = report.image.removeprefix("sha256:")[:12]
+        super().__init__(
+            f"Verification failed: {', '.join(check.name for check in failed)}.",
+            f"The image has no tag. To look inside: imagebuild run {short_id}",
+            (finding for check in failed for finding in check.findings),
+        )
+        self.report = report
+
+
+@dataclass(frozen=True)
+class ImageBuilder:
+    recipe: Recipe
+    plan: Plan
+    shop: BuildSession
+    systems: SystemImages
+    when_built: Callable[[], object] = lambda: None  # what is left keeps only one core busy
+
+    @property
+    def reference(self) -> str:
+        return f"{self.plan.repository}:{self.recipe.id}"
+
+    def local_image(self) -> Image | None:
+        """The engine's image of this very recipe, unless it is to be built again."""
+        image = None if self._is_forced else self.shop.engine.find_image(self.reference)
+        is_current = image and is_up_to_date(image.labels, self.recipe, self.shop.site)
+        return image if is_current else None
+
+    def is_published(self) -> bool:
+        destination = self.shop.destination
+        if destination is None or self._is_forced:
+            return False
+        return destination.is_published(self.recipe, passed_on_gpu=self.shop.options.require_gpu)
+
+    def run(self, watcher: Watcher) -> BuildResult:
+        """A failure is a result too, so that it does not stop the other images."""
+        try:
+            return self._skip() or self._work(watcher)
+        except ImagebuildError as error:
+            return BuildResult(self.recipe.id, BuildStatus.FAILED, self.reference, error=error)
+        finally:
+            watcher.done(self.recipe.id)
+
+    @property
+    def _is_forced(self) -> bool:
+        return self.shop.options.force or self.shop.options.refresh
+
+    def _skip(self) -> BuildResult | None:
+        """The result, where there is nothing to do. The last build's log then stays."""
+        result = BuildResult(self.recipe.id, BuildStatus.UNCHANGED, self.reference)
+        if destination := self.shop.destination:
+            is_there = self.is_published()
+            return _pushed(result, destination.add_missing_tags(self.recipe)) if is_there else None
+        image = self.local_image()
+        report = image and self._earlier_report(image)
+        return _verified(result, image, report) if image and report else None
+
+    def _work(self, watcher: Watcher) -> BuildResult:
+        path = log_path(self.plan.folder, self.recipe.id)
+        result = BuildResult(self.recipe.id, BuildStatus.UNCHANGED, self.reference, log=path)
+        with open_log(self.plan.folder, self.recipe.id, watcher) as log:
+            try:
+                if image := self.local_image():
+                    report = self._earlier_report(image) or self._verify(image, log)
+                else:
+                    image, report = self._build(log)
+                    result = replace(result, outcome=BuildStatus.BUILT)
+                result = _verified(result, image, report)
+                result = self._publish(result, image, report, log)
+            except VerificationError as error:
+                result = replace(result, image=error.report.image, report=error.report)
+                result = replace(result, outcome=BuildStatus.FAILED, error=error)
+            except ImagebuildError as error:
+                if isinstance(error, FailedError) and not error.findings:
+                    error.findings = explain_file(path)
+                log.line(error.message)
+                result = replace(result, outcome=BuildStatus.FAILED, error=error)
+            log.line(f"== {result.outcome} ({log.seconds:.1f} s)")
+            return replace(result, seconds=log.seconds)
+
+    def _build(self, log: BuildLog) -> tuple[Image, Report]:
+        log.step("starting")
+        labels = provenance_labels(self.plan.folder)
+        with untagged_image(self.recipe, labels, self.shop, self.systems, log) as image:
+            self.when_built()
+            report = self._verify(image, log)
+        self.shop.engine.tag(image.id, self.reference)
+        return image, report
+
+    def _earlier_report(self, image: Image) -> Report | None:
+        report = find_report(image.id)
+        if report is None or not report.passed:
+            return None
+        lacks_tier = self.shop.options.require_gpu and Tier.GPU not in report.tiers_passed
+        return None if lacks_tier else report
+
+    def _verify(self, image: Image, log: BuildLog) -> Report:
+        log.step("verify")
+        report = verify_image(
+            self.shop.engine,
+            image.id,
+            require_gpu=self.shop.options.require_gpu,
+            notify=log.line,
+            site=self.shop.site,
+        )
+        for check in report.checks:
+            log.line(f"{check.status:8}{check.name}: {check.detail}")
+        if not report.passed:
+            raise VerificationError(report)
+        return report
+
+    def _publish(
+        self, result: BuildResult, image: Image, report: Report, log: BuildLog
+    ) -> BuildResult:
+        if self.shop.destination is None:
+            return result
+        log.step("push")
+        receipt = self.shop.destination.publish(self.recipe, image.id, report)
+        self.systems.publish(self.recipe)
+        return _pushed(result, receipt)
+
+
+def _verified(result: BuildResult, image: Image, report: Report) -> BuildResult:
+    origin = image.labels.get(BASE_ORIGIN_LABEL)
+    return replace(result, image=image.id, size=image.size, base_origin=origin, report=report)
+
+
+def _pushed(result: BuildResult, receipt: Receipt) -> BuildResult:
+    tags = tuple(receipt.tags)
+    return replace(result, digest=receipt.digest, pushed_tags=tags, uploaded=receipt.uploaded)
+
+
+@contextmanager
+def untagged_image(
+    recipe: Recipe,
+    labels: Mapping[str, str],
+    shop: BuildSession,
+    systems: SystemImages,
+    log: BuildLog,
+) -> Iterator[Image]:
+    """Uploads of the spliced layers go on during the block, which waits for them at its end."""
+    if shop.options.builder:
+        yield _on_builder(recipe, labels, shop, systems, log)
+        return
+    with ExitStack() as scope:
+        stack = _splice(recipe, shop, systems, log, scope) if shop.options.splice else None
+        system = systems.reference(recipe, log)
+        log.step("final" if stack else "stack and final")
+        # An unused BASE is still looked up by older builders, so it too names a local image.
+        arguments = {"BASE": system, "SYSTEM": system, **({"STACK": stack} if stack else {})}
+        yield shop.build_stage(
+            recipe, "final", log, start=system, arguments=arguments, labels=labels
+        )
+
+
+def _splice(
+    recipe: Recipe, shop: BuildSession, systems: SystemImages, log: BuildLog, scope: ExitStack
+) -> str | None:
+    def system() -> str:
+        reference = systems.reference(recipe, log)
+        log.step("stack")
+        return reference
+
+    upload = shop.destination.upload_early if shop.destination else None
+    try:
+        return scope.enter_context(
+            spliced_stack(recipe, system, shop.engine, shop.site, notify=log.line, on_blob=upload)
+        )
+    except CannotSpliceError as reason:
+        log.notice(f"{recipe.id}: building from the Dockerfile alone. {reason}")
+        return None
+
+
+def _on_builder(
+    recipe: Recipe,
+    labels: Mapping[str, str],
+    shop: BuildSession,
+    systems: SystemImages,
+    log: BuildLog,
+) -> Image:
+    base = systems.base(recipe, log)
+    log.step(f"on {shop.options.builder}")
+    # The builder may not reach the base's registry, and a bootstrapped base has none.
+    with _as_build_context(base.id, shop.engine, shop.site) as place:
+        return shop.build_stage(
+            recipe,
+            "final",
+            log,
+            start=base.id,
+            arguments={"BASE": "base"},
+            labels={**labels, BASE_ORIGIN_LABEL: base.origin},
+            named_contexts={"base": place},
+            no_cache=shop.options.refresh,
+        )
+
+
+@contextmanager
+def _as_build_context(image_id: str, engine: Engine, site: Site) -> Iterator[str]:
+    """The value for a `--build-context`: an OCI layout, which buildx sends over."""
+    with (
+        exported_image(engine, image_id, site) as image,
+        tempfile.TemporaryDirectory(prefix="imagebuild-") as folder,
+    ):
+        write_layout(image, Path(folder))
+        yield f"oci-layout://{folder}@{manifest_blob(image).digest}"
+
+
+def provenance_labels(folder: Path) -> dict[str, str]:
+    server, repository = os.environ.get("GITHUB_SERVER_URL"), os.environ.get("GITHUB_REPOSITORY")
+    values = {
+        "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "revision": _git_revision(folder),
+        # A remote's address is not used: it may hold a login.
+        "source": f"{server}/{repository}" if server and repository else "",
+    }
+    return {OCI + name: value for name, value in values.items() if value}
+
+
+def _git_revision(folder: Path) -> str:
+    if shutil.which("git") is None:
+        return ""
+    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()

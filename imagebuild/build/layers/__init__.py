@@ -1,1 +1,0 @@
-"""The `stack` part, made on the host from wheels without recompressing them."""

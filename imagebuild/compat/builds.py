@@ -1,0 +1,185 @@
+"""Every build of a framework that the data knows, and the choice among a release's builds."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from imagebuild.compat.datafiles import load_data, within
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build, LibraryNeed
+from imagebuild.frameworks.nvidia import library_of
+from imagebuild.model.cell import Platform
+from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.locked import PYPI
+from imagebuild.model.versions import minor_of, numbers
+
+TOOLKIT = "cuda-toolkit"
+
+
+@dataclass(frozen=True)
+class WheelFacts:
+    framework: str
+    version: str
+    platform: str
+    project: str
+    pythons: list[str]
+    glibc: str
+    numpy: str
+    declared: Mapping[str, str]  # NVIDIA's wheels and `cuda-toolkit`, to specifiers
+    compiled: Mapping[str, str] = field(default_factory=dict)  # cuda and cudnn, to versions
+    own_nccl: str = ""
+    gpu_code: str = ""
+
+
+def lower_bound(specifier: str) -> str | None:
+    match = re.search(r"(?:==|>=|~=)\s*(\d+(?:\.\d+)*)", specifier)
+    return match[1] if match else None
+
+
+def exact_pin(specifier: str) -> str | None:
+    match = re.fullmatch(r"==(\d+(?:\.\d+)*(?:\.post\d+)?)(?:\.\*)?", specifier)
+    return match[1] if match else None
+
+
+def build_of(reading: WheelFacts) -> Build | None:
+    """None for a wheel that shows no sign of CUDA, as those for the CPU do."""
+    declared = {library_of(name) or name: text for name, text in reading.declared.items()}
+    runtime = declared.get(TOOLKIT) or declared.get("cuda-runtime", "")
+    sign = reading.compiled.get("cuda") or lower_bound(runtime)
+    note = notes_on(reading.framework, reading.version, sign)
+    cuda = minor_of(reading.compiled.get("cuda") or note.get("cuda") or sign or "")
+    cudnn = _library_need(
+        declared.get("cudnn", ""), reading.compiled.get("cudnn") or note.get("cudnn")
+    )
+    if not cuda or not cudnn:
+        return None
+    own_nccl = reading.own_nccl or note.get("own_nccl")
+    nccl = _library_need(declared.get("nccl", ""), own_nccl or note.get("nccl"), own_nccl)
+    return Build(
+        framework=reading.framework,
+        version=reading.version,
+        cuda=cuda,
+        cuda_range=cuda_range(cuda, runtime, note),
+        wheel_version=reading.version,
+        pythons=tuple(reading.pythons),
+        glibc=reading.glibc,
+        cudnn=cudnn,
+        nccl=nccl if FRAMEWORKS[reading.framework].uses_nccl else None,
+        platform=Platform(reading.platform),
+        linked_in=(*note.get("linked_in", ()), *(["nccl"] if own_nccl else [])),
+        gpu_code=GpuCode.parse(reading.gpu_code),
+        numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
+        undeclared=tuple(note.get("requires", ())),
+        declared=reading.declared,
+        unconfirmed=frozenset(note.get("unconfirmed", ())),
+    )
+
+
+def notes_on(framework: str, version: str, cuda: str | None) -> dict[str, Any]:
+    """All the notes that apply, merged. One that names a CUDA is about that major alone."""
+    merged: dict[str, Any] = {}
+    for note in load_data("notes.toml").get(framework, ()):
+        other_major = cuda and "cuda" in note and numbers(note["cuda"])[0] != numbers(cuda)[0]
+        if within(version, *note["releases"]) and not other_major:
+            merged |= note | {"requires": [*merged.get("requires", ()), *note.get("requires", ())]}
+    return merged
+
+
+def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, str]:
+    major = str(numbers(cuda)[0])
+    lowest = lower_bound(runtime)
+    if lowest and not exact_pin(runtime):
+        return minor_of(f"{lowest}.0"), major
+    return (f"{major}.0", major) if note.get("any_minor") else (cuda, cuda)
+
+
+def _library_need(
+    specifier: str, compiled: str | None, own: str | None = None
+) -> LibraryNeed | None:
+    lowest = compiled or lower_bound(specifier)
+    return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
+
+
+@cache
+def releases(framework: str) -> dict[str, tuple[Build, ...]]:
+    """Each release, oldest first, to its builds for all platforms."""
+    readings = (WheelFacts(**row) for row in load_data(f"{framework}.json")["wheels"])
+    builds = list(filter(None, map(build_of, readings)))
+    siblings = {
+        build.version: {"pythons": build.pythons, "glibc": build.glibc, "numpy": build.numpy}
+        for build in builds
+        if build.platform is Platform.AMD64
+    }
+    for row in load_data("vendor_builds.toml")["only_here"].get(framework, ()):
+        siblings |= {version: {"pythons": row["pythons"]} for version in row["versions"]}
+    builds += _vendor_builds(framework, siblings)
+    return {
+        version: tuple(build for build in builds if build.version == version)
+        for version in sorted(siblings, key=numbers)
+    }
+
+
+def accepts(build: Build, cuda: str) -> bool:
+    """Any CUDA of its major from its lowest on. One above its declared range earns a warning."""
+    lowest = numbers(build.cuda_range[0])
+    return numbers(cuda)[0] == lowest[0] and numbers(cuda) >= lowest
+
+
+def choose_build(builds: Sequence[Build], cuda: str) -> Build:
+    """The exact build, else the nearest that accepts this CUDA, else the nearest of all."""
+    wanted = cuda_position(cuda)
+
+    def distance(build: Build) -> tuple[bool, int, bool]:
+        gap = abs(cuda_position(build.cuda) - wanted)
+        return not accepts(build, cuda), gap, build.source != PYPI
+
+    return min(builds, key=distance)
+
+
+def cuda_position(cuda: str) -> int:
+    """On a line where all the minors of a major lie closer together than to any other."""
+    major, minor = (*numbers(cuda), 0)[:2]
+    return major * 100 + minor
+
+
+def _vendor_builds(name: str, siblings: Mapping[str, Mapping[str, Any]]) -> Iterator[Build]:
+    for row in load_data("vendor_builds.toml").get(name, ()):
+        for version, sibling in siblings.items():
+            if within(version, *row["releases"]):
+                yield _vendor_build(name, version, {**sibling, **row})
+
+
+def _vendor_build(name: str, version: str, row: Mapping[str, Any]) -> Build:
+    framework, cuda = FRAMEWORKS[name], row["cuda"]
+    note = notes_on(name, version, cuda)
+    linked_in = tuple(row.get("linked_in", ()))
+
+    def need(library: str, lowest: str) -> LibraryNeed:
+        if library in linked_in:
+            return LibraryNeed(lowest, own=row[library])
+        return LibraryNeed(lowest, pinned=row.get(library))
+
+    nccl = row.get("nccl") or note.get("nccl")
+    sources = load_data("vendor_builds.toml")["sources"]
+    return Build(
+        framework=name,
+        version=version,
+        cuda=cuda,
+        cuda_range=cuda_range(cuda, "", note),
+        wheel_version=framework.vendor_version(version, cuda),
+        pythons=tuple(row["pythons"]),
+        glibc=row["glibc"],
+        cudnn=need("cudnn", row.get("cudnn_lowest") or minor_of(row["cudnn"])),
+        nccl=need("nccl", nccl) if nccl else None,
+        platform=Platform(row.get("platform", Platform.AMD64)),
+        source=framework.vendor_source(cuda),
+        linked_in=linked_in,
+        gpu_code=GpuCode.parse(row.get("gpu_code", "")),
+        likely_code=GpuCode.parse(row.get("likely_code", "")),
+        numpy=row.get("numpy", ""),
+        undeclared=tuple(note.get("requires", ())),
+        unconfirmed=frozenset([*row.get("unconfirmed", ()), *note.get("unconfirmed", ())]),
+        evidence="; ".join(sources[key] for key in row.get("source", "").split()) or "no source",
+    )

@@ -1,0 +1,36 @@
+"""Helpers for the wording of findings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.model.finding import Cause, Finding, Severity
+
+
+def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
+    """A fact that no source confirms warns, and never refuses."""
+    if confirmed or finding.severity is not Severity.ERROR:
+        return finding
+    message = f"{finding.message} No source confirms this."
+    return replace(finding, severity=Severity.WARNING, message=message)
+
+
+def join_words(items: Iterable[str], last_word: str = "and") -> str:
+    *others, last = dict.fromkeys(items)
+    return f"{', '.join(others)} {last_word} {last}" if others else last
+
+
+@dataclass(frozen=True)
+class DataGap(Finding):
+    """Something that the data does not cover. It makes the verdict `unknown`."""
+
+
+def data_gap(message: str) -> Finding:
+    remedy = "`imagebuild lock` will look it up on the index, and verification tests the image."
+    return DataGap(Cause.NO_DATA, Severity.WARNING, message, remedy)
+
+
+def release_title(framework: str, version: str, cuda: str = "") -> str:
+    """`PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
+    title = FRAMEWORKS[framework].title if framework in FRAMEWORKS else framework
+    return f"{title} {version}" + (f" for CUDA {cuda}" if cuda else "")

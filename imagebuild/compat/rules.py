@@ -1,0 +1,228 @@
+"""The rules on a cell's release, CUDA, Python and packages, and reported failures."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from imagebuild.addons import ADDONS
+from imagebuild.compat.bases import describe_base
+from imagebuild.compat.builds import accepts, choose_build, releases
+from imagebuild.compat.datafiles import load_data, within
+from imagebuild.compat.gpus import Gpu, find_gpu
+from imagebuild.compat.messages import data_gap, join_words, release_title, unless_confirmed
+from imagebuild.compat.toolkits import find_toolkit, releases_of, toolkits
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build
+from imagebuild.model.cell import Platform
+from imagebuild.model.finding import Cause, Finding, Severity, error, warning
+from imagebuild.model.versions import minor_of, numbers, starts_with
+
+OLDEST_PYTHON = "3.7"  # the probe's
+_NUMPY = re.compile(r"\s*numpy\s*([<>=!~][^;]*)", re.IGNORECASE)
+_NUMPY_MINORS = [f"1.{minor}" for minor in range(27)] + [f"2.{minor}" for minor in range(30)]
+_KnownFailure = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BuildChoice:
+    findings: tuple[Finding, ...]
+    build: Build | None = None  # the one that the other rules are about
+    usable: bool = False  # False: it only stands in, so that the other findings are reported too
+
+
+@lru_cache(maxsize=8192)
+def choose_known(framework: str, version: str, cuda: str, platform: Platform) -> BuildChoice:
+    known = releases(framework)
+    if version in known:
+        return choose_among(framework, version, known[version], cuda, platform)
+    name, minors = release_title(framework, version), list(dict.fromkeys(map(minor_of, known)))
+    if not within(version, FRAMEWORKS[framework].oldest, ""):
+        return BuildChoice(
+            (data_gap(f"{name} is older than the data, which starts at {next(iter(known))}."),)
+        )
+    siblings = [other for other in known if minor_of(other) == minor_of(version)]
+    # The two newest minors may still get patch releases.
+    rivals = siblings if minor_of(version) in minors[-2:] else known
+    if all(numbers(version) > numbers(other) for other in rivals):
+        return BuildChoice(
+            (data_gap(f"{name} is newer than the data, which ends at {list(rivals)[-1]}."),)
+        )
+    remedy = f"Use {join_words(siblings, 'or')}." if siblings else "Check the version."
+    absent = error(Cause.NO_SOURCE, f"No index has a GPU build of {name}.", remedy)
+    if not siblings:
+        return BuildChoice((absent,))
+    later = [other for other in siblings if numbers(other) > numbers(version)]
+    if later:  # probably withdrawn, and a mirror may have kept it
+        absent = data_gap(f"PyPI does not offer {name}, so it was judged as {later[0]}.")
+    sibling = choose_known(framework, later[0] if later else siblings[-1], cuda, platform)
+    return BuildChoice((absent, *sibling.findings), sibling.build)
+
+
+def choose_among(
+    framework: str, version: str, builds: Sequence[Build], cuda: str, platform: Platform
+) -> BuildChoice:
+    name = release_title(framework, version)
+    builds = [build for build in builds if build.platform is platform]
+    if not builds:
+        message = f"{name} has no GPU build for {platform}."
+        return BuildChoice((error(Cause.NO_SOURCE, message, "Use another release or platform."),))
+    build = choose_build(builds, cuda)
+    major = numbers(cuda)[0]
+    if numbers(build.cuda)[0] != major:
+        offered = join_words(sorted((other.cuda for other in builds), key=numbers), "or")
+        message = (
+            f"{name} has no build for CUDA {major}: it needs the libraries of CUDA {offered},"
+            " which have other names."
+        )
+        remedy = f"Use CUDA {offered}, or another release."
+        return BuildChoice((error(Cause.CUDA_LIBRARY_MISSING, message, remedy),), build)
+    return BuildChoice(tuple(_fit(build, minor_of(cuda))), build, usable=True)
+
+
+def _fit(build: Build, cuda: str) -> Iterator[Finding]:
+    name, (lowest, highest) = release_title(build.framework, build.version), build.cuda_range
+    if not accepts(build, cuda):
+        yield error(
+            Cause.CUDA_MISMATCH,
+            f"{name} needs CUDA {lowest} or a later minor, not {cuda}.",
+            f"Use CUDA {build.cuda}, or an older release.",
+        )
+    elif not within(cuda, lowest, highest):
+        yield warning(
+            Cause.CUDA_MISMATCH,
+            f"{name} has no build for CUDA {cuda}, so its build for {build.cuda} gets the newer"
+            " libraries. NVIDIA allows that, but the framework's makers did not test it.",
+            f"CUDA {build.cuda} is the tested one.",
+        )
+    if "build" in build.unconfirmed:
+        yield warning(
+            Cause.NO_DATA,
+            f"No source confirms that {build.source} has {name}.",
+            "`imagebuild lock` will find out.",
+        )
+
+
+@lru_cache(maxsize=256)
+def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
+    if find_toolkit(cuda, platform):
+        return ()
+    known = list(toolkits(platform))
+    minors = list(dict.fromkeys(map(minor_of, known)))
+    patches = releases_of(minor_of(cuda), platform)
+    if numbers(cuda) > numbers(known[-1]):
+        return (data_gap(f"CUDA {cuda} is newer than the data, which ends at {known[-1]}."),)
+    if numbers(cuda)[:2] < numbers(minors[0]):
+        message = f"NVIDIA's wheels for {platform} start at CUDA {minors[0]}, so none has {cuda}."
+        return (error(Cause.NO_SOURCE, message, f"Use CUDA {minors[0]} or later."),)
+    same_major = [minor for minor in minors if starts_with(minor, str(numbers(cuda)[0]))]
+    remedy = f"Use {join_words(patches or same_major or minors, 'or')}."
+    return (error(Cause.NO_SOURCE, f"NVIDIA has no wheels of a CUDA {cuda}.", remedy),)
+
+
+@lru_cache(maxsize=8192)
+def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
+    minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
+    if build and minor not in build.pythons:
+        span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
+        name = release_title(build.framework, build.version)
+        message = f"{name} has wheels for Python {span}, not {minor}."
+        return (error(Cause.PYTHON_UNSUPPORTED, message, "Use one of those, or another release."),)
+    if numbers(minor) < numbers(OLDEST_PYTHON):
+        message = f"imagebuild cannot make an image with Python {minor}."
+        return (error(Cause.NO_SOURCE, message, f"Use Python {OLDEST_PYTHON} or later."),)
+    if numbers(minor) > numbers(newest):
+        return (data_gap(f"Python {minor} is newer than the data, which ends at {newest}."),)
+    return ()
+
+
+def addon_findings(
+    names: tuple[str, ...], framework: str, cuda: str, build: Build | None
+) -> Iterator[Finding]:
+    for addon in (ADDONS[name] for name in names):
+        if addon.frameworks and framework not in addon.frameworks:
+            titles = join_words((FRAMEWORKS[name].title for name in addon.frameworks), "or")
+            yield error(
+                Cause.PACKAGE_CONFLICT,
+                f"The add-on {addon.name} is for {titles}, not {FRAMEWORKS[framework].title}.",
+                "Name it in an `include` entry, or exclude this framework.",
+            )
+        elif addon.needs_builds_cuda and build and minor_of(cuda) != build.cuda:
+            yield error(
+                Cause.COMPILER_UNSUPPORTED,
+                f"The add-on {addon.name} needs nvcc {build.cuda}, which compiled"
+                f" {release_title(framework, build.version)}, not {minor_of(cuda)}.",
+                f"Use CUDA {build.cuda}.",
+            )
+
+
+@lru_cache(maxsize=1024)
+def numpy_findings(build: Build, requirements: tuple[str, ...]) -> tuple[Finding, ...]:
+    asked = ",".join(match[1].strip() for match in map(_NUMPY.match, requirements) if match)
+    if not asked or _can_meet(f"{asked},{build.numpy}"):
+        return ()
+    name = release_title(build.framework, build.version)
+    finding = error(
+        Cause.NUMPY_ABI,
+        f"{name} needs numpy{build.numpy}, and the matrix asks for numpy{asked}.",
+        "Leave NumPy out of the packages, or use a release that takes this one.",
+    )
+    return (unless_confirmed(finding, "numpy" not in build.unconfirmed),)
+
+
+def _can_meet(specifier: str) -> bool:
+    """True also for what cannot be read: the resolver then gives the better message."""
+    from packaging.specifiers import SpecifierSet  # most cells never get here
+
+    releases = [f"{minor}.{patch}" for minor in _NUMPY_MINORS for patch in range(10)]
+    try:
+        named = re.findall(r"\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?", specifier)
+        return any(SpecifierSet(specifier).filter([*releases, *named], prereleases=True))
+    except ValueError:
+        return True
+
+
+@lru_cache(maxsize=16384)
+def known_failure_findings(
+    build: Build, cuda: str, nccl: str | None, base_name: str, gpus: tuple[str, ...], nvcc: bool
+) -> tuple[Finding, ...]:
+    base = describe_base(base_name)
+    values = {
+        "version": build.version,
+        "build": build.cuda,
+        "cuda": cuda,
+        "nccl": nccl,
+        "nvcc": cuda if nvcc else None,
+        "glibc": base.glibc if base.known else None,
+    }
+    found = []
+    for report in _reports_on(build.framework):
+        if not all(_holds(report, key, value) for key, value in values.items()):
+            continue
+        if "capability" not in report and "gpu" not in report:
+            found.append(_failure_finding(report))
+        elif struck := [gpu for gpu in map(find_gpu, gpus) if _strikes(report, gpu)]:
+            found.append(
+                unless_confirmed(_failure_finding(report), any(gpu.confirmed for gpu in struck))
+            )
+    return tuple(found)
+
+
+def _reports_on(framework: str) -> list[_KnownFailure]:
+    reports = load_data("reports.toml")["reports"]
+    return [report for report in reports if report.get("framework", framework) == framework]
+
+
+def _holds(report: _KnownFailure, key: str, value: str | None) -> bool:
+    return key not in report or (value is not None and within(value, *report[key]))
+
+
+def _strikes(report: _KnownFailure, gpu: Gpu) -> bool:
+    return _holds(report, "capability", gpu.dotted) and report.get("gpu", gpu.name) == gpu.name
+
+
+def _failure_finding(report: _KnownFailure) -> Finding:
+    severity = Severity(report.get("severity", Severity.ERROR))
+    message = f"{report['message']} ({report['source']})."
+    return Finding(Cause(report["cause"]), severity, message, report["remedy"])

@@ -1,1 +1,0 @@
-"""The rules: pure functions from a part of a cell, and a build, to findings."""

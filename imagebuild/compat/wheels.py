@@ -1,0 +1,133 @@
+"""Reads a framework's builds from its wheels: their names, metadata and contents."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import filter as matching
+from typing import BinaryIO, Protocol, cast
+from zipfile import ZipFile
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from imagebuild.compat.builds import TOOLKIT, WheelFacts, build_of
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build, Packaging
+from imagebuild.frameworks.nvidia import library_of
+from imagebuild.model.cell import Platform
+from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.versions import numbers
+from imagebuild.probe.fatbin import read_gpu_code
+from imagebuild.probe.frameworks import framework_probe
+from imagebuild.probe.libraries import linked_in_nccl
+
+_OLD_TAGS = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17", "linux": "2.5"}
+
+
+class WheelIndex(Protocol):
+    def filenames(self, project: str, version: str) -> Sequence[str]:
+        """Of that release's files. Empty if the index has no such project or release."""
+
+    def requirements(self, project: str, filename: str) -> Sequence[str]:
+        """The wheel's Requires-Dist lines."""
+
+
+def read_builds(
+    framework: str, version: str, platform: Platform, index: WheelIndex
+) -> tuple[Build, ...]:
+    """A release's builds, from metadata alone: their GPU code is not known.
+
+    Raises ValueError for a file name or a requirement that cannot be read.
+    """
+    readings = (reading for reading, _ in read_metadata(framework, version, platform, index))
+    return tuple(filter(None, map(build_of, readings)))
+
+
+def read_metadata(
+    name: str, version: str, platform: Platform, index: WheelIndex
+) -> Iterator[tuple[WheelFacts, Packaging]]:
+    """One reading for each build, with where its wheels are."""
+    framework = FRAMEWORKS[name]
+    for packaging in framework.packagings(version) if platform in framework.platforms else ():
+        wheels = wheels_for(platform, index.filenames(packaging.project, packaging.version))
+        pythons = sorted({python for wheel in wheels for python in pythons_of(wheel)}, key=numbers)
+        if not pythons:
+            continue
+        lines = list(index.requirements(packaging.project, wheels[0]))
+        if packaging.project != framework.project:
+            for wheel in wheels_for(platform, index.filenames(framework.project, version))[:1]:
+                lines += index.requirements(framework.project, wheel)
+        needs = applicable(lines, platform, pythons[0], packaging.extras)
+        declared = {
+            wheel: text for wheel, text in needs.items() if library_of(wheel) or wheel == TOOLKIT
+        }
+        glibc = max(map(glibc_of, wheels), key=numbers)
+        numpy = needs.get("numpy", "")
+        yield (
+            WheelFacts(name, version, platform, packaging.project, pythons, glibc, numpy, declared),
+            packaging,
+        )
+
+
+def wheels_for(platform: Platform, filenames: Iterable[str]) -> list[str]:
+    pattern = re.compile(rf"(-|many)linux\w*_{platform.machine}\.whl$|-none-any\.whl$")
+    return sorted(filter(pattern.search, filenames))
+
+
+def pythons_of(wheel: str) -> set[str]:
+    """Free-threaded wheels do not count: images have the ordinary interpreter."""
+    matches = (re.fullmatch(r"cp3(\d+)m?", tag.abi) for tag in parse_wheel_filename(wheel)[3])
+    return {f"3.{match[1]}" for match in matches if match}
+
+
+def glibc_of(wheel: str) -> str:
+    def floor(tag: str) -> str:
+        match = re.match(r"manylinux_(\d+)_(\d+)", tag)
+        return f"{match[1]}.{match[2]}" if match else _OLD_TAGS.get(tag.partition("_")[0], "2.5")
+
+    return min((floor(tag.platform) for tag in parse_wheel_filename(wheel)[3]), key=numbers)
+
+
+def applicable(
+    lines: Iterable[str], platform: Platform, python: str, extras: Sequence[str]
+) -> dict[str, str]:
+    """The requirements that hold in an image, name to specifier."""
+    environment = {
+        "os_name": "posix",
+        "sys_platform": "linux",
+        "platform_system": "Linux",
+        "platform_machine": platform.machine,
+        "python_version": python,
+        "python_full_version": f"{python}.0",
+    }
+    found: dict[str, set[str]] = {}
+    for requirement in map(Requirement, lines):
+        marker = requirement.marker
+        if not marker or any(marker.evaluate({**environment, "extra": e}) for e in ("", *extras)):
+            clauses = found.setdefault(canonicalize_name(requirement.name), set())
+            clauses.update(map(str, requirement.specifier))
+    return {name: ",".join(sorted(found[name], reverse=True)) for name in sorted(found)}
+
+
+def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
+    """The CUDA and the cuDNN that the wheel says it was compiled with. Reads small files only."""
+    return {
+        library: ".".join(match.groups())
+        for library, stamp in FRAMEWORKS[framework].stamps.items()
+        for name in matching(wheel.namelist(), stamp.file)
+        if (match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")))
+    }
+
+
+def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
+    """The GPU code, exactly as verification reads it, and the version of a NCCL linked in."""
+    for pattern in framework_probe(framework).KERNEL_LIBRARIES:
+        for name in matching(wheel.namelist(), pattern):
+            with wheel.open(name) as packed, tempfile.TemporaryFile() as library:
+                shutil.copyfileobj(packed, library, 1 << 20)
+                library.flush()
+                sass, ptx = read_gpu_code(cast(BinaryIO, library))
+                if sass or ptx:
+                    return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
+    return GpuCode(), ""

@@ -1,0 +1,161 @@
+"""The layer cache. Each file in it is named by its digest, and checked before use."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Final
+
+from imagebuild.layers.streams import Hasher, coalesced, hex_of, inflated, read_exactly
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.oci import LAYER_TYPE, Blob
+from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.site.settings import Site
+from imagebuild.sources.downloads import fetch_file
+
+FORMAT: Final = 1  # also changes when the same wheels would give other bytes
+_DIGEST: Final = re.compile(r"sha256:[0-9a-f]{64}")
+TAR_TYPE: Final = "application/vnd.oci.image.layer.v1.tar"
+ZSTD_TYPE: Final = f"{TAR_TYPE}+zstd"
+
+# A file's position, an offset and a length. File 0 is the layer's own, and the wheels follow.
+Piece = Sequence[int]
+
+
+@dataclass(frozen=True)
+class TemporaryFile:
+    """A file in a workroom, which goes away with it unless it is kept."""
+
+    path: Path
+    digest: str
+    size: int
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder on the cache's file system."""
+    with tempfile.TemporaryDirectory(dir=cache_folder("layers"), prefix=".imagebuild-") as name:
+        yield Path(name)
+
+
+def write_temporary(room: Path, chunks: Iterable[bytes]) -> TemporaryFile:
+    tally = Hasher()
+    with tempfile.NamedTemporaryFile(dir=room, delete=False) as stream:
+        stream.writelines(tally.passing(chunks))
+    return TemporaryFile(Path(stream.name), tally.digest, tally.size)
+
+
+def keep(draft: TemporaryFile) -> None:
+    draft.path.chmod(0o644)
+    draft.path.replace(path_of(draft.digest))
+
+
+def path_of(digest: str) -> Path:
+    return _folder("data") / hex_of(digest)
+
+
+def holds(digest: str) -> bool:
+    """False for a file that is missing, truncated or corrupt."""
+    if not _DIGEST.fullmatch(digest):
+        return False
+    try:
+        with path_of(digest).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest() == hex_of(digest)
+    except FileNotFoundError:
+        return False
+
+
+def put_record(name: str, data: bytes) -> None:
+    with scratch_folder() as room:
+        draft = write_temporary(room, [data])
+        keep(draft)
+    write_atomically(_folder("names") / name, draft.digest)
+
+
+def get_record(name: str) -> bytes | None:
+    try:
+        digest = (_folder("names") / name).read_text(errors="replace")
+    except FileNotFoundError:
+        return None
+    return path_of(digest).read_bytes() if holds(digest) else None
+
+
+def lock_file(name: str) -> Path:
+    return _folder("locks") / name
+
+
+def _folder(name: str) -> Path:
+    return cache_folder("layers", f"v{FORMAT}", name)
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    diff_id: str
+    digest: str
+    size: int
+    own_file: str  # its digest in the store
+    pieces: Sequence[Piece] = field(repr=False)
+    wheels: tuple[LockedFile, ...] = ()
+    tar_size: int | None = None  # not known for a layer that an engine compressed
+    media_type: str = LAYER_TYPE
+
+    @classmethod
+    def of_file(
+        cls,
+        file: TemporaryFile,
+        diff_id: str,
+        tar_size: int | None = None,
+        media_type: str = LAYER_TYPE,
+    ) -> "CachedLayer":
+        whole = [(0, 0, file.size)]
+        return cls(diff_id, file.digest, file.size, file.digest, whole, (), tar_size, media_type)
+
+
+def save_layer(layer: CachedLayer, *other_names: str) -> None:
+    # `asdict` would copy each of some 30,000 pieces.
+    record = json.dumps(vars(layer), default=asdict).encode()
+    for name in (hex_of(layer.diff_id), *other_names):
+        put_record(name, record)
+
+
+def find_layer(name: str) -> CachedLayer | None:
+    """By diff id, or by another name that it was saved with. A damaged layer is a missing one."""
+    record = get_record(hex_of(name))
+    if record is None:
+        return None
+    values = json.loads(record)
+    values["wheels"] = tuple(LockedFile(**wheel) for wheel in values["wheels"])
+    layer = CachedLayer(**values)
+    return layer if holds(layer.own_file) else None
+
+
+def as_blob(layer: CachedLayer, site: Site) -> Blob:
+    def read() -> Iterator[bytes]:
+        wheels = [fetch_file(wheel, site) for wheel in layer.wheels]
+        yield from read_pieces(layer.pieces, [path_of(layer.own_file), *wheels])
+
+    return Blob(layer.digest, layer.size, read, layer.media_type)
+
+
+def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
+    """Uncompressed where that is possible: isal inflates several times faster than an engine."""
+    blob = as_blob(layer, site)
+    if layer.tar_size is None:
+        return blob
+    return Blob(layer.diff_id, layer.tar_size, lambda: inflated(blob.read()), TAR_TYPE)
+
+
+def read_pieces(pieces: Sequence[Piece], files: Sequence[Path]) -> Iterator[bytes]:
+    with ExitStack() as opened:
+        streams = [opened.enter_context(file.open("rb")) for file in files]
+
+        def read() -> Iterator[bytes]:
+            for position, offset, length in pieces:
+                streams[position].seek(offset)
+                yield from read_exactly(length, streams[position])
+
+        yield from coalesced(read())

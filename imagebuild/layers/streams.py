@@ -1,0 +1,109 @@
+"""Bytes as chunks of bounded size, so that memory does not grow with a layer."""
+
+import hashlib
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Final
+
+from isal import igzip, isal_zlib
+
+from imagebuild.model.sizes import MIB
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+CHUNK: Final = MIB
+_GZIP_WINDOW: Final = 31
+
+
+class Hasher:
+    """The digest and the size of all that has passed through."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self.size = 0
+
+    @property
+    def digest(self) -> str:
+        return f"sha256:{self._hash.hexdigest()}"
+
+    def add(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self.size += len(chunk)
+
+    def passing(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self.add(chunk)
+            yield chunk
+
+
+def hex_of(digest: str) -> str:
+    return digest.removeprefix("sha256:")
+
+
+def chunks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(lambda: stream.read(CHUNK), b"")
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        yield from chunks_of(stream)
+
+
+def read_exactly(size: int, stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+    """The next `size` bytes, or EOFError."""
+    while size > 0:
+        chunk = stream.read(min(size, CHUNK))
+        if not chunk:
+            raise EOFError(f"the data ends {size} bytes early")
+        size -= len(chunk)
+        yield chunk
+
+
+def coalesced(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, with small chunks joined. None is empty: HTTP reads that as the end."""
+    waiting: list[bytes] = []
+    size = 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        size += len(chunk)
+        if size >= CHUNK:
+            yield b"".join(waiting)
+            waiting, size = [], 0
+    if size:
+        yield b"".join(waiting)
+
+
+def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = isal_zlib.compressobj(isal_zlib.ISAL_DEFAULT_COMPRESSION, wbits=_GZIP_WINDOW)
+    for chunk in chunks:
+        yield compressor.compress(chunk)
+    yield compressor.flush()
+
+
+def inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The content of a gzip file, however many members it has."""
+    with igzip.GzipFile(fileobj=as_stream(chunks), mode="rb") as stream:  # type: ignore[no-untyped-call]
+        yield from chunks_of(stream)
+
+
+def as_stream(chunks: Iterable[bytes]) -> IO[bytes]:
+    return io.BufferedReader(_ChunkReader(chunks))
+
+
+class _ChunkReader(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        target = memoryview(buffer)
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(target), len(rest))
+        target[:size], self._rest = rest[:size], rest[size:]
+        return size

@@ -1,0 +1,210 @@
+"""Resolves the cells of a matrix that are missing from its lock, or stale."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from imagebuild.compat.judge import Judgement, Verdict
+from imagebuild.frameworks.nvidia import library_of
+from imagebuild.lock.image import SharedParts, lock_image
+from imagebuild.lock.newer import judge_from_wheels
+from imagebuild.lock.resolver import Resolver
+from imagebuild.matrix.plan import Plan, require_workable
+from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.errors import FailedError, NetworkError
+from imagebuild.model.finding import Cause, Finding, Severity
+from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.model.versions import minor_of, starts_with
+from imagebuild.registry.reference import DIGEST, Reference
+from imagebuild.registry.repository import Registry
+from imagebuild.site.settings import Site
+from imagebuild.site.tasks import checkpoint, run_all
+
+_AT_ONCE = 4
+_SECONDS_TO_STOP = 5  # for tasks to end the programs that they started
+_MOST_EXPLAINED = 10
+
+
+def resolve_matrix(
+    plan: Plan,
+    inputs: Mapping[str, Inputs],
+    previous: Lock,
+    site: Site,
+    notify: Callable[[str], None],
+) -> Lock:
+    images = {
+        id_: image
+        for id_, image in previous.images.items()
+        if previous.inputs[id_] == inputs.get(id_)
+    }
+    judgements = [
+        judge_from_wheels(each, site, notify)
+        if each.build is None and each.cell.id not in images
+        else each
+        for each in plan.images
+    ]
+    refused = tuple(each for each in judgements if each.verdict is Verdict.REFUSED)
+    accepted = tuple(each for each in judgements if each.verdict is not Verdict.REFUSED)
+    require_workable(replace(plan, images=accepted, dropped=refused + plan.dropped))
+    dropped = {each.cell.id: each.errors for each in refused}
+
+    groups: dict[tuple[str, str], list[Judgement]] = defaultdict(list)
+    for judgement in sorted(accepted, key=resolution_order):
+        groups[sharing_key(judgement.cell)].append(judgement)
+    work = _MatrixResolver(plan, inputs, previous, images, Resolver(site, notify))
+    work.run(list(groups.values()))
+    return Lock(dict(sorted(images.items())), dropped, inputs)
+
+
+class _MatrixResolver:
+    """Groups are resolved side by side. Within one, each cell follows those before it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        inputs: Mapping[str, Inputs],
+        previous: Lock,
+        images: dict[str, LockedImage],
+        resolver: Resolver,
+    ) -> None:
+        self._plan, self._inputs, self._previous = plan, inputs, previous
+        self._images, self._resolver = images, resolver
+        self._parts = SharedParts(previous, resolver.site)
+        self._failures: dict[str, FailedError] = {}
+
+    def run(self, groups: Sequence[Sequence[Judgement]]) -> None:
+        run_all(self._resolve_group, groups, _AT_ONCE, grace=_SECONDS_TO_STOP)
+        if self._failures:
+            raise _combined_error(self._failures)
+
+    def _resolve_group(self, group: Sequence[Judgement]) -> None:
+        for judgement in group:
+            if judgement.cell.id not in self._images:
+                checkpoint()
+                try:
+                    self._images[judgement.cell.id] = self._resolve(judgement, group)
+                except FailedError as error:
+                    self._failures[judgement.cell.id] = error
+
+    def _resolve(self, judgement: Judgement, group: Sequence[Judgement]) -> LockedImage:
+        cell = judgement.cell
+        self._resolver.notify(f"Resolving {cell.id}")
+        done = [
+            (each.cell, self._images[each.cell.id])
+            for each in group
+            if each.cell.id in self._images
+        ]
+        return lock_image(
+            judgement,
+            self._parts.of(cell, self._inputs[cell.id]),
+            preferred_versions(cell, self._previous.images, done),
+            self._plan.folder,
+            self._resolver,
+        )
+
+
+def _combined_error(failures: Mapping[str, FailedError]) -> FailedError:
+    """One error for all, which says each cause once however many cells it stops."""
+    cells: dict[Finding, list[str]] = defaultdict(list)
+    for id_, error in sorted(failures.items()):
+        for finding in error.findings or [
+            Finding(Cause.NO_SOURCE, Severity.ERROR, error.message, error.remedy)
+        ]:
+            cells[finding].append(id_)
+    findings = [
+        replace(finding, message=f"{ids[0]}{_more(len(ids) - 1)}: {finding.message}")
+        for finding, ids in list(cells.items())[:_MOST_EXPLAINED]
+    ]
+    return FailedError(
+        f"{min(failures)}{_more(len(failures) - 1)} cannot be locked.",
+        "The lock file is unchanged.",
+        findings,
+    )
+
+
+def _more(count: int) -> str:
+    return f" and {count} more" if count else ""
+
+
+def sharing_key(cell: Cell) -> tuple[str, str]:
+    """Cells with equal keys can share the layers of NVIDIA's libraries."""
+    return minor_of(cell.cuda), cell.platform
+
+
+def resolution_order(judgement: Judgement) -> tuple[bool, bool]:
+    """Cells with the least choice go first, so that the others can follow them."""
+    build = judgement.build
+    return not (build and build.cudnn.pinned), not judgement.cudnn_specifier
+
+
+def preferred_versions(
+    cell: Cell,
+    previous: Mapping[str, LockedImage],
+    neighbours: Iterable[tuple[Cell, LockedImage]],
+) -> tuple[tuple[str, str], ...]:
+    """A name may come with several versions. The resolver takes the highest that fits."""
+    if cell.id in previous:
+        own = _versions(previous[cell.id])
+    else:
+        relatives = [image for image in previous.values() if _is_relative(image, cell)]
+        own = _versions(relatives[0]) if relatives else {}
+        own = {name: version for name, version in own.items() if not library_of(name)}
+    shared = {
+        (file.name, file.version)
+        for neighbour, image in neighbours
+        for file in image.wheels
+        if file.name not in own and _is_shared(library_of(file.name), neighbour, cell)
+    }
+    return (*own.items(), *sorted(shared))
+
+
+def _versions(image: LockedImage) -> dict[str, str]:
+    tools = [file for source in image.sources for file in source.build_wheels]
+    archives = [source.archive for source in image.sources if source.archive]
+    return {file.name: file.version for file in (*tools, *archives, *image.wheels)}
+
+
+def _is_relative(image: LockedImage, cell: Cell) -> bool:
+    """A change of cuDNN or of add-ons gives a cell a new id, and should not upgrade the rest."""
+    stack = image.stack
+    same_release = (stack.framework, stack.version) == (cell.framework, cell.version)
+    return same_release and starts_with(stack.python, minor_of(cell.python))
+
+
+def _is_shared(library: str | None, neighbour: Cell, cell: Cell) -> bool:
+    """A version that one cell names outright does not spread to cells that did not."""
+    if library in ("cudnn", "nccl"):
+        return getattr(neighbour, library) in (AUTO, getattr(cell, library))
+    return library is not None
+
+
+def pin_bases(
+    plan: Plan,
+    before: Lock,
+    inputs: Mapping[str, Inputs],
+    refresh: bool,
+    site: Site,
+    notify: Callable[[str], None],
+) -> dict[str, str]:
+    """A base with no digest is asked for again only when one of its cells has changed."""
+    cells = [judgement.cell for judgement in plan.images]
+    changed = {cell.base for cell in cells if before.inputs.get(cell.id) != inputs[cell.id]}
+    digests = {}
+    for base in sorted({cell.base for cell in cells}):
+        digest, reference = before.bases.get(base), Reference.parse(base)
+        if reference.digest is None and (refresh or (digest is None and base in changed)):
+            try:
+                digest = _digest(reference.through(site.registry_mirror), site)
+            except NetworkError as error:
+                outcome = "keeps its digest" if digest else "is not pinned by digest"
+                notify(f"The base {base} {outcome}. {error.message}")
+        if digest:
+            digests[base] = digest
+    return digests
+
+
+def _digest(reference: Reference, site: Site) -> str:
+    digest = Registry(reference, site).digest(reference.version)
+    if digest is None or not DIGEST.fullmatch(digest):
+        raise NetworkError(f"{reference.registry} does not have it.")
+    return digest

@@ -1,0 +1,314 @@
+"""The lock file: its schema, reading it, writing it, and describing its changes."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from imagebuild.model.content import SourcePackage
+from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.finding import Cause, Finding, Severity
+from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.locked import (
+    CONDA_FORGE,
+    Inputs,
+    Lock,
+    LockedFile,
+    LockedImage,
+    LockedSource,
+    Stack,
+)
+from imagebuild.model.sizes import MIB, human_size
+from imagebuild.sources import names
+from imagebuild.sources.names import checked_file, is_source
+
+FORMAT: Final = 1
+Name = Annotated[str, Field(pattern=f"^{names.NAME}$")]
+VersionText = Annotated[str, Field(pattern=f"^{names.VERSION}$")]
+Release = Annotated[str, Field(pattern=r"^[0-9][A-Za-z0-9.]{0,40}$")]
+Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Digest = Annotated[str, Field(pattern=f"^sha256:{names.SHA256}$")]
+Key = str  # SOURCE/FILENAME, which `files` describes
+LARGEST_LOCK = 64 * MIB
+_MOST_SHOWN = 8
+
+
+class _Form(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class FileForm(_Form):
+    name: str
+    version: str
+    sha256: str
+    size: int
+
+
+class InputsForm(_Form):
+    python: Checksum
+    compiler: Checksum
+    packages: Checksum
+
+
+class StackForm(_Form):
+    framework: Name
+    version: Release
+    variant: Release
+    cuda: Release
+    cudnn: Release
+    nccl: Release | None = None
+    python: Release
+    linked_in: tuple[Literal["cudart", "cudnn", "nccl"], ...] = ()
+    gpu_code: Annotated[str, Field(pattern=r"^((sm|compute)_[0-9]{2,3}[af]? ?)*$")] = ""
+    lowest_driver: Annotated[str, Field(pattern=r"^[0-9.]{0,20}$")] = ""
+
+
+class SourceForm(_Form):
+    version: VersionText
+    archive: Key | None = None
+    build_wheels: tuple[Key, ...] = ()
+
+
+class ImageForm(_Form):
+    inputs: InputsForm
+    stack: StackForm
+    overrides: tuple[Name, ...] = ()
+    wheels: Annotated[tuple[Key, ...], Field(min_length=1)]
+    sources: dict[Name, SourceForm] = {}
+    python: Annotated[tuple[Key, ...], Field(min_length=1)]
+    compiler: tuple[Key, ...] = ()
+    clients: Annotated[tuple[Key, ...], Field(min_length=1)]
+
+
+class FindingForm(_Form):
+    cause: Cause
+    severity: Severity
+    message: str
+    remedy: str
+
+
+class DroppedForm(_Form):
+    inputs: InputsForm
+    findings: tuple[FindingForm, ...]
+
+
+class LockForm(_Form):
+    version: Literal[1]
+    bases: dict[str, Digest] = {}
+    images: dict[str, ImageForm]
+    dropped: dict[str, DroppedForm] = {}
+    files: dict[Key, FileForm]
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def read_lock(path: Path) -> Lock | None:
+    """None if there is no such file."""
+    try:
+        with path.open("rb") as stream:
+            return parse_lock(stream.read(LARGEST_LOCK + 1))
+    except FileNotFoundError:
+        return None
+    except NewerFormatError as error:
+        raise InputError(f"{path} {error}.", "Upgrade imagebuild.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is damaged: {error}.",
+            "Restore it from version control, or delete it and run `imagebuild lock`.",
+        ) from error
+
+
+def parse_lock(data: bytes) -> Lock:
+    """Raises ValueError. Its images lack what only the matrix says: see `locking.bound`."""
+    form = _read_form(data)
+    files = {key: _read_file(key, **dict(file)) for key, file in form.files.items()}
+    entries: dict[str, ImageForm | DroppedForm] = {**form.images, **form.dropped}
+    return Lock(
+        images={id_: _read_image(id_, image, files) for id_, image in form.images.items()},
+        dropped={
+            id_: tuple(Finding(**dict(finding)) for finding in cell.findings)
+            for id_, cell in form.dropped.items()
+        },
+        inputs={id_: Inputs(**dict(entry.inputs)) for id_, entry in entries.items()},
+        bases=form.bases,
+    )
+
+
+def _read_form(data: bytes) -> LockForm:
+    if len(data) > LARGEST_LOCK:
+        raise ValueError(f"it is larger than {human_size(LARGEST_LOCK)}")
+    if re.search(rb"^<{7} ", data, re.MULTILINE):
+        raise ValueError("it holds an unresolved merge conflict")
+    try:
+        document = json.loads(data)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno} is not valid JSON") from error
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise NewerFormatError(f"has format {version}, and this imagebuild reads format {FORMAT}")
+    try:
+        return LockForm.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = " > ".join(map(str, first["loc"]))[:300] or "the top level"
+        raise ValueError(f"{place}: {first['msg']}") from error
+
+
+def _read_file(key: Key, name: str, version: str, sha256: str, size: int) -> LockedFile:
+    source, _, filename = key.partition("/")
+    if not is_source(source) or ("/" in filename) != (source == CONDA_FORGE):
+        raise ValueError(f"{key[:300]!r} is not a file of a known source")
+    return checked_file(LockedFile(name, version, filename, sha256, size, source))
+
+
+def _read_image(id_: str, form: ImageForm, files: Mapping[Key, LockedFile]) -> LockedImage:
+    def listed(keys: Sequence[Key], *endings: str) -> tuple[LockedFile, ...]:
+        for key in keys:
+            if key not in files:
+                raise ValueError(f"{id_[:200]} names {key[:300]!r}, which `files` lacks")
+            if not key.endswith(endings):
+                raise ValueError(f"{id_[:200]} lists {key!r} among files of another kind")
+        return tuple(files[key] for key in keys)
+
+    python = listed(form.python, ".conda", ".tar.bz2")
+    if ("python", form.stack.python) not in {(file.name, file.version) for file in python}:
+        raise ValueError(f"{id_[:200]} lacks its Python {form.stack.python}")
+    sources = (
+        LockedSource(
+            package=SourcePackage(name, cuda=False),
+            version=source.version,
+            archive=listed([source.archive], "")[0] if source.archive else None,
+            build_wheels=listed(source.build_wheels, ".whl"),
+        )
+        for name, source in form.sources.items()
+    )
+    return LockedImage(
+        id=id_,
+        stack=replace(Stack(**dict(form.stack)), gpu_code=GpuCode.parse(form.stack.gpu_code)),
+        base_digest=None,
+        python=python,
+        wheels=listed(form.wheels, ".whl"),
+        clients=listed(form.clients, ".whl"),
+        overrides=form.overrides,
+        compiler=listed(form.compiler, ".conda", ".tar.bz2"),
+        sources=tuple(sources),
+    )
+
+
+def format_lock(lock: Lock) -> str:
+    document = {
+        "version": FORMAT,
+        "bases": dict(sorted(lock.bases.items())),
+        "images": {
+            id_: _image_json(lock.images[id_], lock.inputs[id_]) for id_ in sorted(lock.images)
+        },
+        "dropped": {
+            id_: {"inputs": asdict(lock.inputs[id_]), "findings": [f.as_json() for f in findings]}
+            for id_, findings in sorted(lock.dropped.items())
+        },
+    }
+    head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
+    lines = [
+        f"    {json.dumps(key)}: {json.dumps(_described(file))}"
+        for key, file in sorted(_all_files(lock).items())
+    ]
+    return head + ',\n  "files": {\n' + ",\n".join(lines) + "\n  }\n}\n"
+
+
+def files_of(image: LockedImage) -> list[LockedFile]:
+    files = [*image.wheels, *image.python, *image.compiler, *image.clients]
+    for source in image.sources:
+        files += filter(None, [source.archive, *source.build_wheels])
+    return files
+
+
+def _all_files(lock: Lock) -> dict[str, LockedFile]:
+    files: dict[str, LockedFile] = {}
+    for image in lock.images.values():
+        for file in files_of(image):
+            if files.setdefault(_file_key(file), file).sha256 != file.sha256:
+                raise FailedError(
+                    f"{file.filename} from {file.source} has another hash than when it was locked.",
+                    "Find out why it changed. To accept it, run `imagebuild lock --upgrade`.",
+                )
+    return files
+
+
+def _image_json(image: LockedImage, inputs: Inputs) -> dict[str, Any]:
+    sources = {
+        source.package.name: _without_empty(
+            {
+                "version": source.version,
+                "archive": source.archive and _file_key(source.archive),
+                "build_wheels": _file_keys(source.build_wheels),
+            }
+        )
+        for source in image.sources
+    }
+    return _without_empty(
+        {
+            "inputs": asdict(inputs),
+            "stack": _without_empty(asdict(image.stack) | {"gpu_code": str(image.stack.gpu_code)}),
+            "overrides": image.overrides,
+            "wheels": _file_keys(image.wheels),
+            "sources": sources,
+            "python": _file_keys(image.python),
+            "compiler": _file_keys(image.compiler),
+            "clients": _file_keys(image.clients),
+        }
+    )
+
+
+def _without_empty(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
+
+
+def _file_key(file: LockedFile) -> str:
+    """Two indexes may hold different builds under one name."""
+    return f"{file.source}/{file.filename}"
+
+
+def _file_keys(files: Iterable[LockedFile]) -> list[str]:
+    return [_file_key(file) for file in files]
+
+
+def _described(file: LockedFile) -> dict[str, Any]:
+    return {"name": file.name, "version": file.version, "sha256": file.sha256, "size": file.size}
+
+
+def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
+    for id_ in sorted(before.images.keys() - after.images.keys()):
+        yield f"{id_}: removed"
+    for id_ in sorted(before.images.keys() & after.images.keys()):
+        if changes := _changes(_versions(before.images[id_]), _versions(after.images[id_])):
+            if len(changes) > _MOST_SHOWN:
+                changes[_MOST_SHOWN:] = [f"and {len(changes) - _MOST_SHOWN} more"]
+            yield f"{id_}: {', '.join(changes)}"
+    for base, digest in after.bases.items():
+        if before.bases.get(base) != digest:
+            yield f"{base}: pinned to {digest}"
+
+
+def _versions(image: LockedImage) -> dict[str, str]:
+    """Where a build tool or a conda package has a wheel's name, the wheel counts."""
+    return {file.name: file.version for file in reversed(files_of(image))}
+
+
+def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    return [
+        *(
+            f"{name} {old[name]} -> {new[name]}"
+            for name in sorted(old.keys() & new.keys())
+            if old[name] != new[name]
+        ),
+        *(f"+{name} {new[name]}" for name in sorted(new.keys() - old.keys())),
+        *(f"-{name}" for name in sorted(old.keys() - new.keys())),
+    ]

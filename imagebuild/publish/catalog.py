@@ -1,0 +1,308 @@
+"""The catalogue: a page and a JSON file that list a matrix's images for people who pull them."""
+
+import json
+import shlex
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Final, Literal
+
+import jinja2
+
+from imagebuild.compat.cuda import branch, cuda_releases
+from imagebuild.compat.gpus import Gpu, known_gpus
+from imagebuild.compat.hardware import hardware_findings
+from imagebuild.compat.sweep import SweepStatus
+from imagebuild.engine.reports import find_report
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.matrix.plan import Plan
+from imagebuild.model.cell import Cell
+from imagebuild.model.claims import from_labels
+from imagebuild.model.errors import InputError
+from imagebuild.model.finding import Finding, Severity
+from imagebuild.model.layout import LAUNCHED_VARIABLE
+from imagebuild.model.locked import Stack
+from imagebuild.model.report import Report, Tier
+from imagebuild.model.sizes import flag_size, human_size
+from imagebuild.model.versions import numbers
+from imagebuild.publish.publisher import (
+    PARALLEL_READS,
+    find_destination,
+    local_images,
+    published_images,
+)
+from imagebuild.registry.repository import CREATED, Registry
+from imagebuild.site.files import write_atomically
+from imagebuild.site.settings import Site
+from imagebuild.site.tasks import run_all
+
+FORMAT: Final = 1
+GENERATOR: Final = '<meta name="generator" content="imagebuild">'
+_MARKS = {"index.html": GENERATOR, "catalog.json": '"generator": "imagebuild"'}
+
+
+@dataclass(frozen=True)
+class CatalogEntry:
+    cell: Cell
+    stack: Stack  # from the image's labels: what a visitor would pull, whatever the lock says now
+    reference: str
+    digest: str | None  # None for an image that is only local
+    size: int  # to download or, if it is only local, on disk
+    created: str
+    tiers: tuple[Tier, ...]
+
+
+@dataclass(frozen=True)
+class _FoundImage:
+    labels: Mapping[str, str]
+    digest: str | None
+    size: int
+    report: Report | None
+
+
+def list_entries(
+    plan: Plan, registry: Registry | None, notify: Callable[[str], None]
+) -> Iterator[CatalogEntry]:
+    """From the registry or, for a matrix that has none, from the engine."""
+    cells = [judgement.cell for judgement in plan.images]
+    found = _published(registry, cells) if registry else _local(plan, cells)
+    repository = registry.reference.name if registry else plan.repository
+    for cell in cells:
+        if (image := found.get(cell.id)) is None:
+            continue
+        try:
+            claims = from_labels(image.labels)
+        except InputError:
+            claims = None
+        if claims is None:
+            notify(f"{cell.id} is left out: its labels cannot be read.")
+        elif image.report is None or not image.report.passed:
+            notify(f"{cell.id} is left out: it has no report of a passed verification.")
+        else:
+            yield CatalogEntry(
+                cell=cell,
+                stack=claims.stack,
+                reference=f"{repository}:{cell.id}",
+                digest=image.digest,
+                size=image.size,
+                created=image.labels.get(CREATED, "")[: len("YYYY-MM-DD")],
+                tiers=image.report.tiers_passed,
+            )
+
+
+def _published(registry: Registry, cells: list[Cell]) -> dict[str, _FoundImage]:
+    images = published_images(registry, cells)
+    reports = run_all(registry.report, [image.digest for image in images.values()], PARALLEL_READS)
+    return {
+        image_id: _FoundImage(image.labels, image.digest, image.size, report)
+        for (image_id, image), report in zip(images.items(), reports, strict=True)
+    }
+
+
+def _local(plan: Plan, cells: list[Cell]) -> dict[str, _FoundImage]:
+    return {
+        image_id: _FoundImage(image.labels, None, image.size, find_report(image.id))
+        for image_id, image in local_images(plan, cells).items()
+    }
+
+
+class HardwareVerdicts:
+    """Tables of indexes into lists that all images share, which keeps the page small."""
+
+    def __init__(self) -> None:
+        self._gpus = sorted(known_gpus(), key=lambda gpu: gpu.capability, reverse=True)
+        self._kinds = list(dict.fromkeys(map(_kind, self._gpus)))
+        self._drivers = _driver_branches()
+        self._findings: dict[Finding, int] = {}
+        self._outcomes: dict[tuple[Finding, ...], int] = {}
+
+    def table(self, stack: Stack) -> list[list[int]]:
+        """Outcomes by the GPU's row, then by the driver. Row 0 and column 0 stand for any."""
+        return [
+            [self._index(hardware_findings(stack, gpus, d)) for d in (None, *self._drivers)]
+            for gpus in ([], *([kind] for kind in self._kinds))
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "gpus": [
+                {"name": gpu.name, "architecture": kind.name, "row": self._kinds.index(kind) + 1}
+                for gpu in self._gpus
+                for kind in [_kind(gpu)]
+            ],
+            "drivers": self._drivers,
+            "findings": [finding.as_json() for finding in self._findings],
+            "outcomes": [
+                {
+                    "works": all(finding.severity is not Severity.ERROR for finding in findings),
+                    "findings": [self._findings[finding] for finding in findings],
+                }
+                for findings in self._outcomes
+            ],
+        }
+
+    def _index(self, findings: tuple[Finding, ...]) -> int:
+        errors = tuple(finding for finding in findings if finding.severity is Severity.ERROR)
+        for finding in errors or findings:
+            self._findings.setdefault(finding, len(self._findings))
+        return self._outcomes.setdefault(errors or findings, len(self._outcomes))
+
+
+def _kind(gpu: Gpu) -> Gpu:
+    """Products that differ only in name get the same verdicts."""
+    return replace(gpu, name=f"sm_{gpu.target}")
+
+
+def _driver_branches() -> list[str]:
+    releases = cuda_releases().values()
+    branches = {int(branch(release.driver)) for release in releases}
+    branches.update(older for release in releases for older in release.let_in or ())
+    return [str(number) for number in sorted(branches, reverse=True)]
+
+
+@dataclass(frozen=True)
+class GridCell:
+    id: str
+    label: str  # what its row and column do not say: py3.12
+    state: Literal["listed", "missing", "dropped"]
+    reasons: tuple[Finding, ...]
+    sweep: SweepStatus
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: list[str]
+    rows: dict[str, dict[str, list[GridCell]]]  # by title, then by column
+
+
+def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
+    dropped = {judgement.cell.id for judgement in plan.dropped}
+    rows: dict[str, dict[str, list[GridCell]]] = defaultdict(lambda: defaultdict(list))
+    judgements = sorted(
+        (*plan.images, *plan.dropped),
+        key=lambda each: (
+            each.cell.framework,
+            numbers(each.cell.version),
+            numbers(each.cell.python),
+        ),
+    )
+    for judgement in judgements:
+        cell = judgement.cell
+        square = GridCell(
+            id=cell.id,
+            label=cell.id.partition(f"-cuda{cell.cuda}-")[2],
+            state="dropped" if cell.id in dropped else "listed" if cell.id in listed else "missing",
+            reasons=tuple(f for f in judgement.findings if f.severity is Severity.ERROR),
+            sweep=judgement.sweep,
+        )
+        rows[f"{FRAMEWORKS[cell.framework].title} {cell.version}"][cell.cuda].append(square)
+    return Grid(sorted({each.cell.cuda for each in judgements}, key=numbers), rows)
+
+
+def write_catalog(
+    plan: Plan, site: Site, folder: Path, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    for name, mark in _MARKS.items():
+        if (path := folder / name).exists() and mark.encode() not in path.read_bytes():
+            raise InputError(
+                f"{path} exists, and imagebuild did not write it.",
+                "Name another folder with --output.",
+            )
+    destination = find_destination(plan, site)
+    registry = Registry(destination, site) if destination else None
+    entries = list(list_entries(plan, registry, notify))
+    document = make_document(plan, destination.name if destination else plan.repository, entries)
+    page = render_page(document, make_grid(plan, {entry.cell.id for entry in entries}))
+    write_atomically(folder / "catalog.json", json.dumps(document) + "\n")
+    write_atomically(folder / "index.html", page)
+    return document
+
+
+def make_document(plan: Plan, repository: str, entries: Sequence[CatalogEntry]) -> dict[str, Any]:
+    verdicts = HardwareVerdicts()
+    sweep = {each.cell.id: each.sweep.value for each in plan.images}
+    images = [
+        _image(entry) | {"sweep": sweep[entry.cell.id], "outcomes": verdicts.table(entry.stack)}
+        for entry in entries
+    ]
+    listed = {entry.cell.id for entry in entries}
+    return {
+        "format": FORMAT,
+        "generator": "imagebuild",
+        "repository": repository,
+        "images": images,
+        "missing": [each.as_json() for each in plan.images if each.cell.id not in listed],
+        "dropped": [each.as_json() for each in plan.dropped],
+        "hardware": verdicts.as_json(),
+    }
+
+
+def _image(entry: CatalogEntry) -> dict[str, Any]:
+    cell, stack = entry.cell, entry.stack
+    return {
+        "id": cell.id,
+        "reference": entry.reference,
+        "digest": entry.digest,
+        "platform": cell.platform.value,
+        "framework": cell.framework,
+        "title": FRAMEWORKS[cell.framework].title,
+        "version": stack.version,
+        "cuda": stack.cuda,
+        "cudnn": stack.cudnn,
+        "nccl": stack.nccl,
+        "python": stack.python,
+        "addons": cell.addons,
+        "size": entry.size,
+        "created": entry.created,
+        "architectures": str(stack.gpu_code).split(),
+        "lowest_driver": stack.lowest_driver,
+        "tiers": [tier.value for tier in entry.tiers],
+        "commands": _commands(entry),
+    }
+
+
+def _commands(entry: CatalogEntry) -> dict[str, str]:
+    """The flags come from the matrix: a label must not be able to put one in a visitor's shell."""
+    needs = entry.cell.needs
+    host_ipc = ["--ipc", "host"] if needs.ipc == "host" else []
+    flags = [
+        *([] if needs.gpus == "none" else ["--gpus", "all"]),
+        *(host_ipc or ["--shm-size", flag_size(needs.shm_size)]),
+        *("--ulimit", f"memlock={needs.memlock}", "--ulimit", f"stack={needs.stack}"),
+        *("-e", f"{LAUNCHED_VARIABLE}=1"),
+    ]
+    commands = {
+        "pull": ["docker", "pull", entry.reference] if entry.digest else [],
+        "run": ["imagebuild", "run", *host_ipc, entry.reference],
+        "docker": ["docker", "run", "--rm", "-it", *flags, entry.reference],
+    }
+    return {name: shlex.join(words) for name, words in commands.items() if words}
+
+
+def render_page(document: Mapping[str, Any], grid: Grid) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "catalog_page"),
+        undefined=jinja2.StrictUndefined,
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"size": human_size, "fingerprint": _fingerprint}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    assets = files(__package__) / "catalog_page"
+    return environment.get_template("page.html.j2").render(
+        document,
+        grid=grid,
+        generator=GENERATOR,
+        style=(assets / "page.css").read_text("utf-8"),
+        script=(assets / "page.js").read_text("utf-8"),
+    )
+
+
+def _fingerprint(text: str) -> str:
+    """As a content security policy names the one script, or style, that it allows."""
+    return f"sha256-{b64encode(sha256(text.encode()).digest()).decode()}"

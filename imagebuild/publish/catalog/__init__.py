@@ -1,1 +1,0 @@
-"""The catalogue: one static page and its JSON."""

@@ -1,0 +1,161 @@
+"""CI pipelines: splitting a matrix into jobs, and the workflows that run them."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import quote
+
+import jinja2
+
+from imagebuild.layers.disk import disk_needed
+from imagebuild.model.cell import Cell, Platform
+from imagebuild.model.errors import InputError
+from imagebuild.model.recipe import Recipe
+from imagebuild.model.sizes import GIB
+
+MOST_JOBS: Final = 256  # in one matrix of GitHub's
+RUNNERS: Final = {Platform.AMD64: "ubuntu-24.04", Platform.ARM64: "ubuntu-24.04-arm"}
+
+# Downloaded and unpacked, rounded from torch 2.8.0 on CUDA 12.8.
+_TYPICAL_LIBRARIES = 8 * GIB
+_TYPICAL_REST = 4 * GIB
+_FILES = {
+    ".github/workflows/check-images.yml": "check.yml.j2",
+    ".github/workflows/publish-images.yml": "publish.yml.j2",
+    ".github/workflows/refresh-lock.yml": "refresh.yml.j2",
+}
+_SAFE_IN_SOURCE = "/:@+=%?&"
+_PLAIN_NAME = re.compile(r"[\w.][\w./-]*")  # needs no quoting in YAML, the shell or an expression
+
+
+@dataclass(frozen=True)
+class CiJob:
+    cells: tuple[Cell, ...]
+    disk: int  # bytes
+    free: bool = False  # it fits only if each image is removed once it is done
+
+    def as_json(self) -> dict[str, Any]:
+        first, *others = self.cells
+        return {
+            "name": first.id + (f" and {len(others)} more" if others else ""),
+            "images": " ".join(cell.id for cell in self.cells),
+            "platform": first.platform.value,
+            "runner": RUNNERS[first.platform],
+            "disk": self.disk,
+            "free": self.free,
+        }
+
+
+def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
+    by_id = {recipe.id: recipe for recipe in recipes}
+
+    def layers(cell: Cell) -> Sequence[str]:
+        recipe = by_id[cell.id]
+        contents = (" ".join(file.sha256 for file in layer.files) for layer in recipe.layers)
+        return [recipe.system_hash, *contents]
+
+    def disk(cells: Sequence[Cell]) -> int:
+        return disk_needed(by_id[cell.id] for cell in cells)
+
+    return _pack([recipe.cell for recipe in by_id.values()], layers, disk, budget)
+
+
+def guess_jobs(cells: Iterable[Cell], budget: int) -> list[CiJob]:
+    """For a matrix with no lock: the axes stand in for layers, and typical sizes for real ones."""
+
+    def layers(cell: Cell) -> Sequence[str]:
+        return [cell.base, cell.cuda, cell.framework, cell.version, cell.cudnn, cell.nccl]
+
+    def disk(cells: Sequence[Cell]) -> int:
+        library_sets = {tuple(layers(cell)) for cell in cells}
+        return len(library_sets) * _TYPICAL_LIBRARIES + len(cells) * _TYPICAL_REST
+
+    return _pack(cells, layers, disk, budget)
+
+
+def _pack(
+    cells: Iterable[Cell],
+    layers: Callable[[Cell], Sequence[str]],
+    disk: Callable[[Sequence[Cell]], int],
+    budget: int,
+) -> list[CiJob]:
+    """A cell that alone needs more than the budget gets a job of its own."""
+    # An engine shares a layer only among images with the same layers below it. So in this order
+    # neighbours share the most, and a run with the same two lowest layers is worth one job.
+    ordered = sorted(cells, key=lambda cell: (cell.platform, layers(cell), cell.id))
+    groups: list[list[Cell]] = []
+    for _, (first, *rest) in groupby(ordered, key=lambda cell: (cell.platform, layers(cell)[:2])):
+        groups.append([first])
+        for cell in rest:
+            if disk([*groups[-1], cell]) <= budget:
+                groups[-1].append(cell)
+            else:
+                groups.append([cell])
+    return [
+        CiJob(tuple(group), disk(group))
+        if len(group) == 1 or disk(group) <= budget
+        else CiJob(tuple(group), max(disk([cell]) for cell in group), free=True)
+        for group in _at_most(MOST_JOBS, groups)
+    ]
+
+
+def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
+    """Join neighbours of one platform until there are few enough."""
+    if len(groups) <= limit:
+        return groups
+    width = -(-len(groups) // (limit - len(Platform)))  # each platform may leave a short run
+    joined = []
+    for _, same_platform in groupby(groups, key=lambda group: group[0].platform):
+        run = list(same_platform)
+        for start in range(0, len(run), width):
+            joined.append([cell for group in run[start : start + width] for cell in group])
+    return joined
+
+
+def workflow_files(matrix: str, source: str | None) -> dict[str, str]:
+    """By path in the repository. `source` is what pip installs imagebuild from, if it is known."""
+    if not _PLAIN_NAME.fullmatch(matrix):
+        raise InputError(
+            f"A workflow cannot name the file {matrix!r}.", "Use letters, digits, '.', '_' and '-'."
+        )
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("imagebuild.publish", "github"),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        # GitHub's expressions take the usual braces, and the shell the usual comment mark.
+        variable_start_string="<{",
+        variable_end_string="}>",
+        comment_start_string="<#",
+    )
+    values = {
+        "file": "" if matrix == "matrix.yaml" else f" -f {matrix}",
+        "default_source": f" || '{quote(source, safe=_SAFE_IN_SOURCE)}'" if source else "",
+    }
+    return {path: environment.get_template(name).render(values) for path, name in _FILES.items()}
+
+
+def repository_root(matrix: Path) -> Path:
+    """GitHub reads workflows only there. Outside a repository, it is the matrix's folder."""
+    folder = matrix.parent.resolve()
+    return next((up for up in (folder, *folder.parents) if (up / ".git").exists()), folder)
+
+
+def own_source() -> str | None:
+    """Where a runner can get this very imagebuild. None, if it came from this host's disk."""
+    installed = distribution("imagebuild")
+    recorded = installed.read_text("direct_url.json")
+    if recorded is None:
+        return f"imagebuild=={installed.version}"
+    origin = json.loads(recorded)  # installers leave passwords out of it
+    url: str = origin["url"]
+    if url.startswith("file:"):
+        return None
+    if checkout := origin.get("vcs_info"):
+        return f"{checkout['vcs']}+{url}@{checkout['commit_id']}"
+    return url

@@ -1,0 +1,201 @@
+"""The schema of what a matrix or an add-on puts in an image."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from imagebuild.model.content import Content, FileCopy, SourcePackage
+from imagebuild.site.forms import Many, Section, one_of, read_with, read_words, text_of
+from imagebuild.site.requirements import normalize_requirement, parse_requirement, read_requirements
+from imagebuild.site.values import (
+    PathKind,
+    one_line,
+    parse_command,
+    parse_commit,
+    parse_git_address,
+    parse_image_path,
+    parse_local_path,
+    parse_module,
+    parse_system_package,
+    parse_variable,
+)
+
+_read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
+
+
+def _in_folder(reader: Callable[[str, Path], object]) -> PlainValidator:
+    """Like `read_with`, for a reader that also needs the matrix's folder."""
+
+    def validate(value: object, info: ValidationInfo) -> object:
+        assert isinstance(info.context, Path)
+        return reader(text_of(value), info.context)
+
+    return PlainValidator(validate, json_schema_input_type=str)
+
+
+def _local(kind: PathKind) -> PlainValidator:
+    return _in_folder(partial(parse_local_path, kind=kind))
+
+
+def _variable_value(value: object) -> str:
+    """As typed, with any spaces that quotes protect."""
+    return one_line(value if isinstance(value, str) else text_of(value or ""))
+
+
+def _as_variables(given: object) -> object:
+    """Compose's `- NAME=value` is as good as `NAME: value`."""
+    if isinstance(given, dict):
+        pairs = list(given.items())
+    else:
+        pairs = [_assignment(item) for item in (given if isinstance(given, list) else [given])]
+    variables = {name.strip(): value for name, value in pairs}
+    if any(variables[name.strip()] != value for name, value in pairs):
+        raise ValueError("a variable is set twice; keep one value")
+    return variables
+
+
+def _assignment(item: object) -> tuple[str, str]:
+    name, equals, value = text_of(item).partition("=")
+    if not equals:
+        raise ValueError("expected `NAME: value` entries")
+    return name, value
+
+
+Command = Annotated[str, read_with(parse_command)]
+Switch = Annotated[
+    bool,
+    read_with(lambda text: _read_switch(text) in ("true", "yes", "on")),
+    WithJsonSchema({"type": "boolean"}),
+]
+Variables = Annotated[
+    dict[
+        Annotated[str, read_with(parse_variable)], Annotated[str, PlainValidator(_variable_value)]
+    ],
+    BeforeValidator(_as_variables),
+    WithJsonSchema({"type": ["object", "array", "string"]}),
+]
+
+
+class Source(Section):
+    """A package that is compiled in a builder stage: from an index, a Git commit or a folder."""
+
+    name: Annotated[str, read_with(normalize_requirement)] = Field(
+        description="The package's name. For an index, with a version if you like: name==1.2."
+    )
+    git: Annotated[str, _in_folder(parse_git_address)] | None = Field(
+        default=None, description="A repository's address, without credentials."
+    )
+    commit: Annotated[str, read_with(parse_commit)] | None = Field(
+        default=None, description="All 40 digits."
+    )
+    path: Annotated[str, _local("folder")] | None = Field(
+        default=None, description="A folder, relative to this file."
+    )
+    cuda: Switch = Field(default=True, description="Whether compiling it needs nvcc.")
+    env: Variables = Field(default_factory=dict, description="Variables set while it compiles.")
+    imports: Annotated[tuple[str, ...], read_words(parse_module)] = Field(
+        default=(),
+        description="Modules that verification imports. Default: its compiled extensions.",
+    )
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        named = parse_requirement(self.name)
+        if bool(self.git) != bool(self.commit):
+            raise ValueError("`git` and `commit` go together")
+        if self.git and self.path:
+            raise ValueError("give `git` or `path`, not both")
+        if named.specifier and (self.git or self.path):
+            raise ValueError("the code in `git` or `path` sets the version; give only the name")
+        if named.extras or named.marker:
+            raise ValueError("a source package has no extras or markers; list those under pip")
+        return self
+
+    def as_package(self) -> SourcePackage:
+        named = parse_requirement(self.name)
+        return SourcePackage(
+            name=named.name,
+            specifier=str(named.specifier),
+            git=self.git,
+            commit=self.commit,
+            path=self.path,
+            cuda=self.cuda,
+            env=tuple(sorted(self.env.items())),
+            imports=self.imports,
+        )
+
+
+SourceEntry = Annotated[
+    Source,
+    BeforeValidator(
+        lambda given: {"name": given} if isinstance(given, str) else given,
+        json_schema_input_type=Source | str,
+    ),
+]
+
+
+class Packages(Section):
+    apt: Annotated[tuple[str, ...], read_words(parse_system_package)] = Field(
+        default=(), description="System packages, for the base's own package manager."
+    )
+    pip: Many[Annotated[str, read_with(normalize_requirement)]] = Field(
+        default=(), description="Python requirements, by name."
+    )
+    requirements: Many[Annotated[tuple[str, ...], _in_folder(read_requirements)]] = Field(
+        default=(), description="Requirements files, relative to this file."
+    )
+    source: Many[SourceEntry] = Field(default=(), description="Packages to compile.")
+
+    @field_validator("source")
+    @classmethod
+    def _each_once(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        by_name: dict[str, SourcePackage] = {}
+        for package in (source.as_package() for source in sources):
+            if by_name.setdefault(package.name, package) != package:
+                raise ValueError(f"{package.name} is listed twice, in different ways; keep one")
+        return sources
+
+
+class File(Section):
+    source: Annotated[str, _local("file or folder")] = Field(description="Relative to this file.")
+    destination: Annotated[str, read_with(parse_image_path)] = Field(
+        description="An absolute path in the image."
+    )
+
+
+class UserContent(Section):
+    packages: Packages = Packages()
+    env: Variables = Field(default_factory=dict, description="Variables. `$` stays literal.")
+    files: Many[File] = Field(default=(), description="Files and folders to copy into the image.")
+    steps: Many[Command] = Field(
+        default=(), description="Shell commands, run as root after the rest."
+    )
+    templates: Many[Annotated[str, _local("file")]] = Field(
+        default=(), description="Jinja files that override blocks of the Dockerfile."
+    )
+    tests: Many[Command] = Field(default=(), description="Shell commands that verification runs.")
+
+    def as_content(self) -> Content:
+        packages = self.packages
+        listed = {each for file in packages.requirements for each in file}
+        return Content(
+            apt=packages.apt,
+            pip=tuple(sorted({*packages.pip, *listed})),
+            sources=tuple(source.as_package() for source in packages.source),
+            env=tuple(sorted(self.env.items())),
+            files=tuple(FileCopy(file.source, file.destination) for file in self.files),
+            steps=self.steps,
+            templates=self.templates,
+            tests=self.tests,
+        )

@@ -1,0 +1,73 @@
+"""The settings file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, PlainValidator, ValidationInfo
+
+from imagebuild.site import addresses
+from imagebuild.site.forms import FormatVersion, Many, Section, read_form, read_with, text_of
+from imagebuild.site.tool_settings import SettingsSource
+
+
+def _file(value: object, info: ValidationInfo) -> Path:
+    assert isinstance(info.context, Path)
+    try:
+        path = info.context / Path(text_of(value)).expanduser()
+        if path.is_file():
+            return path
+    except (OSError, RuntimeError):  # a name too long, or the home of an unknown user
+        pass
+    raise ValueError(f"there is no file {value!r}; a relative path starts beside the settings")
+
+
+File = Annotated[Path, PlainValidator(_file)]
+Mirror = Annotated[str, read_with(addresses.mirror)]
+VendorSource = Annotated[str, read_with(addresses.vendor_source)]
+GitPrefix = Annotated[str, read_with(addresses.git_prefix)]
+MirroredGitPrefix = Annotated[str, read_with(addresses.mirrored_git_prefix)]
+Proxy = Annotated[str, read_with(addresses.proxy)]
+
+
+class Mirrors(Section):
+    registry: Annotated[str, read_with(addresses.registry)] | None = None
+    apt: Mirror | None = None
+    python: Mirror | None = None
+    vendors: dict[VendorSource, Mirror] = Field(default_factory=dict)
+    conda: Mirror | None = None
+    git: dict[MirroredGitPrefix, GitPrefix] = Field(default_factory=dict)
+
+
+class Proxies(Section):
+    http: Proxy | None = None
+    https: Proxy | None = None
+    no_proxy: Many[Annotated[str, read_with(lambda hosts: "".join(hosts.split()))]] = ()
+
+
+class SettingsFile(Section):
+    version: FormatVersion = 1
+    repository: Annotated[str, read_with(addresses.repository)] | None = None
+    mirrors: Mirrors = Mirrors()
+    proxies: Proxies = Proxies()
+    ca: Many[File] = ()
+    netrc: File | None = None
+
+
+def read_settings(path: Path) -> SettingsSource:
+    settings = read_form(path, SettingsFile).content
+    mirrors, proxies = settings.mirrors, settings.proxies
+    return SettingsSource(
+        origin=str(path),
+        repository=settings.repository,
+        python_index=mirrors.python,
+        vendor_indexes=mirrors.vendors,
+        conda_channel=mirrors.conda,
+        apt_mirror=mirrors.apt,
+        registry_mirror=mirrors.registry,
+        git_mirrors=mirrors.git,
+        http_proxy=proxies.http,
+        https_proxy=proxies.https,
+        no_proxy=",".join(proxies.no_proxy) or None,
+        authorities=settings.ca,
+        netrc=settings.netrc,
+    )

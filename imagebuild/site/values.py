@@ -1,0 +1,109 @@
+"""Parsers for the names, commands and paths in a user's file. Each raises ValueError."""
+
+import posixpath
+import re
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from imagebuild.site.logins import check_address
+
+PathKind = Literal["file", "folder", "file or folder"]
+
+_SCP_STYLE = re.compile(r"(\w[\w.-]*@[\w.-]+):/?(?!/)(.+)", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
+    """A path in the matrix's folder, which is all that a build may read."""
+    relative = posixpath.normpath(one_line(text).replace("\\", "/"))
+    if not text or re.match(r"/|~|[A-Za-z]:/", relative):
+        raise ValueError(f"{text!r} must be relative to the matrix file, and inside its folder")
+    try:
+        path = (folder / relative).resolve()
+        if relative.split("/")[0] == ".." or not path.is_relative_to(folder.resolve()):
+            raise ValueError(f"{text!r} leads outside the matrix's folder; copy it in")
+        found = ("file" in kind and path.is_file()) or ("folder" in kind and path.is_dir())
+    except (OSError, RuntimeError):  # a name too long, a closed folder or a loop of links
+        found = False
+    if not found:
+        raise ValueError(f"there is no {kind} {text!r} beside the matrix file")
+    return relative
+
+
+def parse_image_path(text: str) -> str:
+    """A trailing slash stays: it means "into this folder"."""
+    if not one_line(text).startswith("/") or ".." in text.split("/"):
+        raise ValueError(f"{text!r} must be an absolute path without `..`, such as /opt/app")
+    path = "/" + posixpath.normpath(text).lstrip("/")
+    return path.rstrip("/") + "/" if text.endswith("/") else path
+
+
+def parse_git_address(text: str, folder: Path) -> str:
+    """An address with a scheme. A repository on this machine becomes a `file:` address."""
+    if match := _SCP_STYLE.fullmatch(text):
+        text = f"ssh://{match[1]}/{match[2]}"
+    if "://" not in text:
+        if text.startswith("/"):
+            return Path(one_line(text)).as_uri()
+        return (folder / parse_local_path(text, folder, "folder")).as_uri()
+    address = text.removeprefix("git+")
+    server = address.partition("://")[2].partition("/")[0]  # urlsplit's errors quote a password
+    login = server.rpartition("@")[0]
+    if login and not (address.startswith("ssh://") and re.fullmatch(r"\w[\w.-]*", login, re.ASCII)):
+        raise ValueError("credentials belong in the site settings' `netrc`, not in the matrix")
+    parts = urlsplit(check_address(address, ("https", "http", "ssh", "git", "file")))
+    if "@" in parts.path and parts.scheme != "file":
+        raise ValueError("give the revision as `commit`, not after an @")
+    if (parts.hostname or "").startswith("-"):
+        raise ValueError("a host's name cannot start with a dash")
+    return address
+
+
+def parse_commit(text: str) -> str:
+    if not _COMMIT.fullmatch(text.lower()):
+        raise ValueError(
+            f"{text!r} is not a whole commit of 40 digits; a branch or a tag can move. "
+            "`git ls-remote ADDRESS NAME` prints its commit"
+        )
+    return text.lower()
+
+
+# Debian's and RPM's names, with an architecture or a version: libaio-dev, gcc-c++, git=1:2.39.5
+_SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)(:[a-z0-9]+)?(=[\w.+~:-]+)?", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def parse_system_package(text: str) -> str:
+    if not _SYSTEM_PACKAGE.fullmatch(text):
+        raise ValueError(f"{text!r} is not a package name; list each one apart, as in [git, vim]")
+    return text
+
+
+def parse_variable(text: str) -> str:
+    if not _VARIABLE.fullmatch(text):
+        raise ValueError(f"{text!r} is not a variable's name; use letters, digits and _")
+    return text
+
+
+def parse_module(text: str) -> str:
+    if not _MODULE.fullmatch(text):
+        raise ValueError(f"{text!r} is not the name of a Python module")
+    return text
+
+
+def parse_command(text: str) -> str:
+    """Shell text, which may have several lines."""
+    if not text:
+        raise ValueError("the command is empty")
+    if found := _CONTROL.search(text):
+        raise ValueError(f"the control character {found[0]!r} cannot go in a Dockerfile")
+    return text
+
+
+def one_line(text: str) -> str:
+    if found := _CONTROL.search(text) or re.search(r"[\t\n]", text):
+        raise ValueError(f"this must be one plain line, but it holds {found[0]!r}")
+    return text

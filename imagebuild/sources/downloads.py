@@ -1,0 +1,152 @@
+"""The download cache: each file is fetched once and kept under its hash."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+import requests
+from filelock import FileLock
+
+from imagebuild.model.errors import NetworkError
+from imagebuild.model.locked import LockedFile
+from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.site.network import network_errors
+from imagebuild.site.settings import Site
+from imagebuild.site.tasks import checkpoint
+from imagebuild.sources.index import file_url, open_session
+
+_BLOCK = 1 << 20
+_FRUITLESS_ATTEMPTS = 3
+
+
+def fetch_file(file: LockedFile, site: Site, on_bytes: Callable[[int], None] | None = None) -> Path:
+    """The file, with its hash checked. `on_bytes` is told the size of each piece downloaded."""
+    path = cached_path(file.sha256, file.filename)
+    with FileLock(path.parent / ".lock"):
+        if _is_whole(path, file):
+            return path
+        path.unlink(missing_ok=True)
+        url, partial = file_url(file, site), path.parent / ".partial"
+        # What an earlier run left may be what is wrong, so a resumed download gets a second try.
+        for _ in range(2 if partial.exists() else 1):
+            with network_errors(file.filename), open_session(url, site) as http:
+                sha256 = download(http, url, partial, file.size, on_bytes or _ignore)
+            if sha256 == file.sha256:
+                partial.replace(path)
+                _mark_checked(path)
+                return path
+            partial.unlink()
+    raise NetworkError(
+        f"{file.filename} from {file.source} has the hash {sha256}, not the locked {file.sha256}.",
+        "Run the command again. If this repeats, the source or its mirror serves another file"
+        " than was locked: find out why before you run `imagebuild lock --upgrade`.",
+    )
+
+
+def fetch_unpinned(url: str, filename: str, site: Site) -> tuple[str, int]:
+    """Download a file whose index states no hash, keep it, and return its hash and size."""
+    partial = cache_folder("downloads") / f".{hashlib.sha256(url.encode()).hexdigest()}.partial"
+    with FileLock(partial.with_suffix(".lock")):
+        partial.unlink(missing_ok=True)  # with no hash, an earlier run's bytes cannot be trusted
+        with network_errors(filename), open_session(url, site) as http:
+            sha256 = download(http, url, partial, sys.maxsize, _ignore)
+        size = partial.stat().st_size
+        partial.replace(cached_path(sha256, filename))
+    return sha256, size
+
+
+def _is_whole(path: Path, file: LockedFile) -> bool:
+    """Return True if the file has its locked hash. It is hashed again only after it has changed."""
+    if not path.is_file():
+        return False
+    mark = path.parent / ".checked"
+    if not (mark.exists() and mark.read_bytes() == _identity(path)):
+        with path.open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != file.sha256:
+                return False
+        _mark_checked(path)
+    return True
+
+
+def _mark_checked(path: Path) -> None:
+    write_atomically(path.parent / ".checked", _identity(path))
+
+
+def _identity(path: Path) -> bytes:
+    status = path.stat()
+    return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
+
+
+def cached_path(sha256: str, filename: str) -> Path:
+    """Installers read a file's name, so the hash names its folder."""
+    return cache_folder("downloads", sha256) / PurePosixPath(filename).name
+
+
+def _ignore(_: int) -> None:
+    pass
+
+
+def download(
+    http: requests.Session, url: str, partial: Path, size: int, on_bytes: Callable[[int], None]
+) -> str:
+    """Complete `partial`, and return its SHA-256. It stops as soon as it has more than `size`."""
+    with partial.open("a+b") as stream:
+        transfer = _Transfer(stream, size, on_bytes)
+        failures = 0
+        while stream.tell() < size:
+            before = transfer.furthest
+            try:
+                transfer.resume(http, url)
+                break
+            except _BrokenOffError as broken:
+                failures = 0 if transfer.furthest > before else failures + 1
+                if failures == _FRUITLESS_ATTEMPTS:
+                    raise broken.cause from None
+        return transfer.digest.hexdigest()
+
+
+class _BrokenOffError(Exception):
+    """The answer began and did not end. The session itself retries those that never begin."""
+
+    def __init__(self, cause: requests.RequestException) -> None:
+        self.cause = cause
+
+
+class _Transfer:
+    def __init__(self, stream: BinaryIO, size: int, on_bytes: Callable[[int], None]) -> None:
+        self.stream, self.size, self.on_bytes = stream, size, on_bytes
+        self.digest = hashlib.sha256()
+        self.furthest = 0
+        stream.seek(0)
+        while block := stream.read(_BLOCK):
+            self._count(block)
+
+    def resume(self, http: requests.Session, url: str) -> None:
+        start = self.stream.tell()
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        with http.get(url, headers=headers, stream=True) as response:
+            if start and response.status_code == requests.codes.range_not_satisfiable:
+                return  # the file is shorter than expected, as its hash will show
+            response.raise_for_status()
+            if response.status_code != requests.codes.partial_content:
+                self.stream.seek(0)
+                self.stream.truncate()
+                self.digest = hashlib.sha256()
+            try:
+                for block in response.iter_content(_BLOCK):
+                    self.stream.write(block)
+                    self._count(block)
+                    if self.furthest > self.size:
+                        return
+            except requests.RequestException as error:
+                raise _BrokenOffError(error) from error
+
+    def _count(self, block: bytes) -> None:
+        checkpoint()
+        self.digest.update(block)
+        position = self.stream.tell()
+        if position > self.furthest:
+            self.on_bytes(position - self.furthest)
+            self.furthest = position

@@ -1,0 +1,95 @@
+"""Finds a file's address at its source, which may be a folder."""
+
+import io
+from functools import lru_cache
+from http import HTTPStatus
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import requests
+from requests.adapters import BaseAdapter
+
+from imagebuild.model.errors import NetworkError
+from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.site.network import network_errors, session
+from imagebuild.site.settings import Site
+from imagebuild.sources.names import index_url, is_flat
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
+
+_CHECK_IT = "Check its address in the site settings."
+
+
+def file_url(file: LockedFile, site: Site) -> str:
+    if file.source == CONDA_FORGE:
+        return f"{(site.conda_channel or _default_channel()).rstrip('/')}/{file.filename}"
+    links = project_links(file.name, file.source, site)
+    if file.filename not in links:
+        raise NetworkError(
+            f"The index {file.source} does not offer {file.filename}, which the lock names.",
+            "Check the mirror in the site settings. If the file was withdrawn, run"
+            " `imagebuild lock --upgrade`.",
+        )
+    url = links[file.filename].url
+    if url.startswith("file:") and not index_url(file.source, site).startswith("file:"):
+        raise NetworkError(f"The index {file.source} links to a file on this host.", _CHECK_IT)
+    return url
+
+
+def project_links(name: str, source: str, site: Site) -> "dict[str, DistributionPackage]":
+    """A project's files by name, and none if the index does not know the project."""
+    from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, UnsupportedRepoVersionError
+
+    index = index_url(source, site)
+    url = index if is_flat(index) else f"{index.rstrip('/')}/{name}/"
+    with network_errors(f"the index {source}"), open_session(url, site) as http:
+        response = http.get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
+        if response.status_code == 404:
+            return {}
+        response.raise_for_status()
+    try:
+        page = ProjectPage.from_response(response, name)
+    except (ValueError, UnsupportedRepoVersionError) as error:
+        raise NetworkError(
+            f"The index {source} answered for {name} with something that is not a list of files.",
+            _CHECK_IT,
+        ) from error
+    return {link.filename.rpartition("/")[2]: link for link in page.packages}
+
+
+@lru_cache(maxsize=1)
+def _default_channel() -> str:
+    from rattler import Channel
+
+    return Channel(CONDA_FORGE).base_url
+
+
+def open_session(url: str, site: Site) -> requests.Session:
+    """A session for `url`. One for the network cannot be redirected to a local file."""
+    opened = session(site)
+    if url.startswith("file:"):
+        opened.mount("file:", _FolderAdapter())
+    return opened
+
+
+class _FolderAdapter(BaseAdapter):
+    """Answers as a plain web server would, but always with the whole file."""
+
+    def send(self, request: requests.PreparedRequest, *_: Any, **__: Any) -> requests.Response:
+        response = requests.Response()
+        response.request, response.url = request, request.url or ""
+        path = Path(url2pathname(urlsplit(response.url).path))
+        path = path / "index.html" if path.is_dir() else path
+        status = HTTPStatus.OK if path.is_file() else HTTPStatus.NOT_FOUND
+        response.status_code, response.reason = status.value, status.phrase
+        response.raw = io.BytesIO()
+        if path.is_file():
+            response.raw = path.open("rb")
+            response.headers["Content-Length"] = str(path.stat().st_size)
+        return response
+
+    def close(self) -> None:
+        pass

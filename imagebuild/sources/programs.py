@@ -1,0 +1,51 @@
+"""Running the clients that do the work for us: uv, rattler and git."""
+
+import errno
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from imagebuild.model.errors import DiskError
+from imagebuild.site.tasks import checkpoint
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_POLL_SECONDS = 0.1
+
+
+def run_program(
+    command: Sequence[str | Path],
+    environment: Mapping[str, str],
+    *,
+    folder: Path | None = None,
+    stdin: str = "",
+) -> subprocess.CompletedProcess[str]:
+    """The result, with standard error fit to show. Only a full disk is raised from here."""
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+    ) as child:
+        try:
+            stdout, stderr = _communicate(child, stdin)
+        finally:
+            child.kill()  # nothing, unless this task was interrupted or cancelled
+    if child.returncode and os.strerror(errno.ENOSPC) in stderr:
+        raise DiskError("The disk is full.", "Free some space: `imagebuild clean` is a start.")
+    shown = _CREDENTIALS.sub("", stderr).strip()
+    return subprocess.CompletedProcess(command, child.returncode, stdout, shown)
+
+
+def _communicate(child: subprocess.Popen[str], stdin: str | None) -> tuple[str, str]:
+    while True:
+        try:
+            return child.communicate(stdin, _POLL_SECONDS)
+        except subprocess.TimeoutExpired:
+            stdin = None  # Popen keeps what it has not yet written
+            checkpoint()

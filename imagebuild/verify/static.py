@@ -1,0 +1,238 @@
+"""The checks of the static tier. Each is a pure function of the evidence."""
+
+from dataclasses import replace
+
+from imagebuild.addons import ADDONS
+from imagebuild.model.claims import Claims
+from imagebuild.model.finding import Cause, error, warning
+from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
+from imagebuild.model.report import Check, Status
+from imagebuild.model.sizes import human_size
+from imagebuild.model.versions import minor_of, numbers, starts_with
+from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, Limit
+from imagebuild.probe.frameworks import NAMES, framework_probe
+from imagebuild.probe.libraries import KINDS
+from imagebuild.verify.architectures import architectures_check, compiled_package_checks
+from imagebuild.verify.dependencies import requirements_check
+from imagebuild.verify.evidence import (
+    ANY_UID,
+    REBUILD,
+    Evidence,
+    ProbeResult,
+    as_warning,
+    failure_finding,
+    make_check,
+    skipped_check,
+    step_check,
+)
+from imagebuild.verify.native import loaded_library_check, native_libraries_check
+
+
+def static_checks(evidence: Evidence) -> list[Check]:
+    return [
+        *unfinished_checks(evidence.answer),
+        python_check(evidence),
+        framework_check(evidence),
+        cuda_build_check(evidence),
+        native_libraries_check(evidence),
+        *(loaded_library_check(evidence, kind) for kind in KINDS),
+        architectures_check(evidence),
+        requirements_check(evidence),
+        numpy_check(evidence),
+        computation_check(evidence),
+        *extra_step_checks(evidence),
+        any_user_check(evidence),
+        shm_check(evidence),
+        memlock_check(evidence),
+        *compiled_package_checks(evidence),
+        *command_checks(evidence),
+    ]
+
+
+def unfinished_checks(answer: ProbeResult, name: str = "probe") -> list[Check]:
+    """A failed check if the probe did not reach its end, so that skips cannot add up to a pass."""
+    if answer.facts.finished:
+        return []
+    if answer.timed_out:
+        finding = error(
+            Cause.CHECK_FAILED,
+            "Verification did not finish within the time limit.",
+            "Raise --timeout, or look at the step that was still running.",
+        )
+    elif answer.facts.system is None and "SyntaxError" in answer.trouble:
+        finding = error(
+            Cause.PYTHON_UNSUPPORTED,
+            "The image's Python is too old to run the tests.",
+            "They need Python 3.7 or later.",
+        )
+    else:
+        last_words = answer.trouble.rpartition("\n")[2] or "it was stopped from outside"
+        finding = failure_finding("The test program", last_words, answer.trouble)
+    return [make_check(name, "", [finding])]
+
+
+def python_check(evidence: Evidence) -> Check:
+    system, claims = evidence.facts.system, evidence.claims
+    if system is None:
+        return skipped_check("python", evidence.why_missing)
+    findings = []
+    if claims and not starts_with(system.python, claims.stack.python):
+        message = f"{system.executable} is Python {system.python}, not {claims.stack.python}."
+        findings.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
+    return make_check("python", f"{system.python}, at {system.executable}", findings)
+
+
+def any_user_check(evidence: Evidence) -> Check:
+    system, computed = evidence.facts.system, evidence.facts.outcomes.get(COMPUTATION)
+    if system is None or computed is None:
+        return skipped_check("any-user", evidence.why_missing)
+    if computed.state != DONE:
+        return skipped_check("any-user", "the computation did not succeed")
+    if system.uid == ANY_UID and system.read_only_root:
+        return make_check("any-user", f"it works as uid {ANY_UID} on a read-only root")
+    message = "The framework imports only as the image's own user, or on a writable root."
+    remedy = "Apptainer and restricted Kubernetes pods need its Python to be readable by all."
+    if evidence.claims:
+        return make_check("any-user", "", [error(Cause.CHECK_FAILED, message, remedy)])
+    finding = warning(Cause.CHECK_FAILED, message, remedy)
+    return skipped_check("any-user", f"it does not claim to; tested as uid {system.uid}", [finding])
+
+
+def shm_check(evidence: Evidence) -> Check:
+    shm = evidence.facts.shm
+    if shm is None:
+        return skipped_check("shm", evidence.why_missing)
+    fault = _fault("/dev/shm", shm, evidence.granted.shm_size)
+    remedy = "Check that the engine honours --shm-size, and that the host has memory free."
+    return make_check(
+        "shm",
+        f"/dev/shm holds {_size(shm.granted)}, and {_size(shm.used)} of it was written",
+        [error(Cause.SHM_TOO_SMALL, fault, remedy)] if fault else [],
+    )
+
+
+def memlock_check(evidence: Evidence) -> Check:
+    memlock = evidence.facts.memlock
+    if memlock is None:
+        return skipped_check("memlock", evidence.why_missing)
+    needed = (evidence.claims.needs if evidence.claims else RuntimeNeeds()).memlock
+    remedy = "Raise the engine's own limit, as with LimitMEMLOCK=infinity. RDMA needs it."
+    detail = f"the limit is {_size(memlock.granted)}, and {_size(memlock.used)} was locked"
+    if fault := _fault("The memlock limit", memlock, evidence.granted.memlock):
+        return make_check("memlock", "", [error(Cause.MEMLOCK_TOO_LOW, fault, remedy)])
+    if _below(memlock.granted, needed):
+        message = (
+            f"This host holds memlock down to {_size(memlock.granted)}, "
+            f"and the image asks for {_size(needed)}."
+        )
+        return make_check("memlock", detail, [warning(Cause.MEMLOCK_TOO_LOW, message, remedy)])
+    return make_check("memlock", detail)
+
+
+def _fault(what: str, limit: Limit, asked: int) -> str | None:
+    if _below(limit.granted, asked):
+        return f"{what} is {_size(limit.granted)}, although {_size(asked)} was asked for."
+    if limit.error:
+        return f"{what} is {_size(limit.granted)}, but using it failed: {limit.error}."
+    return None
+
+
+def _below(granted: int, wanted: int) -> bool:
+    return granted != UNLIMITED and (wanted == UNLIMITED or granted < wanted)
+
+
+def _size(size: int) -> str:
+    return "unlimited" if size == UNLIMITED else human_size(size)
+
+
+def framework_check(evidence: Evidence) -> Check:
+    facts, claims = evidence.facts, evidence.claims
+    if facts.system and facts.framework is None:
+        sought = claims.stack.framework if claims else f"framework ({', '.join(NAMES)})"
+        message = f"No Python on the image's PATH has {'' if claims else 'a '}{sought}."
+        remedy = REBUILD if claims else "Put the framework's environment on the PATH with ENV."
+        return make_check("framework", "", [error(Cause.CHECK_FAILED, message, remedy)])
+    if facts.build is None:
+        step = LOAD if LOAD in facts.outcomes else IMPORT
+        check = step_check(evidence, "framework", f"Importing {facts.framework}", step)
+        if check.status is Status.FAILED or not facts.finished or evidence.needs_driver(step):
+            return check
+        message = "The framework was not examined."
+        return make_check("framework", "", [error(Cause.CHECK_FAILED, message, "Verify it again.")])
+    findings = []
+    if claims and numbers(facts.build.version)[:3] != numbers(claims.stack.version)[:3]:
+        message = f"{facts.framework} is {facts.build.version}, not {claims.stack.version}."
+        findings.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
+    return make_check("framework", f"{facts.framework} {facts.build.version}", findings)
+
+
+def cuda_build_check(evidence: Evidence) -> Check:
+    facts, claims = evidence.facts, evidence.claims
+    if facts.build is None:
+        return skipped_check("cuda-build", evidence.why_missing)
+    cuda = facts.build.cuda
+    if cuda is None:
+        message = f"This is the CPU build of {facts.framework} {facts.build.version}."
+        remedy = "Install its GPU build, and look for a package that pulls the CPU one in over it."
+        return make_check("cuda-build", "", [error(Cause.CPU_BUILD, message, remedy)])
+    findings = []
+    if claims and cuda and minor_of(cuda) != minor_of(claims.stack.variant):
+        message = f"{facts.framework} was compiled with CUDA {cuda}, not {claims.stack.variant}."
+        mismatch = error(Cause.CUDA_MISMATCH, message, REBUILD)
+        # JAX's metadata names only the major, so for a new release the label's minor is a guess.
+        guess = facts.framework == "jax" and starts_with(cuda, claims.stack.variant.split(".")[0])
+        findings.append(as_warning(mismatch) if guess else mismatch)
+    loading = step_check(evidence, "cuda-build", "Loading the CUDA libraries", LOAD)
+    check = make_check("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
+    if loading.status is Status.SKIPPED and check.status is Status.FAILED:
+        return check
+    return check if loading.status is Status.PASSED else loading
+
+
+def numpy_check(evidence: Evidence) -> Check:
+    check = step_check(evidence, NUMPY, "Passing an array to the framework and back")
+    remedy = "Install a NumPy that this build supports: numpy<2 for one from before mid-2024."
+    if evidence.answer.timed_out:
+        return check
+    findings = tuple(replace(f, cause=Cause.NUMPY_ABI, remedy=remedy) for f in check.findings)
+    return replace(check, findings=findings)
+
+
+def computation_check(evidence: Evidence) -> Check:
+    return step_check(evidence, COMPUTATION, "The computation")
+
+
+def extra_step_checks(evidence: Evidence) -> list[Check]:
+    """Such as torch.compile. Only our images promise the compiler that these need."""
+    name = evidence.facts.framework
+    steps = framework_probe(name).EXTRA_STEPS if name in NAMES else ()
+    checks = [step_check(evidence, step, step) for step in steps]
+    return [
+        skipped_check(check.name, check.detail, map(as_warning, check.findings))
+        if evidence.claims is None and "no C++ compiler" in check.detail
+        else check
+        for check in checks
+    ]
+
+
+def commands_of(claims: Claims | None) -> dict[str, str]:
+    """By the name of their check."""
+    if claims is None:
+        return {}
+    addons = {f"addon:{name}": ADDONS[name].check for name in claims.addons if name in ADDONS}
+    return addons | {f"test:{n}": command for n, command in enumerate(claims.tests, start=1)}
+
+
+def command_checks(evidence: Evidence) -> list[Check]:
+    checks = []
+    for name, command in commands_of(evidence.claims).items():
+        kind, _, which = name.partition(":")
+        what = f"`{' '.join(command.split())}`" if kind == "test" else f"The check of {which}"
+        check = step_check(evidence, name, what)
+        passed = check.status is Status.PASSED
+        checks.append(replace(check, detail=f"{what} succeeded") if passed else check)
+    addons = evidence.claims.addons if evidence.claims else ()
+    unknown = "this imagebuild does not know that add-on"
+    return checks + [
+        skipped_check(f"addon:{name}", unknown) for name in addons if name not in ADDONS
+    ]
