@@ -58,8 +58,8 @@ def _copy_base(engine: Engine, empty_mirror: str) -> None:
     """From the host's engine, where it is bootstrapped once if it is missing."""
     host, site = Engine.connect(), replace(load_site(), registry_mirror=empty_mirror)
     base = obtain_base(DEFAULT_BASE, Platform.AMD64, host, site, notify=lambda _: None)
-    with exported_image(host, base.id, site) as image:
-        list(engine.api.load_image(archive_chunks(image, DEFAULT_BASE)))
+    image = exported_image(host, base.id, site)
+    list(engine.api.load_image(archive_chunks(image, DEFAULT_BASE)))
     engine.image(DEFAULT_BASE)
 
 

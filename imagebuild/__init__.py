@@ -1,1 +1,66 @@
-"""Build, verify, publish and run GPU container images from a version matrix."""
+"""Build, verify, publish and run GPU container images from a version matrix.
+
+Each command is a call to one of the names here. They print nothing: pass a `Reporter` to see
+progress. A name is imported at its first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from imagebuild.api.advice import check, doctor, explain
+    from imagebuild.api.images import clean, export, verify
+    from imagebuild.api.project import Project
+    from imagebuild.api.running import container, launcher, run_command
+    from imagebuild.model.errors import ImagebuildError
+    from imagebuild.model.progress import Reporter
+    from imagebuild.run.options import NeedOverrides, RunOptions
+
+__all__ = [
+    "ImagebuildError",
+    "NeedOverrides",
+    "Project",
+    "Reporter",
+    "RunOptions",
+    "check",
+    "clean",
+    "container",
+    "doctor",
+    "explain",
+    "export",
+    "launcher",
+    "run_command",
+    "verify",
+]
+_MODULES = {
+    "api.advice": ("check", "doctor", "explain"),
+    "api.images": ("clean", "export", "verify"),
+    "api.project": ("Project",),
+    "api.running": ("container", "launcher", "run_command"),
+    "model.errors": ("ImagebuildError",),
+    "model.progress": ("Reporter",),
+    "run.options": ("NeedOverrides", "RunOptions"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+class _CallablePackage(ModuleType):
+    """A package that shares its name with a function of the API, and can be called as that."""
+
+    @property
+    def __wrapped__(self) -> Any:
+        return __getattr__(self.__name__.rpartition(".")[2])
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.__wrapped__(*arguments, **options)
+
+
+import_module(f"{__name__}.explain").__class__ = _CallablePackage
+import_module(f"{__name__}.verify").__class__ = _CallablePackage

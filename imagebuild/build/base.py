@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Final
 
 from imagebuild.compat.bases import describe_base
-from imagebuild.engine.client import Engine, PullError, engine_errors, is_full_disk
+from imagebuild.engine.client import Engine, PullError
+from imagebuild.engine.interface import is_full_disk
 from imagebuild.engine.ledger import named_lock, record
 from imagebuild.model.cell import Platform
 from imagebuild.model.claims import BOOTSTRAPPED, MADE_LABEL, PULLED
@@ -50,6 +51,8 @@ Dir::State::Lists "{folder}/lists"; Dir::Cache "{folder}"; Acquire::Languages "n
 
 @dataclass(frozen=True)
 class BaseImage:
+    """A base image that the engine has."""
+
     reference: str  # the engine has it under this name
     id: str
     origin: str
@@ -64,6 +67,7 @@ def obtain_base(
     refresh: bool = False,
     notify: Callable[[str], None],
 ) -> BaseImage:
+    """Return the base from the engine or its registry or, failing both, bootstrap Debian."""
     mirrored = str(Reference.parse(base).through(site.registry_mirror))
     local = _find_local(engine, [base, mirrored], platform)
     if local and not refresh:
@@ -106,15 +110,11 @@ def _bootstrap(
 ) -> None:
     with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
         archive = Path(scratch, "base.tar")
-        bootstrap_debian(suite, archive, site, notify)
-        with engine_errors():
-            engine.api.import_image_from_file(
-                str(archive), repository=reference, changes=_IMPORT_SETTINGS
-            )
-    record(engine.image(reference).id)
+        _bootstrap_debian(suite, archive, site, notify)
+        record(engine.import_root(archive, reference, _IMPORT_SETTINGS).id)
 
 
-def bootstrap_debian(suite: str, archive: Path, site: Site, notify: Callable[[str], None]) -> None:
+def _bootstrap_debian(suite: str, archive: Path, site: Site, notify: Callable[[str], None]) -> None:
     """Write the root file system of a slim Debian to `archive`."""
     tools = _fetch_tools(site, notify)
     _run_tool(

@@ -11,16 +11,10 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 
-from imagebuild.build.destination import Receipt
-from imagebuild.build.session import (
-    BuildLog,
-    BuildSession,
-    SystemImages,
-    Watcher,
-    log_path,
-    open_log,
-)
-from imagebuild.engine.client import Engine, Image
+from imagebuild.build.session import BuildLog, BuildSession, open_log
+from imagebuild.build.system import SystemImages
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.engine.reports import find_report
 from imagebuild.explain.reader import explain_file
 from imagebuild.layers.archive import manifest_blob, write_layout
@@ -29,15 +23,18 @@ from imagebuild.layers.transfer import CannotSpliceError, exported_image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import BASE_ORIGIN_LABEL
 from imagebuild.model.errors import FailedError, ImagebuildError
+from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
 from imagebuild.site.settings import Site
 from imagebuild.verify.verification import verify_image
 
 
 class BuildStatus(StrEnum):
+    """What `build` did with an image."""
+
     BUILT = "built"
     UNCHANGED = "unchanged"
     FAILED = "failed"
@@ -45,6 +42,8 @@ class BuildStatus(StrEnum):
 
 @dataclass(frozen=True)
 class BuildResult:
+    """The result of building one image. It has an `error` if it failed."""
+
     id: str
     outcome: BuildStatus
     reference: str
@@ -60,6 +59,7 @@ class BuildResult:
     seconds: float = 0
 
     def as_json(self) -> dict[str, object]:
+        """Return it as `build --json` prints it."""
         error = self.error
         return {
             "id": self.id,
@@ -81,6 +81,8 @@ class BuildResult:
 
 
 class VerificationError(FailedError):
+    """An image was built, and failed its checks."""
+
     def __init__(self, report: Report) -> None:
         failed = [check for check in report.checks if check.status is Status.FAILED]
         short_id = report.image.removeprefix("sha256:")[:12]
@@ -94,55 +96,60 @@ class VerificationError(FailedError):
 
 @dataclass(frozen=True)
 class ImageBuilder:
+    """Takes one recipe to a tagged image, doing only what has not been done."""
+
     recipe: Recipe
     plan: Plan
-    shop: BuildSession
+    session: BuildSession
     systems: SystemImages
     when_built: Callable[[], object] = lambda: None  # what is left keeps only one core busy
 
     @property
     def reference(self) -> str:
+        """The image's name in the engine."""
         return f"{self.plan.repository}:{self.recipe.id}"
 
     def local_image(self) -> Image | None:
-        """The engine's image of this very recipe, unless it is to be built again."""
-        image = None if self._is_forced else self.shop.engine.find_image(self.reference)
-        is_current = image and is_up_to_date(image.labels, self.recipe, self.shop.site)
+        """Return the engine's image of this recipe, unless it must be built again."""
+        image = None if self._is_forced else self.session.engine.find_image(self.reference)
+        is_current = image and self.session.freshness.is_up_to_date(image.labels, self.recipe)
         return image if is_current else None
 
     def is_published(self) -> bool:
-        destination = self.shop.destination
-        if destination is None or self._is_forced:
+        """Return True if this run publishes, and the registry has this recipe's image."""
+        publisher = self.session.publisher
+        if publisher is None or self._is_forced:
             return False
-        return destination.is_published(self.recipe, passed_on_gpu=self.shop.options.require_gpu)
+        return publisher.is_published(self.recipe, passed_on_gpu=self.session.options.require_gpu)
 
-    def run(self, watcher: Watcher) -> BuildResult:
-        """A failure is a result too, so that it does not stop the other images."""
+    def run(self, reporter: Reporter) -> BuildResult:
+        """Build, verify and publish. A failure is returned, so that other images go on."""
         try:
-            return self._skip() or self._work(watcher)
+            return self._result_if_done() or self._build_and_publish(reporter)
         except ImagebuildError as error:
             return BuildResult(self.recipe.id, BuildStatus.FAILED, self.reference, error=error)
         finally:
-            watcher.done(self.recipe.id)
+            reporter.done(self.recipe.id)
 
     @property
     def _is_forced(self) -> bool:
-        return self.shop.options.force or self.shop.options.refresh
+        return self.session.options.force or self.session.options.refresh
 
-    def _skip(self) -> BuildResult | None:
-        """The result, where there is nothing to do. The last build's log then stays."""
+    def _result_if_done(self) -> BuildResult | None:
+        """Return a result if there is nothing to build or verify. The last log then stays."""
         result = BuildResult(self.recipe.id, BuildStatus.UNCHANGED, self.reference)
-        if destination := self.shop.destination:
+        if publisher := self.session.publisher:
             is_there = self.is_published()
-            return _pushed(result, destination.add_missing_tags(self.recipe)) if is_there else None
+            return _pushed(result, publisher.add_missing_tags(self.recipe)) if is_there else None
         image = self.local_image()
         report = image and self._earlier_report(image)
         return _verified(result, image, report) if image and report else None
 
-    def _work(self, watcher: Watcher) -> BuildResult:
-        path = log_path(self.plan.folder, self.recipe.id)
-        result = BuildResult(self.recipe.id, BuildStatus.UNCHANGED, self.reference, log=path)
-        with open_log(self.plan.folder, self.recipe.id, watcher) as log:
+    def _build_and_publish(self, reporter: Reporter) -> BuildResult:
+        with open_log(self.plan.folder, self.recipe.id, reporter) as log:
+            result = BuildResult(
+                self.recipe.id, BuildStatus.UNCHANGED, self.reference, log=log.path
+            )
             try:
                 if image := self.local_image():
                     report = self._earlier_report(image) or self._verify(image, log)
@@ -156,7 +163,7 @@ class ImageBuilder:
                 result = replace(result, outcome=BuildStatus.FAILED, error=error)
             except ImagebuildError as error:
                 if isinstance(error, FailedError) and not error.findings:
-                    error.findings = explain_file(path)
+                    error.findings = explain_file(log.path)
                 log.line(error.message)
                 result = replace(result, outcome=BuildStatus.FAILED, error=error)
             log.line(f"== {result.outcome} ({log.seconds:.1f} s)")
@@ -164,28 +171,28 @@ class ImageBuilder:
 
     def _build(self, log: BuildLog) -> tuple[Image, Report]:
         log.step("starting")
-        labels = provenance_labels(self.plan.folder)
-        with untagged_image(self.recipe, labels, self.shop, self.systems, log) as image:
+        labels = _provenance_labels(self.plan.folder)
+        with _untagged_image(self.recipe, labels, self.session, self.systems, log) as image:
             self.when_built()
             report = self._verify(image, log)
-        self.shop.engine.tag(image.id, self.reference)
+        self.session.engine.tag(image.id, self.reference)
         return image, report
 
     def _earlier_report(self, image: Image) -> Report | None:
         report = find_report(image.id)
         if report is None or not report.passed:
             return None
-        lacks_tier = self.shop.options.require_gpu and Tier.GPU not in report.tiers_passed
+        lacks_tier = self.session.options.require_gpu and Tier.GPU not in report.tiers_passed
         return None if lacks_tier else report
 
     def _verify(self, image: Image, log: BuildLog) -> Report:
         log.step("verify")
         report = verify_image(
-            self.shop.engine,
+            self.session.engine,
             image.id,
-            require_gpu=self.shop.options.require_gpu,
+            require_gpu=self.session.options.require_gpu,
             notify=log.line,
-            site=self.shop.site,
+            site=self.session.site,
         )
         for check in report.checks:
             log.line(f"{check.status:8}{check.name}: {check.detail}")
@@ -196,12 +203,12 @@ class ImageBuilder:
     def _publish(
         self, result: BuildResult, image: Image, report: Report, log: BuildLog
     ) -> BuildResult:
-        if self.shop.destination is None:
+        if self.session.publisher is None:
             return result
         log.step("push")
-        receipt = self.shop.destination.publish(self.recipe, image.id, report)
+        published = self.session.publisher.publish(self.recipe, image.id, report)
         self.systems.publish(self.recipe)
-        return _pushed(result, receipt)
+        return _pushed(result, published)
 
 
 def _verified(result: BuildResult, image: Image, report: Report) -> BuildResult:
@@ -209,64 +216,69 @@ def _verified(result: BuildResult, image: Image, report: Report) -> BuildResult:
     return replace(result, image=image.id, size=image.size, base_origin=origin, report=report)
 
 
-def _pushed(result: BuildResult, receipt: Receipt) -> BuildResult:
-    tags = tuple(receipt.tags)
-    return replace(result, digest=receipt.digest, pushed_tags=tags, uploaded=receipt.uploaded)
+def _pushed(result: BuildResult, published: Published) -> BuildResult:
+    tags = tuple(published.tags)
+    return replace(result, digest=published.digest, pushed_tags=tags, uploaded=published.uploaded)
 
 
 @contextmanager
-def untagged_image(
+def _untagged_image(
     recipe: Recipe,
     labels: Mapping[str, str],
-    shop: BuildSession,
+    session: BuildSession,
     systems: SystemImages,
     log: BuildLog,
 ) -> Iterator[Image]:
-    """Uploads of the spliced layers go on during the block, which waits for them at its end."""
-    if shop.options.builder:
-        yield _on_builder(recipe, labels, shop, systems, log)
+    """Build the image: from spliced layers, from the Dockerfile alone, or on another builder.
+
+    Uploads of the spliced layers go on during the block, which waits for them at its end.
+    """
+    if session.options.builder:
+        yield _on_builder(recipe, labels, session, systems, log)
         return
     with ExitStack() as scope:
-        stack = _splice(recipe, shop, systems, log, scope) if shop.options.splice else None
+        stack = _splice(recipe, session, systems, log, scope) if session.options.splice else None
         system = systems.reference(recipe, log)
         log.step("final" if stack else "stack and final")
         # An unused BASE is still looked up by older builders, so it too names a local image.
         arguments = {"BASE": system, "SYSTEM": system, **({"STACK": stack} if stack else {})}
-        yield shop.build_stage(
+        yield session.build_stage(
             recipe, "final", log, start=system, arguments=arguments, labels=labels
         )
 
 
 def _splice(
-    recipe: Recipe, shop: BuildSession, systems: SystemImages, log: BuildLog, scope: ExitStack
+    recipe: Recipe, session: BuildSession, systems: SystemImages, log: BuildLog, scope: ExitStack
 ) -> str | None:
     def system() -> str:
         reference = systems.reference(recipe, log)
         log.step("stack")
         return reference
 
-    upload = shop.destination.upload_early if shop.destination else None
+    upload = session.publisher.upload_early if session.publisher else None
     try:
         return scope.enter_context(
-            spliced_stack(recipe, system, shop.engine, shop.site, notify=log.line, on_blob=upload)
+            spliced_stack(
+                recipe, system, session.engine, session.site, notify=log.line, on_blob=upload
+            )
         )
     except CannotSpliceError as reason:
-        log.notice(f"{recipe.id}: building from the Dockerfile alone. {reason}")
+        log.message(f"{recipe.id}: building from the Dockerfile alone. {reason}")
         return None
 
 
 def _on_builder(
     recipe: Recipe,
     labels: Mapping[str, str],
-    shop: BuildSession,
+    session: BuildSession,
     systems: SystemImages,
     log: BuildLog,
 ) -> Image:
     base = systems.base(recipe, log)
-    log.step(f"on {shop.options.builder}")
+    log.step(f"on {session.options.builder}")
     # The builder may not reach the base's registry, and a bootstrapped base has none.
-    with _as_build_context(base.id, shop.engine, shop.site) as place:
-        return shop.build_stage(
+    with _as_build_context(base.id, session.engine, session.site) as place:
+        return session.build_stage(
             recipe,
             "final",
             log,
@@ -274,22 +286,21 @@ def _on_builder(
             arguments={"BASE": "base"},
             labels={**labels, BASE_ORIGIN_LABEL: base.origin},
             named_contexts={"base": place},
-            no_cache=shop.options.refresh,
+            no_cache=session.options.refresh,
         )
 
 
 @contextmanager
 def _as_build_context(image_id: str, engine: Engine, site: Site) -> Iterator[str]:
-    """The value for a `--build-context`: an OCI layout, which buildx sends over."""
-    with (
-        exported_image(engine, image_id, site) as image,
-        tempfile.TemporaryDirectory(prefix="imagebuild-") as folder,
-    ):
+    """Offer a local image to a builder that cannot see the engine's, as an OCI layout."""
+    image = exported_image(engine, image_id, site)
+    with tempfile.TemporaryDirectory(prefix="imagebuild-") as folder:
         write_layout(image, Path(folder))
         yield f"oci-layout://{folder}@{manifest_blob(image).digest}"
 
 
-def provenance_labels(folder: Path) -> dict[str, str]:
+def _provenance_labels(folder: Path) -> dict[str, str]:
+    """Return the standard labels that depend on the run, which no Dockerfile can hold."""
     server, repository = os.environ.get("GITHUB_SERVER_URL"), os.environ.get("GITHUB_REPOSITORY")
     values = {
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),

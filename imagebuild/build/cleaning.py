@@ -1,4 +1,4 @@
-"""Freeing disk. Only what imagebuild made is removed."""
+"""Frees disk. It removes only what imagebuild made."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from imagebuild.build.base import BOOTSTRAP_REPOSITORY
-from imagebuild.build.session import SYSTEM_REPOSITORY
+from imagebuild.build.system import SYSTEM_REPOSITORY
 from imagebuild.engine import ledger
-from imagebuild.engine.client import Engine, Image, prune_build_cache
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.recipe import Recipe
 from imagebuild.site.files import cache_folder
@@ -21,6 +22,8 @@ _BOOKKEEPING = ("locks", "made", "reports")
 
 @dataclass(frozen=True)
 class CleanScope:
+    """What one run of `clean` may remove."""
+
     repository: str | None  # the matrix's, if there is one
     temporary: str  # what our passing tags have in their names
     patterns: tuple[str, ...] = ()
@@ -28,7 +31,7 @@ class CleanScope:
 
 
 def references_to_remove(image: Image, is_recorded: bool, scope: CleanScope) -> list[str]:
-    """Our own tags of an image, or its id if it has none. A tag that the user added keeps it."""
+    """List our own tags of an image, or its id if it has none. A user's tag keeps it."""
     leftovers = [tag for tag in image.tags if scope.temporary in tag]  # of a killed build
     name = image.labels.get(ID_LABEL, "")
     is_chosen = not scope.patterns or any(fnmatchcase(name, each) for each in scope.patterns)
@@ -40,6 +43,7 @@ def references_to_remove(image: Image, is_recorded: bool, scope: CleanScope) -> 
 
 
 def find_removable(engine: Engine, scope: CleanScope) -> list[str]:
+    """List the tags and ids in the engine that this scope covers."""
     recorded = ledger.recorded()
     return [
         reference
@@ -49,6 +53,7 @@ def find_removable(engine: Engine, scope: CleanScope) -> list[str]:
 
 
 def cache_folders(scope: CleanScope) -> list[Path]:
+    """List the folders of the cache that this scope covers."""
     if scope.patterns:
         return []
     folders = (path for path in cache_folder().iterdir() if path.name not in _BOOKKEEPING)
@@ -58,11 +63,11 @@ def cache_folders(scope: CleanScope) -> list[Path]:
 
 
 def remove(engine: Engine, references: Iterable[str], folders: Iterable[Path]) -> list[str]:
-    """Returns the references that stay, because a container uses them."""
+    """Remove images and folders. Return the images that stay because a container uses them."""
     for folder in folders:  # first, since an engine on a full disk cannot even remove
         shutil.rmtree(folder)
     kept = [r for r in references if not engine.remove_image(r) and engine.find_image(r)]
-    prune_build_cache(engine)
+    engine.prune_build_cache()
     for image_id in ledger.recorded() - {image.id for image in engine.images_labelled(MADE_LABEL)}:
         ledger.forget(image_id)
     return kept
@@ -71,7 +76,7 @@ def remove(engine: Engine, references: Iterable[str], folders: Iterable[Path]) -
 def free_image(engine: Engine, reference: str, recipe: Recipe, keep: Sequence[Recipe]) -> None:
     """Remove one image, and those of its downloads that no image in `keep` needs."""
     engine.remove_image(reference)
-    prune_build_cache(engine)
+    engine.prune_build_cache()
     needed = {file for other in keep for file in other.locked.wheels}
     for file in set(recipe.locked.wheels) - needed:
         cached_path(file.sha256, file.filename).unlink(missing_ok=True)

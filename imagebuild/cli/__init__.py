@@ -1,1 +1,1 @@
-"""Argument parsing and display."""
+"""The command line. It parses arguments, calls the API and prints, and decides nothing."""

@@ -13,6 +13,7 @@ import typer
 from imagebuild.cli.output import show_error
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 
+# Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {
     "Describe": ("init", "plan", "check", "schema"),
     "Build": ("lock", "render", "build", "verify", "clean"),
@@ -41,7 +42,7 @@ def _root(
 
 
 def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The whole command line or, to start sooner, only the command that `arguments` name."""
+    """Make the command line. To start sooner, it has only the command in `arguments`, if any."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -50,13 +51,13 @@ def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
     app.callback()(_root)
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [name for name in arguments[:1] if name in panels] or panels:
-        module = import_module(f"imagebuild.cli.commands.{name}")
-        settings = getattr(module, "CONTEXT_SETTINGS", None)
-        app.command(name, rich_help_panel=panels[name], context_settings=settings)(module.command)
+        module = import_module(f"imagebuild.cli.{panels[name].lower()}")
+        app.command(name, rich_help_panel=panels[name])(getattr(module, name))
     return app
 
 
 def main() -> None:
+    """Run the command line, and turn each error into a message and an exit status."""
     # Being terminated unwinds like Ctrl-C, so that containers and temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -1,4 +1,4 @@
-"""Judgements, for people."""
+"""Prints judgements for people."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ MOST_IDS = 3
 
 
 def show_judgement(judgement: Judgement) -> None:
-    """One cell in full: its verdict, what it would hold, and every finding."""
+    """Print one cell in full: its verdict, what it would hold, and every finding."""
     print(printable(f"{judgement.cell.id}: {judgement.verdict}"))
     build = judgement.build
     if build and judgement.verdict is not Verdict.REFUSED:
@@ -35,17 +35,18 @@ def show_judgement(judgement: Judgement) -> None:
 
 
 def show_alternatives(title: str, cell: Cell, others: Sequence[Judgement]) -> None:
+    """Print other cells under a title, each with what differs from `cell`."""
     if others:
         print(f"\n{title}")
     for other in others:
         causes = ", ".join(dict.fromkeys(finding.cause for finding in other.findings))
         print(
-            printable(f"  {alternative(cell, other)}" + (f"; warns of {causes}" if causes else ""))
+            printable(f"  {_alternative(cell, other)}" + (f"; warns of {causes}" if causes else ""))
         )
 
 
-def alternative(cell: Cell, other: Judgement) -> str:
-    """`torch2.0.0-cuda11.8-py3.10 (torch 2.0.0, cuda 11.8)`: its id, and what was changed."""
+def _alternative(cell: Cell, other: Judgement) -> str:
+    """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
     changed = changed_axes(cell, other.cell)
     changes = ", ".join(
         f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
@@ -56,7 +57,7 @@ def alternative(cell: Cell, other: Judgement) -> str:
 
 
 def show_images(images: Sequence[Judgement], *, everything: bool = False) -> None:
-    """A table of the cells that will be built, then each distinct warning once."""
+    """Print a table of the cells that will be built, then each distinct warning once."""
     print_table(
         ("IMAGE", "VERDICT", "BUILD", "CUDNN", "NCCL", "DRIVER", "SWEEP"), map(_row, images)
     )
@@ -68,7 +69,7 @@ def show_images(images: Sequence[Judgement], *, everything: bool = False) -> Non
 
 
 def show_dropped(dropped: Sequence[Judgement], *, everything: bool = False) -> None:
-    """The refused cells by their first reason, so that hundreds take a screen."""
+    """Print the refused cells grouped by their first reason, so that hundreds fit a screen."""
     groups: dict[Finding, list[Judgement]] = {}
     for judgement in dropped:
         groups.setdefault(judgement.findings[0], []).append(judgement)
@@ -88,7 +89,7 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
         print(printable(f"    {', '.join(ids)}{more}"))
         for other in nearest(members[0].cell, limit=1):
             of = " to the first" if len(members) > 1 else ""
-            print(printable(f"    Nearest{of}: {alternative(members[0].cell, other)}"))
+            print(printable(f"    Nearest{of}: {_alternative(members[0].cell, other)}"))
     if rest := ordered[len(shown) :]:
         cells = {member.cell.id for finding in rest for member in groups[finding]}
         causes = ", ".join(sorted({finding.cause for finding in rest}))

@@ -18,3 +18,7 @@ Patterns = Annotated[
         help="Globs over image ids, such as 'torch*'.", metavar="[PATTERN]...", show_default=False
     ),
 ]
+HostFile = Annotated[
+    Path | None,
+    typer.Option("--host", help="Judge for the host that `doctor --json` described in this file."),
+]

@@ -1,4 +1,4 @@
-"""Results go to standard output; progress, warnings and errors to standard error."""
+"""Prints results on standard output, and progress, warnings and errors on standard error."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from imagebuild.model.errors import ImagebuildError
 from imagebuild.model.finding import Finding
+from imagebuild.model.progress import Reporter
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_STYLED_ROWS = 300  # rich takes half a millisecond for each
@@ -18,24 +19,27 @@ _STYLES = {
 
 
 def printable(text: str) -> str:
-    """Text from a label or a log, less the codes that would command the terminal."""
+    """Remove control codes, with which text from a label or a log could command the terminal."""
     return _CONTROL.sub("", text)
 
 
 def say(message: str) -> None:
+    """Print a message on standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
+    """Print a warning on standard error."""
     say(f"warning: {message}")
 
 
 def print_json(value: object) -> None:
+    """Print a value as JSON on standard output."""
     print(json.dumps(value, indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns. Only the last one wraps, and only on a terminal."""
+    """Print aligned columns. Only the last one wraps, and only on a terminal."""
     table = [header, *([printable(cell) for cell in row] for row in rows)]
     if sys.stdout.isatty() and len(table) <= _MOST_STYLED_ROWS:
         _print_styled(header, table[1:])
@@ -60,14 +64,40 @@ def _print_styled(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def finding_lines(finding: Finding, indent: str = "") -> str:
-    """A finding for people: its cause and message, then its remedy."""
-    head = f"{indent}{finding.cause.value}: {finding.message}"
-    return printable(f"{head}\n{indent}  {finding.remedy}" if finding.remedy else head)
+    """Return a finding as text that is safe to print."""
+    return printable(finding.as_text(indent))
 
 
 def show_error(error: ImagebuildError) -> None:
+    """Print an error with its findings and its remedy."""
     say(f"error: {error.message}")
     for finding in error.findings:
         say(finding_lines(finding, indent="  "))
     if error.remedy:
         say(error.remedy)
+
+
+class TerminalReporter(Reporter):
+    """Prints progress as plain lines. With `verbose`, it prints each line of a build's log too."""
+
+    def __init__(self, verbose: bool = False) -> None:
+        self._verbose = verbose
+
+    def message(self, text: str) -> None:
+        say(text)
+
+    def step(self, image: str, name: str) -> None:
+        say(f"{image}: {name}")
+
+    def detail(self, image: str, text: str) -> None:
+        if self._verbose:
+            say(f"{image}: {text}")
+
+    def error(self, error: ImagebuildError) -> None:
+        show_error(error)
+
+    def removal(self, name: str) -> None:
+        print(name)
+
+
+TERMINAL = TerminalReporter()

@@ -9,17 +9,18 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from imagebuild.build.session import Watcher
-from imagebuild.cli.output import printable, say
+from imagebuild.cli.output import TerminalReporter, printable, say
+from imagebuild.model.progress import Reporter
 
 
 @contextmanager
-def watching(verbose: bool) -> Iterator[Watcher]:
+def build_progress(verbose: bool) -> Iterator[Reporter]:
+    """Yield the reporter for a build: live on a terminal, and plain elsewhere."""
     if verbose or os.environ.get("CI") or not sys.stderr.isatty():
-        yield _Plain(verbose)
+        yield TerminalReporter(verbose)
         return
     latest = Column(no_wrap=True, overflow="ellipsis", ratio=1)
-    with Progress(
+    progress = Progress(
         SpinnerColumn(),
         TextColumn("{task.description}", style="bold", markup=False),
         TimeElapsedColumn(),
@@ -28,35 +29,22 @@ def watching(verbose: bool) -> Iterator[Watcher]:
         console=Console(stderr=True),
         expand=True,
         transient=True,
-    ) as progress:
-        yield _Live(progress)
+    )
+    try:
+        yield _LiveReporter(progress)
+    finally:
+        if progress.tasks:
+            progress.stop()
 
 
-class _Plain:
-    def __init__(self, verbose: bool) -> None:
-        self._verbose = verbose
-
-    def step(self, image: str, name: str) -> None:
-        say(f"{image}: {name}")
-
-    def detail(self, image: str, text: str) -> None:
-        if self._verbose:
-            say(f"{image}: {text}")
-
-    def notice(self, text: str) -> None:
-        say(text)
-
-    def done(self, image: str) -> None:
-        """The closing table tells."""
-
-
-class _Live:
+class _LiveReporter(Reporter):
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._tasks: dict[str, TaskID] = {}
 
     def step(self, image: str, name: str) -> None:
         if image not in self._tasks:
+            self._progress.start()  # not before the first step: locking prints plain lines
             self._tasks[image] = self._progress.add_task(image, total=None, step=name, detail="")
         self._progress.update(self._tasks[image], step=name, detail="")
 
@@ -64,8 +52,11 @@ class _Live:
         if image in self._tasks and text.strip():
             self._progress.update(self._tasks[image], detail=printable(text).splitlines()[0])
 
-    def notice(self, text: str) -> None:
-        self._progress.console.print(printable(text), markup=False, highlight=False)
+    def message(self, text: str) -> None:
+        if self._tasks:
+            self._progress.console.print(printable(text), markup=False, highlight=False)
+        else:
+            say(text)
 
     def done(self, image: str) -> None:
         if image in self._tasks:

@@ -1,7 +1,9 @@
-"""Builds. The SDK has no BuildKit, so they go through the `buildx` program."""
+"""Builds Dockerfiles with the `buildx` program, since the SDK has no BuildKit."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import deque
@@ -9,8 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from imagebuild.engine.client import full_disk, is_full_disk
+from docker.context import ContextAPI
+
+from imagebuild.engine.client import full_disk
+from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, NetworkError
+from imagebuild.site.files import cache_folder
 
 _TAIL = 80
 _DIGEST_KEYS = ("containerimage.digest", "containerimage.config.digest")
@@ -30,6 +36,8 @@ _STEP_OUTPUT = re.compile(r"#\d+ \d+\.\d+ (.*\S)")
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """One call of `buildx build`."""
+
     context: Path
     target: str
     platform: str
@@ -43,6 +51,7 @@ class BuildRequest:
     quick_gzip: bool = False  # for an engine that compresses each layer that it builds
 
     def flags(self) -> list[str]:
+        """Return the request as command-line flags."""
         repeated = {
             "build-arg": [k if v is None else f"{k}={v}" for k, v in self.arguments.items()],
             "label": [f"{name}={value}" for name, value in self.labels.items()],
@@ -63,13 +72,16 @@ class BuildRequest:
 
 @dataclass(frozen=True)
 class Buildx:
+    """The buildx program, and the builder that it uses."""
+
     program: tuple[str, ...]
     builder: str
     environment: Mapping[str, str] = field(repr=False)
 
     def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> list[str]:
-        """Build into the engine, with no tag. One of the digests returned is the image's id:
-        the manifest's on containerd's store, and the config's on the classic one.
+        """Build an image into the engine with no tag, and return the digests that may be its id.
+
+        The id is the manifest's digest on containerd's store, and the config's on the classic one.
         """
         with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
             results = Path(scratch, "results.json")
@@ -108,8 +120,33 @@ class Buildx:
             raise build_failure(list(tail))
 
 
+def find_buildx(
+    environment: Mapping[str, str], builder: str | None, install: Callable[[], Path]
+) -> Buildx:
+    """Find buildx, or call `install` for a copy. With no `builder`, it uses the engine's own.
+
+    The user's selected builder is not the default, because it may not see the engine's images.
+    """
+    program: tuple[str, ...] = ("docker", "buildx")
+    installed = shutil.which("docker") and subprocess.run(
+        [*program, "version"], capture_output=True
+    )
+    if not installed or installed.returncode:
+        program = (str(install()),)
+        if builder is None:  # buildx keeps state, and ours stays out of the user's home
+            environment = {"BUILDX_CONFIG": str(cache_folder("buildx")), **environment}
+    return Buildx(program, builder or _context_name(), environment)
+
+
+def _context_name() -> str:
+    if os.environ.get("DOCKER_HOST"):
+        return "default"
+    context = ContextAPI.get_current_context()
+    return os.environ.get("DOCKER_CONTEXT") or (context.Name if context else "default")
+
+
 def build_failure(tail: Sequence[str]) -> ImagebuildError:
-    """Whose fault a failed build was, from the end of its output."""
+    """Make the error for a failed build, judging its kind from the last lines of output."""
     verdict = next((line for line in reversed(tail) if line.startswith("ERROR")), "")
     failed = {line.split()[0] for line in tail if re.match(r"#\d+ ERROR", line)}
     output = [

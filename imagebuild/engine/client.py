@@ -1,9 +1,10 @@
 """Docker or Podman through their HTTP API, with the Docker SDK."""
 
+import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -11,8 +12,12 @@ import docker.credentials
 import docker.errors
 import requests
 import urllib3
+from docker.types import DeviceRequest, Ulimit
 
+from imagebuild.engine.interface import ContainerSpec, Image, is_full_disk, no_engine_error
+from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, NetworkError
+from imagebuild.model.sizes import MIB
 
 _TIMEOUT_SECONDS = 600  # removing or unpacking a 7 GB image is one silent request
 _BROKEN_CONNECTION = (
@@ -23,29 +28,17 @@ _BROKEN_CONNECTION = (
 )
 
 # A record names its command. Each stage of our Dockerfiles ends with a script from this folder.
-_MARK = "/imagebuild/"
-_BATCH = 100
-
-
-@dataclass(frozen=True)
-class Image:
-    id: str
-    tags: tuple[str, ...]
-    labels: Mapping[str, str]
-    diff_ids: tuple[str, ...]
-    size: int
-    architecture: str
+_OUR_STEP = "/imagebuild/"
+_PRUNE_BATCH = 100
+_EVENTS = {"stream": True, "decode": True}
 
 
 class PullError(NetworkError):
-    """The registry did not answer, or does not give out the image."""
-
-
-def is_full_disk(message: str) -> bool:
-    return "no space left on device" in message.lower()
+    """The engine could not pull an image."""
 
 
 def full_disk() -> DiskError:
+    """Make the error for an engine whose disk is full."""
     return DiskError(
         "The engine's disk is full.", "Free some space: `imagebuild clean` is a start."
     )
@@ -66,11 +59,6 @@ def engine_errors() -> Iterator[None]:
 
 
 def _unreachable(reason: str) -> EngineError:
-    if "Permission denied" in reason:
-        return EngineError(
-            "This user may not use the container engine.",
-            "Add the user to the `docker` group, or use a rootless engine.",
-        )
     if "paramiko" in reason:
         return EngineError("An engine over SSH needs one more package.", "pip install paramiko")
     if "Credentials store" in reason or "docker-credential-" in reason:
@@ -78,19 +66,18 @@ def _unreachable(reason: str) -> EngineError:
             "Docker's credential helper is missing, or failed.",
             "Check `credsStore` and `credHelpers` in Docker's config.json.",
         )
-    return EngineError(
-        "No container engine answers.",
-        "Start Docker, or point DOCKER_HOST at a running Docker or Podman.",
-    )
+    return no_engine_error(reason)
 
 
 class Engine:
+    """A `ContainerEngine` on the HTTP API, which can also move images and layers."""
+
     def __init__(self, api: docker.APIClient) -> None:
         self.api = api
 
     @classmethod
     def connect(cls) -> "Engine":
-        """Reach the engine that the `docker` command would."""
+        """Connect to the engine that the `docker` command would use."""
         with engine_errors():
             return cls(docker.from_env(timeout=_TIMEOUT_SECONDS, use_ssh_client=True).api)
 
@@ -101,64 +88,131 @@ class Engine:
 
     @cached_property
     def architecture(self) -> str:
+        """The engine's processor, such as `amd64`."""
         with engine_errors():
             return str(self.api.version()["Arch"])
 
     @property
     def has_containerd_store(self) -> bool:
+        """Whether it keeps images in containerd's store, not the classic one."""
         return ["driver-type", "io.containerd.snapshotter.v1"] in (
             self.info.get("DriverStatus") or []
         )
 
-    def find_image(self, reference: str) -> Image | None:
+    @property
+    def is_podman(self) -> bool:
+        return "BuildahVersion" in self.info
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it answers on a local socket. It may still run in a virtual machine."""
+        return self.api.base_url == "http+docker://localhost"
+
+    def has_default_network(self) -> bool:
         with engine_errors():
-            try:
-                details = self.api.inspect_image(reference)
-            except docker.errors.NotFound:
-                return None
-        return Image(
-            id=details["Id"],
-            tags=tuple(details.get("RepoTags") or ()),
-            labels=(details.get("Config") or {}).get("Labels") or {},
-            diff_ids=tuple(details["RootFS"].get("Layers") or ()),
-            size=details["Size"],
-            architecture=details["Architecture"],
-        )
+            return any(network["Name"] in ("bridge", "podman") for network in self.api.networks())
+
+    def find_image(self, reference: str) -> Image | None:
+        with engine_errors(), suppress(docker.errors.NotFound):
+            return Image.from_inspection(self.api.inspect_image(reference))
+        return None
 
     def image(self, reference: str) -> Image:
-        """One that was there a moment ago."""
+        """Return an image that is known to exist. Raises EngineError if it has gone."""
         if (image := self.find_image(reference)) is None:
             raise EngineError(f"The image {reference} is gone from the engine.", "Try again.")
         return image
 
     def images_labelled(self, label: str) -> list[Image]:
-        """Newest first. `label` is a name, or `name=value`."""
         with engine_errors():
             listed = self.api.images(filters={"label": label})
         found = (self.find_image(summary["Id"]) for summary in listed)
         return [image for image in found if image is not None]
 
-    def pull(self, reference: str, platform: str) -> Image:
-        """With the login from Docker's configuration. A PullError holds the engine's reason."""
-        with engine_errors():
+    def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
+        with self.created_container(spec, {"log_config": {"type": "json-file"}}) as container:
             try:
-                events = self.api.pull(reference, platform=platform, stream=True, decode=True)
-                reasons = [event["error"] for event in events if "error" in event]
+                self.api.start(container)
             except docker.errors.APIError as error:
-                reasons = [str(error.explanation)]
-        if reasons and is_full_disk(reasons[0]):
-            raise full_disk()
-        if reasons or (image := self.find_image(reference)) is None:
-            raise PullError(f"Cannot pull {reference}: {' '.join(reasons)}")
+                return False, str(error.explanation)
+            failed = self.api.wait(container)["StatusCode"] != 0
+            return not failed, self.api.logs(container, stderr=failed).decode(errors="replace")
+
+    @contextmanager
+    def created_container(
+        self, spec: ContainerSpec, host_settings: Mapping[str, Any], **settings: Any
+    ) -> Iterator[str]:
+        """Create a container that lasts as long as the block, with further settings of the SDK."""
+        with engine_errors():
+            host_config = self.api.create_host_config(
+                network_mode="default" if spec.network else "none",
+                init=spec.init or None,
+                ulimits=[Ulimit(name=name, soft=n, hard=n) for name, n in spec.ulimits.items()],
+                device_requests=[DeviceRequest(**spec.gpus.device_request)] if spec.gpus else None,
+                **host_settings,
+            )
+            container: str = self.api.create_container(
+                spec.image,
+                entrypoint=list(spec.command),
+                environment=dict(spec.environment),
+                host_config=host_config,
+                **{"labels": {MADE_LABEL: "container"}, **settings},
+            )["Id"]
+            try:
+                yield container
+            finally:
+                self.remove_container(container)
+
+    def remove_container(self, container: str) -> None:
+        """Remove a container and its volumes, or wait for the engine to finish removing it."""
+        try:
+            self.api.remove_container(container, force=True, v=True)
+        except docker.errors.APIError:
+            with suppress(docker.errors.APIError):
+                self.api.wait(container, condition="removed", timeout=60)
+
+    def pull(self, reference: str, platform: str) -> Image:
+        """Pull an image with Docker's stored login. Raises PullError with the engine's reason."""
+        failure = self._transfer(self.api.pull, reference, platform=platform, **_EVENTS)
+        if failure or (image := self.find_image(reference)) is None:
+            raise PullError(f"Cannot pull {reference}: {failure or ''}")
         return image
 
+    def try_pull(self, reference: str) -> str | None:
+        """Pull an image with no login. Return the engine's reason if that fails."""
+        return self._transfer(self.api.pull, reference, auth_config={}, **_EVENTS)
+
+    def try_push(self, reference: str) -> str | None:
+        """Push an image with no login. Return the engine's reason if that fails."""
+        return self._transfer(self.api.push, reference, auth_config={}, **_EVENTS)
+
+    def try_load(self, archive: Iterator[bytes]) -> str | None:
+        """Load an image archive. Return the engine's reason if that fails."""
+        return self._transfer(self.api.load_image, archive)
+
+    @contextmanager
+    def saved_image(self, image_id: str) -> Iterator[Iterator[bytes]]:
+        """Stream the archive that `docker save` would write, for the block to unpack."""
+        with engine_errors(), closing(self.api.get_image(image_id, MIB)) as chunks:
+            try:
+                yield chunks
+            except (tarfile.TarError, urllib3.exceptions.HTTPError) as error:
+                raise _lost_engine() from error
+
+    def import_root(self, archive: Path, reference: str, instructions: list[str]) -> Image:
+        """Make an image out of the tar file of a root file system and Dockerfile instructions."""
+        with engine_errors():
+            self.api.import_image_from_file(str(archive), reference, changes=instructions)
+        return self.image(reference)
+
     def tag(self, image_id: str, reference: str) -> None:
+        """Give an image a tag, taking that tag from any other image."""
         repository, _, tag = reference.rpartition(":")
         with engine_errors():
             self.api.tag(image_id, repository, tag, force=True)
 
     def remove_image(self, reference: str) -> bool:
-        """Remove a tag or an image. False if it is gone already, or something still uses it."""
+        """Remove a tag or an image. Return False if it is gone already, or still in use."""
         with engine_errors():
             try:
                 self.api.remove_image(reference)
@@ -168,18 +222,31 @@ class Engine:
                 raise
         return True
 
+    def prune_build_cache(self) -> None:
+        """Remove our records from the build cache, which keeps a removed image's layers."""
+        with engine_errors():
+            ours = _our_records(self.api.df().get("BuildCache") or ())
+            for start in range(0, len(ours), _PRUNE_BATCH):
+                batch: Any = {"id": "|".join(ours[start : start + _PRUNE_BATCH])}
+                self.api.prune_builds(filters=batch)
 
-def prune_build_cache(engine: Engine) -> None:
-    """The engine keeps any record that an image uses, or that another record builds on."""
-    with engine_errors():
-        ours = our_records(engine.api.df().get("BuildCache") or ())
-        for start in range(0, len(ours), _BATCH):
-            batch: Any = {"id": "|".join(ours[start : start + _BATCH])}  # the stubs lack this key
-            engine.api.prune_builds(filters=batch)
+    def _transfer(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> str | None:
+        """Run a transfer to its end, and return its first error. A full disk raises instead."""
+        with engine_errors():
+            try:
+                events = call(*arguments, **options) or ()
+                failures = [str(event["error"]) for event in events if event.get("error")]
+            except docker.errors.APIError as error:
+                failures = [str(error.explanation or error)]
+            except urllib3.exceptions.HTTPError as error:
+                raise _lost_engine() from error
+        if any(map(is_full_disk, failures)):
+            raise full_disk()
+        return failures[0] if failures else None
 
 
-def our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The ids of our steps and of those below them, each after all that build on it."""
+def _our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:
+    """List the ids of our build steps and of their parents, children first."""
     by_id = {record["ID"]: record for record in records}
     heights: dict[str, int] = {}
 
@@ -193,26 +260,12 @@ def our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:
                 visit(parent, height + 1)
 
     for record_id, record in by_id.items():
-        if _MARK in record.get("Description", ""):
+        if _OUR_STEP in record.get("Description", ""):
             visit(record_id, 0)
     return sorted(heights, key=heights.__getitem__)
 
 
-def run_transfer(transfer: Callable[[], Iterable[Mapping[str, Any]]]) -> str | None:
-    """Run a transfer to its end. A full disk or a lost engine is raised: no other way would do."""
-    with engine_errors():
-        try:
-            complaints = [str(event["error"]) for event in transfer() if event.get("error")]
-        except docker.errors.APIError as error:
-            complaints = [str(error.explanation or error)]
-        except urllib3.exceptions.HTTPError as error:
-            raise lost_engine() from error
-    if any(map(is_full_disk, complaints)):
-        raise full_disk()
-    return complaints[0] if complaints else None
-
-
-def lost_engine() -> EngineError:
+def _lost_engine() -> EngineError:
     return EngineError(
         "The container engine stopped in the middle of a transfer.",
         "Check that it is running, then try again.",

@@ -13,12 +13,15 @@ from imagebuild.model.errors import InputError
 
 @dataclass(frozen=True)
 class Credentials:
+    """A login for one registry."""
+
     username: str = ""
     password: str = field(default="", repr=False)
     identity_token: str = field(default="", repr=False)  # an OAuth refresh token, as Azure gives
 
 
 def find_credentials(registry: str) -> Credentials | None:
+    """Return the login that `docker login` or `podman login` stored for a registry."""
     for path in _configuration_files():
         if path.is_file() and (credentials := _read(path, registry)):
             return credentials
@@ -26,7 +29,7 @@ def find_credentials(registry: str) -> Credentials | None:
 
 
 def _configuration_files() -> list[Path]:
-    """Docker's, then the one that `podman login` writes in the same format."""
+    """List Docker's configuration file, then Podman's in the same format."""
     files = [Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")]
     if named := os.environ.get("REGISTRY_AUTH_FILE"):
         files.append(Path(named))

@@ -1,6 +1,6 @@
-"""Which images were made here, and the locks that let several runs share a machine.
+"""Records which images imagebuild made here, and holds the locks that let runs share a machine.
 
-Labels cannot tell: a user's own image inherits them from the one that it was built on.
+Labels cannot tell which images are ours: a user's image inherits them from its base.
 """
 
 import fcntl
@@ -16,30 +16,33 @@ from imagebuild.site.files import cache_folder
 
 
 def record(image_id: str) -> None:
+    """Note that imagebuild made this image, so that `clean` may remove it."""
     _entry(image_id).touch()
 
 
 def forget(image_id: str) -> None:
+    """Remove an image from the ledger."""
     _entry(image_id).unlink(missing_ok=True)
 
 
 def recorded() -> set[str]:
+    """Return the ids of the images that imagebuild made here."""
     return {f"sha256:{entry.name}" for entry in cache_folder("made").iterdir()}
 
 
 def temporary_repository() -> str:
-    """In every passing tag. Another user's has another name, since our locks do not hold them."""
+    """Return the repository name of our temporary tags. It differs for each user's cache."""
     return f"imagebuild-stack-{zlib.crc32(bytes(cache_folder())):08x}"
 
 
 def named_lock(job: str) -> FileLock:
-    """Held while one thread of one process makes something that all will use."""
+    """Return a lock, across threads and processes, for making something that builds share."""
     return FileLock(cache_folder("locks") / job)
 
 
 @contextmanager
 def build_lock() -> Iterator[None]:
-    """Any number of builds may run together, but not while `clean` does."""
+    """Hold the lock that any number of builds share, and that keeps `clean` out."""
     with (cache_folder("locks") / "activity").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         yield
@@ -47,6 +50,7 @@ def build_lock() -> Iterator[None]:
 
 @contextmanager
 def clean_lock() -> Iterator[None]:
+    """Hold the lock that keeps builds out. Raises FailedError if one is running."""
     with (cache_folder("locks") / "activity").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,29 +1,98 @@
-"""The engine through its own command. Launching needs no more, and the SDK is slow to import."""
+"""Docker or Podman through its own command. `run` uses it, since the SDK is slow to import."""
 
 import json
 import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image, no_engine_error
 from imagebuild.model.errors import EngineError
 
 _TIMEOUT_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class LocalImage:
-    id: str
-    tags: tuple[str, ...]
-    labels: Mapping[str, str]
+_ALL_GPUS = {GpuRoute.HOOK: "--gpus=all", GpuRoute.CDI: "--device=nvidia.com/gpu=all"}
 
 
 @dataclass(frozen=True)
 class EngineProgram:
+    """A `ContainerEngine` that calls the `docker` or `podman` command."""
+
     name: str  # docker or podman
 
-    def call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+    @cached_property
+    def info(self) -> Mapping[str, Any]:
+        answer = self._call("info", "--format", "{{json .}}")
+        try:
+            info = json.loads(answer.stdout)
+        except ValueError:
+            info = None
+        if answer.returncode or not isinstance(info, dict) or info.get("ServerErrors"):
+            raise self._no_answer(answer.stderr + answer.stdout)
+        return info
+
+    @property
+    def is_podman(self) -> bool:
+        return "host" in self.info
+
+    @property
+    def version(self) -> str:
+        """The engine's version."""
+        return str(
+            self.info["version"]["Version"] if self.is_podman else self.info["ServerVersion"]
+        )
+
+    @property
+    def is_rootless(self) -> bool:
+        """Whether the engine runs as an ordinary user."""
+        if self.is_podman:
+            return bool(self.info["host"]["security"]["rootless"])
+        return "name=rootless" in (self.info.get("SecurityOptions") or ())
+
+    @property
+    def can_keep_id(self) -> bool:
+        """Whether rootless Podman can keep the caller's uid, which needs a range of uids."""
+        if not (self.is_podman and self.is_rootless):
+            return False
+        return len(self.info["host"]["idMappings"]["uidmap"] or ()) > 1
+
+    @property
+    def storage_folder(self) -> str:
+        """The folder in which the engine keeps its images."""
+        return str(
+            self.info["store"]["graphRoot"] if self.is_podman else self.info["DockerRootDir"]
+        )
+
+    def find_image(self, reference: str) -> Image | None:
+        return next(iter(self._inspect(reference)), None)
+
+    def images_labelled(self, label: str) -> list[Image]:
+        ids = self._call(
+            "images", "--quiet", "--no-trunc", f"--filter=label={label}"
+        ).stdout.split()
+        return self._inspect(*dict.fromkeys(ids)) if ids else []
+
+    def has_default_network(self) -> bool:
+        return self.is_podman or self._call("network", "inspect", "bridge").returncode == 0
+
+    def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
+        flags = ["--rm", "--pull=never", f"--entrypoint={spec.command[0]}"]
+        flags += ["--network=none"] * (not spec.network) + ["--init"] * spec.init
+        flags += [f"--ulimit={name}={size}" for name, size in spec.ulimits.items()]
+        flags += [f"--env={name}={value}" for name, value in spec.environment.items()]
+        flags += [_ALL_GPUS[spec.gpus]] if spec.gpus else []
+        done = self._call("run", *flags, spec.image, *spec.command[1:])
+        return done.returncode == 0, done.stdout + done.stderr
+
+    def pull(self, reference: str, *, show_progress: bool) -> Image | None:
+        """Pull an image and return it, or None if that fails. Progress goes to standard error."""
+        output = sys.stderr if show_progress else subprocess.DEVNULL
+        command = [self.name, "pull", reference]
+        failed = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        return None if failed else self.find_image(reference)
+
+    def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
                 [self.name, *arguments],
@@ -35,75 +104,13 @@ class EngineProgram:
                 check=False,
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise self._silent("") from error
+            raise self._no_answer("") from error
 
-    @cached_property
-    def info(self) -> Mapping[str, Any]:
-        answer = self.call("info", "--format", "{{json .}}")
-        try:
-            info = json.loads(answer.stdout)
-        except ValueError:
-            info = None
-        if answer.returncode or not isinstance(info, dict) or info.get("ServerErrors"):
-            raise self._silent(answer.stderr + answer.stdout)
-        return info
+    def _inspect(self, *references: str) -> list[Image]:
+        printed = self._call("image", "inspect", *references).stdout
+        return [Image.from_inspection(details) for details in json.loads(printed or "[]")]
 
-    @property
-    def is_podman(self) -> bool:
-        """True too for Podman installed under the name `docker`."""
-        return "host" in self.info
-
-    @property
-    def version(self) -> str:
-        return str(
-            self.info["version"]["Version"] if self.is_podman else self.info["ServerVersion"]
-        )
-
-    @property
-    def is_rootless(self) -> bool:
-        if self.is_podman:
-            return bool(self.info["host"]["security"]["rootless"])
-        return "name=rootless" in (self.info.get("SecurityOptions") or ())
-
-    @property
-    def can_keep_id(self) -> bool:
-        """Rootless Podman can show the caller's uid only if the site gave them a range of uids."""
-        if not (self.is_podman and self.is_rootless):
-            return False
-        return len(self.info["host"]["idMappings"]["uidmap"] or ()) > 1
-
-    @property
-    def storage_folder(self) -> str:
-        return str(
-            self.info["store"]["graphRoot"] if self.is_podman else self.info["DockerRootDir"]
-        )
-
-    def find_image(self, reference: str) -> LocalImage | None:
-        return next(iter(self._inspect(reference)), None)
-
-    def images_labelled(self, label: str) -> list[LocalImage]:
-        ids = self.call("images", "--quiet", "--no-trunc", f"--filter=label={label}").stdout.split()
-        return self._inspect(*dict.fromkeys(ids)) if ids else []
-
-    def _inspect(self, *references: str) -> list[LocalImage]:
-        return [
-            LocalImage(
-                id="sha256:" + details["Id"].removeprefix("sha256:"),
-                tags=tuple(details.get("RepoTags") or ()),
-                labels=(details.get("Config") or {}).get("Labels") or {},
-            )
-            for details in json.loads(self.call("image", "inspect", *references).stdout or "[]")
-        ]
-
-    def _silent(self, complaint: str) -> EngineError:
-        if "permission denied" in complaint.lower():
-            return EngineError(
-                "This user may not use the container engine.",
-                "Add the user to the `docker` group, or use a rootless engine.",
-            )
-        if self.name == "podman":
+    def _no_answer(self, reason: str) -> EngineError:
+        if self.name == "podman" and "permission denied" not in reason.lower():
             return EngineError("Podman does not answer.", "`podman info` says why.")
-        return EngineError(
-            "No container engine answers.",
-            "Start Docker, or point DOCKER_HOST at a running Docker or Podman.",
-        )
+        return no_engine_error(reason)

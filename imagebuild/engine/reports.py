@@ -1,4 +1,4 @@
-"""The latest verification report of each local image. Verification never edits an image."""
+"""The latest verification report of each local image, kept in the cache."""
 
 import json
 from pathlib import Path
@@ -8,10 +8,12 @@ from imagebuild.site.files import cache_folder, write_atomically
 
 
 def save_report(report: Report) -> None:
+    """Record a report as the latest for its image."""
     write_atomically(_path(report.image), json.dumps(report.as_json()))
 
 
 def find_report(image_id: str) -> Report | None:
+    """Return the latest report on an image, if there is one that can be read."""
     try:
         return Report.from_json(json.loads(_path(image_id).read_bytes()))
     except (FileNotFoundError, ValueError):

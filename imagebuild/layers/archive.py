@@ -1,17 +1,12 @@
 """Writes an image as an OCI archive, an OCI layout or a SIF."""
 
 import json
-import os
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from imagebuild.engine.client import is_full_disk
+from imagebuild.engine.apptainer import build_sif, find_apptainer
 from imagebuild.layers import store, tars
 from imagebuild.layers.streams import coalesced, hex_of
-from imagebuild.model.errors import DiskError, FailedError
 from imagebuild.model.oci import Blob, OciImage
 from imagebuild.registry.manifests import Manifest, blob_of, config_blob, make_index, make_manifest
 from imagebuild.registry.reference import Reference
@@ -20,6 +15,7 @@ from imagebuild.sources.conda import conda_tool
 
 
 def manifest_blob(image: OciImage) -> Blob:
+    """Return the image's manifest as a blob."""
     manifest = _manifest(image)
     return blob_of(manifest.data, manifest.media_type)
 
@@ -27,7 +23,7 @@ def manifest_blob(image: OciImage) -> Blob:
 def archive_chunks(
     image: OciImage, name: str | None, without: Collection[str] = ()
 ) -> Iterator[bytes]:
-    """One tar. `name` is the tag that loading gives; `without`, digests of layers to leave out."""
+    """Yield an archive for `docker load`, tagged `name`, less the layers in `without`."""
 
     def entries() -> Iterator[bytes]:
         yield tars.folder_header("blobs") + tars.folder_header("blobs/sha256")
@@ -39,7 +35,16 @@ def archive_chunks(
     return coalesced(entries())
 
 
+def archive_name(reference: str, tags: Sequence[str]) -> str | None:
+    """Choose the tag for an archive: the one that was asked for, however the engine spells it."""
+    loadable = [tag for tag in tags if "@" not in tag]  # `docker load` takes no digest as a tag
+    asked = reference if ":" in reference.rpartition("/")[2] else f"{reference}:latest"
+    same = [tag for tag in loadable if tag.endswith(f"/{asked}") or asked.endswith(f"/{tag}")]
+    return asked if asked in loadable else next(iter(same or loadable), None)
+
+
 def write_layout(image: OciImage, folder: Path) -> None:
+    """Write an image to a folder as an OCI layout."""
     (folder / "blobs/sha256").mkdir(parents=True)
     for path, blob in _files(image, None).items():
         with (folder / path).open("wb") as stream:
@@ -76,43 +81,8 @@ def _path(blob: Blob) -> str:
 
 
 def write_sif(image: OciImage, path: Path, site: Site, notify: Callable[[str], None]) -> None:
-    program, search_path = _find_apptainer(site, notify)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        store.scratch_folder() as room,
-        tempfile.TemporaryDirectory(dir=path.parent, prefix=".imagebuild-") as beside,
-    ):
-        write_layout(image, room / "layout")
-        unfinished = Path(beside, "image.sif").absolute()
-        done = subprocess.run(
-            [program, "build", "--disable-cache", unfinished, "oci:layout"],
-            cwd=room,  # Apptainer reads a colon in the layout's path as the start of a tag
-            # The whole image is unpacked there, and /tmp is often small.
-            env={"APPTAINER_TMPDIR": str(room), **os.environ, "PATH": search_path},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        if done.returncode and is_full_disk(done.stdout):
-            raise DiskError(
-                "The disk is full: Apptainer needs room for the unpacked image.",
-                "Free some space, or set APPTAINER_TMPDIR to a folder on a larger disk.",
-            )
-        if done.returncode:
-            said = "".join(f"\n  {line}" for line in done.stdout.splitlines()[-5:])
-            raise FailedError(
-                f"Apptainer could not make the SIF:{said}",
-                "Export an OCI archive, and run `apptainer build` on it where Apptainer works.",
-            )
-        unfinished.replace(path)
-
-
-def _find_apptainer(site: Site, notify: Callable[[str], None]) -> tuple[str, str]:
-    """The program, and the PATH on which it finds `mksquashfs`."""
-    search_path = os.environ.get("PATH", os.defpath)
-    if program := shutil.which("apptainer") or shutil.which("singularity"):
-        return program, search_path
-    folder = conda_tool("apptainer", site, notify) / "bin"
-    return str(folder / "apptainer"), f"{folder}{os.pathsep}{search_path}"
+    """Write an image as a SIF file, fetching Apptainer if this host has none."""
+    program = find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
+    with store.scratch_folder() as scratch:
+        write_layout(image, scratch / "layout")
+        build_sif(program, scratch / "layout", path)

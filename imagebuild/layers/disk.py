@@ -1,4 +1,4 @@
-"""How much disk a set of builds takes."""
+"""Estimates how much disk a set of builds takes."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -16,20 +16,20 @@ _COMPILER = 500 * MIB
 
 
 def disk_needed(recipes: Iterable[Recipe], present: Iterable[Recipe] = ()) -> int:
-    """Downloads and unpacked layers, each counted once, less what `present` images brought."""
+    """Estimate the bytes that downloads and layers take, less those of `present` images."""
     had = dict(part for recipe in present for part in _parts(recipe))
     needed = dict(part for recipe in recipes for part in _parts(recipe))
     return sum(size for key, size in needed.items() if key not in had)
 
 
 def free_disk(engine: Engine) -> int:
-    """On the fuller of the cache's disk and, where this user can see it, the engine's."""
+    """Return the free bytes on the cache's disk or, if visible and fuller, the engine's."""
     root = Path(engine.info.get("DockerRootDir") or "/nonexistent")
     return min(shutil.disk_usage(path).free for path in (cache_folder(), root) if path.exists())
 
 
 def _parts(recipe: Recipe) -> Iterator[tuple[object, int]]:
-    """Each thing that takes room, under a key that is equal where images share it."""
+    """Yield each thing that takes room, under a key that is equal where images share it."""
     below: tuple[object, ...] = (recipe.system_hash,)
     yield below, _SYSTEM
     for layer in recipe.layers:

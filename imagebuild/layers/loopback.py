@@ -1,4 +1,4 @@
-"""A registry inside this process, for the length of one transfer with the engine.
+"""A registry inside this process, which lasts for one transfer with the engine.
 
 It listens on loopback, and answers only under a repository name that cannot be guessed.
 """
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import parse_qs
 
-from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import temporary_repository
 from imagebuild.layers import store
 from imagebuild.layers.streams import read_exactly
@@ -28,11 +27,13 @@ _UNKNOWN: Final = b'{"errors":[{"code":"BLOB_UNKNOWN","message":"blob unknown to
 
 
 class LoopbackRegistry(socketserver.ThreadingTCPServer):
+    """Serves the blobs in `offered`, and puts those that are pushed in `received`."""
+
     daemon_threads = True
 
-    def __init__(self, room: Path) -> None:
+    def __init__(self, scratch: Path) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.room = room
+        self.scratch = scratch
         self.name = f"{temporary_repository()}-{secrets.token_hex(16)}"
         self.repository = f"127.0.0.1:{self.server_address[1]}/{self.name}"
         self.offered: dict[str, Blob] = {}  # blobs and manifests, by digest or tag
@@ -40,19 +41,15 @@ class LoopbackRegistry(socketserver.ThreadingTCPServer):
         self.failure: Exception | None = None
 
     def raise_failure(self) -> None:
-        """Our own fault, such as a full disk, says more than the engine's complaint about it."""
+        """Raise our own error, if any: it says more than the engine's report of it."""
         if self.failure:
             raise self.failure
 
 
-def may_reach_loopback(engine: Engine) -> bool:
-    """False for an engine on another host. One in a virtual machine is found out by trying."""
-    return engine.api.base_url == "http+docker://localhost"
-
-
 @contextmanager
 def loopback_registry() -> Iterator[LoopbackRegistry]:
-    with store.scratch_folder() as room, LoopbackRegistry(room) as registry:
+    """Run a registry for the length of the block."""
+    with store.scratch_folder() as scratch, LoopbackRegistry(scratch) as registry:
         threading.Thread(target=registry.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield registry
@@ -105,29 +102,29 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             self._reply(HTTPStatus.OK, headers, blob.size)
             self.wfile.writelines(chain([first], chunks))
-        elif self.command == "HEAD" and (draft := self.server.received.get(key)):
-            self._reply(HTTPStatus.OK, {"Docker-Content-Digest": draft.digest}, draft.size)
+        elif self.command == "HEAD" and (file := self.server.received.get(key)):
+            self._reply(HTTPStatus.OK, {"Docker-Content-Digest": file.digest}, file.size)
         else:
             self._refuse()
 
     def _refuse(self) -> None:
-        """An answer that engines take as final: they retry most others for a minute."""
+        """Answer 404, which engines take as final. They retry most other errors for a minute."""
         headers = {"Content-Type": "application/json", "Connection": "close"}
         self._reply(HTTPStatus.NOT_FOUND, headers, len(_UNKNOWN))
         self.wfile.write(b"" if self.command == "HEAD" else _UNKNOWN)
 
     def _receive(self, path: str, query: str) -> None:
-        """Engines send a blob in one request, PATCH or PUT, so an upload needs no state."""
-        draft = store.write_temporary(self.server.room, self._body())
-        self.server.received[draft.digest] = draft
+        """Store an upload. Engines send a blob in one request, so this needs no state."""
+        file = store.write_temporary(self.server.scratch, self._body())
+        self.server.received[file.digest] = file
         headers = {"Location": f"/v2/{self.server.name}/blobs/uploads/one"}
         if path.startswith("manifests/"):
-            self.server.received[path.removeprefix("manifests/")] = draft
+            self.server.received[path.removeprefix("manifests/")] = file
         if self.command == "PUT":
-            named = parse_qs(query).get("digest", [draft.digest])
+            named = parse_qs(query).get("digest", [file.digest])
             self._reply(HTTPStatus.CREATED, headers | {"Docker-Content-Digest": named[0]})
         else:
-            self._reply(HTTPStatus.ACCEPTED, headers | {"Range": f"0-{max(draft.size - 1, 0)}"})
+            self._reply(HTTPStatus.ACCEPTED, headers | {"Range": f"0-{max(file.size - 1, 0)}"})
 
     def _body(self) -> Iterator[bytes]:
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -153,4 +150,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Say nothing: every path holds the secret name."""
+        """Log nothing, since every path holds the secret name."""

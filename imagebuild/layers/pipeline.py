@@ -51,10 +51,10 @@ def spliced_stack(
     notify: Callable[[str], None],
     on_blob: Callable[[Blob], object] | None = None,
 ) -> Iterator[str]:
-    """A reference to `system` plus the recipe's layers, which lasts as long as the block.
+    """Put the recipe's layers on the system image in the engine, and yield a temporary tag.
 
-    `system_image` may be a function that builds it: downloads then go on meanwhile. `on_blob` gets
-    each layer in another thread, and a block that ends well waits for it.
+    `system_image` may be a function that builds it, so that downloads go on meanwhile. `on_blob`
+    gets each layer in another thread, and a block that ends well waits for it.
     """
     with ExitStack() as scope:
         coming = scope.enter_context(making_layers(recipe.layers, recipe.cell.python, site))
@@ -66,10 +66,10 @@ def spliced_stack(
 
         def feed(made: Sequence[CachedLayer]) -> Future[str]:
             named = list(zip(recipe.layers, made, strict=False))
-            return feeder.feed(_config(system.config, named), [*system.layers, *made])
+            return feeder.feed(_stack_config(system.config, named), [*system.layers, *made])
 
         reference = ""
-        for made, fed in _arrivals(coming, feed):
+        for made, fed in _feed_as_made(coming, feed):
             reference = fed.result()
             size = human_size(sum(layer.tar_size or 0 for layer in made))
             notify(f"{len(made)} of {len(coming)} layers are in the engine ({size})")
@@ -77,20 +77,20 @@ def spliced_stack(
         yield reference
 
 
-def _arrivals(
+def _feed_as_made(
     coming: Sequence[Future[CachedLayer]], feed: Callable[[Sequence[CachedLayer]], Future[str]]
 ) -> Iterator[tuple[Sequence[CachedLayer], Future[str]]]:
-    """Feeds each run of layers at once, without waiting for the engine to take the last."""
+    """Feed layers as they finish, and yield each transfer without waiting for the engine."""
     on_the_way: deque[tuple[Sequence[CachedLayer], Future[str]]] = deque()
-    for made in _growing(coming):
+    for made in _finished_prefixes(coming):
         on_the_way.append((made, feed(made)))
         while on_the_way and on_the_way[0][1].done():
             yield on_the_way.popleft()
     yield from on_the_way
 
 
-def _growing(coming: Sequence[Future[CachedLayer]]) -> Iterator[Sequence[CachedLayer]]:
-    """Ever longer runs of finished layers from the bottom, ending with all of them."""
+def _finished_prefixes(coming: Sequence[Future[CachedLayer]]) -> Iterator[Sequence[CachedLayer]]:
+    """Yield ever longer runs of finished layers from the bottom, ending with all."""
     made: list[CachedLayer] = []
     step = 0
     for future in coming:
@@ -102,8 +102,8 @@ def _growing(coming: Sequence[Future[CachedLayer]]) -> Iterator[Sequence[CachedL
     yield tuple(made)
 
 
-def _config(system: bytes, layers: Sequence[tuple[Layer, CachedLayer]]) -> bytes:
-    """It holds no time, so a build on the same layers gives the same image again."""
+def _stack_config(system: bytes, layers: Sequence[tuple[Layer, CachedLayer]]) -> bytes:
+    """Return the system image's config with the layers added."""
     config = json.loads(system)
     # An id of its own, or one build would remove the image under another. No child inherits this.
     config["comment"] = secrets.token_hex(8)
@@ -123,7 +123,7 @@ def _config(system: bytes, layers: Sequence[tuple[Layer, CachedLayer]]) -> bytes
 def _early_uploads(
     on_blob: Callable[[Blob], object] | None, site: Site, notify: Callable[[str], None]
 ) -> Iterator[Callable[[Sequence[CachedLayer]], None]]:
-    """A function that has layers handed to `on_blob` in the background, each once."""
+    """Yield a function that hands layers to `on_blob` in the background, each once."""
     calls: dict[str, Future[object]] = {}
 
     def offer(layers: Sequence[CachedLayer]) -> None:
@@ -144,7 +144,7 @@ def _early_uploads(
 def making_layers(
     layers: Sequence[Layer], python: str, site: Site
 ) -> Iterator[list[Future[CachedLayer]]]:
-    """Work goes lowest layer first, as an engine needs them. Leaving the block abandons it."""
+    """Start making layers, lowest first, and yield their futures. Leaving cancels the rest."""
     with TaskGroup(_DOWNLOADS) as downloads, TaskGroup(_MAKERS) as makers:
 
         def start(layer: Layer) -> Future[CachedLayer]:
@@ -159,23 +159,23 @@ def making_layers(
 
 
 def _make_layer(layer: Layer, paths: Sequence[Path], python: str, site: Site) -> CachedLayer:
-    """`paths` are where the layer's files are."""
+    """Make one layer from its downloaded files, unless another process just has."""
     name = _cache_key(layer, python)
-    with FileLock(store.lock_file(name)), store.scratch_folder() as room:
+    with FileLock(store.lock_file(name)), store.scratch_folder() as scratch:
         if made_meanwhile := find_layer(name):
             return made_meanwhile
         if layer.kind is LayerKind.PYTHON:
-            made = _python_layer(layer.files, room, site)
+            made = _python_layer(layer.files, scratch, site)
         elif layer.kind is LayerKind.NVIDIA:
-            made = _wheel_layer(layer.files, paths, InstallScheme.for_nvidia(), room)
+            made = _wheel_layer(layer.files, paths, InstallScheme.for_nvidia(), scratch)
         else:
-            made = _wheel_layer(layer.files, paths, InstallScheme.for_python(python), room)
+            made = _wheel_layer(layer.files, paths, InstallScheme.for_python(python), scratch)
         save_layer(made, name)
     return made
 
 
 def _cache_key(layer: Layer, python: str) -> str:
-    """A hash of all that the layer's bytes depend on."""
+    """Return a hash of all that the layer's bytes depend on."""
     inputs = [layer.kind, [file.sha256 for file in layer.files]]
     if layer.kind is LayerKind.PACKAGES:
         inputs.append(minor_of(python))
@@ -185,10 +185,10 @@ def _cache_key(layer: Layer, python: str) -> str:
 
 
 def _wheel_layer(
-    wheels: tuple[LockedFile, ...], paths: Sequence[Path], destination: InstallScheme, room: Path
+    wheels: tuple[LockedFile, ...], paths: Sequence[Path], destination: InstallScheme, scratch: Path
 ) -> CachedLayer:
     by_name = {wheel.filename: path for wheel, path in zip(wheels, paths, strict=True)}
-    with (room / "own").open("wb") as stream:
+    with (scratch / "own").open("wb") as stream:
         try:
             spliced = splice(by_name, destination, stream)
         except ValueError as error:
@@ -196,7 +196,7 @@ def _wheel_layer(
                 f"Refusing to install {error}.",
                 "Lock another version of that package, or tell its maintainers.",
             ) from error
-    store.keep(store.TemporaryFile(room / "own", spliced.own.digest, spliced.own.size))
+    store.keep(store.TemporaryFile(scratch / "own", spliced.own.digest, spliced.own.size))
     return CachedLayer(
         diff_id=spliced.content.digest,
         digest=spliced.gzip.digest,
@@ -208,10 +208,10 @@ def _wheel_layer(
     )
 
 
-def _python_layer(packages: tuple[LockedFile, ...], room: Path, site: Site) -> CachedLayer:
-    root = room / "root"
+def _python_layer(packages: tuple[LockedFile, ...], scratch: Path, site: Site) -> CachedLayer:
+    root = scratch / "root"
     conda.install(packages, root / layout.PYTHON_PREFIX[1:], layout.PYTHON_PREFIX, site)
     tar = Hasher()
-    file = store.write_temporary(room, compressed(tar.passing(tree_tar(root))))
+    file = store.write_temporary(scratch, compressed(tar.passing(tree_tar(root))))
     store.keep(file)
     return CachedLayer.of_file(file, tar.digest, tar.size)

@@ -51,7 +51,10 @@ _FAULTS_OF_A_WHEEL: Final[tuple[Any, ...]] = (  # isal's stubs mistype its error
 
 
 class MemberWriter:
-    """Only what no zip holds goes to `own`; `pieces` say how to put the whole together."""
+    """Writes a gzip file of many members, some of which are ranges of a wheel.
+
+    Only the bytes that no wheel holds go to `own`, and `pieces` says how to assemble the whole.
+    """
 
     def __init__(self, own: IO[bytes]) -> None:
         self.pieces: list[list[int]] = []
@@ -60,13 +63,14 @@ class MemberWriter:
         self._waiting = bytearray()
 
     def add(self, chunks: Iterable[bytes]) -> None:
+        """Append bytes of our own."""
         for chunk in self.content.passing(chunks):
             self._waiting += chunk
             while len(self._waiting) >= _LARGEST_BLOCK:
                 self.flush()
 
     def add_deflated(self, member: ZipInfo, archive: IO[bytes], position: int) -> None:
-        """Borrow a member's deflate stream. It is inflated only to be checked and hashed."""
+        """Append a zip member's deflate stream as it is, inflating it only to check it."""
         self.flush()
         self._write(_GZIP_HEADER)
         start = seek_data(member, archive)
@@ -77,6 +81,7 @@ class MemberWriter:
         self._write(_GZIP_TRAILER.pack(member.CRC, member.file_size % 2**32))
 
     def flush(self) -> None:
+        """Write our waiting bytes as one gzip member."""
         if block := bytes(self._waiting[:_LARGEST_BLOCK]):
             del self._waiting[:_LARGEST_BLOCK]
             header = _GZIP_HEADER + _STORED_BLOCK.pack(1, len(block), len(block) ^ 0xFFFF)
@@ -102,7 +107,7 @@ _Entries = dict[str, tuple[_OpenWheel, InstalledFile] | None]  # by path; None i
 
 
 def splice(wheels: Mapping[str, Path], destination: InstallScheme, own: IO[bytes]) -> MemberWriter:
-    """`wheels` are by file name. Raises ValueError, with that name, for a wheel that is refused."""
+    """Make one layer of wheels, given by file name. Raises ValueError, naming a bad wheel."""
     writer = MemberWriter(own)
     with ExitStack() as opened:
         entries: _Entries = {}
@@ -122,7 +127,7 @@ def splice(wheels: Mapping[str, Path], destination: InstallScheme, own: IO[bytes
 
 
 def _add_wheel(entries: _Entries, wheel: _OpenWheel, destination: InstallScheme) -> None:
-    """Engines refuse a path that comes twice, so a later wheel's file replaces an earlier one's."""
+    """Add a wheel's files. They replace an earlier wheel's, as engines refuse a repeated path."""
     for path, file in installed_tree(wheel.stream, destination).items():
         if file is not None and path in entries and entries[path] is None:
             raise ValueError(f"{path!r} would be both a file and a folder")
@@ -155,7 +160,7 @@ def _naming_wheel(name: str) -> Iterator[None]:
     except _FAULTS_OF_A_WHEEL as error:
         raise ValueError(f"{name}: {str(error) or 'its entry points are malformed'}") from error
     except OSError as error:
-        # bzip2's complaint has no number, and a seek to a wild offset is an invalid argument.
+        # bzip2's failure has no number, and a seek to a wild offset is an invalid argument.
         if error.errno not in (None, errno.EINVAL):
             raise
         raise ValueError(f"{name}: it is damaged ({error})") from error

@@ -28,7 +28,7 @@ Piece = Sequence[int]
 
 @dataclass(frozen=True)
 class TemporaryFile:
-    """A file in a workroom, which goes away with it unless it is kept."""
+    """A file in a scratch folder, which goes away with that unless it is kept."""
 
     path: Path
     digest: str
@@ -37,29 +37,32 @@ class TemporaryFile:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder on the cache's file system."""
+    """Make a temporary folder on the cache's file system."""
     with tempfile.TemporaryDirectory(dir=cache_folder("layers"), prefix=".imagebuild-") as name:
         yield Path(name)
 
 
-def write_temporary(room: Path, chunks: Iterable[bytes]) -> TemporaryFile:
-    tally = Hasher()
-    with tempfile.NamedTemporaryFile(dir=room, delete=False) as stream:
-        stream.writelines(tally.passing(chunks))
-    return TemporaryFile(Path(stream.name), tally.digest, tally.size)
+def write_temporary(scratch: Path, chunks: Iterable[bytes]) -> TemporaryFile:
+    """Write chunks to a new file in a scratch folder, hashing them on the way."""
+    hasher = Hasher()
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as stream:
+        stream.writelines(hasher.passing(chunks))
+    return TemporaryFile(Path(stream.name), hasher.digest, hasher.size)
 
 
-def keep(draft: TemporaryFile) -> None:
-    draft.path.chmod(0o644)
-    draft.path.replace(path_of(draft.digest))
+def keep(file: TemporaryFile) -> None:
+    """Move a temporary file into the cache, under its digest."""
+    file.path.chmod(0o644)
+    file.path.replace(path_of(file.digest))
 
 
 def path_of(digest: str) -> Path:
+    """Return where the cache keeps the file with this digest."""
     return _folder("data") / hex_of(digest)
 
 
 def holds(digest: str) -> bool:
-    """False for a file that is missing, truncated or corrupt."""
+    """Return True if the cache has this file, and it is neither truncated nor corrupt."""
     if not _DIGEST.fullmatch(digest):
         return False
     try:
@@ -70,13 +73,15 @@ def holds(digest: str) -> bool:
 
 
 def put_record(name: str, data: bytes) -> None:
-    with scratch_folder() as room:
-        draft = write_temporary(room, [data])
-        keep(draft)
-    write_atomically(_folder("names") / name, draft.digest)
+    """Store a small document under a name."""
+    with scratch_folder() as scratch:
+        file = write_temporary(scratch, [data])
+        keep(file)
+    write_atomically(_folder("names") / name, file.digest)
 
 
 def get_record(name: str) -> bytes | None:
+    """Return the document stored under a name, unless it is missing or damaged."""
     try:
         digest = (_folder("names") / name).read_text(errors="replace")
     except FileNotFoundError:
@@ -85,6 +90,7 @@ def get_record(name: str) -> bytes | None:
 
 
 def lock_file(name: str) -> Path:
+    """Return the path of the lock for work on the thing with this name."""
     return _folder("locks") / name
 
 
@@ -94,6 +100,8 @@ def _folder(name: str) -> Path:
 
 @dataclass(frozen=True)
 class CachedLayer:
+    """A layer in the cache: a file of its own and, if it was spliced, ranges of cached wheels."""
+
     diff_id: str
     digest: str
     size: int
@@ -111,11 +119,13 @@ class CachedLayer:
         tar_size: int | None = None,
         media_type: str = LAYER_TYPE,
     ) -> "CachedLayer":
+        """Describe a layer that is one whole file."""
         whole = [(0, 0, file.size)]
         return cls(diff_id, file.digest, file.size, file.digest, whole, (), tar_size, media_type)
 
 
 def save_layer(layer: CachedLayer, *other_names: str) -> None:
+    """Record a layer under its diff id, and under any other names."""
     # `asdict` would copy each of some 30,000 pieces.
     record = json.dumps(vars(layer), default=asdict).encode()
     for name in (hex_of(layer.diff_id), *other_names):
@@ -123,7 +133,7 @@ def save_layer(layer: CachedLayer, *other_names: str) -> None:
 
 
 def find_layer(name: str) -> CachedLayer | None:
-    """By diff id, or by another name that it was saved with. A damaged layer is a missing one."""
+    """Return the layer with this diff id or name. A damaged layer counts as missing."""
     record = get_record(hex_of(name))
     if record is None:
         return None
@@ -134,6 +144,8 @@ def find_layer(name: str) -> CachedLayer | None:
 
 
 def as_blob(layer: CachedLayer, site: Site) -> Blob:
+    """Return the layer's compressed bytes as a blob, which fetches missing wheels when read."""
+
     def read() -> Iterator[bytes]:
         wheels = [fetch_file(wheel, site) for wheel in layer.wheels]
         yield from read_pieces(layer.pieces, [path_of(layer.own_file), *wheels])
@@ -142,7 +154,7 @@ def as_blob(layer: CachedLayer, site: Site) -> Blob:
 
 
 def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
-    """Uncompressed where that is possible: isal inflates several times faster than an engine."""
+    """Return the layer uncompressed if possible: isal inflates far faster than an engine."""
     blob = as_blob(layer, site)
     if layer.tar_size is None:
         return blob
@@ -150,6 +162,7 @@ def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
 
 
 def read_pieces(pieces: Sequence[Piece], files: Sequence[Path]) -> Iterator[bytes]:
+    """Yield the given ranges of the files, in order."""
     with ExitStack() as opened:
         streams = [opened.enter_context(file.open("rb")) for file in files]
 

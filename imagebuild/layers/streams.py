@@ -1,4 +1,4 @@
-"""Bytes as chunks of bounded size, so that memory does not grow with a layer."""
+"""Streams of bytes in chunks of bounded size, so that memory does not grow with a layer."""
 
 import hashlib
 import io
@@ -19,7 +19,7 @@ _GZIP_WINDOW: Final = 31
 
 
 class Hasher:
-    """The digest and the size of all that has passed through."""
+    """Counts and hashes the bytes that it is given."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
@@ -27,33 +27,39 @@ class Hasher:
 
     @property
     def digest(self) -> str:
+        """The digest so far, as `sha256:HEX`."""
         return f"sha256:{self._hash.hexdigest()}"
 
     def add(self, chunk: bytes) -> None:
+        """Count and hash one chunk."""
         self._hash.update(chunk)
         self.size += len(chunk)
 
     def passing(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield the same chunks, counting and hashing each."""
         for chunk in chunks:
             self.add(chunk)
             yield chunk
 
 
 def hex_of(digest: str) -> str:
+    """Return a digest without its `sha256:` prefix."""
     return digest.removeprefix("sha256:")
 
 
 def chunks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+    """Yield the rest of a stream in chunks."""
     return iter(lambda: stream.read(CHUNK), b"")
 
 
 def file_chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file's content in chunks."""
     with path.open("rb") as stream:
         yield from chunks_of(stream)
 
 
 def read_exactly(size: int, stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
-    """The next `size` bytes, or EOFError."""
+    """Yield the next `size` bytes of a stream. Raises EOFError if it has fewer."""
     while size > 0:
         chunk = stream.read(min(size, CHUNK))
         if not chunk:
@@ -63,7 +69,7 @@ def read_exactly(size: int, stream: IO[bytes] | io.BufferedIOBase) -> Iterator[b
 
 
 def coalesced(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, with small chunks joined. None is empty: HTTP reads that as the end."""
+    """Yield the same bytes with small chunks joined. None is empty, which would end HTTP."""
     waiting: list[bytes] = []
     size = 0
     for chunk in chunks:
@@ -77,6 +83,7 @@ def coalesced(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the chunks as one gzip stream."""
     compressor = isal_zlib.compressobj(isal_zlib.ISAL_DEFAULT_COMPRESSION, wbits=_GZIP_WINDOW)
     for chunk in chunks:
         yield compressor.compress(chunk)
@@ -84,12 +91,13 @@ def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The content of a gzip file, however many members it has."""
+    """Yield the content of a gzip stream, however many members it has."""
     with igzip.GzipFile(fileobj=as_stream(chunks), mode="rb") as stream:  # type: ignore[no-untyped-call]
         yield from chunks_of(stream)
 
 
 def as_stream(chunks: Iterable[bytes]) -> IO[bytes]:
+    """Wrap chunks in a readable file object."""
     return io.BufferedReader(_ChunkReader(chunks))
 
 

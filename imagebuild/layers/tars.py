@@ -1,4 +1,4 @@
-"""Tar entries that hold nothing of the host: no owner, no clock, no order of a folder."""
+"""Writes tar entries that hold nothing of the host: no owner, clock or folder order."""
 
 import os
 import tarfile
@@ -15,27 +15,31 @@ _MTIME: Final = 946_684_800  # the year 2000: tools that zip installed files ref
 
 
 def file_header(path: str, size: int, mode: int = PLAIN_MODE) -> bytes:
+    """Return the header of a file's entry."""
     return _header(path, tarfile.REGTYPE, mode, size=size)
 
 
 def folder_header(path: str) -> bytes:
+    """Return the entry of a folder."""
     return _header(path, tarfile.DIRTYPE, EXECUTABLE_MODE)
 
 
 def padding(size: int) -> bytes:
+    """Return the zeros that fill the last block of a file of this size."""
     return bytes(-size % tarfile.BLOCKSIZE)
 
 
 def file_entry(
     path: str, size: int, content: Iterable[bytes], mode: int = PLAIN_MODE
 ) -> Iterator[bytes]:
+    """Yield a file's whole entry."""
     yield file_header(path, size, mode)
     yield from content
     yield padding(size)
 
 
 def tree_tar(root: Path) -> Iterator[bytes]:
-    """A whole tar of what is under `root`. Files keep their modes."""
+    """Yield a whole tar file of what is under `root`. Files keep their modes."""
     yield from _tree_entries(root, root)
     yield END
 

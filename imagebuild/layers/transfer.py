@@ -6,20 +6,20 @@ import secrets
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Final, Self
 
-import urllib3
 from filelock import FileLock
 
-from imagebuild.engine.client import Engine, Image, engine_errors, lost_engine, run_transfer
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import temporary_repository
 from imagebuild.layers import store
 from imagebuild.layers.archive import archive_chunks, manifest_blob
-from imagebuild.layers.loopback import loopback_registry, may_reach_loopback
+from imagebuild.layers.loopback import loopback_registry
 from imagebuild.layers.store import (
     TAR_TYPE,
     ZSTD_TYPE,
@@ -43,13 +43,13 @@ _Layers = Mapping[str, CachedLayer]  # by diff id
 
 
 class Feeder:
-    """Its images have temporary tags, which last as long as its block."""
+    """Sends an engine a growing image, under temporary tags that last as long as its block."""
 
     def __init__(self, engine: Engine, site: Site) -> None:
         self._engine, self._site = engine, site
         self._tags: list[str] = []
         # containerd stores blobs as they come, and loads them with no second copy.
-        self._inflate = may_reach_loopback(engine) and not engine.has_containerd_store
+        self._inflate = engine.is_local and not engine.has_containerd_store
         self._can_pull = self._inflate
         self._loader = _Loader(engine)
         self._transfers = TaskGroup(_TRANSFERS)
@@ -67,7 +67,7 @@ class Feeder:
                 self._engine.remove_image(self._tags.pop())
 
     def feed(self, config: bytes, layers: Sequence[CachedLayer]) -> Future[str]:
-        """A reference to this image, once the engine holds it. It starts with the last's layers."""
+        """Start sending an image that extends the last one. The future gives its tag."""
         self._last = self._transfers.start(self._send, config, layers, self._last, self._depth)
         self._depth = len(layers)
         return self._last
@@ -85,28 +85,26 @@ class Feeder:
         return tag
 
     def _pull(self, image: OciImage, tag: str) -> bool:
-        """Only a pull tells the classic store digests, which let a push skip these layers."""
+        """Have the engine pull the image. Only then can a later push skip these layers."""
         manifest = manifest_blob(image)
         with loopback_registry() as registry:
             registry.offered = {b.digest: b for b in (manifest, config_blob(image), *image.layers)}
             registry.offered["stack"] = manifest
             pulled = f"{registry.repository}:stack"
             self._tags.append(pulled)
-            complaint = run_transfer(
-                lambda: self._engine.api.pull(pulled, stream=True, decode=True, auth_config={})
-            )
+            failure = self._engine.try_pull(pulled)
             registry.raise_failure()
-        if complaint is None:
+        if failure is None:
             self._engine.tag(pulled, tag)
-        return complaint is None
+        return failure is None
 
 
 class CannotSpliceError(EngineError):
-    """The engine does not take our layers. Building the whole Dockerfile may still work."""
+    """The engine does not take our layers. Building the Dockerfile may still work."""
 
 
 class _Loader:
-    """The loads of one build may overlap. Another build waits, or it would send the same layers."""
+    """Loads images. Those of one build may overlap; another build waits for the same layers."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -121,11 +119,11 @@ class _Loader:
         coming: int,
         await_them: Callable[[], object],
     ) -> None:
-        """The lowest `coming` layers are on their way, and in the engine after `await_them`."""
+        """Load an image whose lowest `coming` layers arrive by the time `await_them` returns."""
 
         def send(without: set[str]) -> str | None:
             chunks = _ending_after(await_them, archive_chunks(image, tag, without))
-            return run_transfer(lambda: self._engine.api.load_image(chunks) or ())
+            return self._engine.try_load(chunks)
 
         with self._turn:
             held = [True] * coming + self._held(layers)[coming:]
@@ -133,13 +131,13 @@ class _Loader:
                 b.digest for b, is_held in zip(image.layers, held, strict=True) if not is_held
             }
             without = {blob.digest for blob in image.layers} - needed
-            complaint = send(without)
-            if complaint and without:  # the image that held them may have just been removed
+            failure = send(without)
+            if failure and without:  # the image that held them may have just been removed
                 self._engine.remove_image(tag)
-                complaint = send(set())
-            if complaint:
+                failure = send(set())
+            if failure:
                 raise CannotSpliceError(
-                    f"The engine did not take the spliced layers: {complaint}",
+                    f"The engine did not take the spliced layers: {failure}",
                     "Build with --no-splice.",
                 )
             for layer in layers[coming:]:
@@ -147,11 +145,11 @@ class _Loader:
                     store.put_record(self._receipt(layer), b"")
 
     def _receipt(self, layer: CachedLayer) -> str:
-        """The name of the cache's note that this engine was once given this blob."""
+        """Return the name of the cache's note that this engine was once given this blob."""
         return "sent-" + hex_of(digest_of(f"{self._engine.info.get('ID')} {layer.digest}".encode()))
 
     def _held(self, layers: Sequence[CachedLayer]) -> list[bool]:
-        """For each layer, whether an archive may leave it out."""
+        """Say for each layer whether the engine has it, so that an archive may leave it out."""
         images = self._engine.images_labelled(MADE_LABEL)
         if self._engine.has_containerd_store:
             # It needs the very blob, but shows only diff ids. An image that was pulled or copied
@@ -169,7 +167,7 @@ class _Loader:
 
 
 def _ending_after(wait: Callable[[], object], chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """An engine stores an archive as it comes, and looks for the layers only at its end."""
+    """Hold back an archive's last chunk until `wait` returns: only then are layers sought."""
     for chunk, following in pairwise(chain(chunks, [b""])):
         if not following:
             wait()
@@ -178,18 +176,20 @@ def _ending_after(wait: Callable[[], object], chunks: Iterator[bytes]) -> Iterat
 
 @dataclass(frozen=True)
 class CachedImage:
+    """An image whose config and layers are all in the cache."""
+
     config: bytes
     layers: tuple[CachedLayer, ...]
 
 
-@contextmanager
-def exported_image(engine: Engine, image_id: str, site: Site) -> Iterator[OciImage]:
-    """The same diff id gives the same blob each time, so a registry never gets a layer twice."""
+def exported_image(engine: Engine, image_id: str, site: Site) -> OciImage:
+    """Return a local image as blobs. A diff id always gives the same blob."""
     image = cached_image(engine, image_id)
-    yield OciImage(image.config, tuple(as_blob(layer, site) for layer in image.layers))
+    return OciImage(image.config, tuple(as_blob(layer, site) for layer in image.layers))
 
 
 def cached_image(engine: Engine, reference: str) -> CachedImage:
+    """Copy a local image into the cache, asking the engine only for the missing layers."""
     image = engine.find_image(reference)
     if image is None:
         raise InputError(f"The engine has no image {reference}.", "Build it, or pull it.")
@@ -201,7 +201,7 @@ def cached_image(engine: Engine, reference: str) -> CachedImage:
             # A push skips the spliced layers, but compresses the others far slower than we do.
             # It needs a tag, and removing an image's only tag would remove the image.
             is_spliced = any(layer.wheels for layer in known.values())
-            can_push = is_spliced and bool(image.tags) and may_reach_loopback(engine)
+            can_push = is_spliced and bool(image.tags) and engine.is_local
             taken = _read_by_push(engine, image, known) if can_push else None
             config, layers = taken or _read_by_save(engine, image, known)
             known |= layers
@@ -216,7 +216,7 @@ class _Received:
 
 
 def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, _Layers] | None:
-    """None where the engine cannot push to us."""
+    """Get the config and new layers by a push to ourselves. None if the engine cannot."""
     with loopback_registry() as registry:
         for layer in known.values():  # a push only asks whether we have them
             registry.offered[layer.digest] = Blob(layer.digest, layer.size, _nothing)
@@ -224,13 +224,11 @@ def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, 
         tag = f"{registry.repository}:image"
         try:
             engine.tag(image.id, tag)
-            complaint = run_transfer(
-                lambda: engine.api.push(tag, stream=True, decode=True, auth_config={})
-            )
+            failure = engine.try_push(tag)
         finally:
             engine.remove_image(tag)
         registry.raise_failure()
-        if complaint:
+        if failure:
             return None
         received = registry.received
         try:
@@ -248,13 +246,11 @@ def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, 
 
 
 def _read_by_save(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, _Layers]:
+    """Get the config and new layers from `docker save`."""
     skipped = {hex_of(name) for layer in known.values() for name in (layer.diff_id, layer.digest)}
-    with store.scratch_folder() as room:
-        with engine_errors(), closing(engine.api.get_image(image.id, CHUNK)) as chunks:
-            try:
-                taken = _read_archive(as_stream(chunks), skipped, room)
-            except (tarfile.TarError, urllib3.exceptions.HTTPError) as error:
-                raise lost_engine() from error
+    with store.scratch_folder() as scratch:
+        with engine.saved_image(image.id) as chunks:
+            taken = _read_archive(as_stream(chunks), skipped, scratch)
         try:
             manifest = json.loads(taken["manifest.json"].file.path.read_bytes())[0]
             config = taken[manifest["Config"]].file.path.read_bytes()
@@ -266,8 +262,8 @@ def _read_by_save(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, 
             ) from error
 
 
-def _read_archive(stream: IO[bytes], skipped: set[str], room: Path) -> dict[str, _Received]:
-    """The listing comes last, so each file is judged by its first bytes."""
+def _read_archive(stream: IO[bytes], skipped: set[str], scratch: Path) -> dict[str, _Received]:
+    """Store an archive's files. Its listing comes last, so their first bytes tell their kind."""
     taken, links = {}, {}
     with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK) as archive:
         for entry in archive:
@@ -277,17 +273,17 @@ def _read_archive(stream: IO[bytes], skipped: set[str], room: Path) -> dict[str,
             elif entry.isfile() and name.removesuffix(".tar") not in skipped:
                 content = archive.extractfile(entry)
                 assert content is not None
-                taken[entry.name] = _receive(chunks_of(content), room)
+                taken[entry.name] = _receive(chunks_of(content), scratch)
     return taken | {name: taken[target] for name, target in links.items() if target in taken}
 
 
-def _receive(chunks: Iterator[bytes], room: Path) -> _Received:
+def _receive(chunks: Iterator[bytes], scratch: Path) -> _Received:
     head = next(chunks, b"")
     is_tar = head[257:262] == b"ustar" or head.startswith(bytes(tarfile.BLOCKSIZE))
     if not is_tar:
-        return _Received(store.write_temporary(room, chain([head], chunks)))
+        return _Received(store.write_temporary(scratch, chain([head], chunks)))
     tar = Hasher()
-    file = store.write_temporary(room, compressed(tar.passing(chain([head], chunks))))
+    file = store.write_temporary(scratch, compressed(tar.passing(chain([head], chunks))))
     return _Received(file, tar.size)
 
 

@@ -27,7 +27,7 @@ from imagebuild.model.versions import minor_of
 
 _LARGEST_TEXT: Final = 32 * MIB  # of a file that is read whole: metadata, or a Python script
 _LONGEST_NAME: Final = 255  # bytes, as Linux allows
-_LONGEST_PATH: Final = 3000  # leaves room under Linux's 4096 for the engine's own folders
+_LONGEST_PATH: Final = 3000  # leaves scratch under Linux's 4096 for the engine's own folders
 _LOCAL_HEADER: Final = struct.Struct("<4s22xHH")  # ends with the lengths of two fields that follow
 _SIGNATURE: Final = b"PK\x03\x04"
 _LZMA_MEMORY: Final = 80 * MIB
@@ -36,7 +36,7 @@ _LZMA_HAS_END_MARK: Final = 0b10
 
 @dataclass(frozen=True)
 class InstallScheme:
-    """The folder for each of the specification's schemes, relative to the image's root."""
+    """The folders that a wheel installs into, relative to the image's root."""
 
     library: str
     data: str
@@ -45,27 +45,33 @@ class InstallScheme:
 
     @classmethod
     def for_python(cls, python: str) -> "InstallScheme":
+        """Return the folders of the image's Python."""
         prefix, minor = layout.PYTHON_PREFIX[1:], minor_of(python)
         library = layout.site_packages(python)[1:]
         return cls(library, prefix, f"{prefix}/include/site/python{minor}", minor)
 
     @classmethod
     def for_nvidia(cls) -> "InstallScheme":
+        """Return the folders for NVIDIA's wheels, which are the same for every Python."""
         target = layout.NVIDIA_TARGET[1:]
         return cls(target, target, f"{target}/include", None)
 
     @property
     def scripts(self) -> str:
+        """The folder for commands."""
         return f"{self.data}/bin"
 
 
 @dataclass(frozen=True, slots=True)
 class InstalledFile:
+    """One file as it will be in the image."""
+
     content: ZipInfo | bytes  # a member as it stands, or what installing makes
     executable: bool = False
 
     @property
     def size(self) -> int:
+        """Its size in bytes."""
         return len(self.content) if isinstance(self.content, bytes) else self.content.file_size
 
 
@@ -89,6 +95,10 @@ class _Wheel:
 
 
 def installed_tree(stream: IO[bytes], destination: InstallScheme) -> InstalledTree:
+    """Return what installing a wheel would write, by the wheel specification.
+
+    It writes nothing, and raises ValueError for a wheel that is malformed or unsafe.
+    """
     wheel = _Wheel(stream)
     info = _dist_info(wheel)
     version = parse_metadata_file(wheel.read(f"{info}/WHEEL").decode())["Wheel-Version"]
@@ -209,7 +219,7 @@ class _Decompressor(Protocol):
 
 
 def seek_data(member: zipfile.ZipInfo, archive: IO[bytes]) -> int:
-    """Go to the member's compressed bytes, and return their offset."""
+    """Go to a zip member's compressed bytes, and return their offset."""
     archive.seek(member.header_offset)
     signature, *lengths = _LOCAL_HEADER.unpack(b"".join(read_exactly(_LOCAL_HEADER.size, archive)))
     if signature != _SIGNATURE:
@@ -218,13 +228,14 @@ def seek_data(member: zipfile.ZipInfo, archive: IO[bytes]) -> int:
 
 
 def read_member(member: zipfile.ZipInfo, archive: IO[bytes]) -> Iterator[bytes]:
+    """Yield a zip member's content. Unlike `zipfile`, it bounds every kind of compression."""
     if member.file_size:
         seek_data(member, archive)
         yield from checked_content(member, read_exactly(member.compress_size, archive))
 
 
 def checked_content(member: zipfile.ZipInfo, packed: Iterator[bytes]) -> Iterator[bytes]:
-    """Raises ValueError unless `packed` is exactly what the zip's directory describes."""
+    """Unpack a member's bytes. Raises ValueError unless they match the zip's directory."""
     crc = size = 0
     for chunk in _unpacked(member, packed):
         crc, size = isal_zlib.crc32(chunk, crc), size + len(chunk)

@@ -44,6 +44,11 @@ class Finding:
     message: str
     remedy: str
 
+    def as_text(self, indent: str = "") -> str:
+        """Return the cause and the message on one line, and the remedy on the next."""
+        head = f"{indent}{self.cause.value}: {self.message}"
+        return f"{head}\n{indent}  {self.remedy}" if self.remedy else head
+
     def as_json(self) -> dict[str, str]:
         return {
             "cause": self.cause.value,

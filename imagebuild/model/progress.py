@@ -1,5 +1,7 @@
 """How imagebuild tells its caller what it is doing."""
 
+from imagebuild.model.errors import ImagebuildError
+
 
 class Reporter:
     """Receives progress. This one drops it all: subclass it, and override what you want to see.
@@ -22,3 +24,12 @@ class Reporter:
 
     def done(self, image: str) -> None:
         """Receive word that an image's build has ended, in success or in failure."""
+
+    def error(self, error: ImagebuildError) -> None:
+        """Receive the error of an image that `push` leaves out before it goes on."""
+
+    def removal(self, name: str) -> None:
+        """Receive the name of an image or a folder that `clean` is about to remove."""
+
+
+SILENT = Reporter()

@@ -19,6 +19,7 @@ from imagebuild.compat.hardware import hardware_findings
 from imagebuild.compat.sweep import SweepStatus
 from imagebuild.engine.reports import find_report
 from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.launchers.flags import memory_flags
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import from_labels
@@ -27,7 +28,7 @@ from imagebuild.model.finding import Finding, Severity
 from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report, Tier
-from imagebuild.model.sizes import flag_size, human_size
+from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import numbers
 from imagebuild.publish.publisher import (
     PARALLEL_READS,
@@ -47,6 +48,8 @@ _MARKS = {"index.html": GENERATOR, "catalog.json": '"generator": "imagebuild"'}
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """An image that exists and has passed verification."""
+
     cell: Cell
     stack: Stack  # from the image's labels: what a visitor would pull, whatever the lock says now
     reference: str
@@ -67,7 +70,7 @@ class _FoundImage:
 def list_entries(
     plan: Plan, registry: Registry | None, notify: Callable[[str], None]
 ) -> Iterator[CatalogEntry]:
-    """From the registry or, for a matrix that has none, from the engine."""
+    """Yield the matrix's verified images from its registry or, if it has none, the engine."""
     cells = [judgement.cell for judgement in plan.images]
     found = _published(registry, cells) if registry else _local(plan, cells)
     repository = registry.reference.name if registry else plan.repository
@@ -111,7 +114,10 @@ def _local(plan: Plan, cells: list[Cell]) -> dict[str, _FoundImage]:
 
 
 class HardwareVerdicts:
-    """Tables of indexes into lists that all images share, which keeps the page small."""
+    """Each image's verdict for every GPU and driver that a visitor can choose.
+
+    The tables hold indexes into lists that all images share, which keeps the page small.
+    """
 
     def __init__(self) -> None:
         self._gpus = sorted(known_gpus(), key=lambda gpu: gpu.capability, reverse=True)
@@ -121,13 +127,14 @@ class HardwareVerdicts:
         self._outcomes: dict[tuple[Finding, ...], int] = {}
 
     def table(self, stack: Stack) -> list[list[int]]:
-        """Outcomes by the GPU's row, then by the driver. Row 0 and column 0 stand for any."""
+        """Return a stack's outcomes by GPU, then by driver. Index 0 stands for any."""
         return [
             [self._index(hardware_findings(stack, gpus, d)) for d in (None, *self._drivers)]
             for gpus in ([], *([kind] for kind in self._kinds))
         ]
 
     def as_json(self) -> dict[str, Any]:
+        """Return the lists that the tables refer to."""
         return {
             "gpus": [
                 {"name": gpu.name, "architecture": kind.name, "row": self._kinds.index(kind) + 1}
@@ -153,7 +160,7 @@ class HardwareVerdicts:
 
 
 def _kind(gpu: Gpu) -> Gpu:
-    """Products that differ only in name get the same verdicts."""
+    """Return the GPU's architecture as a GPU, since products of one kind share their verdicts."""
     return replace(gpu, name=f"sm_{gpu.target}")
 
 
@@ -166,6 +173,8 @@ def _driver_branches() -> list[str]:
 
 @dataclass(frozen=True)
 class GridCell:
+    """One cell of the matrix in the page's table."""
+
     id: str
     label: str  # what its row and column do not say: py3.12
     state: Literal["listed", "missing", "dropped"]
@@ -175,11 +184,14 @@ class GridCell:
 
 @dataclass(frozen=True)
 class Grid:
+    """The whole matrix as a table, with a row for each release and a column for each CUDA."""
+
     columns: list[str]
     rows: dict[str, dict[str, list[GridCell]]]  # by title, then by column
 
 
 def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
+    """Arrange all the matrix's cells in a table. `listed` are the ids that have an image."""
     dropped = {judgement.cell.id for judgement in plan.dropped}
     rows: dict[str, dict[str, list[GridCell]]] = defaultdict(lambda: defaultdict(list))
     judgements = sorted(
@@ -206,6 +218,7 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
 def write_catalog(
     plan: Plan, site: Site, folder: Path, notify: Callable[[str], None]
 ) -> dict[str, Any]:
+    """Write `index.html` and `catalog.json`, never over files that are not ours."""
     for name, mark in _MARKS.items():
         if (path := folder / name).exists() and mark.encode() not in path.read_bytes():
             raise InputError(
@@ -223,6 +236,7 @@ def write_catalog(
 
 
 def make_document(plan: Plan, repository: str, entries: Sequence[CatalogEntry]) -> dict[str, Any]:
+    """Return the content of `catalog.json`."""
     verdicts = HardwareVerdicts()
     sweep = {each.cell.id: each.sweep.value for each in plan.images}
     images = [
@@ -266,13 +280,12 @@ def _image(entry: CatalogEntry) -> dict[str, Any]:
 
 
 def _commands(entry: CatalogEntry) -> dict[str, str]:
-    """The flags come from the matrix: a label must not be able to put one in a visitor's shell."""
+    """Return the commands to show. Their flags come from the matrix, never from a label."""
     needs = entry.cell.needs
     host_ipc = ["--ipc", "host"] if needs.ipc == "host" else []
     flags = [
         *([] if needs.gpus == "none" else ["--gpus", "all"]),
-        *(host_ipc or ["--shm-size", flag_size(needs.shm_size)]),
-        *("--ulimit", f"memlock={needs.memlock}", "--ulimit", f"stack={needs.stack}"),
+        *memory_flags(needs),
         *("-e", f"{LAUNCHED_VARIABLE}=1"),
     ]
     commands = {
@@ -284,6 +297,7 @@ def _commands(entry: CatalogEntry) -> dict[str, str]:
 
 
 def render_page(document: Mapping[str, Any], grid: Grid) -> str:
+    """Return the HTML page. It loads nothing, and shows every image even without scripts."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "catalog_page"),
         undefined=jinja2.StrictUndefined,
@@ -304,5 +318,5 @@ def render_page(document: Mapping[str, Any], grid: Grid) -> str:
 
 
 def _fingerprint(text: str) -> str:
-    """As a content security policy names the one script, or style, that it allows."""
+    """Return the hash by which a content security policy allows a script or a style."""
     return f"sha256-{b64encode(sha256(text.encode()).digest()).decode()}"

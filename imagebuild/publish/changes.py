@@ -1,13 +1,14 @@
-"""Which images must be built, and why."""
+"""Finds out which images must be built, and why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import Claims, from_labels
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.publish.freshness import Freshness
 from imagebuild.publish.publisher import find_destination, local_images, published_images
+from imagebuild.registry.connection import AccessError
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 
@@ -27,14 +28,15 @@ _PARTS = {
 def find_changes(
     plan: Plan, recipes: Sequence[Recipe], site: Site, *, count_local: bool
 ) -> dict[str, tuple[str, ...]]:
-    """The reasons, by id, for each recipe that has no up-to-date image."""
+    """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
     earlier: dict[str, Mapping[str, str]] = {}
+    freshness = Freshness(site)
 
     def consider(found: Mapping[str, Mapping[str, str]]) -> None:
         for image_id, labels in found.items():
             earlier.setdefault(image_id, labels)
-            if is_up_to_date(labels, pending[image_id], site):
+            if freshness.is_up_to_date(labels, pending[image_id]):
                 del pending[image_id]
 
     if count_local:
@@ -48,7 +50,7 @@ def find_changes(
 
 
 def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
-    """Why the image with these labels, if there is one, is out of date."""
+    """Say why the image with these labels is out of date. No labels means that there is none."""
     if labels is None:
         return ("new",)
     try:
@@ -69,3 +71,15 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
         parts.remove("system")  # it includes the base
     changed = [f"{_PARTS.get(name, name)} changed" for name in parts]
     return (*versions, *changed) or ("the Dockerfile changed",)
+
+
+def unpublished(
+    plan: Plan, recipes: Sequence[Recipe], site: Site, warn: Callable[[str], None]
+) -> Sequence[Recipe]:
+    """Return the recipes that the registry lacks. A local image is of no use to a CI job."""
+    try:
+        changes = find_changes(plan, recipes, site, count_local=False)
+    except AccessError as error:  # a reader may get this too for a repository that is not made yet
+        warn(f"{error.message} Every image counts as changed.")
+        return recipes
+    return [recipe for recipe in recipes if recipe.id in changes]

@@ -35,11 +35,14 @@ _PLAIN_NAME = re.compile(r"[\w.][\w./-]*")  # needs no quoting in YAML, the shel
 
 @dataclass(frozen=True)
 class CiJob:
+    """The cells that one CI runner builds."""
+
     cells: tuple[Cell, ...]
     disk: int  # bytes
     free: bool = False  # it fits only if each image is removed once it is done
 
     def as_json(self) -> dict[str, Any]:
+        """Return it as an entry of a GitHub job matrix."""
         first, *others = self.cells
         return {
             "name": first.id + (f" and {len(others)} more" if others else ""),
@@ -52,6 +55,7 @@ class CiJob:
 
 
 def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
+    """Split recipes into jobs that fit a disk budget, keeping images that share layers together."""
     by_id = {recipe.id: recipe for recipe in recipes}
 
     def layers(cell: Cell) -> Sequence[str]:
@@ -66,7 +70,7 @@ def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
 
 
 def guess_jobs(cells: Iterable[Cell], budget: int) -> list[CiJob]:
-    """For a matrix with no lock: the axes stand in for layers, and typical sizes for real ones."""
+    """Split cells that have no lock into jobs, by their axes and typical sizes."""
 
     def layers(cell: Cell) -> Sequence[str]:
         return [cell.base, cell.cuda, cell.framework, cell.version, cell.cudnn, cell.nccl]
@@ -84,7 +88,7 @@ def _pack(
     disk: Callable[[Sequence[Cell]], int],
     budget: int,
 ) -> list[CiJob]:
-    """A cell that alone needs more than the budget gets a job of its own."""
+    """Group cells by their layers. A cell that alone exceeds the budget gets a job of its own."""
     # An engine shares a layer only among images with the same layers below it. So in this order
     # neighbours share the most, and a run with the same two lowest layers is worth one job.
     ordered = sorted(cells, key=lambda cell: (cell.platform, layers(cell), cell.id))
@@ -118,7 +122,7 @@ def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
 
 
 def workflow_files(matrix: str, source: str | None) -> dict[str, str]:
-    """By path in the repository. `source` is what pip installs imagebuild from, if it is known."""
+    """Return GitHub's workflows by path. `source` is what pip installs imagebuild from."""
     if not _PLAIN_NAME.fullmatch(matrix):
         raise InputError(
             f"A workflow cannot name the file {matrix!r}.", "Use letters, digits, '.', '_' and '-'."
@@ -141,13 +145,13 @@ def workflow_files(matrix: str, source: str | None) -> dict[str, str]:
 
 
 def repository_root(matrix: Path) -> Path:
-    """GitHub reads workflows only there. Outside a repository, it is the matrix's folder."""
+    """Return the top of the Git repository that holds the matrix, or else its folder."""
     folder = matrix.parent.resolve()
     return next((up for up in (folder, *folder.parents) if (up / ".git").exists()), folder)
 
 
 def own_source() -> str | None:
-    """Where a runner can get this very imagebuild. None, if it came from this host's disk."""
+    """Return the requirement that installs this same imagebuild. None if it is a local copy."""
     installed = distribution("imagebuild")
     recorded = installed.read_text("direct_url.json")
     if recorded is None:

@@ -4,9 +4,11 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from imagebuild.engine.abilities import gpu_route
-from imagebuild.engine.client import Engine, Image
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.engine.reports import find_report
 from imagebuild.layers.transfer import exported_image
 from imagebuild.matrix.plan import Plan
@@ -16,7 +18,7 @@ from imagebuild.model.errors import EngineError, FailedError, InputError
 from imagebuild.model.oci import Blob
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.publish.freshness import is_up_to_date
+from imagebuild.publish.freshness import Freshness
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
 from imagebuild.registry.manifests import Manifest, RemoteImage, digest_of
@@ -31,14 +33,43 @@ PARALLEL_READS = 8
 
 @dataclass(frozen=True)
 class Published:
+    """An image in the registry, with the tags that point to it."""
+
     digest: str  # of the manifest
     tags: tuple[str, ...]
     uploaded: int  # bytes
     moved: tuple[str, ...] = ()  # the tags that this run set
 
 
+@dataclass(frozen=True)
+class PushResult:
+    """What `push` did with one image. It has either `published` or `error`."""
+
+    id: str
+    repository: str
+    published: Published | None = None
+    error: FailedError | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as `push --json` prints it."""
+        if (published := self.published) is None:
+            return {"id": self.id, "status": "failed", "error": str(self.error)}
+        return {
+            "id": self.id,
+            "status": "pushed" if published.moved or published.uploaded else "unchanged",
+            "reference": f"{self.repository}@{published.digest}",
+            "digest": published.digest,
+            "tags": published.tags,
+            "moved": published.moved,
+            "uploaded": published.uploaded,
+        }
+
+
 class Publisher:
-    """With `hold`, an image gets its candidate tag in place of its public ones."""
+    """Writes images to the matrix's repository.
+
+    With `hold`, an image gets only its candidate tag, and a later `push` sets the public ones.
+    """
 
     def __init__(
         self,
@@ -52,6 +83,7 @@ class Publisher:
         self.registry = Registry(require_destination(plan, site), site, to_push=True)
         self.repository = self.registry.reference.name
         self._engine = engine if callable(engine) else lambda: engine  # tags alone need none
+        self.freshness = Freshness(site)
         self._site = site
         self._notify = notify
         self._hold = hold
@@ -60,11 +92,12 @@ class Publisher:
         self._tagging = threading.Lock()
 
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
-        """The image under a tag, if it is up to date with the recipe."""
+        """Return the image under a tag, if it is up to date with the recipe."""
         image = self.registry.read_image(tag, recipe.cell.platform)
-        return image if image and is_up_to_date(image.labels, recipe, self._site) else None
+        return image if image and self.freshness.is_up_to_date(image.labels, recipe) else None
 
     def is_published(self, recipe: Recipe, *, passed_on_gpu: bool = False) -> bool:
+        """Return True if the recipe's id is on an up-to-date image, tested on a GPU if asked."""
         image = self.find(recipe, recipe.id)
         if image is None or not passed_on_gpu:
             return image is not None
@@ -72,11 +105,12 @@ class Publisher:
         return report is not None and Tier.GPU in report.tiers_passed
 
     def upload_early(self, blob: Blob) -> None:
-        """Safe before verification: no tag or manifest leads to a blob alone."""
+        """Upload a layer before verification. That is safe: no manifest refers to it yet."""
         if sent := self.registry.upload(blob):
             self._early_uploads[blob.digest] = sent
 
     def publish(self, recipe: Recipe, image_id: str, report: Report) -> Published:
+        """Upload a local image that has passed, with its SBOM and report, and then tag it."""
         engine = self._engine()
         _check_evidence(recipe, engine, image_id, report)
         self._notify(f"{recipe.id}: pushing to {self.repository}")
@@ -87,12 +121,12 @@ class Publisher:
         return self.tag(recipe, manifest, sent)
 
     def publish_system(self, image_id: str, tag: str) -> None:
-        """The `system` part of a published image, for later builds to start from."""
+        """Upload and tag a system image, for builds on other machines to start from."""
         manifest, _ = self._upload(self._engine(), image_id, tag)
         self._tagger.apply(manifest, (tag,))
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
-        """For an image that is published: a new release, or what an interrupted run left out."""
+        """Tag a published image for a new release, or finish an interrupted run's tagging."""
         image = self.find(recipe, recipe.id)
         if image is None:
             raise FailedError(
@@ -111,7 +145,11 @@ class Publisher:
         return self.tag(recipe, image.manifest)
 
     def attach_report(self, manifest: Manifest, report: Report) -> int:
-        """A pass never replaces one with more tiers, and only a GPU clears a failure on one."""
+        """Store a report beside an image, and return the bytes sent.
+
+        A pass does not replace an earlier pass of more tiers. If the image failed the GPU tier,
+        only a pass of that tier is accepted.
+        """
         earlier = self.registry.report(manifest.digest)
         if report.passed and failed_on_gpu(earlier) and Tier.GPU not in report.tiers_passed:
             raise FailedError(
@@ -126,14 +164,14 @@ class Publisher:
         return attach(self.registry, manifest, REPORT_TYPE, document)
 
     def is_public(self, recipe: Recipe, manifest: Manifest) -> bool:
-        """Whether this manifest has all its public tags already."""
+        """Return True if this manifest already has all its public tags."""
         tagger = self._tagger
         if tagger.lacking(manifest, (recipe.id,)):
             return False
         return self._hold or not tagger.lacking(manifest, tagger.tags_for(recipe, manifest.digest))
 
     def tag(self, recipe: Recipe, manifest: Manifest, uploaded: int = 0) -> Published:
-        """The caller has seen this manifest's report."""
+        """Point the recipe's tags at a manifest. The caller must have checked its report."""
         with self._tagging:  # two cells may be due the same full tag
             tags = self._tags_for(recipe, manifest)
             return Published(manifest.digest, tags, uploaded, self._tagger.apply(manifest, tags))
@@ -144,17 +182,18 @@ class Publisher:
         return self._tagger.tags_for(recipe, manifest.digest)
 
     def _upload(self, engine: Engine, image_id: str, tag: str) -> tuple[Manifest, int]:
-        with exported_image(engine, image_id, self._site) as image:
-            # Layers can compress differently elsewhere; the same image keeps its one manifest.
-            present = self.registry.read_image(tag)
-            if present and present.config_digest == digest_of(image.config):
-                return present.manifest, 0
-            manifest, sent = self.registry.upload_image(image)
-            early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
+        image = exported_image(engine, image_id, self._site)
+        # Layers can compress differently elsewhere; the same image keeps its one manifest.
+        present = self.registry.read_image(tag)
+        if present and present.config_digest == digest_of(image.config):
+            return present.manifest, 0
+        manifest, sent = self.registry.upload_image(image)
+        early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
         return manifest, sent + early
 
 
 def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Report) -> None:
+    """Raise FailedError unless this is the recipe's image, and the one that passed."""
     image = engine.find_image(image_id)
     if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash or image.id != report.image:
         raise FailedError(
@@ -165,11 +204,13 @@ def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Repor
 
 
 def failed_on_gpu(report: Report | None) -> bool:
+    """Return True if the report has a failed check of the GPU tier."""
     checks = report.checks if report else ()
     return any(check.tier is Tier.GPU and check.status is Status.FAILED for check in checks)
 
 
 def require_pass(recipe: Recipe, report: Report) -> None:
+    """Raise FailedError if the report did not pass."""
     if not report.passed:
         raise FailedError(
             f"{recipe.id} failed verification, so it is not published.",
@@ -180,6 +221,8 @@ def require_pass(recipe: Recipe, report: Report) -> None:
 
 @dataclass(frozen=True)
 class Pusher:
+    """Carries out `push`: finds each image, here or in the registry, and sees that it passed."""
+
     publisher: Publisher
     local_repository: str
     connect: Callable[[], Engine]  # not called when only tags are missing
@@ -188,23 +231,24 @@ class Pusher:
     force: bool = False  # push the local image even if its recipe is published
 
     def push(self, recipe: Recipe) -> Published:
+        """Publish one recipe's image, verifying it first if no report is good enough."""
         remote = None if self.force else self._newest_remote(recipe)
         if remote is None:
             return self._push_local(recipe)
         public = self.publisher.is_public(recipe, remote.manifest)
-        sent = 0 if public else self._secure_evidence(recipe, remote)
+        sent = 0 if public else self._ensure_report(recipe, remote)
         return self.publisher.tag(recipe, remote.manifest, sent)
 
     def _newest_remote(self, recipe: Recipe) -> RemoteImage | None:
-        """A candidate of the published recipe is newer after `build --refresh`."""
+        """Return the published image or the candidate, which is newer after `build --refresh`."""
         found = (self.publisher.find(recipe, tag) for tag in (recipe.id, candidate_tag(recipe.id)))
         current = [image for image in found if image is not None]
         return max(current, key=lambda image: image.labels.get(CREATED, ""), default=None)
 
-    def _secure_evidence(self, recipe: Recipe, remote: RemoteImage) -> int:
-        """Verify an image of the registry, unless its report will do. Returns the bytes sent."""
+    def _ensure_report(self, recipe: Recipe, remote: RemoteImage) -> int:
+        """Verify an image of the registry unless its report is enough. Return the bytes sent."""
         earlier = self.publisher.registry.report(remote.digest)
-        if self._suffices(earlier):
+        if self._is_enough(earlier):
             return 0
         require_gpu = self.require_gpu or failed_on_gpu(earlier)
         report = replace(self, require_gpu=require_gpu)._verify_remote(recipe, remote)
@@ -212,7 +256,7 @@ class Pusher:
         require_pass(recipe, report)
         return sent
 
-    def _suffices(self, report: Report | None) -> bool:
+    def _is_enough(self, report: Report | None) -> bool:
         if report is None or not report.passed:
             return False
         return Tier.GPU in report.tiers_passed or not self.require_gpu
@@ -224,7 +268,7 @@ class Pusher:
             state = "has changed since it was built" if image else "is not built"
             raise FailedError(f"{recipe.id} {state}.", f"Run `imagebuild build {recipe.id}`.")
         report = find_report(image.id)
-        if report is None or not self._suffices(report):
+        if report is None or not self._is_enough(report):
             report = self._verify(recipe, image.id)
         return self.publisher.publish(recipe, image.id, report)
 
@@ -251,7 +295,7 @@ class Pusher:
 
 
 def find_destination(plan: Plan, site: Site) -> Reference | None:
-    """The matrix's repository or, where that is only a local name, the site's."""
+    """Return the matrix's repository or, if that is only a local name, the site's."""
     for name in (plan.repository, site.repository):
         if name and "/" in name:
             try:
@@ -262,6 +306,7 @@ def find_destination(plan: Plan, site: Site) -> Reference | None:
 
 
 def require_destination(plan: Plan, site: Site) -> Reference:
+    """Return the repository to publish to. Raises InputError if there is none."""
     destination = find_destination(plan, site)
     if destination is None:
         raise InputError(
@@ -273,7 +318,7 @@ def require_destination(plan: Plan, site: Site) -> Reference:
 
 
 def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
-    """A host with no engine holds none."""
+    """Return the engine's images of these cells, by id. With no engine there are none."""
     try:
         engine = Engine.connect()
         found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
@@ -283,5 +328,6 @@ def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
 
 
 def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
+    """Return the registry's images of these cells, by id."""
     found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
     return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

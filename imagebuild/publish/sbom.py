@@ -2,18 +2,14 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import quote, urlencode
 
-import docker.errors
-from docker.types import LogConfig
+from packageurl import PackageURL
 
 from imagebuild.addons import keeps_nvcc
-from imagebuild.engine.client import Engine, engine_errors
-from imagebuild.model.claims import MADE_LABEL
+from imagebuild.engine.interface import ContainerEngine, ContainerSpec
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
 from imagebuild.model.recipe import Recipe
@@ -32,6 +28,8 @@ Component = dict[str, Any]
 
 @dataclass(frozen=True, order=True)
 class SystemPackage:
+    """A package that apt or dnf installed."""
+
     kind: str  # deb or rpm
     name: str
     version: str
@@ -40,26 +38,12 @@ class SystemPackage:
     system_version: str
 
 
-def list_system_packages(engine: Engine, image_id: str) -> list[SystemPackage]:
-    api = engine.api
-    with engine_errors():
-        container = api.create_container(
-            image_id,
-            entrypoint=["/bin/sh", "-c", _LIST_PACKAGES],
-            environment={"NVIDIA_VISIBLE_DEVICES": "void"},
-            labels={MADE_LABEL: "container"},
-            host_config=api.create_host_config(
-                network_mode="none", log_config=LogConfig(type="json-file")
-            ),
-        )["Id"]
-        try:
-            api.start(container)
-            status = api.wait(container)["StatusCode"]
-            output = api.logs(container, stderr=status != 0).decode(errors="replace")
-        finally:
-            with suppress(docker.errors.APIError):
-                api.remove_container(container, force=True)
-    if status != 0:
+def list_system_packages(engine: ContainerEngine, image_id: str) -> list[SystemPackage]:
+    """Ask an image for its system packages, which the lock does not pin."""
+    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    spec = ContainerSpec(image_id, ("/bin/sh", "-c", _LIST_PACKAGES), environment=no_gpu)
+    succeeded, output = engine.run_container(spec)
+    if not succeeded:
         raise FailedError(
             f"The image's system packages could not be listed: {output[-300:].strip()}",
             "Keep /etc/os-release and the package database in the image.",
@@ -68,6 +52,7 @@ def list_system_packages(engine: Engine, image_id: str) -> list[SystemPackage]:
 
 
 def parse_packages(output: str) -> list[SystemPackage]:
+    """Parse what the listing script printed: the distribution, then a package on each line."""
     head, *rows = (line.split() for line in output.split("\n"))
     system, system_version, *_ = [*head, "linux", "unknown"]
     return sorted(
@@ -78,7 +63,7 @@ def parse_packages(output: str) -> list[SystemPackage]:
 
 
 def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> bytes:
-    """It has no time and no serial number, so one image always gives the same document."""
+    """Return the SBOM as JSON. It has no time or serial number, so an image's never changes."""
     locked = recipe.locked
     compiler = locked.compiler if keeps_nvcc(recipe.cell) else ()
     components = [
@@ -111,9 +96,7 @@ def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> b
 
 def _system_component(package: SystemPackage) -> Component:
     where = {"arch": package.architecture, "distro": f"{package.system}-{package.system_version}"}
-    return _component(
-        f"{package.kind}/{quote(package.system)}", package.name, package.version, where
-    )
+    return _component(package.kind, package.name, package.version, where, package.system)
 
 
 def _locked_component(file: LockedFile) -> Component:
@@ -138,8 +121,8 @@ def _source_component(source: LockedSource) -> Component:
     return _component("generic", package.name, source.version, origin)
 
 
-def _component(kind: str, name: str, release: str, qualifiers: dict[str, str]) -> Component:
-    purl = f"pkg:{kind}/{quote(name, safe='')}@{quote(release, safe=':')}"
-    if qualifiers:
-        purl += f"?{urlencode(sorted(qualifiers.items()), safe=':', quote_via=quote)}"
+def _component(
+    kind: str, name: str, release: str, qualifiers: dict[str, str], namespace: str | None = None
+) -> Component:
+    purl = PackageURL(kind, namespace, name, release, qualifiers).to_string()
     return {"type": "library", "bom-ref": purl, "name": name, "version": release, "purl": purl}

@@ -17,12 +17,12 @@ from imagebuild.registry.repository import Registry
 
 
 def candidate_tag(image_id: str) -> str:
-    """Where a verified image waits, between the jobs of a pipeline, for its public tags."""
+    """Return the tag under which a verified image waits for its public tags."""
     return f"candidate-{image_id}"
 
 
 def full_tag(cell: Cell, stack: Stack) -> str:
-    """The id, with every version as the framework really uses it."""
+    """Return the id with every version spelt out as the framework really uses it."""
     exact = replace(
         cell,
         cuda=stack.cuda,
@@ -34,12 +34,12 @@ def full_tag(cell: Cell, stack: Stack) -> str:
 
 
 def release_tag(image_id: str, release: str) -> str:
-    """Never overwritten with other content."""
+    """Return the tag of an exact release, which is never moved to other content."""
     return _as_tag(f"{image_id}-{release}")
 
 
 def moving_tags(image_id: str, release: str, existing: Iterable[str]) -> tuple[str, ...]:
-    """Those of `-1.4` and `-1` for which no later release is among the existing tags."""
+    """Return those of the tags `-1.4` and `-1` that no later release has taken."""
     version = Version.parse(release)
     if version.prerelease:
         return ()
@@ -53,7 +53,7 @@ def moving_tags(image_id: str, release: str, existing: Iterable[str]) -> tuple[s
 
 
 def chosen_release(stated: str | None, asked: str | None) -> str | None:
-    """`stated` is the matrix's. `asked` is `none`, or a version that may be a Git tag: v1.4.0."""
+    """Reconcile the matrix's release with the one asked for: `none`, `1.4.0` or `v1.4.0`."""
     if asked is None:
         return stated
     if asked == "none":
@@ -81,15 +81,17 @@ def _as_tag(text: str) -> str:
 
 @dataclass(frozen=True)
 class Tagger:
+    """Points an image's tags at a manifest that the registry has."""
+
     registry: Registry
     release: str | None
     matrix_ids: Collection[str]
 
     def tags_for(self, recipe: Recipe, digest: str) -> tuple[str, ...]:
-        """The tags that this image is due. It raises before any has moved.
+        """Return the tags that an image should get, in the order in which to set them.
 
-        The id comes first: it is what lets the next run finish after an interruption. The exact
-        release comes before the moving tags, which rely on it never to go backwards.
+        The id comes first, so that the next run can finish after an interruption. The exact release
+        comes before the moving tags, which rely on it never to go backwards.
         """
         tags = [recipe.id]
         if not self._is_taken(full := full_tag(recipe.cell, recipe.locked.stack), recipe):
@@ -100,17 +102,18 @@ class Tagger:
         return tuple(map(valid_tag, tags))
 
     def apply(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
-        """Returns those that were missing or pointed elsewhere."""
+        """Set the tags, and return those that were missing or pointed elsewhere."""
         lacking = self.lacking(manifest, tags)
         for tag in lacking:
             self.registry.put_manifest(manifest, tag)
         return lacking
 
     def lacking(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
+        """Return those of the tags that do not point at this manifest."""
         return tuple(tag for tag in tags if self.registry.digest(tag) != manifest.digest)
 
     def _is_taken(self, tag: str, recipe: Recipe) -> bool:
-        """Two cells can resolve to the same five versions. The first keeps the tag."""
+        """Return True if another cell has this full tag. Two can resolve to the same versions."""
         if tag in self.matrix_ids:
             return True
         holder = self.registry.read_image(valid_tag(tag), recipe.cell.platform)
@@ -128,6 +131,7 @@ class Tagger:
 
 
 def valid_tag(tag: str) -> str:
+    """Return the tag. Raises InputError if a registry would refuse it."""
     if not TAG.fullmatch(tag):
         raise InputError(
             f"{tag} cannot be a tag: registries take 128 letters, digits, dots and dashes.",

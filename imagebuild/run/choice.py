@@ -1,4 +1,4 @@
-"""Choosing the best image for a host."""
+"""Chooses the best image for a host."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,13 +17,15 @@ _MOST_EXPLAINED = 5
 
 @dataclass(frozen=True)
 class ImageChoice:
-    candidate: FoundImage
+    """The chosen image, and an explanation for the user."""
+
+    image: FoundImage
     reason: str
 
 
 @dataclass(frozen=True)
 class _Judged:
-    candidate: FoundImage
+    image: FoundImage
     claims: Claims
     findings: tuple[Finding, ...]
 
@@ -32,8 +34,8 @@ class _Judged:
         return numbers(self.claims.stack.version), numbers(self.claims.stack.cuda)
 
     @property
-    def merit(self) -> tuple[object, ...]:
-        """Code for the card beats a newer release: PTX takes minutes to compile at first use."""
+    def rank(self) -> tuple[object, ...]:
+        """A sort key. Machine code for the card beats a newer release, as PTX is slow to start."""
         warnings = [f.cause for f in self.findings if f.severity is Severity.WARNING]
         version, cuda = self.release
         return (
@@ -41,7 +43,7 @@ class _Judged:
             Cause.GPU_ARCH_UNSUPPORTED not in warnings,
             version,
             -len(warnings),
-            self.candidate.is_local,
+            self.image.is_local,
             cuda,
             -self.claims.id.count("-"),  # the plainest
             numbers(self.claims.stack.python),
@@ -49,27 +51,30 @@ class _Judged:
 
 
 def choose_image(
-    what: str, candidates: Iterable[FoundImage], host: Host, *, force: bool = False
+    what: str, images: Iterable[FoundImage], host: Host, *, force: bool = False
 ) -> ImageChoice:
-    """`what` names the search in messages. `force` accepts an image that the host cannot run."""
+    """Choose the newest verified image that suits the host. Raises FailedError if none does.
+
+    `what` names the search in messages. `force` accepts an image that the host cannot run.
+    """
     judged = [
-        _Judged(candidate, claims, findings_on(host, claims.stack))
-        for candidate in candidates
-        if (claims := candidate.claims) and _platform(claims) is host.platform
+        _Judged(image, claims, findings_on(host, claims.stack))
+        for image in images
+        if (claims := image.claims) and _platform(claims) is host.platform
     ]
     if not judged:
         raise FailedError(
             f"There is no image of {what}, here or in the configured repository.",
             "Set IMAGEBUILD_REPOSITORY, or build one: imagebuild init && imagebuild build",
         )
-    verified = [each for each in judged if each.candidate.is_verified]
+    verified = [each for each in judged if each.image.is_verified]
     if not verified:
-        example = judged[0].candidate.reference
+        example = judged[0].image.reference
         raise FailedError(
             f"No image of {what} has passed verification.",
             f"Run `imagebuild verify {example}`, or name an image outright.",
         )
-    verified.sort(key=lambda each: each.merit, reverse=True)
+    verified.sort(key=lambda each: each.rank, reverse=True)
     best = verified[0]
     if errors_among(best.findings) and not force:
         raise FailedError(
@@ -81,14 +86,14 @@ def choose_image(
                 for finding in errors_among(each.findings)
             ],
         )
-    return ImageChoice(best.candidate, _reason(what, best, verified, host))
+    return ImageChoice(best.image, _reason(what, best, verified, host))
 
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:
     fit = "despite" if errors_among(best.findings) else "that suits"
-    place = "is here already" if best.candidate.is_local else "is in the registry"
+    place = "is here already" if best.image.is_local else "is in the registry"
     lines = [
-        f"Chose {best.candidate.reference}: the newest verified image of {what} {fit} "
+        f"Chose {best.image.reference}: the newest verified image of {what} {fit} "
         f"{_hardware(host)}. It {place}."
     ]
     newer = {e.claims.id: e.findings for e in verified if e.release > best.release and e.findings}

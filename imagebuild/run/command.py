@@ -1,24 +1,20 @@
 """Makes the command that starts an image, fitted to the host and its engine."""
 
-import atexit
 import os
 import resource
-import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
-from imagebuild.engine.abilities import GpuRoute
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.engine.program import EngineProgram
 from imagebuild.engine.reports import save_report
+from imagebuild.launchers.flags import memory_flags
 from imagebuild.launchers.launch import HOME, WORKSPACE, Launch, Mount, is_image_file
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
-from imagebuild.model.sizes import flag_size, human_size
+from imagebuild.model.sizes import human_size
 from imagebuild.registry.reference import Reference, is_loopback
 from imagebuild.run.diagnosis import MEMLOCK_REMEDY, TOOLKIT_REMEDY
 from imagebuild.run.host import Host, HostEngine
@@ -30,7 +26,7 @@ Words = Iterator[str]
 
 
 def with_chosen_gpus(host: Host, ids: tuple[str, ...]) -> Host:
-    """The host as the container will see it. A UUID cannot be told apart, so then all count."""
+    """Return the host with only the chosen GPUs. If any is chosen by UUID, all stay."""
     if not host.gpus or not ids or not all(id_[0].isdecimal() for id_ in ids):
         return host
     wanted, present = {int(id_.partition(":")[0]) for id_ in ids}, [gpu.index for gpu in host.gpus]
@@ -42,11 +38,12 @@ def with_chosen_gpus(host: Host, ids: tuple[str, ...]) -> Host:
     return replace(host, gpus=tuple(gpu for gpu in host.gpus if gpu.index in wanted))
 
 
-def check_hardware(candidate: FoundImage, host: Host, warn: Notify, *, force: bool) -> None:
-    findings = findings_on(host, candidate.claims.stack) if candidate.claims else ()
+def check_hardware(image: FoundImage, host: Host, warn: Notify, *, force: bool) -> None:
+    """Warn of what speaks against an image on this host, and raise FailedError if it cannot run."""
+    findings = findings_on(host, image.claims.stack) if image.claims else ()
     if errors_among(findings) and not force:
         raise FailedError(
-            f"{candidate.reference} cannot run on this host's GPUs.",
+            f"{image.reference} cannot run on this host's GPUs.",
             "Add --gpus none to run on the CPU, or --force to try anyway.",
             errors_among(findings),
         )
@@ -55,54 +52,58 @@ def check_hardware(candidate: FoundImage, host: Host, warn: Notify, *, force: bo
             warn(f"{finding.message} {finding.remedy}")
 
 
-def pull(candidate: FoundImage, program: EngineProgram) -> FoundImage:
-    """The registry's report is kept, so that the image still counts as verified offline."""
-    command = [program.name, "pull", candidate.reference]
-    status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, check=False)
-    image = program.find_image(candidate.reference)
-    if status.returncode or image is None:
+def pull(image: FoundImage, engine: EngineProgram, *, show_progress: bool) -> FoundImage:
+    """Pull an image, and keep the registry's report so that it counts as verified offline."""
+    pulled = engine.pull(image.reference, show_progress=show_progress)
+    if pulled is None:
         raise NetworkError(
-            f"{candidate.reference} could not be pulled.",
+            f"{image.reference} could not be pulled.",
             "Check its name, the network, the disk, and `docker login`.",
         )
-    if candidate.report and image.id in candidate.ids:
-        save_report(replace(candidate.report, image=image.id))
-    return from_local_image(candidate.reference, image)
+    if image.report and pulled.id in image.ids:
+        save_report(replace(image.report, image=pulled.id))
+    return from_local_image(image.reference, pulled)
 
 
 @dataclass(frozen=True)
 class RunCommand:
+    """One start of an image on one host."""
+
     image: str
     needs: RuntimeNeeds
-    request: RunOptions
+    options: RunOptions
     host: Host
     engine: HostEngine
     warn: Notify
     dry_run: bool = False  # then a missing device is a warning: the command may be for elsewhere
+    program: str | None = None  # Podman may be installed as `docker`
 
-    def command(self, program: str) -> list[str]:
+    def granted(self) -> tuple[RuntimeNeeds, tuple[str, ...]]:
+        """Return the needs as far as the host can meet them, and the InfiniBand devices to add."""
         needs = replace(self.needs, memlock=self._memlock())
-        if not self._has_gpus():
-            needs = replace(needs, gpus="none")
-        infiniband = self._infiniband()
+        return needs if self._has_gpus() else replace(needs, gpus="none"), self._infiniband()
+
+    def arguments(self) -> list[str]:
+        """Return the command line, warning of each need that it cannot meet."""
+        needs, infiniband = self.granted()
         if self.engine.name == "apptainer":
             return self._through_apptainer(needs)
         if is_image_file(self.image):
             raise EngineError(f"Only Apptainer runs {self.image}.", "Add --engine apptainer.")
         if self.engine.init is False:
             self.warn("Podman has no init program, so signals may be ignored. Install catatonit.")
-        request = self.request
-        if shares_network(request, self.engine):
+        options = self.options
+        if shares_network(options, self.engine):
             self.warn("This engine has no usable bridge network: the container shares the host's.")
-            request = self._without_ports()
+            options = self._without_ports()
         return [
-            program,
-            *engine_arguments(self.image, needs, request, self.engine, _caller(), infiniband),
+            self.program or self.engine.name,
+            *engine_arguments(self.image, needs, options, self.engine, _caller(), infiniband),
         ]
 
     def _through_apptainer(self, needs: RuntimeNeeds) -> list[str]:
-        request = self._without_ports()
-        if request.detach or request.name or request.restart or request.user:
+        options = self._without_ports()
+        if options.detach or options.name or options.restart or options.user:
             raise InputError(
                 "Apptainer has no --detach, --name, --restart or --user.",
                 "Leave them out, and submit a batch job: imagebuild launcher IMAGE --for slurm",
@@ -115,12 +116,12 @@ class RunCommand:
         stack_ceiling = resource.getrlimit(resource.RLIMIT_STACK)[1]
         if stack_ceiling != resource.RLIM_INFINITY:
             needs = replace(needs, stack=min(needs.stack, stack_ceiling))
-        return apptainer_command(self.image, needs, request)
+        return apptainer_command(self.image, needs, options)
 
     def _without_ports(self) -> RunOptions:
-        if self.request.ports:
+        if self.options.ports:
             self.warn("Ports are not mapped: the program listens on the host itself.")
-        return replace(self.request, ports=())
+        return replace(self.options, ports=())
 
     def _memlock(self) -> int:
         wanted = self.needs.memlock
@@ -148,7 +149,9 @@ class RunCommand:
             remedy = "`imagebuild doctor` says more."
         if required:
             finding = Finding(Cause.NO_GPU_ACCESS, Severity.ERROR, why, remedy)
-            self._lacking(FailedError("GPUs were asked for, and there are none.", "", [finding]))
+            self._fail_unless_dry_run(
+                FailedError("GPUs were asked for, and there are none.", "", [finding])
+            )
         else:
             self.warn(f"{why} Running on the CPU. {remedy}")
         return required
@@ -156,21 +159,15 @@ class RunCommand:
     def _infiniband(self) -> tuple[str, ...]:
         if self.needs.infiniband == "required" and not self.host.infiniband:
             message = "InfiniBand is required, and this host has no device for it."
-            self._lacking(FailedError(message, "Add --infiniband auto to go on without."))
+            self._fail_unless_dry_run(
+                FailedError(message, "Add --infiniband auto to go on without.")
+            )
         return () if self.needs.infiniband == "none" else self.host.infiniband
 
-    def _lacking(self, error: FailedError) -> None:
+    def _fail_unless_dry_run(self, error: FailedError) -> None:
         if not self.dry_run:
             raise error
         self.warn(error.message)
-
-
-def exec_command(command: list[str]) -> NoReturn:
-    """Replace this process, so that signals, the terminal and the exit status are the engine's."""
-    atexit._run_exitfuncs()  # exec would skip them, and leave temporary credentials behind
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execvp(command[0], command)
 
 
 def _caller() -> Caller:
@@ -186,91 +183,85 @@ def _caller() -> Caller:
 def engine_arguments(
     image: str,
     needs: RuntimeNeeds,
-    request: RunOptions,
+    options: RunOptions,
     engine: HostEngine,
     caller: Caller,
     infiniband: tuple[str, ...],
 ) -> list[str]:
-    """For Docker or Podman. `needs` is what will be granted: its GPUs are there, or "none"."""
+    """Return the arguments for Docker or Podman. `needs` are those that were granted."""
     return [
         "run",
-        *_lifetime(request, caller),
+        *_lifetime(options, caller),
         *([] if engine.init is False else ["--init"]),
-        *_memory(needs),
-        *_gpus(needs, request, engine),
+        *memory_flags(needs),
+        *_gpus(needs, options, engine),
         *(_pairs("--device", *infiniband)),
         *(["--cap-add", "IPC_LOCK"] if infiniband else []),
-        *_user(request, engine, caller),
-        *_folders(request),
-        *(["--network", "host"] if shares_network(request, engine) else []),
-        *_pairs("--publish", *request.ports),
-        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *request.variables),
-        *request.engine_flags,
+        *_user(options, engine, caller),
+        *_folders(options),
+        *(["--network", "host"] if shares_network(options, engine) else []),
+        *_pairs("--publish", *options.ports),
+        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *options.variables),
+        *options.engine_flags,
         image,
-        *request.command,
+        *options.command,
     ]
 
 
-def shares_network(request: RunOptions, engine: HostEngine) -> bool:
-    chosen = any(flag.startswith("--net") for flag in request.engine_flags)
+def shares_network(options: RunOptions, engine: HostEngine) -> bool:
+    """Return True if the container must use the host's network, for want of a bridge."""
+    chosen = any(flag.startswith("--net") for flag in options.engine_flags)
     return engine.bridge is False and not chosen
 
 
-def apptainer_command(image: str, needs: RuntimeNeeds, request: RunOptions) -> list[str]:
-    """Its containers inherit the caller's limits, uid, folder and variables."""
+def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> list[str]:
+    """Return the command for Apptainer, whose containers inherit the caller's limits."""
     from imagebuild.launchers import apptainer
 
     variables = [f"{LAUNCHED_VARIABLE}=1", "PYTHONNOUSERSITE=1"]
-    variables += [variable for variable in request.variables if "=" in variable]
-    if request.gpu_ids:
-        variables.append(f"CUDA_VISIBLE_DEVICES={','.join(request.gpu_ids)}")
-    foreign = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in request.variables]
+    variables += [variable for variable in options.variables if "=" in variable]
+    if options.gpu_ids:
+        variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
+    foreign = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in options.variables]
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
     return [
         *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
         *("env", *_pairs("-u", *foreign), *(f"APPTAINERENV_{v}" for v in variables)),
-        *("apptainer", "run", *apptainer.flags(Launch(image, "run", needs, mounts=request.mounts))),
+        *("apptainer", "run", *apptainer.flags(Launch(image, "run", needs, mounts=options.mounts))),
         *(["--no-https"] if plain_http else []),
-        *([] if request.workspace else ["--no-mount", "cwd"]),
-        *request.engine_flags,
+        *([] if options.workspace else ["--no-mount", "cwd"]),
+        *options.engine_flags,
         apptainer.source(image),
-        *request.command,
+        *options.command,
     ]
 
 
-def _lifetime(request: RunOptions, caller: Caller) -> Words:
-    yield from ("--restart", request.restart) if request.restart else ("--rm",)
-    yield "--detach" if request.detach else "--interactive"
-    if caller.has_terminal and not request.detach:
+def _lifetime(options: RunOptions, caller: Caller) -> Words:
+    yield from ("--restart", options.restart) if options.restart else ("--rm",)
+    yield "--detach" if options.detach else "--interactive"
+    if caller.has_terminal and not options.detach:
         yield "--tty"
-    if request.name:
-        yield from ("--name", request.name)
+    if options.name:
+        yield from ("--name", options.name)
 
 
-def _memory(needs: RuntimeNeeds) -> Words:
-    yield from (
-        ("--ipc", "host") if needs.ipc == "host" else ("--shm-size", flag_size(needs.shm_size))
-    )
-    yield from _pairs("--ulimit", f"memlock={needs.memlock}", f"stack={needs.stack}")
-
-
-def _gpus(needs: RuntimeNeeds, request: RunOptions, engine: HostEngine) -> Words:
+def _gpus(needs: RuntimeNeeds, options: RunOptions, engine: HostEngine) -> Words:
     if needs.gpus != "none":
         if engine.name == "docker" and engine.gpu_route is not GpuRoute.CDI:
             # Docker reads this value as CSV, and a bare number as a count.
-            ids = ",".join(request.gpu_ids)
+            ids = ",".join(options.gpu_ids)
             yield from ("--gpus", f'"device={ids}"' if ids else "all")
             return
-        yield from _pairs("--device", *(f"nvidia.com/gpu={n}" for n in request.gpu_ids or ["all"]))
+        yield from _pairs("--device", *(f"nvidia.com/gpu={n}" for n in options.gpu_ids or ["all"]))
     # The image sets this to `all`, which a default NVIDIA runtime would act on.
     yield from ("--env", "NVIDIA_VISIBLE_DEVICES=void")
 
 
-def _user(request: RunOptions, engine: HostEngine, caller: Caller) -> Words:
+def _user(options: RunOptions, engine: HostEngine, caller: Caller) -> Words:
     if engine.name == "podman":  # SELinux would hide the GPUs, and relabelling changes files
         yield from ("--security-opt", "label=disable")
-    if request.user:
-        yield from ("--user", request.user)
+    if options.user:
+        yield from ("--user", options.user)
     elif not engine.rootless:
         yield from ("--user", f"{caller.uid}:{caller.gid}")
         yield from _pairs("--group-add", *(str(g) for g in caller.groups if g != caller.gid))
@@ -281,12 +272,12 @@ def _user(request: RunOptions, engine: HostEngine, caller: Caller) -> Words:
     yield from _pairs("--env", f"HOME={HOME}", f"USER={caller.name}")
 
 
-def _folders(request: RunOptions) -> Words:
-    mounts = request.mounts
-    if request.workspace:
+def _folders(options: RunOptions) -> Words:
+    mounts = options.mounts
+    if options.workspace:
         yield from ("--workdir", WORKSPACE)
         if all(mount.target.rstrip("/") != WORKSPACE for mount in mounts):
-            mounts = (Mount(request.workspace, WORKSPACE), *mounts)
+            mounts = (Mount(options.workspace, WORKSPACE), *mounts)
     yield from _pairs("--mount", *(mount.option for mount in mounts))
 
 

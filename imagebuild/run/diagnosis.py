@@ -1,9 +1,9 @@
-"""What is right and wrong with a host, topic by topic."""
+"""Checks a host topic by topic, for `doctor`."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from imagebuild.model.finding import Cause, Finding, Severity
+from imagebuild.model.finding import Cause, Finding, Severity, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import GIB, human_size
 from imagebuild.run.host import Host
@@ -21,23 +21,28 @@ MEMLOCK_REMEDY = (
 
 @dataclass(frozen=True)
 class Topic:
+    """One thing that was checked, with a finding if it needs attention."""
+
     name: str
     summary: str
     finding: Finding | None = None
 
     @property
     def status(self) -> str:
+        """One of `ok`, `unknown`, `warn` and `failed`."""
         if self.finding is None:
             return "unknown" if self.summary.startswith("unknown") else "ok"
         return "failed" if self.finding.severity is Severity.ERROR else "warn"
 
 
 def diagnose(host: Host) -> tuple[Topic, ...]:
+    """Check the host's engine, driver, GPUs, limits, network and disk."""
     topics = (_engine, _gpu_access, _driver, _gpus, _fabric, _shm, _memlock, _infiniband, _disk)
     return tuple(topic(host) for topic in topics)
 
 
 def describe_gpus(host: Host) -> str:
+    """Summarise the host's GPUs, as in `8 x H800 (9.0)`."""
     kinds = Counter((gpu.name, gpu.capability or "unknown") for gpu in host.gpus)
     return ", ".join(f"{count} x {name} ({code})" for (name, code), count in kinds.items())
 
@@ -46,7 +51,7 @@ def _engine(host: Host) -> Topic:
     if (engine := host.engine) is None:
         message = host.engine_problem or "No container engine is installed."
         remedy = "Running needs Docker, Podman or Apptainer; building needs Docker."
-        return Topic("engine", "none", _warning(Cause.NO_ENGINE, message, remedy))
+        return Topic("engine", "none", warning(Cause.NO_ENGINE, message, remedy))
     parts = [f"{engine.name} {engine.version}".strip()]
     parts += ["rootless"] if engine.rootless else []
     parts += ["no bridge: containers share the host's network"] if engine.bridge is False else []
@@ -60,7 +65,7 @@ def _gpu_access(host: Host) -> Topic:
     if host.engine.gpu_route:
         return Topic(name, {"hook": "NVIDIA's hook", "cdi": "CDI"}[host.engine.gpu_route])
     message = f"{host.engine.name.capitalize()} cannot give a GPU to a container."
-    return Topic(name, "none", _warning(Cause.NO_GPU_ACCESS, message, TOOLKIT_REMEDY))
+    return Topic(name, "none", warning(Cause.NO_GPU_ACCESS, message, TOOLKIT_REMEDY))
 
 
 def _driver(host: Host) -> Topic:
@@ -80,7 +85,7 @@ def _gpus(host: Host) -> Topic:
         return Topic("GPUs", describe_gpus(host))
     remedy = "If it has one, install NVIDIA's driver. On a cluster, run this in a job with a GPU."
     message = "This host shows no NVIDIA GPU, so images run on the CPU."
-    return Topic("GPUs", "none", _warning(Cause.NO_GPU_ACCESS, message, remedy))
+    return Topic("GPUs", "none", warning(Cause.NO_GPU_ACCESS, message, remedy))
 
 
 def _fabric(host: Host) -> Topic:
@@ -100,7 +105,7 @@ def _shm(host: Host) -> Topic:
         return Topic("/dev/shm", f"{_size(host.shm_size)}; containers get their own")
     message = f"Apptainer and Pyxis use the host's /dev/shm, which has {_size(host.shm_size)}."
     remedy = f"As root: mount -o remount,size={wanted // GIB}g /dev/shm"
-    return Topic("/dev/shm", _size(host.shm_size), _warning(Cause.SHM_TOO_SMALL, message, remedy))
+    return Topic("/dev/shm", _size(host.shm_size), warning(Cause.SHM_TOO_SMALL, message, remedy))
 
 
 def _memlock(host: Host) -> Topic:
@@ -125,7 +130,7 @@ def _infiniband(host: Host) -> Topic:
         return Topic("InfiniBand", " ".join(names) or "none: nodes talk over TCP")
     message = "There is an InfiniBand card, but no uverbs device, so NCCL falls back to TCP."
     remedy = "As root: modprobe ib_uverbs rdma_ucm"
-    return Topic("InfiniBand", " ".join(names), _warning(Cause.CHECK_FAILED, message, remedy))
+    return Topic("InfiniBand", " ".join(names), warning(Cause.CHECK_FAILED, message, remedy))
 
 
 def _disk(host: Host) -> Topic:
@@ -136,11 +141,7 @@ def _disk(host: Host) -> Topic:
         return Topic("disk", summary)
     message = f"Only {summary} where images are kept, and one takes about 7 GiB."
     remedy = "Free some space: `imagebuild clean` is a start."
-    return Topic("disk", summary, _warning(Cause.DISK_FULL, message, remedy))
-
-
-def _warning(cause: Cause, message: str, remedy: str) -> Finding:
-    return Finding(cause, Severity.WARNING, message, remedy)
+    return Topic("disk", summary, warning(Cause.DISK_FULL, message, remedy))
 
 
 def _size(size: int | None) -> str:

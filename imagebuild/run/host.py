@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from imagebuild.engine import abilities
-from imagebuild.engine.abilities import GpuRoute
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.engine.program import EngineProgram
 from imagebuild.model.cell import Platform
 from imagebuild.model.claims import FORMAT_LABEL
@@ -33,6 +33,8 @@ _ENGINES: tuple[EngineName, ...] = ("docker", "podman", "apptainer")
 
 @dataclass(frozen=True)
 class HostGpu:
+    """One GPU of a host."""
+
     index: int
     name: str
     capability: str | None = None  # 9.0
@@ -40,6 +42,8 @@ class HostGpu:
 
 @dataclass(frozen=True)
 class HostEngine:
+    """A host's container engine, and what it lets a container have."""
+
     name: EngineName
     version: str = ""
     rootless: bool = False
@@ -52,6 +56,8 @@ class HostEngine:
 
 @dataclass(frozen=True)
 class Host:
+    """A machine that may run images. Sizes are in bytes."""
+
     gpus: tuple[HostGpu, ...]
     driver: str | None = None
     driver_problem: str | None = None  # what nvidia-smi said, where it failed
@@ -68,12 +74,15 @@ class Host:
 
 @dataclass(frozen=True)
 class GpuListing:
+    """What `nvidia-smi` reported."""
+
     gpus: tuple[HostGpu, ...] = ()
     driver: str | None = None
     problem: str | None = None
 
 
 def list_gpus() -> GpuListing:
+    """Ask `nvidia-smi` for the GPUs and the driver's version."""
     if not shutil.which("nvidia-smi"):
         return GpuListing()
     fields = "index,name,driver_version"
@@ -84,7 +93,7 @@ def list_gpus() -> GpuListing:
 
 
 def parse_listing(text: str) -> GpuListing:
-    """Raises nothing. Where no line names a GPU, the first one is the driver's complaint."""
+    """Parse the output of `nvidia-smi`. If no line names a GPU, the first is the problem."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     rows = [row for line in lines if (row := _ROW.fullmatch(line))]
     if not rows:
@@ -94,7 +103,7 @@ def parse_listing(text: str) -> GpuListing:
 
 
 def fabric_states() -> set[str]:
-    """`Completed`, `In Progress` or `Not Started`. GPUs before Hopper report none."""
+    """Return the NVSwitch fabric's states, such as `Completed`. Older GPUs report none."""
     return {state.strip() for state in _FABRIC_STATE.findall(_nvidia_smi("-q"))} - {"N/A"}
 
 
@@ -117,7 +126,7 @@ def _nvidia_smi(*arguments: str) -> str:
 
 
 def read_hardware() -> Host:
-    """The part of the host that a launch needs. It is quick."""
+    """Describe this host's GPUs, memory and limits. It is quick, and needs no engine."""
     listing = list_gpus()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     return Host(
@@ -135,7 +144,7 @@ def read_hardware() -> Host:
 
 
 def read_host() -> Host:
-    """All of it, for `doctor`."""
+    """Describe this host in full, with its engine, disk and fabric manager."""
     host = read_hardware()
     host = replace(host, fabric_manager=_fabric_manager(host), disk_free=_free_space("~"))
     try:
@@ -150,7 +159,7 @@ def read_host() -> Host:
 
 
 def find_engine(wanted: str | None = None) -> EngineProgram | None:
-    """Docker or Podman, whichever answers first. None stands for Apptainer, which has no store."""
+    """Return the first of Docker and Podman that answers, or None if Apptainer is the engine."""
     if wanted is None and os.environ.get("DOCKER_HOST") and shutil.which("docker"):
         wanted = "docker"
     silent: list[EngineError] = []
@@ -172,14 +181,14 @@ def find_engine(wanted: str | None = None) -> EngineProgram | None:
 
 
 def engine_if_any() -> EngineProgram | None:
-    """For a command that can do without one, but would use its images."""
+    """Return Docker or Podman if one answers, for a command that can do without."""
     with suppress(EngineError):
         return find_engine()
     return None
 
 
 def describe_engine(program: EngineProgram, image: str | None, *, gpus: bool) -> HostEngine:
-    """What only a trial container shows stays unknown without a local `image`."""
+    """Describe an engine. Without a local `image` to try, some abilities stay unknown."""
     return HostEngine(
         name="podman" if program.is_podman else "docker",
         version=program.version,
@@ -205,7 +214,7 @@ def _fabric_manager(host: Host) -> FabricManager:
 
 
 def _free_space(folder: str) -> int | None:
-    """A user may not be allowed into the engine's folder, but a parent is on the same disk."""
+    """Return a folder's free bytes, asking its parent if this user may not look inside."""
     path = Path(os.path.expanduser(folder))  # noqa: PTH111 - Path's raises for a nameless uid
     for place in (path, path.parent):
         with suppress(OSError):

@@ -5,34 +5,114 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from imagebuild.cli.output import say, warn
-from imagebuild.engine.program import EngineProgram
+from imagebuild.engine.interface import ContainerEngine
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import DEFAULT_MATRIX, DEFAULT_REPOSITORY, Cell
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.progress import Reporter
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
 from imagebuild.run import search
 from imagebuild.run.host import Host
 from imagebuild.run.search import IMAGE_ID, FoundImage
-from imagebuild.site.files import cache_folder, read_text, write_atomically
+from imagebuild.site.files import SIZE_LIMIT, cache_folder, write_atomically
 
 _ENGINE_ID = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
-_MatrixImage = tuple[str, RuntimeNeeds]  # the image's reference, and its needs
 
 
 class NamedImage(NamedTuple):
+    """The reference that a name stands for."""
+
     reference: str
     cell: Cell | None = None  # where the matrix has it
 
 
+@dataclass(frozen=True)
+class ImageFinder:
+    """Finds the image that `run` or `launcher` is to start, or chooses one for the host."""
+
+    file: Path  # the matrix, which need not exist
+    engine: ContainerEngine | None
+    host: Host
+    reporter: Reporter
+    force: bool = False  # choose an image even if the host cannot run it
+
+    def find(self, name: str | None) -> tuple[FoundImage, RuntimeNeeds | None]:
+        """Return the image, and its needs if the user's own matrix states them."""
+        if name is None and has_matrix(self.file):
+            from imagebuild.matrix.plan import load_plan
+
+            plan = load_plan(self.file)
+            needs = {each.cell.id: each.cell.needs for each in plan.images}
+            if len(needs) > 1:
+                repository = plan.repository if "/" in plan.repository else site_repository()
+                best = self._choose(str(self.file), needs.__contains__, repository)
+                return best, needs[best.reference.rpartition(":")[2]]
+            [name] = needs
+        if name is None:
+            return self._choose("any framework", IMAGE_ID.fullmatch, site_repository()), None
+        if wanted := ids_of_framework(name):
+            repository = site_repository() or _matrix_repository(self.file)
+            return self._choose(name, wanted, repository), None
+        return self._find_named(name)
+
+    def _find_named(self, name: str) -> tuple[FoundImage, RuntimeNeeds | None]:
+        needs = None
+        if is_bare(name) and has_matrix(self.file):
+            reference, needs = _cached_lookup(name, self.file)
+        else:
+            reference = resolve_image(name, self.file).reference
+        if "/" not in reference and (needs or IMAGE_ID.fullmatch(name)):
+            reference = self._locate_id(reference, in_matrix=bool(needs))
+        found = search.look_up(reference, self.engine, self.host.platform, self.reporter.warning)
+        return found, needs
+
+    def _locate_id(self, reference: str, *, in_matrix: bool) -> str:
+        """Find an id whose repository is only a local name, without asking Docker Hub."""
+        if self.engine and self.engine.find_image(reference):
+            return reference
+        id_ = reference.rpartition(":")[2]
+        if repository := site_repository():
+            return f"{repository}:{id_}"
+        if in_matrix:
+            raise InputError(f"{reference} has not been built.", f"Run: imagebuild build {id_}")
+        for image in search.local_images(self.engine) if self.engine else ():
+            if image.reference.endswith(f":{id_}"):
+                return image.reference
+        raise InputError(
+            f"No image has the id {id_}, and there is no {DEFAULT_MATRIX} here.",
+            "Name the matrix with -f, set IMAGEBUILD_REPOSITORY, or give the whole reference.",
+        )
+
+    def _choose(
+        self, what: str, wanted: Callable[[str], object], repository: str | None
+    ) -> FoundImage:
+        from imagebuild.run.choice import choose_image
+
+        local = search.local_images(self.engine) if self.engine else []
+        images = [each for each in local if each.claims and wanted(each.claims.id)]
+        try:
+            if repository:
+                images += search.remote_images(repository, wanted, self.host.platform)
+        except NetworkError as error:
+            if not any(each.is_verified for each in images):
+                raise
+            self.reporter.warning(f"Choosing among local images only. {error.message}")
+        choice = choose_image(what, images, self.host, force=self.force)
+        self.reporter.message(choice.reason)
+        return choice.image
+
+
 def resolve_image(name: str, file: Path) -> NamedImage:
-    """Beside a matrix, a bare word must be one of its ids: a slip never reaches a registry."""
+    """Turn an id or a reference into a reference, with no engine or network.
+
+    Beside a matrix, a bare word must be one of its ids, so that a typo never reaches a registry.
+    """
     if is_bare(name):
         if has_matrix(file):
             return NamedImage(*from_matrix(name, file))
@@ -47,7 +127,7 @@ def resolve_image(name: str, file: Path) -> NamedImage:
 
 
 def in_matrix(name: str, file: Path) -> tuple[str, Cell] | None:
-    """The matrix's image that an id or a whole reference names. It needs no engine or network."""
+    """Return the reference and cell of the matrix's image with this id or reference, if any."""
     if not has_matrix(file):
         return None
     if is_bare(name):
@@ -60,15 +140,17 @@ def in_matrix(name: str, file: Path) -> tuple[str, Cell] | None:
 
 
 def is_bare(name: str) -> bool:
+    """Return True for a word that is not a reference, a file or an engine's image id."""
     return not (re.search("[:/@]", name) or is_image_file(name) or _ENGINE_ID.fullmatch(name))
 
 
 def has_matrix(file: Path) -> bool:
-    """A file that the user named counts, so that its absence is reported."""
+    """Return True if the default matrix exists, or the user named one, existing or not."""
     return file != DEFAULT_MATRIX or file.exists()
 
 
 def from_matrix(name: str, file: Path) -> tuple[str, Cell]:
+    """Return the reference and cell of the one image that a pattern matches in the matrix."""
     from imagebuild.matrix.plan import load_plan
 
     plan = load_plan(file)
@@ -85,48 +167,14 @@ def from_matrix(name: str, file: Path) -> tuple[str, Cell]:
 
 
 def site_repository() -> str | None:
+    """Return the repository that the site settings name, if any."""
     from imagebuild.site.settings import load_site
 
     return load_site().repository
 
 
-def _cached_lookup(name: str, matrix: Path, read: Callable[[], _MatrixImage]) -> _MatrixImage:
-    """`read` is called only if the file's text, or one of our defaults, has changed."""
-    key = hashlib.sha256(repr((name, read_text(matrix), RuntimeNeeds())).encode()).hexdigest()
-    with suppress(OSError, ValueError, TypeError):
-        reference, needs = json.loads((cache_folder("ids") / key).read_bytes())
-        return reference, RuntimeNeeds(**needs)
-    reference, needs = read()
-    with suppress(OSError):  # a read-only home only costs time
-        write_atomically(cache_folder("ids") / key, json.dumps([reference, asdict(needs)]))
-    return reference, needs
-
-
-def find_image(
-    name: str | None, file: Path, program: EngineProgram | None, host: Host, *, force: bool
-) -> tuple[FoundImage, RuntimeNeeds | None]:
-    """The image with its labels, and its needs where the user's own matrix states them."""
-    if name is None and has_matrix(file):
-        from imagebuild.matrix.plan import load_plan
-
-        plan = load_plan(file)
-        needs = {each.cell.id: each.cell.needs for each in plan.images}
-        if len(needs) > 1:
-            repository = plan.repository if "/" in plan.repository else site_repository()
-            best = _choose_for_host(str(file), needs.__contains__, repository, program, host, force)
-            return best, needs[best.reference.rpartition(":")[2]]
-        [name] = needs
-    if name is None:
-        repository = site_repository()
-        return _choose_for_host("any framework", _any_id, repository, program, host, force), None
-    if wanted := ids_of_framework(name):
-        repository = site_repository() or _matrix_repository(file)
-        return _choose_for_host(name, wanted, repository, program, host, force), None
-    return _find_named(name, file, program, host)
-
-
 def ids_of_framework(name: str) -> Callable[[str], bool] | None:
-    """For `torch` or `torch==2.8`, a test of ids. None if the name is no framework's."""
+    """Return a test of ids for a name such as `torch==2.8`, or None for any other name."""
     if not is_bare(name) or search.IMAGE_ID.fullmatch(name):
         return None
     from imagebuild.compat.spellings import parse_framework
@@ -145,69 +193,6 @@ def ids_of_framework(name: str) -> Callable[[str], bool] | None:
     return wanted
 
 
-def _find_named(
-    name: str, file: Path, program: EngineProgram | None, host: Host
-) -> tuple[FoundImage, RuntimeNeeds | None]:
-    def read_matrix() -> _MatrixImage:
-        reference, cell = from_matrix(name, file)
-        return reference, cell.needs
-
-    needs = None
-    if is_bare(name) and has_matrix(file):
-        reference, needs = _cached_lookup(name, file, read_matrix)
-    else:
-        reference = resolve_image(name, file).reference
-    if "/" not in reference and (needs or search.IMAGE_ID.fullmatch(name)):
-        reference = _find_id(reference, program, in_matrix=bool(needs))
-    return search.look_up(reference, program, host.platform, warn), needs
-
-
-def _find_id(reference: str, program: EngineProgram | None, *, in_matrix: bool) -> str:
-    """An id whose repository is only a local name, and so must not be sought on Docker Hub."""
-    if program and program.find_image(reference):
-        return reference
-    id_ = reference.rpartition(":")[2]
-    if repository := site_repository():
-        return f"{repository}:{id_}"
-    if in_matrix:
-        raise InputError(f"{reference} has not been built.", f"Run: imagebuild build {id_}")
-    for candidate in search.local_images(program) if program else ():
-        if candidate.reference.endswith(f":{id_}"):
-            return candidate.reference
-    raise InputError(
-        f"No image has the id {id_}, and there is no {DEFAULT_MATRIX} here.",
-        "Name the matrix with -f, set IMAGEBUILD_REPOSITORY, or give the whole reference.",
-    )
-
-
-def _choose_for_host(
-    what: str,
-    wanted: Callable[[str], bool],
-    repository: str | None,
-    program: EngineProgram | None,
-    host: Host,
-    force: bool,
-) -> FoundImage:
-    from imagebuild.run.choice import choose_image
-
-    local = search.local_images(program) if program else []
-    candidates = [each for each in local if each.claims and wanted(each.claims.id)]
-    try:
-        if repository:
-            candidates += search.remote_images(repository, wanted, host.platform)
-    except NetworkError as error:
-        if not any(each.is_verified for each in candidates):
-            raise
-        warn(f"Choosing among local images only. {error.message}")
-    choice = choose_image(what, candidates, host, force=force)
-    say(choice.reason)
-    return choice.candidate
-
-
-def _any_id(tag: str) -> bool:
-    return search.IMAGE_ID.fullmatch(tag) is not None
-
-
 def _matrix_repository(file: Path) -> str | None:
     if not has_matrix(file):
         return None
@@ -215,3 +200,18 @@ def _matrix_repository(file: Path) -> str | None:
 
     repository = load_matrix(file).repository
     return repository if "/" in repository else None
+
+
+def _cached_lookup(name: str, matrix: Path) -> tuple[str, RuntimeNeeds]:
+    """Return an id's reference and needs. They are cached, as reading a matrix slows a start."""
+    key = hashlib.sha256(json.dumps([name, asdict(RuntimeNeeds())]).encode())
+    with suppress(OSError, ValueError, TypeError):
+        with matrix.open("rb") as stream:
+            key.update(stream.read(SIZE_LIMIT + 1))
+        reference, needs = json.loads((cache_folder("ids") / key.hexdigest()).read_bytes())
+        return reference, RuntimeNeeds(**needs)
+    reference, cell = from_matrix(name, matrix)
+    with suppress(OSError):  # a read-only home only costs time
+        entry = json.dumps([reference, asdict(cell.needs)])
+        write_atomically(cache_folder("ids") / key.hexdigest(), entry)
+    return reference, cell.needs

@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from imagebuild.launchers.launch import Mount
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
-from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.model.sizes import GIB, MIB
+from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
+from imagebuild.model.sizes import GIB, MIB, parse_size
 
 _MOUNT = re.compile(r"(?P<source>.+?)(?::(?P<target>/.*?))?(?::(?P<mode>ro|rw))?", re.DOTALL)
 # What Docker and Podman take after the target. Left there, it would be part of the path.
@@ -23,6 +24,8 @@ _SMALLEST_STACK, _LARGEST_STACK = MIB, GIB
 
 @dataclass(frozen=True)
 class RunOptions:
+    """What the user asks of one run, beyond the image's runtime needs."""
+
     command: tuple[str, ...] = ()
     gpu_ids: tuple[str, ...] = ()  # empty: all
     ports: tuple[str, ...] = ()
@@ -37,7 +40,20 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
+class NeedOverrides:
+    """The user's changes to an image's runtime needs. Sizes are texts such as `16g`."""
+
+    shm_size: str | None = None
+    memlock: str | None = None  # or `unlimited`
+    ipc: Ipc | None = None
+    gpus: DeviceNeed | None = None
+    infiniband: DeviceNeed | None = None
+
+
+@dataclass(frozen=True)
 class Caller:
+    """The user who starts the container."""
+
     uid: int
     gid: int
     groups: tuple[int, ...]
@@ -46,7 +62,7 @@ class Caller:
 
 
 def parse_mount(text: str) -> Mount:
-    """`SOURCE`, `SOURCE:/TARGET` or either with `:ro`. A lone source keeps its path."""
+    """Parse `SOURCE` or `SOURCE:/TARGET`, with an optional `:ro`. A lone source keeps its path."""
     match = _MOUNT.fullmatch(text)
     if match is None or (not match["target"] and ":" in match["source"]):
         raise InputError(f"{text!r} is not a mount.", "Write SOURCE:/TARGET, such as ./data:/data.")
@@ -60,6 +76,7 @@ def parse_mount(text: str) -> Mount:
 
 
 def parse_gpu_ids(text: str) -> tuple[str, ...]:
+    """Parse a list of GPU indexes or UUIDs, such as `0,2`."""
     ids = tuple(dict.fromkeys(part.strip() for part in text.removeprefix("device=").split(",")))
     if not all(map(_GPU.fullmatch, ids)):
         raise InputError(
@@ -69,14 +86,42 @@ def parse_gpu_ids(text: str) -> tuple[str, ...]:
 
 
 def parse_port(text: str) -> str:
-    """A lone number is the same port, on loopback only: a notebook should not face the network."""
+    """Complete a port mapping. A lone number is published on loopback only, for safety."""
     return f"127.0.0.1:{text}:{text}" if text.isdecimal() else text
 
 
-def needs_from_labels(claims: Claims | None, memory: int | None) -> RuntimeNeeds:
-    """Anyone can write labels, so they set sizes and may decline things, but open nothing.
+def chosen_needs(
+    overrides: NeedOverrides,
+    stated: RuntimeNeeds | None,
+    claims: Claims | None,
+    memory: int | None,
+    warn: Callable[[str], None],
+) -> RuntimeNeeds:
+    """Apply the overrides to the needs that the user's matrix `stated` or, if none, the labels'."""
+    needs = stated or needs_from_labels(claims, memory)
+    shm_size, memlock = overrides.shm_size, overrides.memlock
+    if memlock is not None:
+        unlimited = memlock.lower() in ("unlimited", "-1")
+        needs = replace(needs, memlock=UNLIMITED if unlimited else _size("--memlock", memlock))
+    needs = replace(
+        needs,
+        shm_size=needs.shm_size if shm_size is None else _size("--shm-size", shm_size),
+        ipc=overrides.ipc or needs.ipc,
+        gpus=overrides.gpus or needs.gpus,
+        infiniband=overrides.infiniband or needs.infiniband,
+    )
+    if shm_size and needs.ipc == "host":
+        warn("With host IPC, /dev/shm is the host's and --shm-size has no effect.")
+    for note in () if stated else _withheld(claims, needs):
+        warn(note)
+    return needs if shm_size else sized_to_host(needs, memory)
 
-    An image that states no needs gets half of the host's memory, as the host's own /dev/shm does.
+
+def needs_from_labels(claims: Claims | None, memory: int | None) -> RuntimeNeeds:
+    """Return the needs to grant on the word of an image's labels.
+
+    Anyone can write labels, so they may set sizes and decline devices, but never open the host. An
+    image with none gets half of the host's memory as /dev/shm, as the host itself has.
     """
     if claims is None:
         half = (memory or 0) // 2 // MIB * MIB
@@ -91,8 +136,8 @@ def needs_from_labels(claims: Claims | None, memory: int | None) -> RuntimeNeeds
     )
 
 
-def withheld(claims: Claims | None, given: RuntimeNeeds) -> list[str]:
-    """A sentence for each thing that the labels ask for and only the user can grant."""
+def _withheld(claims: Claims | None, given: RuntimeNeeds) -> list[str]:
+    """Describe each thing that the labels ask for and that only the user can grant."""
     notes = []
     if claims and claims.needs.ipc == "host" and given.ipc != "host":
         notes.append("The image asks for the host's IPC namespace. To grant it, add --ipc host.")
@@ -102,6 +147,17 @@ def withheld(claims: Claims | None, given: RuntimeNeeds) -> list[str]:
 
 
 def sized_to_host(needs: RuntimeNeeds, memory: int | None) -> RuntimeNeeds:
+    """Return the needs with /dev/shm no larger than the host's memory."""
     if not memory or needs.shm_size <= memory:
         return needs
     return replace(needs, shm_size=max(memory // MIB * MIB, _SMALLEST_SHM))
+
+
+def _size(option: str, text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}.") from None
+    if size == 0:
+        raise InputError(f"{option} cannot be 0.", "Write a size such as 8g.")
+    return size

@@ -1,16 +1,13 @@
 """Finds images and their labels, in the engine and in registries. No layer is fetched."""
 
-import json
 import re
-import shutil
-import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imagebuild.engine.program import EngineProgram, LocalImage
+from imagebuild.engine.apptainer import sif_labels
+from imagebuild.engine.interface import ContainerEngine, Image
 from imagebuild.engine.reports import find_report
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Platform
@@ -35,6 +32,8 @@ _PARALLEL_READS = 8
 
 @dataclass(frozen=True)
 class FoundImage:
+    """An image that could be started, with what is known about it."""
+
     reference: str
     claims: Claims | None = None  # None: imagebuild did not make it, or its labels were not read
     is_local: bool = False
@@ -43,11 +42,12 @@ class FoundImage:
 
     @property
     def is_verified(self) -> bool:
+        """Whether it has a report that passed."""
         return self.report is not None and self.report.passed
 
 
 def findings_on(host: Host, stack: Stack) -> tuple[Finding, ...]:
-    """With no GPU there are none: every image runs on the CPU."""
+    """Return what speaks against a stack on this host. With no GPU, nothing does."""
     if not host.gpus:
         return ()
     from imagebuild.compat.hardware import hardware_findings
@@ -56,7 +56,7 @@ def findings_on(host: Host, stack: Stack) -> tuple[Finding, ...]:
 
 
 def gpus_of(host: Host) -> list["Gpu"]:
-    """One of each kind. Of a card with no capability and a strange name, nothing can be said."""
+    """List one of each kind of the host's GPUs, leaving out any that cannot be identified."""
     from imagebuild.compat.gpus import Gpu, find_gpu
 
     gpus = []
@@ -71,12 +71,12 @@ def gpus_of(host: Host) -> list["Gpu"]:
 
 
 def look_up(
-    reference: str, program: EngineProgram | None, platform: Platform, notify: Notify
+    reference: str, engine: ContainerEngine | None, platform: Platform, notify: Notify
 ) -> FoundImage:
-    """One named image: the engine's copy, or else the registry's."""
+    """Find one named image in the engine or, failing that, in its registry."""
     if is_image_file(reference):
-        return _image_file(reference)
-    if program and (image := program.find_image(reference)):
+        return FoundImage(reference, from_labels(sif_labels(reference)), is_local=True)
+    if engine and (image := engine.find_image(reference)):
         return from_local_image(reference, image)
     parsed = Reference.parse(reference)
     try:
@@ -94,16 +94,20 @@ def look_up(
     return found
 
 
-def from_local_image(reference: str, image: LocalImage) -> FoundImage:
+def from_local_image(reference: str, image: Image) -> FoundImage:
+    """Describe an image of the engine, with its latest report."""
     return FoundImage(
         reference, from_labels(image.labels), True, (image.id,), find_report(image.id)
     )
 
 
-def local_images(program: EngineProgram) -> list[FoundImage]:
-    """Those tagged with their id. An image built FROM one of ours has its labels, but not that."""
+def local_images(engine: ContainerEngine) -> list[FoundImage]:
+    """List the engine's images that are tagged with their own id.
+
+    An image built FROM one of ours inherits its labels, but not such a tag.
+    """
     found = []
-    for image in program.images_labelled(FORMAT_LABEL):
+    for image in engine.images_labelled(FORMAT_LABEL):
         with suppress(InputError):  # one image's damaged labels must not hide the others
             if claims := from_labels(image.labels):
                 tags = [tag for tag in image.tags if tag.endswith(f":{claims.id}")]
@@ -112,9 +116,9 @@ def local_images(program: EngineProgram) -> list[FoundImage]:
 
 
 def remote_images(
-    repository: str, wanted: Callable[[str], bool], platform: Platform
+    repository: str, wanted: Callable[[str], object], platform: Platform
 ) -> list[FoundImage]:
-    """The current image of each id that is `wanted`."""
+    """List the repository's current image of each id that `wanted` accepts."""
     from imagebuild.site.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
@@ -150,13 +154,3 @@ def _remote_image(
     claims = from_labels(image.labels)
     report = registry.report(image.digest) if claims else None
     return FoundImage(reference, claims, False, (image.config_digest, image.digest), report)
-
-
-def _image_file(path: str) -> FoundImage:
-    labels: dict[str, str] = {}
-    if Path(path).exists() and shutil.which("apptainer"):
-        command = ["apptainer", "inspect", "--json", "--labels", path]
-        answer = subprocess.run(command, capture_output=True, check=False)
-        with suppress(ValueError, KeyError):
-            labels = json.loads(answer.stdout)["data"]["attributes"]["labels"] or {}
-    return FoundImage(path, from_labels(labels), is_local=True)

@@ -1,4 +1,4 @@
-"""Verifying an image: the static tier, then the GPU tier. It never edits the image."""
+"""Verifies an image with the static tier and then the GPU tier. It never edits the image."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine
 from imagebuild.engine.reports import save_report
+from imagebuild.engine.sandbox import NotStartedError
 from imagebuild.model.claims import Claims, from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
@@ -16,7 +17,7 @@ from imagebuild.model.report import Check, Report
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.probe.frameworks import NAMES
 from imagebuild.site.settings import Site, load_site
-from imagebuild.verify.container import NotStartedError, ProbeContainer, run_probe
+from imagebuild.verify.container import ProbeContainer, run_probe
 from imagebuild.verify.driver import driver_archive
 from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.gpu import gpu_checks, skipped_gpu_checks
@@ -50,7 +51,11 @@ def verify_image(
     notify: Callable[[str], None] = lambda _: None,
     site: Site | None = None,
 ) -> Report:
-    """`gpus` are cards that it must have code for. `framework` chooses among a foreign image's."""
+    """Test a local image from inside a container, and record the report.
+
+    `gpus` names cards that it must have code for. `framework` chooses among the frameworks of a
+    third-party image.
+    """
     found = engine.find_image(image)
     if found is None:
         raise InputError(f"The engine has no image {image}.", "Build it or pull it first.")
@@ -58,10 +63,12 @@ def verify_image(
     framework = _framework_to_test(claims, framework)
     cards = tuple(map(find_gpu, dict.fromkeys([*(claims.target_gpus if claims else ()), *gpus])))
     needs = claims.needs if claims else RuntimeNeeds()
-    launch = ProbeContainer(found.id, _as_allowed(needs, memlock_ceiling(engine, found.id)))
+    container = ProbeContainer(found, _within_memlock(needs, memlock_ceiling(engine, found.id)))
     why_no_driver = ""
     try:
-        launch = replace(launch, driver=driver_archive(found.architecture, site or load_site()))
+        container = replace(
+            container, driver=driver_archive(found.architecture, site or load_site())
+        )
     except (FailedError, OutsideError) as error:
         why_no_driver = error.message
         notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
@@ -71,16 +78,16 @@ def verify_image(
         commands=commands_of(claims),
         compiled=dict(claims.compiled) if claims else {},
     )
-    run = _Runs(engine, request, deadline=time.monotonic() + timeout)
+    tiers = _Tiers(engine, request, deadline=time.monotonic() + timeout)
 
     notify("Running the static tier")
     try:
-        launch, answer = run.static(launch, foreign=claims is None)
+        container, result = tiers.static(container, third_party=claims is None)
     except NotStartedError as refusal:
         raise EngineError(f"The container engine would not start {image}: {refusal}") from refusal
-    evidence = Evidence(answer, claims, cards, granted=launch.needs, why_no_driver=why_no_driver)
+    evidence = Evidence(result, claims, cards, granted=container.needs, why_no_driver=why_no_driver)
     checks = static_checks(evidence)
-    checks += run.gpu(launch, evidence, require_gpu, notify)
+    checks += tiers.gpu(container, evidence, require_gpu, notify)
 
     report = Report(found.id, tuple(checks))
     # A card or a GPU that was wanted this once says nothing about what the image claims.
@@ -103,39 +110,42 @@ def _framework_to_test(claims: Claims | None, wanted: str | None) -> str | None:
     return claimed
 
 
-def _as_allowed(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
+def _within_memlock(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
     limits = [limit for limit in (needs.memlock, ceiling) if limit != UNLIMITED]
     return replace(needs, memlock=min(limits, default=UNLIMITED))
 
 
-class _Runs:
-    """The runs of the probe on one image. They share one time limit."""
+class _Tiers:
+    """Runs the two tiers on one image, under one time limit."""
 
     def __init__(self, engine: Engine, request: ProbeRequest, deadline: float) -> None:
         self._engine = engine
         self._request = request
         self._deadline = deadline
 
-    def static(self, launch: ProbeContainer, foreign: bool) -> tuple[ProbeContainer, ProbeResult]:
-        """The answer, and the launch that gave it."""
-        confined = replace(launch, environment=_ACCOUNT if foreign else {})
-        answer = self._probe(confined, _NO_GPU)
-        if foreign and not answer.timed_out and not _imported(answer):
+    def static(
+        self, container: ProbeContainer, third_party: bool
+    ) -> tuple[ProbeContainer, ProbeResult]:
+        """Run the static tier. Return the container that served, and the probe's result."""
+        confined = replace(container, environment=_ACCOUNT if third_party else {})
+        result = self._probe(confined, _NO_GPU)
+        if third_party and not result.timed_out and not _imported(result):
             # It never promised to suit any user: its Python may be in /root.
-            own_user = replace(launch, confined=False)
+            own_user = replace(container, confined=False)
             second = self._probe(own_user, _NO_GPU)
-            if _imported(second) or answer.facts.framework is None:
+            if _imported(second) or result.facts.framework is None:
                 return own_user, second
-        return confined, answer
+        return confined, result
 
     def gpu(
         self,
-        launch: ProbeContainer,
+        container: ProbeContainer,
         evidence: Evidence,
         required: bool,
         notify: Callable[[str], None],
     ) -> list[Check]:
-        route = gpu_route(self._engine, launch.image_id)
+        """Run the GPU tier if the engine has a GPU, and return its checks."""
+        route = gpu_route(self._engine, container.image.id)
         if route is None:
             return skipped_gpu_checks(evidence, "the engine offers no GPU", required)
         testable = evidence.facts.build is not None or evidence.needs_driver(IMPORT)
@@ -144,19 +154,19 @@ class _Runs:
         notify("Running the GPU tier")
         self._request = replace(self._request, gpu=True, framework=evidence.facts.framework)
         try:
-            answer = self._probe(replace(launch, gpus=route, driver=None), _GPU_SETTINGS)
+            result = self._probe(replace(container, gpus=route, driver=None), _GPU_SETTINGS)
         except NotStartedError as refusal:
             return skipped_gpu_checks(evidence, f"the engine gave no GPU: {refusal}", required)
-        return gpu_checks(evidence, answer, required)
+        return gpu_checks(evidence, result, required)
 
-    def _probe(self, launch: ProbeContainer, environment: dict[str, str]) -> ProbeResult:
+    def _probe(self, container: ProbeContainer, environment: dict[str, str]) -> ProbeResult:
         return run_probe(
             self._engine,
-            replace(launch, environment={**launch.environment, **environment}),
+            replace(container, environment={**container.environment, **environment}),
             replace(self._request, seconds=max(0.0, self._deadline - time.monotonic())),
         )
 
 
-def _imported(answer: ProbeResult) -> bool:
-    outcome = answer.facts.outcomes.get(IMPORT)
-    return answer.facts.finished and outcome is not None and outcome.state in (DONE, NEEDS_DRIVER)
+def _imported(result: ProbeResult) -> bool:
+    outcome = result.facts.outcomes.get(IMPORT)
+    return result.facts.finished and outcome is not None and outcome.state in (DONE, NEEDS_DRIVER)

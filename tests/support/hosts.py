@@ -38,7 +38,7 @@ with open(os.path.join(bundle, config["root"]["path"], "granted-gpus"), "w") as 
 """
 
 
-def torch_claims(version, cuda, cudnn, code, driver, needs=RuntimeNeeds()):  # noqa: B008
+def torch_claims(version, cuda, cudnn, code, driver, needs=RuntimeNeeds()):
     stack = Stack(
         "torch", version, cuda, cuda, cudnn, "2.27.3", "3.12.7", (), GpuCode.parse(code), driver
     )

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from imagebuild.build.session import find_buildx
+from imagebuild.build.session import site_buildx
 from imagebuild.site.settings import load_site
 from tests.support.engines import running_engine
 from tests.support.workspace import TORCH_ID
@@ -47,7 +47,7 @@ def buildkit_of(engine):
 
 @pytest.mark.slow
 def test_a_remote_builders_image_is_verified_and_tagged_here(workspace, engine, tmp_path):
-    buildx = find_buildx(load_site(), None, print)
+    buildx = site_buildx(load_site(), None, print)
     env = {"BUILDX_CONFIG": str(tmp_path / "buildx")}
     with running_engine("26") as remote, buildkit_of(remote) as address:
         create = [*buildx.program, "create", "--name=far", "--driver=remote", address]

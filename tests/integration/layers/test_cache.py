@@ -22,7 +22,7 @@ from tests.support.wheels import make_wheel
 
 ANOTHER_PROCESS = """
 import os, pickle, sys
-from imagebuild.build.layers.making import making_layers
+from imagebuild.layers.pipeline import making_layers
 os.umask(0o077)
 with making_layers(*pickle.loads(bytes.fromhex(sys.argv[1]))) as coming:
     print(*(layer.result().digest for layer in coming))

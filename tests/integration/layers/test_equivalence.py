@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from imagebuild.build.session import find_buildx
+from imagebuild.build.session import site_buildx
 from imagebuild.layers.splicer import splice
 from imagebuild.layers.store import read_pieces
 from imagebuild.layers.tars import tree_tar
@@ -51,7 +51,7 @@ print(json.dumps(found))
 def plain_image(built_workspace, base_image, wheel_index):
     """From the rendered folder, with no imagebuild."""
     site = load_site()
-    buildx, tag = find_buildx(site, None, print), f"{built_workspace.repository}:plain"
+    buildx, tag = site_buildx(site, None, print), f"{built_workspace.repository}:plain"
     subprocess.run(
         [
             *(*buildx.program, "build", "--quiet", "--network=host", f"--tag={tag}"),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.build.session import find_buildx
+from imagebuild.build.session import site_buildx
 from imagebuild.engine.buildx import BuildRequest
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
@@ -71,7 +71,7 @@ class Bench:
         (context / "Dockerfile").write_text("ARG STACK\nFROM ${STACK} AS final\nCOPY note /\n")
         with self.stack(recipe, **options) as stack:
             request = BuildRequest(context, "final", "linux/amd64", {"STACK": stack}, {"name": tag})
-            digests = find_buildx(self.site, None, print).build(request, print)
+            digests = site_buildx(self.site, None, print).build(request, print)
         image_id = next(filter(self.engine.find_image, digests))
         if tag:
             self.engine.tag(image_id, tag)
@@ -79,14 +79,14 @@ class Bench:
 
     def export(self, image_id):
         """The config and the blobs, once all are seen to be what they claim."""
-        with exported_image(self.engine, image_id, self.site) as image:
-            diff_ids = json.loads(image.config)["rootfs"]["diff_ids"]
-            for blob, diff_id in zip(image.layers, diff_ids, strict=True):
-                data = b"".join(blob.read())
-                assert (sha256(data), len(data)) == (blob.digest, blob.size)
-                assert sha256(gzip.decompress(data)) == diff_id
-            assert tuple(diff_ids) == self.engine.find_image(image_id).diff_ids
-            return image
+        image = exported_image(self.engine, image_id, self.site)
+        diff_ids = json.loads(image.config)["rootfs"]["diff_ids"]
+        for blob, diff_id in zip(image.layers, diff_ids, strict=True):
+            data = b"".join(blob.read())
+            assert (sha256(data), len(data)) == (blob.digest, blob.size)
+            assert sha256(gzip.decompress(data)) == diff_id
+        assert tuple(diff_ids) == self.engine.find_image(image_id).diff_ids
+        return image
 
     def names(self):
         images = self.engine.api.images(all=True)

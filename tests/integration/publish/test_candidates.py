@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.cli.work import unpublished
 from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status, Tier
+from imagebuild.publish.changes import unpublished
 from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
 from imagebuild.registry.repository import CREATED
@@ -81,7 +81,7 @@ def test_a_candidate_replaces_the_same_recipe_only_if_it_is_newer(publisher, cre
 def test_a_repository_that_cannot_be_read_yet_does_not_stop_the_first_run(server, capsys):
     with gateway(server) as front:
         front.intercept = lambda method, path: (403, {}, b"")
-        assert unpublished(plan_for(f"{front.host}/new"), [RECIPE]) == [RECIPE]
+        assert unpublished(plan_for(f"{front.host}/new"), [RECIPE], Site(), print) == [RECIPE]
     assert "Every image counts as changed" in capsys.readouterr().err
 
 

@@ -1,8 +1,9 @@
 import docker
 import pytest
 
-from imagebuild.engine.abilities import GpuRoute, gpu_route, has_bridge, memlock_ceiling
+from imagebuild.engine.abilities import gpu_route, has_bridge, memlock_ceiling
 from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.model.needs import UNLIMITED
 
 

@@ -2,8 +2,10 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
+from itertools import pairwise
 
 import pytest
 
@@ -15,20 +17,26 @@ from tests.support.cli import COMMAND
 from tests.support.hosts import AWKWARD, V100, with_nvidia_smi
 from tests.support.small_image import own_namespace, read_report
 
+WAYS = ["run.sh", "imagebuild run"]
 
-@pytest.fixture(params=["run.sh", "imagebuild run"])
+
+@pytest.fixture(params=WAYS)
 def starter(request, tmp_path, folder):
+    return starter_for(request.param, tmp_path, folder)
+
+
+def starter_for(way, tmp_path, folder):
     """Gives the arguments for Popen. A setting is a variable for one, an option for the other."""
 
     def arguments(image, *command, env=None, **settings):
         env = os.environ | (env or {})
-        if request.param == "run.sh":
+        if way == "run.sh":
             launch = Launch("elsewhere:1", "small", RuntimeNeeds(shm_size=GIB, stack=32 * MIB))
             script = tmp_path / "run.sh"
             script.write_bytes(launcher_files("docker", launch)["run.sh"].data)
             env |= {f"IMAGEBUILD_{k.upper()}": v for k, v in (settings | {"image": image}).items()}
             return {"args": ["sh", script, *command], "env": env, "cwd": folder, "text": True}
-        options = [f"--{name}={value}" for name, value in settings.items()]
+        options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
         words = [*COMMAND, "run", *options, image, "--", *command]
         return {"args": words, "env": env, "cwd": folder, "text": True}
 
@@ -109,3 +117,36 @@ def test_no_engine_is_one_clear_message(starter, tmp_path):
     result = finish(starter("small:1", env=env), status=3)
 
     assert result.stderr.startswith("error: No container engine answers.")
+
+
+def flags_given(arguments, image, tmp_path):
+    """The flags of the container that was started, as a `docker` on the PATH saw them."""
+    spy, record = tmp_path / "spy/docker", tmp_path / "spy/arguments"
+    spy.parent.mkdir(exist_ok=True)
+    spy.write_text(
+        f'#!/bin/sh\ncase "$*" in *" the-command") printf "%s\\0" "$@" > {record}; exit; esac\n'
+        f'exec {shutil.which("docker")} "$@"\n'
+    )
+    spy.chmod(0o755)
+    arguments["env"]["PATH"] = f"{spy.parent}:{arguments['env']['PATH']}"
+    finish(arguments)
+    words = record.read_text().split("\0")
+    flags = set()
+    for word, value in pairwise(words[1 : words.index(image) + 1]):
+        if word.startswith("--"):
+            flags.add((word, "" if value.startswith("--") or value == image else value))
+    return flags - {("--group-add", str(os.getgid()))}  # the user has that group anyway
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"gpus": "none", "shm_size": "2g"}, {"gpus": "0,1", "ipc": "host"}]
+)
+def test_both_give_the_engine_the_same_flags(settings, gpu_engine, gpu_image, tmp_path, folder):
+    env = gpu_engine | with_nvidia_smi(tmp_path / "bin", V100)
+    script, command = (
+        starter_for(way, tmp_path, folder)(gpu_image, "the-command", env=env, **settings)
+        for way in WAYS
+    )
+    flags = flags_given(command, gpu_image, tmp_path)
+    assert flags == flags_given(script, gpu_image, tmp_path)
+    assert ("--ulimit", f"stack={32 * MIB}") in flags

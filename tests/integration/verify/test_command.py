@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from imagebuild.engine.reports import find_report
-from imagebuild.verify.container import LABEL
+from imagebuild.engine.sandbox import LABEL
 from tests.support.cli import COMMAND, imagebuild
 from tests.support.sabotage import altered
 from tests.support.workspace import TORCH_ID

@@ -1,7 +1,7 @@
 import pytest
 
 from imagebuild.build.cleaning import CleanScope, references_to_remove
-from imagebuild.engine.client import Image
+from imagebuild.engine.interface import Image
 
 ID = "torch2.8.0-cuda12.8-py3.12"
 HERE, EVERYTHING = (

@@ -13,12 +13,12 @@ from tests.support.cli import COMMAND, ROOT, imagebuild
 
 GREEN = b"\x1b[32m"
 PROGRESS = """
-from imagebuild.cli.progress import watching
+from imagebuild.cli.progress import build_progress
 
-with watching(verbose=False) as watcher:
-    watcher.step("torch", "stack")
-    watcher.detail("torch", "[red]3 of 15 layers\\x1b]0;title\\x07")
-    watcher.notice("Fetching")
+with build_progress(verbose=False) as reporter:
+    reporter.step("torch", "stack")
+    reporter.detail("torch", "[red]3 of 15 layers\\x1b]0;title\\x07")
+    reporter.message("Fetching")
 """
 
 

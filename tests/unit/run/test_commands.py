@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.engine.abilities import GpuRoute
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.launchers.launch import Mount
 from imagebuild.model.claims import from_labels, to_labels
 from imagebuild.model.errors import FailedError, InputError
@@ -35,7 +35,7 @@ def start(needs=None, request=None, host=HOST, engine=DOCKER):
     begin = RunCommand(
         "i:1", needs or RuntimeNeeds(), request or RunOptions(), host, engine, said.append
     )
-    return shlex.join(begin.command(engine.name)), " ".join(said)
+    return shlex.join(begin.arguments()), " ".join(said)
 
 
 @pytest.mark.parametrize(

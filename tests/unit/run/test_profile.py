@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.engine.abilities import GpuRoute
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.model.errors import InputError
 from imagebuild.run.diagnosis import diagnose
 from imagebuild.run.host import Host, HostEngine, HostGpu

@@ -1,0 +1,115 @@
+"""Answering questions: what can work, what is wrong with this host, and why a job failed."""
+
+from collections.abc import Callable, Sequence
+from io import BufferedReader
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, DEFAULT_MATRIX, Cell, Targets
+from imagebuild.model.errors import InputError
+from imagebuild.model.finding import Finding
+
+if TYPE_CHECKING:
+    from imagebuild.compat.advice import Advice
+    from imagebuild.run.fitness import HostReport
+
+_Value = TypeVar("_Value")
+
+
+def check(
+    framework: str,
+    *,
+    cuda: str | None = None,
+    python: str | None = None,
+    cudnn: str = AUTO,
+    nccl: str = AUTO,
+    gpus: Sequence[str] = (),
+    driver: str | None = None,
+    base: str = DEFAULT_BASE,
+    platform: str = "linux/amd64",
+    addons: Sequence[str] = (),
+    host: str | Path | None = None,
+) -> "Advice":
+    """Judge one combination offline, choosing the best release, CUDA and Python if left out.
+
+    The result has the judgement as `answer`, and alternatives as `others`. `host` is a profile
+    from `doctor`, which supplies the GPUs and the driver.
+    """
+    from imagebuild.compat import spellings
+    from imagebuild.compat.advice import OPEN, advise
+
+    plain, variant = _parse("framework", spellings.split_variant, framework)
+    name, version = _parse("framework", spellings.parse_framework, plain)
+    targets = Targets(
+        split_gpus(gpus), _parse("driver", spellings.parse_driver, driver) if driver else None
+    )
+    question = Cell(
+        framework=name,
+        version=version or OPEN,
+        cuda=OPEN if cuda is None else _parse("cuda", spellings.parse_cuda_or_major, cuda),
+        python=OPEN if python is None else _parse("python", spellings.parse_python, python),
+        cudnn=_parse("cudnn", spellings.parse_cudnn, cudnn),
+        nccl=_parse("nccl", spellings.parse_nccl, nccl),
+        platform=_parse("platform", spellings.parse_platform, platform),
+        base=base,
+        own_addons=tuple({_parse("addon", _addon, text): None for text in addons}),
+        targets=_with_host(targets, Path(host)) if host else targets,
+    )
+    return advise(question, variant)
+
+
+def doctor(*, host: str | Path | None = None, file: str | Path = DEFAULT_MATRIX) -> "HostReport":
+    """Check this host, or the one that the profile `host` describes, against the matrix if any."""
+    from imagebuild.run.diagnosis import diagnose
+    from imagebuild.run.fitness import HostReport, judge_for_host
+    from imagebuild.run.host import read_host
+    from imagebuild.run.naming import has_matrix
+    from imagebuild.run.profile import read_profile
+
+    described = read_profile(Path(host)) if host else read_host()
+    if not has_matrix(Path(file)):
+        return HostReport(described, diagnose(described))
+    from imagebuild.api.project import Project
+
+    images = judge_for_host(described, Project.load(file).plan())
+    return HostReport(described, diagnose(described), tuple(images))
+
+
+def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:
+    """Return the causes of a failure, likeliest first, from its log's text, file or stream."""
+    from imagebuild.explain.reader import explain_file, explain_stream, explain_text
+
+    if isinstance(log, str):
+        return explain_text(log)
+    return explain_file(log) if isinstance(log, Path) else explain_stream(log)
+
+
+def split_gpus(gpus: Sequence[str]) -> tuple[str, ...]:
+    """Return the names of GPUs one by one, where a text may hold several with commas."""
+    texts = [gpus] if isinstance(gpus, str) else gpus
+    return tuple(name for text in texts for name in text.split(",") if name.strip())
+
+
+def _parse(option: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise InputError(f"--{option}: {error}.".replace("?.", "?")) from error
+
+
+def _with_host(targets: Targets, file: Path) -> Targets:
+    """Fill in the GPUs and the driver from a host profile, where they are not given."""
+    from imagebuild.run.profile import read_profile
+    from imagebuild.run.search import gpus_of
+
+    host = read_profile(file)
+    gpus = tuple(gpu.dotted for gpu in gpus_of(host))
+    return Targets(targets.gpus or gpus, targets.driver or host.driver)
+
+
+def _addon(name: str) -> str:
+    from imagebuild.addons import ADDONS
+
+    if name not in ADDONS:
+        raise ValueError(f"{name[:60]!r} is not an add-on; write one of {', '.join(ADDONS)}")
+    return name

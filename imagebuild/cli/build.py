@@ -1,0 +1,271 @@
+"""The commands that lock, render, build, verify and clean."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import imagebuild
+from imagebuild.cli.options import AsJson, MatrixFile, Patterns
+from imagebuild.cli.output import (
+    TERMINAL,
+    finding_lines,
+    print_json,
+    print_table,
+    say,
+    show_error,
+    warn,
+)
+from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.claims import BOOTSTRAPPED
+from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.report import Report, Tier
+from imagebuild.model.sizes import human_size
+from imagebuild.site.files import write_atomically
+
+if TYPE_CHECKING:
+    from imagebuild.build.builder import BuildResult
+
+_MOST_STALE_SHOWN = 10
+
+
+def _switch(name: str, help: str) -> object:
+    return typer.Option(name, help=help)
+
+
+def lock(
+    file: MatrixFile = DEFAULT_MATRIX,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only say, offline, whether the lock is current.")
+    ] = False,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Forget every pin, and take the newest that fit.")
+    ] = False,
+    refresh_base: Annotated[
+        bool, typer.Option("--refresh-base", help="Pin each base's newest digest.")
+    ] = False,
+) -> None:
+    """Pin every file of every image, by hash, in a lock file beside the matrix.
+
+    Only cells that are new or have changed are resolved, and they keep the pins that still fit.
+
+    Examples:
+
+        imagebuild lock
+
+        imagebuild lock --check
+
+        imagebuild lock --upgrade -f images/matrix.yaml
+    """
+    if check and (upgrade or refresh_base):
+        raise InputError(
+            "--check changes nothing, so it cannot go with --upgrade or --refresh-base.",
+            "Give one of them.",
+        )
+    project = imagebuild.Project.load(file, reporter=TERMINAL)
+    locked = project.lock(check=check, upgrade=upgrade, refresh_base=refresh_base)
+    if check:
+        say(f"{file.with_suffix('.lock')} is current.")
+        return
+    for id_, findings in locked.dropped.items():
+        warn("\n".join([f"{id_} is dropped:", *(finding_lines(f, "  ") for f in findings)]))
+    if dropped := project.plan().dropped:
+        say(f"Cells that cannot work were left out ({len(dropped)}): see `imagebuild plan`.")
+    rows = []
+    for image in locked.images.values():
+        stack, files = image.stack, image.wheels + image.python + image.compiler
+        size = human_size(sum(each.size for each in files))
+        rows.append([image.id, stack.cuda, stack.cudnn, stack.nccl or "none", stack.python, size])
+    print_table(["Image", "CUDA", "cuDNN", "NCCL", "Python", "Download"], rows)
+
+
+def render(
+    file: MatrixFile = DEFAULT_MATRIX,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing, and fail if a file is stale. Offline.")
+    ] = False,
+) -> None:
+    """Write each image's Dockerfile and launchers in dockerfiles/<id>/.
+
+    Example: imagebuild render && docker build dockerfiles/torch2.8.0-cuda12.8-py3.12
+    """
+    stale = imagebuild.Project.load(file, reporter=TERMINAL).render(check=check)
+    if stale and check:
+        shown = "".join(f"\n  {path}" for path in stale[:_MOST_STALE_SHOWN])
+        more = f"\n  and {rest} more" if (rest := len(stale) - _MOST_STALE_SHOWN) > 0 else ""
+        raise FailedError(f"These files are stale:{shown}{more}", "Run `imagebuild render`.")
+    folder = file.parent / "dockerfiles"
+    say(f"Wrote {folder}." if stale else f"{folder} is up to date.")
+
+
+def build(
+    patterns: Patterns = None,
+    file: MatrixFile = DEFAULT_MATRIX,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Images to build at once.")] = 1,
+    push: Annotated[bool, _switch("--push", "Publish each image that passes.")] = False,
+    hold: Annotated[
+        bool, _switch("--hold", "With --push: leave the public tags to a later `push`.")
+    ] = False,
+    free: Annotated[bool, _switch("--free", "Remove each image once it is done.")] = False,
+    force: Annotated[bool, _switch("--force", "Build images that are up to date too.")] = False,
+    refresh: Annotated[
+        bool, _switch("--refresh", "Build all again on a fresh base and system packages.")
+    ] = False,
+    splice: Annotated[
+        bool, _switch("--splice/--no-splice", "Make the stack's layers from the wheels directly.")
+    ] = True,
+    builder: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Hand the Dockerfiles to a buildx builder.")
+    ] = None,
+    require_gpu: Annotated[
+        bool, _switch("--require-gpu", "Fail an image if the GPU tier cannot run.")
+    ] = False,
+    verbose: Annotated[bool, _switch("--verbose", "Show each line of the logs.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Lock if needed, render, build and verify. An image gets its tag once it has passed.
+
+    Example: imagebuild build 'torch2.8*' --push
+    """
+    from imagebuild.cli.progress import build_progress
+
+    with build_progress(verbose) as reporter:
+        results = imagebuild.Project.load(file, reporter=reporter).build(
+            *patterns or (),
+            push=push,
+            hold=hold,
+            jobs=jobs,
+            free=free,
+            force=force,
+            refresh=refresh,
+            splice=splice,
+            builder=builder,
+            require_gpu=require_gpu,
+        )
+    if as_json:
+        print_json({"images": [result.as_json() for result in results]})
+    else:
+        print_table(["image", "result", "size", "time", "notes"], map(_build_row, results))
+        if passed := next((result for result in results if not result.error), None):
+            say(f"\nStart one with: imagebuild run {passed.id} -- python")
+    _show_failures(results)
+    raise typer.Exit(max((r.error.exit_status for r in results if r.error), default=0))
+
+
+def verify(
+    image: Annotated[
+        str, typer.Argument(help="An id of the matrix, or any image.", show_default=False)
+    ],
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A card that it must have code for. May be repeated."),
+    ] = None,
+    require_gpu: Annotated[
+        bool, typer.Option("--require-gpu", help="Fail if the GPU tier cannot run.")
+    ] = False,
+    framework: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The one to test, in a foreign image that has several."),
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="The time limit.")
+    ] = 600,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the report as JUnit XML.")
+    ] = None,
+    as_json: AsJson = False,
+    file: MatrixFile = DEFAULT_MATRIX,
+) -> None:
+    """Test an image in a container: what it really loads, and which GPUs it has code for.
+
+    Examples:
+
+    imagebuild verify torch2.8.0-cuda12.8-py3.12 --gpu H800
+
+    imagebuild verify pytorch/pytorch:latest --require-gpu --junit report.xml
+    """
+    from imagebuild.run.naming import resolve_image
+    from imagebuild.verify.junit import junit_xml
+
+    report = imagebuild.verify(
+        image,
+        gpus=gpu or (),
+        require_gpu=require_gpu,
+        framework=framework,
+        timeout=timeout,
+        file=file,
+        reporter=TERMINAL,
+    )
+    reference = resolve_image(image, file).reference
+    if as_json:
+        print_json(report.as_json())
+    else:
+        _show_report(report, reference)
+    if junit:
+        write_atomically(junit, junit_xml(report, reference))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def clean(
+    patterns: Patterns = None,
+    file: MatrixFile = DEFAULT_MATRIX,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Other matrices' images, bases and fetched tools too.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+) -> None:
+    """Remove this matrix's images, failed builds and cached downloads.
+
+    With a pattern, only the matching images go. Nothing goes that imagebuild did not make here.
+
+    Example: imagebuild clean 'tensorflow*'
+    """
+    imagebuild.clean(
+        *patterns or (), everything=everything, dry_run=dry_run, file=file, reporter=TERMINAL
+    )
+
+
+def _show_failures(results: Sequence["BuildResult"]) -> None:
+    """Show each distinct error once: a dead network, say, fails many images alike."""
+    shown: set[object] = set()
+    for result in results:
+        if result.error and (fault := (result.error.message, result.error.findings)) not in shown:
+            shown.add(fault)
+            say(f"\n{result.id}" + (f" (log: {result.log})" if result.log else ""))
+            show_error(result.error)
+
+
+def _build_row(result: "BuildResult") -> list[str]:
+    return [
+        result.reference,
+        result.outcome.value,
+        human_size(result.size) if result.size else "",
+        f"{result.seconds:.0f} s" if result.seconds else "",
+        "; ".join(_notes(result)),
+    ]
+
+
+def _notes(result: "BuildResult") -> list[str]:
+    if result.error:
+        return [result.error.message.splitlines()[0].rstrip(":")]
+    notes = []
+    if result.report:
+        on_gpu = Tier.GPU in result.report.tiers_passed
+        notes.append("verified on a GPU" if on_gpu else "verified, GPU tier skipped")
+    if result.base_origin == BOOTSTRAPPED:
+        notes.append("bootstrapped base")
+    if result.digest:
+        sent = f"pushed {human_size(result.uploaded)}" if result.uploaded else "in the registry"
+        notes.append(sent)
+    return notes
+
+
+def _show_report(report: Report, reference: str) -> None:
+    print_table(
+        ["check", "status", "detail"], [(c.name, c.status, c.detail) for c in report.checks]
+    )
+    for finding in report.findings:
+        print(f"\n{finding.severity}: {finding_lines(finding)}")
+    tiers = " and ".join(f"the {tier.replace('gpu', 'GPU')} tier" for tier in report.tiers_passed)
+    print(f"\n{reference} " + (f"passed {tiers}." if report.passed else "failed."))

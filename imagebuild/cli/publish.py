@@ -1,0 +1,116 @@
+"""The commands that publish and export images."""
+
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import imagebuild
+from imagebuild.cli.options import AsJson, MatrixFile, Patterns
+from imagebuild.cli.output import TERMINAL, print_json, print_table, say
+from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.sizes import human_size
+
+
+class Format(StrEnum):
+    """The kinds of file that `export` writes."""
+
+    OCI = "oci"
+    SIF = "sif"
+
+
+def push(
+    patterns: Patterns = None,
+    file: MatrixFile = DEFAULT_MATRIX,
+    require_gpu: Annotated[
+        bool, typer.Option("--require-gpu", help="Move no tag until the GPU tier has passed.")
+    ] = False,
+    hold: Annotated[
+        bool, typer.Option("--hold", help="Set only candidate-<id>. A later push moves the tags.")
+    ] = False,
+    release: Annotated[
+        str | None,
+        typer.Option(metavar="VERSION", help="Default: the matrix's. `none` sets no release tags."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Push the local image even if its recipe is published.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Publish verified images, each with its report and its SBOM. Tags move last.
+
+    Example: imagebuild build && imagebuild push 'torch*'
+    """
+    pushed = imagebuild.Project.load(file, reporter=TERMINAL).push(
+        *patterns or (), release=release, hold=hold, force=force, require_gpu=require_gpu
+    )
+    results = [each.as_json() for each in pushed]
+    if as_json:
+        print_json({"images": results})
+    else:
+        rows = (
+            [r["id"], r["status"], human_size(r.get("uploaded", 0)), " ".join(r.get("moved", ()))]
+            for r in results
+        )
+        print_table(["IMAGE", "RESULT", "UPLOADED", "TAGS SET"], rows)
+    raise typer.Exit(FailedError.exit_status if any(each.error for each in pushed) else 0)
+
+
+def catalog(
+    file: MatrixFile = DEFAULT_MATRIX,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The folder. Default: catalog/ beside the matrix."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a page where people find the image for their GPU, and the same as JSON.
+
+    Example: imagebuild push && imagebuild catalog --output site
+    """
+    document = imagebuild.Project.load(file, reporter=TERMINAL).catalog(output)
+    if as_json:
+        print_json(document)
+
+
+def export(
+    image: Annotated[
+        str, typer.Argument(help="An id of the matrix, or a local image.", show_default=False)
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="The file to write, or - for standard output.",
+            show_default="TAG.tar or TAG.sif",
+        ),
+    ] = None,
+    kind: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, show_default="sif for *.sif, else oci"),
+    ] = None,
+    file: MatrixFile = DEFAULT_MATRIX,
+) -> None:
+    """Write an image to one file, for a host with no network.
+
+    Docker, Podman and Apptainer read the OCI archive. Apptainer runs the SIF as it is.
+
+    Example: imagebuild export torch2.8.0-cuda12.8-py3.12 -o torch.sif
+    """
+    is_sif = kind is Format.SIF if kind else bool(output and output.suffix.lower() == ".sif")
+    to_stdout = output == Path("-")
+    if to_stdout and not is_sif and sys.stdout.isatty():
+        raise InputError("Standard output is a terminal.", "Name a file, or add `| docker load`.")
+    target = sys.stdout.buffer if to_stdout else output
+    path = imagebuild.export(
+        image, target, format="sif" if is_sif else "oci", file=file, reporter=TERMINAL
+    )
+    if path:
+        use = "apptainer run --nv" if is_sif else "docker load -i"
+        size = human_size(path.stat().st_size)
+        say(f"Wrote {path} ({size}). On the other host: {use} {shlex.quote(str(path))}")

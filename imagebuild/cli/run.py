@@ -1,0 +1,324 @@
+"""The commands that start images, and those that find out what is wrong."""
+
+import atexit
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
+
+import typer
+
+import imagebuild
+from imagebuild.cli.options import AsJson, HostFile, MatrixFile
+from imagebuild.cli.output import (
+    TERMINAL,
+    finding_lines,
+    print_json,
+    print_table,
+    warn,
+)
+from imagebuild.launchers import RUNTIMES
+from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.errors import InputError
+from imagebuild.model.finding import errors_among
+from imagebuild.model.needs import DeviceNeed
+
+_NEEDS = "The image's needs"
+_SLURM = "Slurm"
+_GPU_NEEDS: dict[str | None, DeviceNeed | None] = {
+    None: None,
+    "auto": "auto",
+    "all": "required",
+    "none": "none",
+}
+Mounts = Annotated[
+    list[str] | None,
+    typer.Option("--mount", "--volume", "-v", help="SOURCE:/TARGET, with :ro for read-only."),
+]
+ShmSize = Annotated[
+    str | None, typer.Option(help="The size of /dev/shm, such as 16g.", rich_help_panel=_NEEDS)
+]
+Memlock = Annotated[str | None, typer.Option(help="A size, or unlimited.", rich_help_panel=_NEEDS)]
+IpcOption = Annotated[
+    Literal["private", "host"] | None,
+    typer.Option(
+        help="host shares the host's /dev/shm, whatever its size.", rich_help_panel=_NEEDS
+    ),
+]
+Infiniband = Annotated[
+    Literal["auto", "required", "none"] | None,
+    typer.Option(help="auto uses the devices if there are any.", rich_help_panel=_NEEDS),
+]
+Log = Annotated[
+    Path | None, typer.Argument(help="A log file. Default: standard input.", show_default=False)
+]
+
+
+def run(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[IMAGE] [-- COMMAND]",
+            help="An id, a reference, or a framework such as torch to choose an image of.",
+            show_default=False,
+        ),
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="all, none, or indexes such as 0,2. Default: any there are.")
+    ] = None,
+    ports: Annotated[
+        list[str] | None,
+        typer.Option("--port", "--publish", "-p", help="PORT on loopback, or HOST:CONTAINER."),
+    ] = None,
+    mounts: Mounts = None,
+    variables: Annotated[
+        list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE, or NAME to pass yours.")
+    ] = None,
+    workspace: Annotated[
+        bool, typer.Option(help="Mount the current folder as the working folder, /workspace.")
+    ] = True,
+    user: Annotated[str | None, typer.Option(help="UID:GID to run as, in place of you.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Run in the background.")] = False,
+    name: Annotated[str | None, typer.Option(help="The container's name.")] = None,
+    restart: Annotated[
+        str | None, typer.Option(help="A policy such as unless-stopped. The container is kept.")
+    ] = None,
+    engine: Annotated[
+        Literal["docker", "podman", "apptainer"] | None,
+        typer.Option(envvar="IMAGEBUILD_ENGINE", help="Default: the first that answers."),
+    ] = None,
+    engine_flags: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--engine-flag", "-X", help="One more argument for the engine: -X --read-only"
+        ),
+    ] = None,
+    shm_size: ShmSize = None,
+    memlock: Memlock = None,
+    ipc: IpcOption = None,
+    infiniband: Infiniband = None,
+    host_file: HostFile = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Start an image that this driver or GPU cannot run.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the command. Nothing is pulled.")
+    ] = False,
+    file: MatrixFile = DEFAULT_MATRIX,
+) -> None:
+    """Start an image with the shared memory, limits and GPUs that it needs.
+
+    \b
+    Examples:
+      imagebuild run torch -- python train.py
+      imagebuild run torch2.8.0-cuda12.8-py3.12 --gpus 0,1 -v /data:/data:ro -- python train.py
+      imagebuild run ghcr.io/acme/ml:torch2.8.0-cuda12.8-py3.12 --dry-run
+    """
+    from imagebuild.run.options import parse_gpu_ids, parse_mount, parse_port
+
+    image, command = _split_at_dashes(words)
+    options = imagebuild.RunOptions(
+        command=command,
+        gpu_ids=parse_gpu_ids(gpus) if gpus is not None and gpus not in _GPU_NEEDS else (),
+        ports=tuple(map(parse_port, ports or ())),
+        mounts=tuple(map(parse_mount, mounts or ())),
+        variables=tuple(variables or ()),
+        workspace=str(Path.cwd()) if workspace else None,
+        user=user,
+        detach=detach,
+        name=name,
+        restart=restart,
+        engine_flags=tuple(flag.removeprefix("=") for flag in engine_flags or ()),
+    )
+    gpu_need = _GPU_NEEDS.get(gpus, "required")
+    arguments = imagebuild.run_command(
+        image,
+        options,
+        imagebuild.NeedOverrides(shm_size, memlock, ipc, gpu_need, infiniband),
+        engine=engine,
+        host=host_file,
+        force=force,
+        dry_run=dry_run,
+        show_pull=True,
+        file=file,
+        reporter=TERMINAL,
+    ).arguments()
+    if dry_run:
+        print(shlex.join(arguments))
+    else:
+        _exec(arguments)
+
+
+def launcher(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="IMAGE [-- COMMAND]", help="An id, a reference or a framework."),
+    ],
+    runtime: Annotated[
+        str,
+        typer.Option(
+            "--for", help=f"One of: {', '.join(RUNTIMES)}.", autocompletion=lambda: list(RUNTIMES)
+        ),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the files into this folder.")
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="How many on each node, or all, or none.")
+    ] = None,
+    mounts: Mounts = None,
+    variables: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
+    name: Annotated[str | None, typer.Option(help="The name of the job or the module.")] = None,
+    location: Annotated[
+        str | None,
+        typer.Option("--image", help="The image's name where it will run, or a SIF file there."),
+    ] = None,
+    nodes: Annotated[int, typer.Option(min=1, help="How many.", rich_help_panel=_SLURM)] = 1,
+    torchrun: Annotated[
+        bool | None,
+        typer.Option(
+            help="One process for each GPU. Default: for PyTorch on several nodes.",
+            rich_help_panel=_SLURM,
+        ),
+    ] = None,
+    srun: Annotated[
+        str, typer.Option(help="The site's name for it, such as yhrun.", rich_help_panel=_SLURM)
+    ] = "srun",
+    through: Annotated[
+        Literal["apptainer", "pyxis"],
+        typer.Option(help="What starts the container.", rich_help_panel=_SLURM),
+    ] = "apptainer",
+    shm_size: ShmSize = None,
+    memlock: Memlock = None,
+    ipc: IpcOption = None,
+    infiniband: Infiniband = None,
+    host_file: HostFile = None,
+    file: MatrixFile = DEFAULT_MATRIX,
+) -> None:
+    """Print a launcher that starts an image right in another runtime.
+
+    \b
+    Examples:
+      imagebuild launcher torch2.8.0-cuda12.8-py3.12 --for kubernetes --gpus 2 -- python train.py
+      imagebuild launcher torch --host node.json --for slurm --nodes 4 --gpus 8 > job.sbatch
+      imagebuild launcher torch2.8.0-cuda12.8-py3.12 --for module --image /apps/torch.sif -o /apps
+    """
+    from imagebuild.run.options import parse_mount
+
+    image, command = _split_at_dashes(words)
+    if image is None:
+        raise InputError("No image is named.", "Write: imagebuild launcher IMAGE --for RUNTIME")
+    gpu_need, gpu_count = _parse_gpu_count(gpus)
+    main, *others = imagebuild.launcher(
+        image,
+        runtime,
+        imagebuild.NeedOverrides(shm_size, memlock, ipc, gpu_need, infiniband),
+        command=command,
+        mounts=[parse_mount(text) for text in mounts or ()],
+        variables=[_parse_variable(text) for text in variables or ()],
+        name=name,
+        location=location,
+        gpu_count=gpu_count,
+        nodes=nodes,
+        torchrun=torchrun,
+        srun=srun,
+        through=through,
+        host=host_file,
+        output=output,
+        file=file,
+        reporter=TERMINAL,
+    ).values()
+    if output is None:
+        sys.stdout.buffer.write(main.data)
+        if others:
+            warn(
+                f"This launcher has {len(others)} more files. Write them all with --output FOLDER."
+            )
+
+
+def doctor(
+    host_file: HostFile = None, as_json: AsJson = False, file: MatrixFile = DEFAULT_MATRIX
+) -> None:
+    """Describe and check this host, and say which images of the matrix it can run.
+
+    It needs no engine and no root. It exits with 1 if the host's GPUs cannot work.
+
+    \b
+    Examples:
+      imagebuild doctor
+      srun --gres=gpu:1 imagebuild doctor --json > node.json
+      imagebuild doctor --host node.json
+    """
+    report = imagebuild.doctor(host=host_file, file=file)
+    if as_json:
+        print_json(report.as_json())
+    else:
+        topics = [(topic.name, topic.status, topic.summary) for topic in report.topics]
+        print_table(["Topic", "Status", "Found"], topics)
+        for finding in report.findings:
+            print(f"\n{finding_lines(finding)}")
+        if images := report.images:
+            print()
+            print_table(["Image", "Here", "Why"], [(i.id, i.verdict, i.reason) for i in images])
+    raise typer.Exit(1 if errors_among(report.findings) else 0)
+
+
+def explain(log: Log = None, as_json: AsJson = False) -> None:
+    """Name the cause of a failure from its log, with the telling line and the remedy.
+
+    Example: python train.py 2>&1 | imagebuild explain
+    """
+    if log is not None and str(log) != "-":
+        findings = imagebuild.explain(log)
+    elif sys.stdin is None or (log is None and sys.stdin.isatty()):
+        raise InputError(
+            "There is no log to read.", "Name a file, pipe one in, or paste after `-`."
+        )
+    else:
+        with open(sys.stdin.fileno(), "rb", closefd=False) as stream:
+            findings = imagebuild.explain(stream)
+    if as_json:
+        print_json({"findings": [finding.as_json() for finding in findings]})
+    elif findings:
+        print("\n\n".join(map(finding_lines, findings)))
+    else:
+        print("No known cause. Check that the log includes standard error (2>&1).")
+
+
+def _split_at_dashes(words: Sequence[str] | None) -> tuple[str | None, tuple[str, ...]]:
+    """Split the words into the image and the command. The parser has dropped the `--`."""
+    after = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    if not words or len(words) == after:
+        return None, tuple(words or ())
+    return words[0], tuple(words[1:])
+
+
+def _parse_gpu_count(text: str | None) -> tuple[DeviceNeed | None, int | None]:
+    if text is None:
+        return None, None
+    if text in ("none", "0"):
+        return "none", None
+    if text == "all":
+        return "required", None
+    if not re.fullmatch("[1-9][0-9]{0,2}", text):
+        raise InputError(f"--gpus takes a count here, not {text!r}.", "Write 2, all or none.")
+    return "required", int(text)
+
+
+def _parse_variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"The variable {name!r} has no value.", "Write NAME=VALUE.")
+    return name, value
+
+
+def _exec(command: list[str]) -> NoReturn:
+    """Replace this process, so that signals, the terminal and the exit status are the engine's."""
+    atexit._run_exitfuncs()  # exec would skip them, and leave temporary credentials behind
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvp(command[0], command)

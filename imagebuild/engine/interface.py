@@ -1,0 +1,109 @@
+"""What imagebuild asks of any engine, whether it is reached through its API or its command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol, Self
+
+from imagebuild.model.errors import EngineError
+
+
+class GpuRoute(StrEnum):
+    """How an engine gives GPUs to a container."""
+
+    HOOK = "hook"  # --gpus
+    CDI = "cdi"  # --device nvidia.com/gpu=...
+
+    @property
+    def device_request(self) -> dict[str, Any]:
+        """The request for all GPUs, as the Docker SDK takes it."""
+        if self is GpuRoute.CDI:
+            return {"driver": "cdi", "device_ids": ["nvidia.com/gpu=all"]}
+        return {"count": -1, "capabilities": [["gpu"]]}
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in an engine's store."""
+
+    id: str
+    tags: tuple[str, ...]
+    labels: Mapping[str, str]
+    diff_ids: tuple[str, ...]
+    size: int
+    architecture: str
+    entrypoint: tuple[str, ...] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_inspection(cls, details: Mapping[str, Any]) -> Self:
+        """Read what `docker image inspect` or `podman image inspect` prints."""
+        config = details.get("Config") or {}
+        return cls(
+            id="sha256:" + details["Id"].removeprefix("sha256:"),
+            tags=tuple(details.get("RepoTags") or ()),
+            labels=config.get("Labels") or {},
+            diff_ids=tuple(details["RootFS"].get("Layers") or ()),
+            size=details["Size"],
+            architecture=details["Architecture"],
+            entrypoint=tuple(config.get("Entrypoint") or ()),
+            environment=dict(each.partition("=")[::2] for each in config.get("Env") or ()),
+        )
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    """A short-lived container that runs one program in place of the image's entry point."""
+
+    image: str
+    command: tuple[str, ...]
+    network: bool = False
+    init: bool = False
+    gpus: GpuRoute | None = None
+    ulimits: Mapping[str, int] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class ContainerEngine(Protocol):
+    """Docker or Podman. `client.Engine` adds what only building and publishing need."""
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """The engine's description of itself, as `docker info` gives it."""
+
+    @property
+    def is_podman(self) -> bool:
+        """Whether it is Podman, even under the name `docker` or on Docker's socket."""
+
+    def has_default_network(self) -> bool:
+        """Return False for an engine that runs containers with no network, and gives no error."""
+
+    def find_image(self, reference: str) -> Image | None:
+        """Return the local image with this name or id, if there is one."""
+
+    def images_labelled(self, label: str) -> list[Image]:
+        """List the images that have a label, given as `name` or `name=value`, newest first."""
+
+    def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
+        """Run a container of a local image. Return whether it succeeded, and what it printed.
+
+        If the engine refuses to start it, the text is the engine's reason.
+        """
+
+
+def no_engine_error(reason: str) -> EngineError:
+    """Make the error for an engine that does not answer, given what its client said."""
+    if "permission denied" in reason.lower():
+        return EngineError(
+            "This user may not use the container engine.",
+            "Add the user to the `docker` group, or use a rootless engine.",
+        )
+    return EngineError(
+        "No container engine answers.",
+        "Start Docker, or point DOCKER_HOST at a running Docker or Podman.",
+    )
+
+
+def is_full_disk(message: str) -> bool:
+    """Return True if a program's message says that the disk is full."""
+    return "no space left on device" in message.lower()
