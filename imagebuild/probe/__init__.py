@@ -1,1 +1,1 @@
-"""Runs inside the image: standard library only, Python 3.7, none of the other packages."""
+"""The program that gathers facts inside an image, with only Python 3.7's standard library."""

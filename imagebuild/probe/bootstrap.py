@@ -1,6 +1,6 @@
-"""The argument of `python -c`: it unpacks the probe, and starts it on the framework's Python.
+"""The script given to `python -c`. It unpacks the probe and runs it on the framework's Python.
 
-The first Python on the PATH may be an old one with no framework, so this file asks little of it.
+The first Python on the PATH may be an old one with no framework, so this avoids newer features.
 """
 
 import base64

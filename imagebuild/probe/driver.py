@@ -1,4 +1,4 @@
-"""Calls NVIDIA's driver and NCCL through their C interfaces, with no framework between."""
+"""Calls NVIDIA's driver and NCCL through their C interfaces, without a framework."""
 
 from __future__ import annotations
 
@@ -9,81 +9,38 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .facts import DRIVER_LIBRARY, NCCL, Device, Driver
-from .libraries import Loaded, of_kind
-from .steps import StepError, isolated
+from .facts import DRIVER_LIBRARY, NCCL, DeviceInfo, DriverInfo
+from .libraries import LoadResult, library_files
+from .steps import StepError, run_forked
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 _FLOAT32, _SUM = 7, 0  # of ncclDataType_t and ncclRedOp_t
 
 
-class Cuda:
-    """The driver API. A call that fails raises StepError, in the driver's words."""
-
-    def __init__(self) -> None:
-        self._library = ctypes.CDLL(DRIVER_LIBRARY)
-        self.call("cuInit", 0)
-
-    def call(self, function: str, *arguments: Any) -> None:
-        status = getattr(self._library, function)(*arguments)
-        if status != 0:
-            name, text = ctypes.c_char_p(), ctypes.c_char_p()
-            self._library.cuGetErrorName(status, ctypes.byref(name))
-            self._library.cuGetErrorString(status, ctypes.byref(text))
-            words = b": ".join(part for part in (name.value, text.value) if part).decode()
-            raise StepError(f"{function} failed with error {status}: {words}")
-
-    def number(self, function: str, *arguments: Any) -> int:
-        """Call a function that answers through its first argument."""
-        answer = ctypes.c_int()
-        self.call(function, ctypes.byref(answer), *arguments)
-        return answer.value
-
-
 def has_driver() -> bool:
     """Return True if the loader finds the user-mode driver, with or without a GPU behind it."""
     try:
-        return isolated(lambda: bool(ctypes.CDLL(DRIVER_LIBRARY)))
+        return run_forked(lambda: bool(ctypes.CDLL(DRIVER_LIBRARY)))
     except StepError:
         return False
 
 
-def describe_driver() -> Driver:
+def describe_driver() -> DriverInfo:
+    """Return the driver's version and its GPUs, or the error that kept them from being listed."""
     offered = any(Path("/dev").glob("nvidia[0-9]*")) or shutil.which("nvidia-smi") is not None
     try:
         # A process that has started CUDA cannot fork one that uses it.
-        return Driver(offered, _version(), isolated(_devices))
+        return DriverInfo(offered, _kernel_driver_version(), run_forked(_list_devices))
     except StepError as error:
-        return Driver(offered, _version(), error=str(error))
+        return DriverInfo(offered, _kernel_driver_version(), error=str(error))
 
 
-def _devices() -> list[Device]:
-    cuda = Cuda()
-    devices = []
-    for index in range(cuda.number("cuDeviceGetCount")):
-        device = cuda.number("cuDeviceGet", index)
-        name = ctypes.create_string_buffer(256)
-        cuda.call("cuDeviceGetName", name, len(name), device)
-        major = cuda.number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
-        minor = cuda.number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
-        devices.append(Device(name.value.decode(errors="replace"), (major, minor)))
-    return devices
-
-
-def _version() -> str:
-    with contextlib.suppress(OSError):
-        found = re.search(r" (\d{3}\.[\d.]+) ", Path("/proc/driver/nvidia/version").read_text())
-        if found:
-            return found[1]
-    return ""
-
-
-def nccl_all_reduce(loaded: Loaded, shares: list[list[float]]) -> list[list[float]]:
-    """Give GPU n the nth share, and return what each holds afterwards."""
-    paths = of_kind(loaded.files, NCCL)
+def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[float]]:
+    """Sum `shares`, one for each GPU, with the loaded NCCL, and return what each GPU then holds."""
+    paths = library_files(loaded.files, NCCL)
     if not paths:
         raise StepError("the framework finds no libnccl.so.2")
-    cuda, library = Cuda(), ctypes.CDLL(paths[0])
+    cuda, library = _DriverApi(), ctypes.CDLL(paths[0])
     library.ncclGetErrorString.restype = ctypes.c_char_p
 
     def nccl(function: str, *arguments: Any) -> None:
@@ -103,16 +60,60 @@ def nccl_all_reduce(loaded: Loaded, shares: list[list[float]]) -> list[list[floa
     return [rank.read() for rank in ranks]
 
 
-class _Rank:
-    """Numbers in one GPU's memory. The process is about to end, so nothing is freed."""
+def _list_devices() -> list[DeviceInfo]:
+    cuda = _DriverApi()
+    devices = []
+    for index in range(cuda.query_int("cuDeviceGetCount")):
+        device = cuda.query_int("cuDeviceGet", index)
+        name = ctypes.create_string_buffer(256)
+        cuda.call("cuDeviceGetName", name, len(name), device)
+        major = cuda.query_int("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = cuda.query_int("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        devices.append(DeviceInfo(name.value.decode(errors="replace"), (major, minor)))
+    return devices
 
-    def __init__(self, cuda: Cuda, index: int, share: list[float]) -> None:
+
+def _kernel_driver_version() -> str:
+    with contextlib.suppress(OSError):
+        found = re.search(r" (\d{3}\.[\d.]+) ", Path("/proc/driver/nvidia/version").read_text())
+        if found:
+            return found[1]
+    return ""
+
+
+class _DriverApi:
+    """CUDA's driver API. A call that fails raises StepError with the driver's own message."""
+
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL(DRIVER_LIBRARY)
+        self.call("cuInit", 0)
+
+    def call(self, function: str, *arguments: Any) -> None:
+        status = getattr(self._library, function)(*arguments)
+        if status != 0:
+            name, text = ctypes.c_char_p(), ctypes.c_char_p()
+            self._library.cuGetErrorName(status, ctypes.byref(name))
+            self._library.cuGetErrorString(status, ctypes.byref(text))
+            words = b": ".join(part for part in (name.value, text.value) if part).decode()
+            raise StepError(f"{function} failed with error {status}: {words}")
+
+    def query_int(self, function: str, *arguments: Any) -> int:
+        """Call a function that writes an integer to its first argument, and return that."""
+        answer = ctypes.c_int()
+        self.call(function, ctypes.byref(answer), *arguments)
+        return answer.value
+
+
+class _Rank:
+    """One GPU's buffer in an all-reduce. The process is about to end, so nothing is freed."""
+
+    def __init__(self, cuda: _DriverApi, index: int, share: list[float]) -> None:
         self.numbers = (ctypes.c_float * len(share))(*share)
         self.memory = ctypes.c_void_p()
         self._cuda = cuda
         self._size = ctypes.c_size_t(ctypes.sizeof(self.numbers))
         self._context = ctypes.c_void_p()
-        device = cuda.number("cuDeviceGet", index)
+        device = cuda.query_int("cuDeviceGet", index)
         cuda.call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
         self.select()
         cuda.call("cuMemAlloc_v2", ctypes.byref(self.memory), self._size)

@@ -1,4 +1,4 @@
-"""What the probe is asked, and what it answers. It judges nothing: the host does."""
+"""The probe's request and the facts that it sends back. Only the host judges them."""
 
 from __future__ import annotations
 
@@ -9,29 +9,33 @@ CUDART, CUDNN, NCCL = "cudart", "cudnn", "nccl"
 DRIVER_LIBRARY = "libcuda.so.1"
 # The states of an outcome. STARTED is sent first, so it stays if the step crashes or hangs.
 STARTED, DONE, FAILED, SKIPPED = "started", "done", "failed", "skipped"
-NEEDS_DRIVER = "needs-driver"  # it can only be tried where the user-mode driver is
+NEEDS_DRIVER = "needs-driver"  # the step cannot run without the user-mode driver
 # Each line that starts with this holds some fields of `Facts`, as JSON.
 MARK = "imagebuild-facts "
 REQUEST_VARIABLE = "IMAGEBUILD_PROBE_REQUEST"
 
-# Outcomes, by the name of their check. A framework's extra steps and the commands add more.
+# The names of steps, as keys of `Facts.outcomes`. Extra steps and commands add their own.
 IMPORT, LOAD, COMPUTATION, NUMPY = "import", "load", "computation", "numpy"
-CRASH = "crash"  # the framework's process died: it tells why a step is still STARTED
+CRASH = "crash"  # how the framework's process died, which explains a step left at STARTED
 GPU_STEPS = ("gpu-framework", "gpu-matmul", "gpu-convolution", "gpu-all-reduce")
-COMPILED = "compiled:"  # and a package's name
+COMPILED = "compiled:"  # followed by a package's name
 
 
 @dataclass(frozen=True)
 class ProbeRequest:
+    """What the host asks the probe to do."""
+
     seconds: float
-    gpu: bool = False  # which tier to run
+    gpu: bool = False  # run the GPU tier, not the static one
     framework: str | None = None  # None: whichever is installed
-    commands: dict[str, str] = field(default_factory=dict)  # for the shell, by outcome name
-    compiled: dict[str, list[str]] = field(default_factory=dict)  # packages, to modules to import
+    commands: dict[str, str] = field(default_factory=dict)  # shell commands, by step name
+    compiled: dict[str, list[str]] = field(default_factory=dict)  # modules to import, by package
 
 
 @dataclass(frozen=True)
 class StepOutcome:
+    """How one step of the probe ended."""
+
     state: str
     detail: str = ""
     log: str = ""  # the end of what a failed step printed
@@ -39,6 +43,8 @@ class StepOutcome:
 
 @dataclass(frozen=True)
 class SystemInfo:
+    """The image's Python, user, root file system and C library."""
+
     python: str
     executable: str
     uid: int
@@ -48,14 +54,18 @@ class SystemInfo:
 
 
 @dataclass(frozen=True)
-class Package:
+class PackageInfo:
+    """An installed Python package, with its `Requires-Dist` lines."""
+
     name: str
     version: str
     requires: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Limit:
+class MemoryLimit:
+    """A limit on shared or locked memory, and the result of using that memory."""
+
     granted: int  # bytes; -1 is unlimited
     used: int
     error: str = ""
@@ -63,7 +73,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class BuildInfo:
-    """What the framework says that it was compiled with. Empty: it does not say."""
+    """The versions that the framework says it was compiled with, each empty if it does not say."""
 
     version: str
     cuda: str | None  # None in a build for the CPU alone
@@ -73,27 +83,35 @@ class BuildInfo:
 
 @dataclass(frozen=True)
 class LoadedLibrary:
+    """One copy of the CUDA runtime, cuDNN or NCCL that the framework uses."""
+
     path: str | None  # None when it is linked into the framework
-    version: str  # empty when it would not tell
+    version: str  # empty when it cannot be determined
 
 
 @dataclass(frozen=True)
-class Unmet:
+class LibraryNeed:
+    """A native library that a file or a package needs."""
+
     user: str  # the file or the package that needs it
     library: str
     symbol_version: str = ""  # set when the library is there, but too old
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkReport:
+    """The missing and altered libraries found by examining the framework's and NVIDIA's files."""
+
     examined: int
-    unmet: list[Unmet] = field(default_factory=list)
-    deleted: list[Unmet] = field(default_factory=list)  # files that a package's record lists
-    replaced: list[Unmet] = field(default_factory=list)  # NVIDIA's, with another size than listed
+    unmet: list[LibraryNeed] = field(default_factory=list)
+    deleted: list[LibraryNeed] = field(default_factory=list)  # listed in a RECORD, but absent
+    replaced: list[LibraryNeed] = field(default_factory=list)  # NVIDIA's, not of the listed size
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelTargets:
+    """The GPU architectures that one library has code for."""
+
     library: str
     sass: list[str] = field(default_factory=list)
     ptx: list[str] = field(default_factory=list)
@@ -101,36 +119,38 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceInfo:
+    """A GPU's name and compute capability."""
+
     name: str
     capability: tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Driver:
-    offered: bool  # the runtime put in device nodes or nvidia-smi
+class DriverInfo:
+    """The NVIDIA driver and its GPUs, as the container sees them."""
+
+    offered: bool  # the container runtime provided device nodes or nvidia-smi
     version: str = ""
-    devices: list[Device] = field(default_factory=list)
+    devices: list[DeviceInfo] = field(default_factory=list)
     error: str = ""
 
 
 @dataclass(frozen=True)
 class Facts:
-    """A fact that the probe did not reach keeps its default."""
+    """Everything that the probe found. A fact that it did not reach keeps its default."""
 
     system: SystemInfo | None = None
     framework: str | None = None
-    packages: list[Package] | None = None
-    shm: Limit | None = None
-    memlock: Limit | None = None
+    packages: list[PackageInfo] | None = None
+    shm: MemoryLimit | None = None
+    memlock: MemoryLimit | None = None
     build: BuildInfo | None = None
-    links: Links | None = None
-    loaded: dict[str, list[LoadedLibrary]] = field(
-        default_factory=dict
-    )  # by CUDART, CUDNN and NCCL
+    links: LinkReport | None = None
+    loaded: dict[str, list[LoadedLibrary]] = field(default_factory=dict)  # by library, as CUDNN
     copies: dict[str, list[str]] = field(default_factory=dict)  # on the path, and not loaded
-    kernels: Kernels | None = None
-    extensions: dict[str, list[Kernels]] = field(default_factory=dict)  # by compiled package
-    driver: Driver | None = None
+    kernels: KernelTargets | None = None
+    extensions: dict[str, list[KernelTargets]] = field(default_factory=dict)  # by compiled package
+    driver: DriverInfo | None = None
     outcomes: dict[str, StepOutcome] = field(default_factory=dict)
     finished: bool = False

@@ -13,13 +13,11 @@ _ENTRY = struct.Struct("<H2xIQ12xI8xQ")  # kind, header size, payload size, arch
 _PTX, _SASS = 1, 2
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _ELF_MAGIC = b"\x7fELF\x02\x01"
-_FILE_HEADER = struct.Struct(
-    "<6s34xQ10xHHH"
-)  # magic; the section table's place, step, count, names
+_FILE_HEADER = struct.Struct("<6s34xQ10xHHH")  # magic; section table's offset, step, count, names
 _SECTION = struct.Struct("<II16xQQI20x")  # name, type, offset, size, link
 _NO_BITS = 8
 _EXTENDED = 0xFFFF
-_MOST_SECTIONS = 1 << 20
+_MAX_SECTIONS = 1 << 20
 
 
 class _Target(NamedTuple):
@@ -29,16 +27,16 @@ class _Target(NamedTuple):
 
 
 def read_gpu_code(stream: BinaryIO) -> tuple[list[str], list[str]]:
-    """The SASS and the PTX targets that the kernels have throughout, such as `80` and `90a`.
+    """Return the SASS and the PTX targets that most kernels have, such as `80` and `90a`.
 
     Both are empty for a library with no GPU code. A bad file raises ValueError.
 
     Every fatbin needs an entry that suits the GPU, so a target that only a few of them have
-    serves nothing. In real libraries those have under 20% of the commonest target's count and
+    is of no use. In real libraries those have under 20% of the commonest target's count and
     the others over 70%, so the line is drawn at half.
     """
-    section = find_section(stream, ".nv_fatbin")
-    fatbins = [set(_targets(stream, entries)) for entries in _containers(stream, section)]
+    section = _find_section(stream, ".nv_fatbin")
+    fatbins = [set(_read_targets(stream, entries)) for entries in _fatbin_ranges(stream, section)]
     counts = Counter(target for targets in _without_fast_paths(fatbins) for target in targets)
     commonest = max(counts.values(), default=0)
     throughout = sorted(target for target, count in counts.items() if 2 * count > commonest)
@@ -50,18 +48,18 @@ def read_gpu_code(stream: BinaryIO) -> tuple[list[str], list[str]]:
 
 
 def _without_fast_paths(fatbins: list[set[_Target]]) -> list[set[_Target]]:
-    """Kernels for one GPU family alone are optional. In ONNX Runtime 1.32 they are nearly half.
+    """Drop the optional fatbins that serve one GPU family, nearly half in ONNX Runtime 1.32.
 
-    Where they are nearly all, the library was built for that family.
+    Keep them if they are nearly all, since the library was then built for that family.
     """
     general = [targets for targets in fatbins if len({t.architecture // 10 for t in targets}) > 1]
     return general if 4 * len(general) >= len(fatbins) else fatbins
 
 
-def _containers(stream: BinaryIO, section: range) -> Iterator[range]:
+def _fatbin_ranges(stream: BinaryIO, section: range) -> Iterator[range]:
     offset = section.start
     while offset + _CONTAINER.size <= section.stop:
-        header = read_at(stream, offset, _CONTAINER.size)
+        header = _read_at(stream, offset, _CONTAINER.size)
         if header[0] == 0:  # the linker pads between objects
             offset += len(header) - len(header.lstrip(b"\0"))
             continue
@@ -73,11 +71,11 @@ def _containers(stream: BinaryIO, section: range) -> Iterator[range]:
         yield range(start, offset)
 
 
-def _targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
+def _read_targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
     offset = entries.start
     while offset < entries.stop:
         kind, header_size, size, architecture, flags = _ENTRY.unpack(
-            read_at(stream, offset, _ENTRY.size)
+            _read_at(stream, offset, _ENTRY.size)
         )
         if header_size < _ENTRY.size or offset + header_size + size > entries.stop:
             raise ValueError(f"the fatbin entry at byte {offset} is damaged")
@@ -87,10 +85,10 @@ def _targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
         offset += header_size + size
 
 
-def find_section(stream: BinaryIO, name: str) -> range:
-    """The section's place in the file, empty if there is none. ValueError for a bad file."""
+def _find_section(stream: BinaryIO, name: str) -> range:
+    """Return a section's byte range, empty if there is none. Raise ValueError for a bad file."""
     magic, table, step, count, names_index = _FILE_HEADER.unpack(
-        read_at(stream, 0, _FILE_HEADER.size)
+        _read_at(stream, 0, _FILE_HEADER.size)
     )
     if magic != _ELF_MAGIC:
         raise ValueError("not a 64-bit little-endian ELF file")
@@ -101,12 +99,12 @@ def find_section(stream: BinaryIO, name: str) -> range:
     def read_inside(offset: int, size: int) -> bytes:
         if offset + size > file_size:
             raise ValueError("the file is cut short")
-        return read_at(stream, offset, size)
+        return _read_at(stream, offset, size)
 
     if count == 0 or names_index == _EXTENDED:  # too large for the header: see the first section
         _, _, _, size, link = _SECTION.unpack(read_inside(table, _SECTION.size))
         count, names_index = count or size, link if names_index == _EXTENDED else names_index
-    if step != _SECTION.size or not names_index < count <= _MOST_SECTIONS:
+    if step != _SECTION.size or not names_index < count <= _MAX_SECTIONS:
         raise ValueError("the section table is damaged")
     sections = list(_SECTION.iter_unpack(read_inside(table, count * step)))
     names = read_inside(*sections[names_index][2:4])
@@ -118,7 +116,7 @@ def find_section(stream: BinaryIO, name: str) -> range:
     return range(0)
 
 
-def read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
+def _read_at(stream: BinaryIO, offset: int, size: int) -> bytes:
     stream.seek(offset)
     data = stream.read(size)
     if len(data) != size:

@@ -1,4 +1,4 @@
-"""What native libraries link to, as the image's own loader resolves it. It runs none of them."""
+"""Asks the image's own loader what native libraries link to, without running any of them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
-from .facts import Links, Unmet
-from .libraries import Loaded, mapped_files, of_kind
-from .packages import Installed, is_library
+from .facts import LibraryNeed, LinkReport
+from .libraries import LoadResult, library_files, mapped_files
+from .packages import InstalledPackage, is_library
 
 if TYPE_CHECKING:
-    from .frameworks import Framework
+    from .frameworks import FrameworkProbe
 
 # The container runtime brings these from the host.
 _DRIVERS = ("libcuda.so*", "libnvidia-*", "libnvcuvid.so*", "libnvoptix.so*")
@@ -27,18 +27,20 @@ _TOO_OLD = re.compile(r"(\S+): version `(.+)' not found \(required by (.+)\)")
 _UNREADABLE = re.compile(r"error while loading shared libraries: (.*)")
 
 
-class Trace(NamedTuple):
-    """The loader's answer for each library that was examined."""
+class LoaderTrace(NamedTuple):
+    """The libraries given to the loader, and the dependencies that it found and did not find."""
 
     examined: list[Path]
     found: list[str]
-    unmet: list[Unmet]
+    unmet: list[LibraryNeed]
 
 
-def native_libraries(framework: Framework, site: Path, packages: Iterable[Installed]) -> list[Path]:
+def native_libraries(
+    framework: FrameworkProbe, site: Path, packages: Iterable[InstalledPackage]
+) -> list[Path]:
     """List the framework's own libraries, then those of NVIDIA's wheels."""
     folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
-    folders += nvidia_folders(site, packages)
+    folders += _nvidia_folders(site, packages)
     optional = (*framework.OPTIONAL_LIBRARIES, *_NVIDIA_OPTIONAL)
     paths = (
         Path(parent, name)
@@ -50,7 +52,63 @@ def native_libraries(framework: Framework, site: Path, packages: Iterable[Instal
     return [path for path in paths if not path.is_symlink() and _is_elf(path)]
 
 
-def nvidia_folders(site: Path, packages: Iterable[Installed]) -> list[Path]:
+def trace(libraries: list[Path]) -> LoaderTrace:
+    """Resolve the dependencies of each library, as `ldd` does."""
+    loader = next(path for path in mapped_files() if re.search(r"/ld-[^/]*$", path))
+    found: list[str] = []
+    unmet: list[LibraryNeed] = []
+    for library in libraries:
+        answer = subprocess.run(
+            [loader, str(library)],
+            env={**os.environ, "LD_TRACE_LOADED_OBJECTS": "1", "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        text = os.fsdecode(answer.stdout + answer.stderr)
+        found += _FOUND.findall(text)
+        unmet += [LibraryNeed(str(library), name) for name in _NOT_FOUND.findall(text)]
+        unmet += [LibraryNeed(user, old, version) for old, version, user in _TOO_OLD.findall(text)]
+        unmet += [LibraryNeed(str(library), reason) for reason in _UNREADABLE.findall(text)]
+    real = dict.fromkeys(os.path.realpath(path) for path in dict.fromkeys(found))
+    return LoaderTrace(libraries, list(real), list(dict.fromkeys(unmet)))
+
+
+def describe_links(
+    name: str,
+    site: Path,
+    traced: LoaderTrace,
+    loaded: LoadResult | None,
+    packages: list[InstalledPackage],
+) -> LinkReport:
+    """Report the unmet needs, and the libraries that were deleted or replaced.
+
+    A need that the loader cannot resolve is still met if the framework loads that library first.
+    """
+    available = {Path(path).name for path in (loaded.files if loaded else traced.found)}
+    nvidia_roots = set(_nvidia_folders(site, packages) if loaded else ())
+    available |= {path.name for path in traced.examined if nvidia_roots.isdisjoint(path.parents)}
+    unmet = [
+        need
+        for need in traced.unmet
+        if not _matches(Path(need.library).name, _DRIVERS)
+        and (need.symbol_version or not any(_provides(file, need.library) for file in available))
+    ]
+    if loaded:
+        unopened = (kind for kind in loaded.opens if not library_files(loaded.files, kind))
+        unmet += [LibraryNeed(name, f"lib{kind}.so") for kind in unopened]
+    deleted, replaced = [], []
+    for installed in packages:
+        package = installed.package.name
+        libraries = installed.libraries() if package.startswith(("nvidia-", name)) else {}
+        for path, size in libraries.items():
+            if not path.exists():
+                deleted.append(LibraryNeed(package, str(path)))
+            elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
+                replaced.append(LibraryNeed(package, str(path)))
+    return LinkReport(len(traced.examined), unmet, deleted, replaced)
+
+
+def _nvidia_folders(site: Path, packages: Iterable[InstalledPackage]) -> list[Path]:
     """List the folders of site-packages in which NVIDIA's wheels have libraries."""
     names = {
         Path(os.path.relpath(path, site)).parts[0]
@@ -61,56 +119,8 @@ def nvidia_folders(site: Path, packages: Iterable[Installed]) -> list[Path]:
     return [site / name for name in sorted({"nvidia", *names} - {".."})]
 
 
-def trace(libraries: list[Path]) -> Trace:
-    loader = next(path for path in mapped_files() if re.search(r"/ld-[^/]*$", path))
-    found: list[str] = []
-    unmet: list[Unmet] = []
-    for library in libraries:
-        answer = subprocess.run(
-            [loader, str(library)],
-            env={**os.environ, "LD_TRACE_LOADED_OBJECTS": "1", "LC_ALL": "C"},  # as ldd does
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        text = os.fsdecode(answer.stdout + answer.stderr)
-        found += _FOUND.findall(text)
-        unmet += [Unmet(str(library), name) for name in _NOT_FOUND.findall(text)]
-        unmet += [Unmet(user, old, version) for old, version, user in _TOO_OLD.findall(text)]
-        unmet += [Unmet(str(library), reason) for reason in _UNREADABLE.findall(text)]
-    real = dict.fromkeys(os.path.realpath(path) for path in dict.fromkeys(found))
-    return Trace(libraries, list(real), list(dict.fromkeys(unmet)))
-
-
-def describe_links(
-    name: str, site: Path, traced: Trace, loaded: Loaded | None, packages: list[Installed]
-) -> Links:
-    """A need is met too by what the framework loads first, by path, before it is needed."""
-    at_hand = {Path(path).name for path in (loaded.files if loaded else traced.found)}
-    nvidias = set(nvidia_folders(site, packages) if loaded else ())
-    at_hand |= {path.name for path in traced.examined if nvidias.isdisjoint(path.parents)}
-    unmet = [
-        need
-        for need in traced.unmet
-        if not _matches(Path(need.library).name, _DRIVERS)
-        and (need.symbol_version or not any(_provides(file, need.library) for file in at_hand))
-    ]
-    if loaded:
-        unopened = (kind for kind in loaded.opens if not of_kind(loaded.files, kind))
-        unmet += [Unmet(name, f"lib{kind}.so") for kind in unopened]
-    deleted, replaced = [], []
-    for installed in packages:
-        package = installed.package.name
-        libraries = installed.libraries() if package.startswith(("nvidia-", name)) else {}
-        for path, size in libraries.items():
-            if not path.exists():
-                deleted.append(Unmet(package, str(path)))
-            elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
-                replaced.append(Unmet(package, str(path)))
-    return Links(len(traced.examined), unmet, deleted, replaced)
-
-
 def _provides(file: str, needed: str) -> bool:
-    """The mapped file is the real one: libz.so.1.2.13 for libz.so.1."""
+    """Return True if `file` is the needed library or its target: libz.so.1.2.13 for libz.so.1."""
     return file == needed or file.startswith(f"{needed}.")
 
 

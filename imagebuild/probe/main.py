@@ -1,4 +1,4 @@
-"""The probe's entry: it reads the request, and gathers the facts of one tier."""
+"""The probe's entry point."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from pathlib import Path
 
 from .facts import REQUEST_VARIABLE, ProbeRequest
 from .frameworks import NAMES, framework_probe
-from .steps import Channel
+from .steps import HostChannel
 
-_GRACE_SECONDS = 10  # the host keeps the time limit; this is for a connection that hangs
+_GRACE_SECONDS = 10  # the host enforces the time limit; this covers a connection that hangs
 
 
 def main() -> None:
+    """Run the requested tier. With `--detect`, only exit with 0 if this Python has a framework."""
     request = ProbeRequest(**json.loads(os.environ.pop(REQUEST_VARIABLE)))
     found = _find_framework([request.framework] if request.framework else list(NAMES))
     if sys.argv[1:] == ["--detect"]:
@@ -25,8 +26,8 @@ def main() -> None:
 
     from . import gpu_tier, static_tier
 
-    threading.Thread(target=_end_with_host, args=[request.seconds], daemon=True).start()
-    channel = Channel()
+    threading.Thread(target=_exit_with_host, args=[request.seconds], daemon=True).start()
+    channel = HostChannel()
     if not request.gpu:
         static_tier.gather(channel, request, found)
     elif found:
@@ -36,7 +37,7 @@ def main() -> None:
 
 
 def _find_framework(names: list[str]) -> tuple[str, Path] | None:
-    """A framework's name and site-packages. Of several, one with GPU kernels comes first."""
+    """Return an installed framework's name and site-packages, preferring one with GPU kernels."""
     specs = ((name, find_spec(name)) for name in names)
     found = [(name, Path(spec.origin).parents[1]) for name, spec in specs if spec and spec.origin]
     for name, site in found:
@@ -45,10 +46,10 @@ def _find_framework(names: list[str]) -> tuple[str, Path] | None:
     return found[0] if found else None
 
 
-def _end_with_host(seconds: float) -> None:
-    """The host sends nothing, so standard input wakes this only by closing: the host is gone.
+def _exit_with_host(seconds: float) -> None:
+    """Exit when the host closes standard input, to which it never writes, or time runs out.
 
-    The probe is the container's first process. Its end ends the others, and the engine then
+    The probe is the container's first process, so the others end with it, and the engine then
     removes the container.
     """
     select.select([0], [], [], seconds + _GRACE_SECONDS)

@@ -10,44 +10,54 @@ from email.parser import HeaderParser
 from pathlib import Path
 from typing import NamedTuple
 
-from .facts import Package
+from .facts import PackageInfo
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
-class Installed(NamedTuple):
-    package: Package
+class InstalledPackage(NamedTuple):
+    """A package and the folder of its metadata."""
+
+    package: PackageInfo
     folder: Path  # its dist-info or egg-info
 
     def libraries(self) -> dict[Path, str]:
-        """The native libraries that its record lists, there or not, with their recorded sizes."""
-        rows = csv.reader(_text(self.folder / "RECORD").splitlines())
+        """Return the native libraries in its RECORD, present or not, with their recorded sizes."""
+        rows = csv.reader(_read_or_empty(self.folder / "RECORD").splitlines())
         return {self.folder.parent / row[0]: row[-1] for row in rows if row and is_library(row[0])}
 
 
-def is_library(name: str) -> bool:
-    return _LIBRARY.search(name) is not None
-
-
-def normalised(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def installed_packages() -> dict[str, Installed]:
-    """By normalised name. Of two with one name, the one that Python finds first."""
-    found: dict[str, Installed] = {}
+def installed_packages() -> dict[str, InstalledPackage]:
+    """Return the packages by normalised name. Of two with one name, the first on sys.path wins."""
+    found: dict[str, InstalledPackage] = {}
     for site in (Path(entry) for entry in sys.path if os.access(entry, os.R_OK)):
         for folder in sorted([*site.glob("*.dist-info"), *site.glob("*.egg-info")]):
-            text = _text(folder / "METADATA") or _text(folder / "PKG-INFO") or _text(folder)
+            text = (
+                _read_or_empty(folder / "METADATA")
+                or _read_or_empty(folder / "PKG-INFO")
+                or _read_or_empty(folder)
+            )
             headers = HeaderParser().parsestr(text.partition("\n\n")[0])
             if headers["Name"] and headers["Version"]:
-                name = normalised(headers["Name"])
-                package = Package(name, headers["Version"], headers.get_all("Requires-Dist", []))
-                found.setdefault(name, Installed(package, folder))
+                name = normalise_name(headers["Name"])
+                package = PackageInfo(
+                    name, headers["Version"], headers.get_all("Requires-Dist", [])
+                )
+                found.setdefault(name, InstalledPackage(package, folder))
     return found
 
 
-def _text(path: Path) -> str:
+def is_library(name: str) -> bool:
+    """Return True for the file name of a shared library, such as `libz.so.1`."""
+    return _LIBRARY.search(name) is not None
+
+
+def normalise_name(name: str) -> str:
+    """Return a package name in the normal form of PEP 503."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:

@@ -1,4 +1,4 @@
-"""Gathers the facts that need no GPU. One child imports the framework while files are read."""
+"""Gathers the facts that need no GPU. A child imports the framework while files are read."""
 
 from __future__ import annotations
 
@@ -12,29 +12,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterable
 
-from . import facts, links, sums, system
+from . import facts, links, steps, system, workload
 from .driver import has_driver
-from .facts import DONE, FAILED, STARTED, Kernels, LoadedLibrary, ProbeRequest, StepOutcome
+from .facts import DONE, FAILED, STARTED, KernelTargets, LoadedLibrary, ProbeRequest, StepOutcome
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
-from .libraries import KINDS, Loaded, identify, of_kind, on_search_path
-from .packages import Installed, installed_packages, normalised
-from .steps import (
-    Channel,
-    Child,
-    NeedsDriverError,
-    NotApplicableError,
-    StepError,
-    ending,
-    isolated,
-    tail,
+from .libraries import (
+    TAGGED_LIBRARIES,
+    LoadResult,
+    identify_library,
+    library_files,
+    search_path_libraries,
 )
+from .packages import InstalledPackage, installed_packages, normalise_name
+from .steps import HostChannel, NeedsDriverError, NotApplicableError, StepError
 
 if TYPE_CHECKING:
-    from .frameworks import Framework
+    from .frameworks import FrameworkProbe
 
 
-def gather(channel: Channel, request: ProbeRequest, found: tuple[str, Path] | None) -> None:
+def gather(channel: HostChannel, request: ProbeRequest, found: tuple[str, Path] | None) -> None:
+    """Send the static tier's facts. `found` is the framework's name and site-packages, if any."""
     packages = installed_packages()
     channel.send(
         system=system.describe_system(),
@@ -50,61 +48,73 @@ def gather(channel: Channel, request: ProbeRequest, found: tuple[str, Path] | No
 
 
 def _examine_framework(
-    channel: Channel, request: ProbeRequest, name: str, site: Path, packages: dict[str, Installed]
+    channel: HostChannel,
+    request: ProbeRequest,
+    name: str,
+    site: Path,
+    packages: dict[str, InstalledPackage],
 ) -> None:
     framework = framework_probe(name)
-    # The child leaves here what it loaded, which must outlive a later crash.
-    note = Path(tempfile.mkdtemp(), "loaded")
-    child = Child(partial(_exercise, channel, request, name, packages, note))
+    # The child writes what it loaded to a file, so that a later crash does not lose it.
+    load_result_file = Path(tempfile.mkdtemp(), "loaded")
+    child = steps.ForkedCall(
+        partial(_run_framework_steps, channel, request, name, packages, load_result_file)
+    )
 
-    candidates = (path for glob in framework.KERNEL_LIBRARIES for path in sorted(site.glob(glob)))
-    channel.send(kernels=next(iter(read_kernels(candidates)), facts.Kernels("")))
+    paths = (path for glob in framework.KERNEL_LIBRARIES for path in sorted(site.glob(glob)))
+    channel.send(kernels=next(iter(_read_kernels(paths)), KernelTargets("")))
     for package in request.compiled:
-        installed = packages.get(normalised(package))
-        channel.send(extensions={package: read_kernels(installed.libraries() if installed else [])})
+        installed = packages.get(normalise_name(package))
+        channel.send(
+            extensions={package: _read_kernels(installed.libraries() if installed else [])}
+        )
     traced = links.trace(links.native_libraries(framework, site, packages.values()))
 
     try:
         child.result()
     except StepError as error:
         channel.outcome(facts.CRASH, StepOutcome(FAILED, str(error)))
-    loaded = pickle.loads(note.read_bytes()) if note.exists() else None
+    loaded = pickle.loads(load_result_file.read_bytes()) if load_result_file.exists() else None
     channel.send(links=links.describe_links(name, site, traced, loaded, [*packages.values()]))
-    # If the framework would not load, what the loader chooses for it may show why.
-    _describe_libraries(channel, loaded or Loaded(traced.found), site)
+    # If the framework did not load, the libraries that the loader would choose may show why.
+    _send_libraries(channel, loaded or LoadResult(traced.found), site)
 
 
-def _exercise(
-    channel: Channel, request: ProbeRequest, name: str, packages: dict[str, Installed], note: Path
+def _run_framework_steps(
+    channel: HostChannel,
+    request: ProbeRequest,
+    name: str,
+    packages: dict[str, InstalledPackage],
+    load_result_file: Path,
 ) -> None:
     framework = framework_probe(name)
 
-    def start() -> str:
+    def import_framework() -> str:
         import_module(name)
         return ""
 
     def load() -> str:
-        build = framework.build()
+        build = framework.build_info()
         channel.send(build=build)
         if build.cuda is not None:
-            note.write_bytes(pickle.dumps(framework.load_libraries()))
+            load_result_file.write_bytes(pickle.dumps(framework.load_libraries()))
         return ""
 
-    if not channel.attempt(facts.IMPORT, partial(_unless_driverless, start)):
+    if not channel.attempt(facts.IMPORT, partial(_detect_missing_driver, import_framework)):
         return
     channel.attempt(facts.LOAD, load)
-    channel.attempt(facts.NUMPY, partial(_round_trip, framework))
+    channel.attempt(facts.NUMPY, partial(_numpy_round_trip, framework))
     for package, modules in request.compiled.items():
-        installed = packages.get(normalised(package))
-        imports = partial(import_extensions, installed, modules)
-        channel.attempt(facts.COMPILED + package, partial(_unless_driverless, imports))
-    channel.attempt(facts.COMPUTATION, partial(_compute, framework))
+        installed = packages.get(normalise_name(package))
+        imports = partial(_import_extensions, installed, modules)
+        channel.attempt(facts.COMPILED + package, partial(_detect_missing_driver, imports))
+    channel.attempt(facts.COMPUTATION, partial(_compute_on_cpu, framework))
     for step_name, step in framework.EXTRA_STEPS.items():
         channel.attempt(step_name, step)
 
 
-def _unless_driverless(step: Callable[[], str]) -> str:
-    """Run a step that imports native code. A failure for want of the driver is no fault."""
+def _detect_missing_driver(step: Callable[[], str]) -> str:
+    """Run a step that imports native code. Raise NeedsDriverError if it misses the driver."""
     try:
         return step()
     except Exception as error:
@@ -113,32 +123,33 @@ def _unless_driverless(step: Callable[[], str]) -> str:
         raise
 
 
-def _compute(framework: Framework) -> str:
-    sums.expect(framework.product(None), sums.PRODUCT)
-    sums.expect(framework.convolution(None), sums.CONVOLUTION)
+def _compute_on_cpu(framework: FrameworkProbe) -> str:
+    workload.expect(framework.product(None), workload.PRODUCT)
+    workload.expect(framework.convolution(None), workload.CONVOLUTION)
     return "a matrix product and a convolution gave the right results on the CPU"
 
 
-def _round_trip(framework: Framework) -> str:
+def _numpy_round_trip(framework: FrameworkProbe) -> str:
     if not find_spec("numpy"):
         raise NotApplicableError("NumPy is not installed")
     import numpy
 
-    back = framework.round_trip(numpy.array(sums.MATRIX, dtype="float32"))
+    back = framework.round_trip(numpy.array(workload.MATRIX, dtype="float32"))
     if not isinstance(back, numpy.ndarray):
         raise StepError(f"a {type(back).__name__} came back")
-    sums.expect(back.tolist(), sums.MATRIX)
+    workload.expect(back.tolist(), workload.MATRIX)
     return f"an array of NumPy {numpy.__version__} went in and came back"
 
 
-def _describe_libraries(channel: Channel, loaded: Loaded, site: Path) -> None:
-    within_reach = [*on_search_path(), *map(str, site.glob("nvidia/*/lib/*"))]
-    for kind in KINDS:
-        paths = of_kind(loaded.files, kind)
-        libraries = [identify(kind, path) for path in paths]
+def _send_libraries(channel: HostChannel, loaded: LoadResult, site: Path) -> None:
+    """Send the loaded copies of the CUDA runtime, cuDNN and NCCL, and the unused copies."""
+    reachable = [*search_path_libraries(), *map(str, site.glob("nvidia/*/lib/*"))]
+    for kind in TAGGED_LIBRARIES:
+        paths = library_files(loaded.files, kind)
+        libraries = [identify_library(kind, path) for path in paths]
         if kind in loaded.linked_in:
             libraries.append(LoadedLibrary(None, loaded.linked_in[kind]))
-        copies = {os.path.realpath(path) for path in of_kind(within_reach, kind)} - set(paths)
+        copies = {os.path.realpath(path) for path in library_files(reachable, kind)} - set(paths)
         channel.send(loaded={kind: libraries}, copies={kind: sorted(copies)})
 
 
@@ -151,26 +162,26 @@ def _run_command(command: str) -> StepOutcome:
             )
         except (OSError, ValueError) as error:
             return StepOutcome(FAILED, str(error))
-        return (
-            StepOutcome(FAILED, ending(status), tail(log.fileno())) if status else StepOutcome(DONE)
-        )
+        if status:
+            return StepOutcome(FAILED, steps.describe_exit(status), steps.log_tail(log.fileno()))
+        return StepOutcome(DONE)
 
 
-def read_kernels(libraries: Iterable[Path]) -> list[Kernels]:
-    """One entry for each library that has GPU code, or cannot be read."""
+def _read_kernels(libraries: Iterable[Path]) -> list[KernelTargets]:
+    """Return an entry for each library that has GPU code or cannot be read."""
     found = []
     for library in libraries:
         try:
             with library.open("rb") as stream:
                 sass, ptx = read_gpu_code(stream)
         except (OSError, ValueError) as error:
-            found.append(Kernels(str(library), error=str(error)))
+            found.append(KernelTargets(str(library), error=str(error)))
         else:
-            found += [Kernels(str(library), sass, ptx)] if sass or ptx else []
+            found += [KernelTargets(str(library), sass, ptx)] if sass or ptx else []
     return found
 
 
-def import_extensions(installed: Installed | None, modules: list[str]) -> str:
+def _import_extensions(installed: InstalledPackage | None, modules: list[str]) -> str:
     """Import `modules`, or else every extension that the package has."""
     if installed is None:
         raise StepError("it is not installed")
@@ -180,14 +191,14 @@ def import_extensions(installed: Installed | None, modules: list[str]) -> str:
     if not modules:
         raise NotApplicableError("it has no compiled extension")
     for module in modules:
-        isolated(partial(_import, module))
+        steps.run_forked(partial(_import_extension, module))
     return f"imported {', '.join(modules)}"
 
 
-def _import(module: str) -> None:
+def _import_extension(module: str) -> None:
     try:
         import_module(module)
     except ImportError as error:
-        # A library of operators has no module in it. It has been loaded all the same.
+        # A library of operators defines no Python module, but this error means that it loaded.
         if "does not define module export function" not in str(error):
             raise StepError(f"import {module}: {error}") from error

@@ -1,4 +1,4 @@
-"""Sending facts to the host, and doing in child processes whatever may crash."""
+"""Runs the probe's steps, in child processes where they may crash, and sends facts to the host."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOG_BYTES = 6000
 
 
 class StepError(Exception):
-    """A step went wrong, in words that need no exception's name before them."""
+    """A step failed. The message is shown without the exception's name."""
 
 
 class NotApplicableError(Exception):
@@ -31,14 +31,15 @@ class NeedsDriverError(Exception):
     """A step cannot be tried, because the container has no user-mode driver."""
 
 
-class Channel:
-    """The probe's standard output. Children share it, while their own goes to a log."""
+class HostChannel:
+    """The probe's original standard output. Child processes share it, and print to a log."""
 
     def __init__(self) -> None:
         self._stream = os.fdopen(os.dup(1), "w")
         self._lock = tempfile.TemporaryFile()  # noqa: SIM115 - open until the probe ends
 
     def send(self, **facts: object) -> None:
+        """Send fields of `Facts` to the host, as one line of JSON."""
         line = json.dumps(facts, default=dataclasses.asdict)
         fcntl.lockf(self._lock, fcntl.LOCK_EX)
         self._stream.write(f"\n{MARK}{line}\n")
@@ -46,10 +47,14 @@ class Channel:
         fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     def outcome(self, name: str, outcome: StepOutcome) -> None:
+        """Send the outcome of the named step."""
         self.send(outcomes={name: outcome})
 
     def attempt(self, name: str, step: Callable[[], str]) -> bool:
-        """Run a step, in a `Child`, and send how it ended. True if it ended well."""
+        """Run a step, send its outcome, and return True if it succeeded.
+
+        Call this only inside a `ForkedCall`, where standard error is a log file.
+        """
         self.outcome(name, StepOutcome(STARTED))
         log_start = os.fstat(2).st_size
         try:
@@ -61,13 +66,13 @@ class Channel:
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             sys.stderr.flush()
-            outcome = StepOutcome(FAILED, describe(error), tail(2, log_start))
+            outcome = StepOutcome(FAILED, _describe_error(error), log_tail(2, log_start))
         self.outcome(name, outcome)
         return outcome.state == DONE
 
 
-class Child(Generic[_Result]):
-    """A function that runs in a fork, beside its caller. It inherits all that is imported."""
+class ForkedCall(Generic[_Result]):
+    """A function call running in a forked process, which inherits everything already imported."""
 
     def __init__(self, work: Callable[[], _Result]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `result` closes both
@@ -75,53 +80,54 @@ class Child(Generic[_Result]):
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                _serve(work, self._log, self._answer)
+                _run_in_child(work, self._log, self._answer)
             finally:
                 os._exit(0)  # frameworks are slow to shut down, and some crash at it
 
     def result(self) -> _Result:
-        """Wait for it. Raises StepError if it raised or died."""
+        """Wait for the call and return its result. Raise StepError if it raised or died."""
         _, status = os.waitpid(self._pid, 0)
         with self._log, self._answer:
             self._answer.seek(0)
             answer = self._answer.read()
             if not answer:
                 code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-                raise StepError(f"{ending(code)}\n{tail(self._log.fileno())}".strip())
+                raise StepError(f"{describe_exit(code)}\n{log_tail(self._log.fileno())}".strip())
         value: _Result = pickle.loads(answer)
         if isinstance(value, StepError):
             raise value
         return value
 
 
-def isolated(work: Callable[[], _Result]) -> _Result:
-    return Child(work).result()
+def run_forked(work: Callable[[], _Result]) -> _Result:
+    """Return the result of `work`, called in a fork. Raise StepError if it raises or crashes."""
+    return ForkedCall(work).result()
 
 
-def _serve(work: Callable[[], object], log: IO[bytes], answer: IO[bytes]) -> None:
+def describe_exit(code: int) -> str:
+    """Say how a process ended, given its return code in the form that `subprocess` uses."""
+    names = {-number.value: number.name for number in signal.Signals}
+    return f"killed by {names[code]}" if code in names else f"exit status {code}"
+
+
+def log_tail(descriptor: int, start: int = 0) -> str:
+    """Return the end of a log file, from the offset `start` at the earliest."""
+    start = max(start, os.fstat(descriptor).st_size - _LOG_BYTES)
+    return os.pread(descriptor, _LOG_BYTES, start).decode(errors="replace").strip()
+
+
+def _run_in_child(work: Callable[[], object], log: IO[bytes], answer: IO[bytes]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log.fileno(), 1)
     os.dup2(log.fileno(), 2)
     try:
         value = work()
     except Exception as error:
-        value = StepError(describe(error))
+        value = StepError(_describe_error(error))
     pickle.dump(value, answer)
     answer.flush()
 
 
-def describe(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     text = str(error).strip()[:_LOG_BYTES]
     return text if isinstance(error, StepError) else f"{type(error).__name__}: {text}"
-
-
-def ending(code: int) -> str:
-    """How a process ended, from its status as `subprocess` gives it."""
-    names = {-number.value: number.name for number in signal.Signals}
-    return f"killed by {names[code]}" if code in names else f"exit status {code}"
-
-
-def tail(descriptor: int, start: int = 0) -> str:
-    """The end of a log file, from `start` at the earliest."""
-    start = max(start, os.fstat(descriptor).st_size - _LOG_BYTES)
-    return os.pread(descriptor, _LOG_BYTES, start).decode(errors="replace").strip()

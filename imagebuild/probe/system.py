@@ -1,4 +1,4 @@
-"""Python, the user and the root file system; shared and locked memory, both put to use."""
+"""Gathers facts about the image's Python and user, and about shared and locked memory."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import sys
 import tempfile
 from typing import Callable
 
-from .facts import Limit, SystemInfo
-from .steps import StepError, isolated
+from .facts import MemoryLimit, SystemInfo
+from .steps import StepError, run_forked
 
-_MOST_USED = 128 * 1024**2  # twice what Docker gives /dev/shm unasked
+_MAX_TRIED_BYTES = 128 * 1024**2  # twice Docker's default size of /dev/shm
 
 
 def describe_system() -> SystemInfo:
+    """Return the facts about the running Python, the user and the root file system."""
     version = platform.python_version()
     markers = {
         "implementation_name": sys.implementation.name,
@@ -36,27 +37,29 @@ def describe_system() -> SystemInfo:
     )
 
 
-def try_shared_memory() -> Limit:
+def try_shared_memory() -> MemoryLimit:
+    """Return the size of /dev/shm, and the result of writing to it."""
     try:
         space = os.statvfs("/dev/shm")
     except OSError as error:
-        return Limit(0, 0, str(error))
-    return _try(space.f_blocks * space.f_frsize, _fill_shared_memory)
+        return MemoryLimit(0, 0, str(error))
+    return _try_memory(space.f_blocks * space.f_frsize, _fill_shared_memory)
 
 
-def try_locked_memory() -> Limit:
-    return _try(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], _lock_memory)
+def try_locked_memory() -> MemoryLimit:
+    """Return the memlock limit, and the result of locking memory."""
+    return _try_memory(resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], _lock_memory)
 
 
-def _try(granted: int, use: Callable[[int], None]) -> Limit:
-    size = _MOST_USED if granted == -1 else min(granted, _MOST_USED)
+def _try_memory(granted: int, use: Callable[[int], None]) -> MemoryLimit:
+    size = _MAX_TRIED_BYTES if granted == -1 else min(granted, _MAX_TRIED_BYTES)
     size -= size % mmap.PAGESIZE
     try:
         if size:
-            isolated(lambda: use(size))  # shared memory that runs out is a SIGBUS
+            run_forked(lambda: use(size))  # running out of shared memory raises SIGBUS
     except StepError as error:
-        return Limit(granted, size, str(error))
-    return Limit(granted, size)
+        return MemoryLimit(granted, size, str(error))
+    return MemoryLimit(granted, size)
 
 
 def _fill_shared_memory(size: int) -> None:

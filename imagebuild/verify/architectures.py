@@ -11,7 +11,7 @@ from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Check, Status
-from imagebuild.probe.facts import COMPILED, CUDART, CUDNN, BuildInfo, Kernels
+from imagebuild.probe.facts import COMPILED, CUDART, CUDNN, BuildInfo, KernelTargets
 from imagebuild.verify.evidence import (
     REBUILD,
     Evidence,
@@ -67,7 +67,7 @@ def _measured_stack(evidence: Evidence, code: GpuCode) -> Stack:
     )
 
 
-def _code(kernels: Kernels) -> GpuCode:
+def _code(kernels: KernelTargets) -> GpuCode:
     return GpuCode(tuple(kernels.sass), tuple(kernels.ptx))
 
 
@@ -104,5 +104,5 @@ def _uncovered(package: str, codes: Sequence[GpuCode], gpus: Sequence[Gpu]) -> I
             yield warning(Cause.GPU_ARCH_UNSUPPORTED, message, remedy)
 
 
-def _name(kernels: Kernels) -> str:
+def _name(kernels: KernelTargets) -> str:
     return PurePosixPath(kernels.library).name

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.report import Check
-from imagebuild.probe.facts import Package
+from imagebuild.probe.facts import PackageInfo
 from imagebuild.verify.evidence import REBUILD, Evidence, as_warning, make_check, skipped_check
 
 NAME: Final = "requirements"
@@ -41,8 +41,8 @@ def requirements_check(evidence: Evidence) -> Check:
 
 
 def _requirements(
-    installed: Mapping[str, Package], markers: Mapping[str, str]
-) -> Iterator[tuple[Package, Requirement]]:
+    installed: Mapping[str, PackageInfo], markers: Mapping[str, str]
+) -> Iterator[tuple[PackageInfo, Requirement]]:
     """Those that apply here, with those of the extras that one package asks of another."""
     waiting = [(name, "") for name in installed]
     seen = set(waiting)
@@ -67,7 +67,9 @@ def _requirements(
             seen |= asked
 
 
-def _unmet(package: Package, requirement: Requirement, present: Package | None) -> Finding | None:
+def _unmet(
+    package: PackageInfo, requirement: Requirement, present: PackageInfo | None
+) -> Finding | None:
     try:
         if present and requirement.specifier.contains(present.version, prereleases=True):
             return None
@@ -82,7 +84,7 @@ def _unmet(package: Package, requirement: Requirement, present: Package | None) 
     )
 
 
-def _unlike_lock(claims: Claims, installed: Mapping[str, Package]) -> Iterator[Finding]:
+def _unlike_lock(claims: Claims, installed: Mapping[str, PackageInfo]) -> Iterator[Finding]:
     for name, version in claims.libraries.items():
         present = installed[name].version if name in installed else "missing"
         if present != version:

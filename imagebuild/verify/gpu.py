@@ -7,7 +7,7 @@ from imagebuild.compat.gpus import Gpu
 from imagebuild.compat.hardware import hardware_findings
 from imagebuild.model.finding import Cause, Finding, Severity, error
 from imagebuild.model.report import Check, Status, Tier
-from imagebuild.probe.facts import GPU_STEPS, NCCL, Driver
+from imagebuild.probe.facts import GPU_STEPS, NCCL, DriverInfo
 from imagebuild.verify.evidence import (
     REMEDIES,
     Evidence,
@@ -59,7 +59,7 @@ def _steps(static: Evidence) -> list[tuple[str, str]]:
     return steps if uses_nccl and static.facts.framework != "onnxruntime" else steps[:-1]
 
 
-def _without_devices(static: Evidence, driver: Driver, required: bool) -> list[Check]:
+def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> list[Check]:
     if not driver.offered:
         return skipped_gpu_checks(static, "no GPU is visible in the container", required)
     finding = failure_finding(
@@ -70,7 +70,7 @@ def _without_devices(static: Evidence, driver: Driver, required: bool) -> list[C
     return _in_tier(make_check(name, "", [finding]) for name, _ in _steps(static))
 
 
-def _unsuited(static: Evidence, driver: Driver) -> list[Finding]:
+def _unsuited(static: Evidence, driver: DriverInfo) -> list[Finding]:
     if static.claims is None:
         return []
     gpus = list(dict.fromkeys(Gpu(device.name, device.capability) for device in driver.devices))

@@ -10,8 +10,17 @@ from imagebuild.model.layout import NVIDIA_TARGET
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Check, Status
 from imagebuild.model.versions import numbers
-from imagebuild.probe.facts import CUDART, CUDNN, DONE, LOAD, NCCL, BuildInfo, LoadedLibrary, Unmet
-from imagebuild.probe.libraries import of_kind
+from imagebuild.probe.facts import (
+    CUDART,
+    CUDNN,
+    DONE,
+    LOAD,
+    NCCL,
+    BuildInfo,
+    LibraryNeed,
+    LoadedLibrary,
+)
+from imagebuild.probe.libraries import library_files
 from imagebuild.verify.evidence import (
     REBUILD,
     REMEDIES,
@@ -38,22 +47,24 @@ def native_libraries_check(evidence: Evidence) -> Check:
     if evidence.claims is None:  # removing libraries that go unused is a common way to save space
         changed = [as_warning(finding) for finding in changed]
         # With only the framework opening it, NCCL is not needed for one GPU.
-        optional = _unmet(Unmet(evidence.facts.framework or "", "libnccl.so"), 1, system.glibc)
+        optional = _unmet(
+            LibraryNeed(evidence.facts.framework or "", "libnccl.so"), 1, system.glibc
+        )
         unmet = [as_warning(finding) if finding == optional else finding for finding in unmet]
     if not links.examined and not unmet and not changed:
         return skipped_check(_LINKS_CHECK, "the framework has no native library")
     return make_check(_LINKS_CHECK, f"all {links.examined} find what they need", unmet + changed)
 
 
-def _once_each(needs: Iterable[Unmet]) -> list[tuple[Unmet, int]]:
+def _once_each(needs: Iterable[LibraryNeed]) -> list[tuple[LibraryNeed, int]]:
     """The first user of each missing thing, and how many users it has."""
-    users: dict[tuple[str, str], list[Unmet]] = {}
+    users: dict[tuple[str, str], list[LibraryNeed]] = {}
     for need in needs:
         users.setdefault((_name(need.library), need.symbol_version), []).append(need)
     return [(alike[0], len(alike)) for alike in users.values()]
 
 
-def _unmet(need: Unmet, users: int, glibc: str) -> Finding:
+def _unmet(need: LibraryNeed, users: int, glibc: str) -> Finding:
     who = f"{_name(need.user)} needs" if users == 1 else f"{_name(need.user)} and others need"
     if not need.symbol_version:
         cause = library_cause(_name(need.library))
@@ -66,7 +77,7 @@ def _unmet(need: Unmet, users: int, glibc: str) -> Finding:
     return error(cause, f"{message}.", REMEDIES[cause])
 
 
-def _changed(file: Unmet, *, deleted: bool) -> Finding:
+def _changed(file: LibraryNeed, *, deleted: bool) -> Finding:
     name, fate = _name(file.library), "deleted" if deleted else "replaced"
     cause = library_cause(name, missing=deleted)
     return error(cause, f"{name} of {file.user} has been {fate}.", REMEDIES[cause])
@@ -130,7 +141,7 @@ def _not_loaded(evidence: Evidence, kind: _Kind) -> Check:
     # One missing link keeps all the others from loading. `native-libraries` fails for that one.
     needs = evidence.facts.links.unmet if evidence.facts.links else []
     unmet = [need.library for need in needs if need.user != framework]
-    if unmet and not of_kind((need.library for need in needs), kind.name):
+    if unmet and not library_files((need.library for need in needs), kind.name):
         return skipped_check(kind.check, f"{framework} does not get to it, for want of {unmet[0]}")
     message = f"{framework} does not find {kind.title}, so it cannot use a GPU."
     return make_check(kind.check, "", [error(kind.missing, message, REMEDIES[kind.missing])])

@@ -9,9 +9,9 @@ from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Status
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import minor_of, numbers, starts_with
-from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, Limit
+from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
 from imagebuild.probe.frameworks import NAMES, framework_probe
-from imagebuild.probe.libraries import KINDS
+from imagebuild.probe.libraries import TAGGED_LIBRARIES
 from imagebuild.verify.architectures import architectures_check, compiled_package_checks
 from imagebuild.verify.dependencies import requirements_check
 from imagebuild.verify.evidence import (
@@ -35,7 +35,7 @@ def static_checks(evidence: Evidence) -> list[Check]:
         framework_check(evidence),
         cuda_build_check(evidence),
         native_libraries_check(evidence),
-        *(loaded_library_check(evidence, kind) for kind in KINDS),
+        *(loaded_library_check(evidence, kind) for kind in TAGGED_LIBRARIES),
         architectures_check(evidence),
         requirements_check(evidence),
         numpy_check(evidence),
@@ -129,7 +129,7 @@ def memlock_check(evidence: Evidence) -> Check:
     return make_check("memlock", detail)
 
 
-def _fault(what: str, limit: Limit, asked: int) -> str | None:
+def _fault(what: str, limit: MemoryLimit, asked: int) -> str | None:
     if _below(limit.granted, asked):
         return f"{what} is {_size(limit.granted)}, although {_size(asked)} was asked for."
     if limit.error:

@@ -8,7 +8,7 @@ from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.sizes import GIB, MIB
 from imagebuild.probe import facts
-from imagebuild.probe.facts import LoadedLibrary, Package, StepOutcome
+from imagebuild.probe.facts import LoadedLibrary, PackageInfo, StepOutcome
 from imagebuild.verify.evidence import ANY_UID, Evidence, ProbeResult
 
 SASS = ["70", "75", "80", "86", "90", "100", "120"]
@@ -23,19 +23,19 @@ FACTS = facts.Facts(
     ),
     framework="torch",
     packages=[
-        Package("torch", "2.8.0", ["nvidia-cudnn-cu12==9.10.2.21"]),
-        Package("nvidia-cudnn-cu12", "9.10.2.21"),
+        PackageInfo("torch", "2.8.0", ["nvidia-cudnn-cu12==9.10.2.21"]),
+        PackageInfo("nvidia-cudnn-cu12", "9.10.2.21"),
     ],
-    shm=facts.Limit(8 * GIB, 128 * MIB),
-    memlock=facts.Limit(-1, 128 * MIB),
+    shm=facts.MemoryLimit(8 * GIB, 128 * MIB),
+    memlock=facts.MemoryLimit(-1, 128 * MIB),
     build=facts.BuildInfo("2.8.0+cu128", "12.8", "9.8.0", "2.27.3"),
-    links=facts.Links(40),
+    links=facts.LinkReport(40),
     loaded={
         "cudart": [LoadedLibrary("/opt/nvidia/nvidia/cuda_runtime/lib/libcudart.so.12", "12.8")],
         "cudnn": [LoadedLibrary(CUDNN_PATH, "9.10.2")],
         "nccl": [LoadedLibrary("/opt/nvidia/nvidia/nccl/lib/libnccl.so.2", "2.27.3")],
     },
-    kernels=facts.Kernels("/site/torch/lib/libtorch_cuda.so", SASS),
+    kernels=facts.KernelTargets("/site/torch/lib/libtorch_cuda.so", SASS),
     outcomes=dict.fromkeys(
         ["import", "load", "numpy", "computation", "torch.compile"], StepOutcome("done")
     ),

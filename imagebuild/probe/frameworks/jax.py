@@ -8,10 +8,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Callable
 
-from .. import sums
+from .. import workload
 from ..driver import nccl_all_reduce
 from ..facts import CUDART, CUDNN, NCCL, BuildInfo
-from ..libraries import Loaded, cuda_release, dotted, mapped_files
+from ..libraries import LoadResult, cuda_release, dotted_version, mapped_files
 
 KERNEL_LIBRARIES = ("jax_plugins/xla_cuda*/xla_cuda_plugin.so", "jaxlib/xla_extension.so")
 NATIVE_FOLDERS = ("jaxlib", "jax_cuda*_plugin", "jax_plugins/xla_cuda*")
@@ -29,17 +29,17 @@ _VERSION_CALLS = {
 }
 
 
-def build() -> BuildInfo:
+def build_info() -> BuildInfo:
     import jax
 
-    versions = _versions()
+    versions = _versions_module()
     if versions is None:
         return BuildInfo(jax.__version__, cuda=None)
     cuda = cuda_release(versions.cuda_runtime_build_version())
-    return BuildInfo(jax.__version__, cuda, dotted(versions.cudnn_build_version()))
+    return BuildInfo(jax.__version__, cuda, dotted_version(versions.cudnn_build_version()))
 
 
-def load_libraries() -> Loaded:
+def load_libraries() -> LoadResult:
     import jax
 
     try:
@@ -47,14 +47,14 @@ def load_libraries() -> Loaded:
     except RuntimeError as error:
         if "No visible GPU devices" not in str(error):  # old releases raise there
             raise
-    versions = _versions()
+    versions = _versions_module()
     calls = {name: call for name, call in _VERSION_CALLS.items() if hasattr(versions, call)}
     for call in calls.values():
         with contextlib.suppress(RuntimeError):  # what is missing shows in the mapped files
             getattr(versions, call)()
     with contextlib.suppress(OSError):  # older plug-ins open it at the first collective
         ctypes.CDLL("libnccl.so.2")
-    return Loaded(mapped_files(), opens=(*calls, NCCL))
+    return LoadResult(mapped_files(), opens=(*calls, NCCL))
 
 
 def round_trip(array: Any) -> Any:
@@ -65,29 +65,30 @@ def round_trip(array: Any) -> Any:
 
 
 def product(gpu: int | None) -> Any:
-    matrix = _array(sums.MATRIX, gpu)
-    return _numbers(matrix @ matrix, gpu)
+    matrix = _array(workload.MATRIX, gpu)
+    return _to_list(matrix @ matrix, gpu)
 
 
 def convolution(gpu: int | None) -> Any:
     import jax
 
-    image, weights = _array([[sums.MATRIX]], gpu), _array([[sums.FILTER]], gpu)
-    return _numbers(jax.lax.conv(image, weights, (1, 1), "VALID"), gpu)
+    image, weights = _array([[workload.MATRIX]], gpu), _array([[workload.FILTER]], gpu)
+    return _to_list(jax.lax.conv(image, weights, (1, 1), "VALID"), gpu)
 
 
 def all_reduce(shares: list[list[float]]) -> Any:
-    """XLA leaves NCCL out of a sum over one GPU, so this calls the library that JAX loaded."""
+    """Call the NCCL that JAX loaded directly, since XLA skips NCCL in a sum over one GPU."""
     return nccl_all_reduce(load_libraries(), shares)
 
 
-def own_check() -> str:
+def check_gpu() -> str:
     import jax
 
     return f"jax.devices('gpu') lists {len(jax.devices('gpu'))}"
 
 
-def _versions() -> Any:
+def _versions_module() -> Any:
+    """Return the CUDA plug-in's module of version functions, or None in a CPU build."""
     for plugin in _PLUGINS:
         if find_spec(plugin) and find_spec(f"{plugin}._versions"):
             return import_module(f"{plugin}._versions")
@@ -102,6 +103,6 @@ def _array(values: Any, gpu: int | None) -> Any:
     return jax.device_put(numpy.array(values, dtype="float32"), device)
 
 
-def _numbers(array: Any, gpu: int | None) -> Any:
-    sums.expect_device(all(device.platform != "cpu" for device in array.devices()), gpu)
+def _to_list(array: Any, gpu: int | None) -> Any:
+    workload.expect_device(all(device.platform != "cpu" for device in array.devices()), gpu)
     return array.tolist()

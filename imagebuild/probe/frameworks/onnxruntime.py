@@ -1,4 +1,4 @@
-"""ONNX Runtime. A session opens the CUDA provider, and goes on with the CPU if it cannot."""
+"""ONNX Runtime. A session loads the CUDA provider, and falls back to the CPU if it cannot."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import traceback
 from pathlib import Path
 from typing import Any, Callable
 
-from .. import sums
+from .. import workload
 from ..driver import has_driver
 from ..facts import CUDNN, BuildInfo
-from ..libraries import Loaded, mapped_files, of_kind, open_by_name
+from ..libraries import LoadResult, library_files, mapped_files, open_by_name
 from ..steps import NeedsDriverError, NotApplicableError, StepError
 
 KERNEL_LIBRARIES = ("onnxruntime/capi/libonnxruntime_providers_cuda.so",)
@@ -23,7 +23,7 @@ _OPSET = 13
 _FLOAT = 1
 
 
-def build() -> BuildInfo:
+def build_info() -> BuildInfo:
     import onnxruntime
 
     if _CUDA not in onnxruntime.get_available_providers():
@@ -33,7 +33,7 @@ def build() -> BuildInfo:
     return BuildInfo(onnxruntime.__version__, cuda=cuda[1] if cuda else "")
 
 
-def load_libraries() -> Loaded:
+def load_libraries() -> LoadResult:
     if not has_driver():  # some releases link to it, and others crash without it
         raise NeedsDriverError
     try:
@@ -42,27 +42,27 @@ def load_libraries() -> Loaded:
         traceback.print_exc()
     # Newer releases open cuDNN only at the first operator that uses it.
     if any(path.endswith(KERNEL_LIBRARIES) for path in mapped_files()):
-        open_by_name(kind for kind in [CUDNN] if not of_kind(mapped_files(), kind))
-    return Loaded(mapped_files())
+        open_by_name(kind for kind in [CUDNN] if not library_files(mapped_files(), kind))
+    return LoadResult(mapped_files())
 
 
 def round_trip(array: Any) -> Any:
-    return _run("Identity", [array], None)
+    return _run_operator("Identity", [array], None)
 
 
 def product(gpu: int | None) -> Any:
-    return _run("MatMul", [sums.MATRIX, sums.MATRIX], gpu).tolist()
+    return _run_operator("MatMul", [workload.MATRIX, workload.MATRIX], gpu).tolist()
 
 
 def convolution(gpu: int | None) -> Any:
-    return _run("Conv", [[[sums.MATRIX]], [[sums.FILTER]]], gpu).tolist()
+    return _run_operator("Conv", [[[workload.MATRIX]], [[workload.FILTER]]], gpu).tolist()
 
 
 def all_reduce(shares: list[list[float]]) -> Any:
     raise NotApplicableError("ONNX Runtime uses no NCCL")
 
 
-def own_check() -> str:
+def check_gpu() -> str:
     _session("MatMul", 2, gpu=0)
     return f"a session runs on {_CUDA}"
 
@@ -75,15 +75,15 @@ def _session(operator: str, inputs: int, gpu: int | None) -> Any:
     if gpu is not None:
         providers = [(_CUDA, {"device_id": gpu})]
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    model = one_node_model(operator, inputs)
+    model = _one_node_model(operator, inputs)
     session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=0)
-    session.disable_fallback()  # older releases know no such argument
+    session.disable_fallback()  # older releases ignore `enable_fallback`
     if gpu is not None and _CUDA not in session.get_providers():
         raise StepError(f"it fell back to the CPU: the session has no {_CUDA}")
     return session
 
 
-def _run(operator: str, inputs: list[Any], gpu: int | None) -> Any:
+def _run_operator(operator: str, inputs: list[Any], gpu: int | None) -> Any:
     import numpy
 
     session = _session(operator, len(inputs), gpu)
@@ -91,21 +91,24 @@ def _run(operator: str, inputs: list[Any], gpu: int | None) -> Any:
     return session.run(None, {slot.name: a for slot, a in zip(session.get_inputs(), arrays)})[0]
 
 
-def one_node_model(operator: str, inputs: int) -> bytes:
-    """Its inputs and its output are float tensors of any shape. The numbers are onnx.proto's."""
+def _one_node_model(operator: str, inputs: int) -> bytes:
+    """Encode a model of one operator on float tensors of any shape. Field numbers: onnx.proto."""
     names = [f"x{position}" for position in range(inputs)]
-    node = _message(*((1, name) for name in names), (2, "y"), (4, operator))
-    graph = _message(
-        (1, node), (2, operator), *((11, _tensor(name)) for name in names), (12, _tensor("y"))
+    node = _protobuf(*((1, name) for name in names), (2, "y"), (4, operator))
+    graph = _protobuf(
+        (1, node),
+        (2, operator),
+        *((11, _value_info(name)) for name in names),
+        (12, _value_info("y")),
     )
-    return _message((1, _IR_VERSION), (7, graph), (8, _message((2, _OPSET))))
+    return _protobuf((1, _IR_VERSION), (7, graph), (8, _protobuf((2, _OPSET))))
 
 
-def _tensor(name: str) -> bytes:
-    return _message((1, name), (2, _message((1, _message((1, _FLOAT))))))
+def _value_info(name: str) -> bytes:
+    return _protobuf((1, name), (2, _protobuf((1, _protobuf((1, _FLOAT))))))
 
 
-def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
+def _protobuf(*fields: tuple[int, int | str | bytes]) -> bytes:
     encoded = b""
     for number, value in fields:
         if isinstance(value, int):
@@ -117,6 +120,6 @@ def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
 
 
 def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -8,11 +8,11 @@ import re
 from functools import partial
 from typing import Any, Callable
 
-from .. import sums
+from .. import workload
 from ..driver import nccl_all_reduce
 from ..facts import CUDART, CUDNN, NCCL, BuildInfo
-from ..libraries import Loaded, mapped_files, of_kind, open_by_name
-from ..steps import StepError, isolated
+from ..libraries import LoadResult, library_files, mapped_files, open_by_name
+from ..steps import StepError, run_forked
 
 KERNEL_LIBRARIES = (
     "paddle/libs/libphi_gpu.so",
@@ -40,7 +40,7 @@ _OPENERS = {
 }
 
 
-def build() -> BuildInfo:
+def build_info() -> BuildInfo:
     import paddle
 
     if not paddle.is_compiled_with_cuda():
@@ -48,17 +48,50 @@ def build() -> BuildInfo:
     return BuildInfo(paddle.__version__, paddle.version.cuda(), paddle.version.cudnn())
 
 
-def load_libraries() -> Loaded:
+def load_libraries() -> LoadResult:
     files = mapped_files()
     cores = [ctypes.CDLL(path) for path in files if re.search(_CORE, path)]
     for library in _OPENERS:
         with contextlib.suppress(StepError):  # what is missing shows in the mapped files
-            files += isolated(partial(_open, cores, library))
-    inside = {} if of_kind(files, CUDART) else {CUDART: build().cuda or ""}
-    return Loaded(sorted(set(files)), linked_in=inside, opens=tuple(_OPENERS))
+            files += run_forked(partial(_open_library, cores, library))
+    inside = {} if library_files(files, CUDART) else {CUDART: build_info().cuda or ""}
+    return LoadResult(sorted(set(files)), linked_in=inside, opens=tuple(_OPENERS))
 
 
-def _open(cores: list[ctypes.CDLL], library: str) -> list[str]:
+def round_trip(array: Any) -> Any:
+    return _tensor(array, None).clone().numpy()
+
+
+def product(gpu: int | None) -> Any:
+    import paddle
+
+    matrix = _tensor(workload.MATRIX, gpu)
+    return _to_list(paddle.matmul(matrix, matrix), gpu)
+
+
+def convolution(gpu: int | None) -> Any:
+    import paddle
+
+    image, weights = _tensor([[workload.MATRIX]], gpu), _tensor([[workload.FILTER]], gpu)
+    return _to_list(paddle.nn.functional.conv2d(image, weights), gpu)
+
+
+def all_reduce(shares: list[list[float]]) -> Any:
+    """Call the NCCL that Paddle opens directly, since Paddle's collectives need a launcher."""
+    return nccl_all_reduce(load_libraries(), shares)
+
+
+def check_gpu() -> str:
+    import paddle
+
+    # run_check() also passes on the CPU.
+    if not paddle.device.cuda.device_count():
+        raise StepError("paddle.device.cuda.device_count() is 0")
+    paddle.utils.run_check()
+    return "paddle.utils.run_check() passed"
+
+
+def _open_library(cores: list[ctypes.CDLL], library: str) -> list[str]:
     function = _OPENERS[library]
     symbol = f"_ZN3phi7dynload{len(function)}{function}Ev"
     openers = [getattr(core, symbol) for core in cores if hasattr(core, symbol)]
@@ -69,39 +102,6 @@ def _open(cores: list[ctypes.CDLL], library: str) -> list[str]:
     return mapped_files()
 
 
-def round_trip(array: Any) -> Any:
-    return _tensor(array, None).clone().numpy()
-
-
-def product(gpu: int | None) -> Any:
-    import paddle
-
-    matrix = _tensor(sums.MATRIX, gpu)
-    return _numbers(paddle.matmul(matrix, matrix), gpu)
-
-
-def convolution(gpu: int | None) -> Any:
-    import paddle
-
-    image, weights = _tensor([[sums.MATRIX]], gpu), _tensor([[sums.FILTER]], gpu)
-    return _numbers(paddle.nn.functional.conv2d(image, weights), gpu)
-
-
-def all_reduce(shares: list[list[float]]) -> Any:
-    """Paddle's collectives need a launcher, so this calls the library that Paddle opens."""
-    return nccl_all_reduce(load_libraries(), shares)
-
-
-def own_check() -> str:
-    import paddle
-
-    # run_check() is content with the CPU.
-    if not paddle.device.cuda.device_count():
-        raise StepError("paddle.device.cuda.device_count() is 0")
-    paddle.utils.run_check()
-    return "paddle.utils.run_check() passed"
-
-
 def _tensor(values: Any, gpu: int | None) -> Any:
     import paddle
 
@@ -109,6 +109,6 @@ def _tensor(values: Any, gpu: int | None) -> Any:
     return paddle.to_tensor(values, dtype="float32")
 
 
-def _numbers(tensor: Any, gpu: int | None) -> Any:
-    sums.expect_device(tensor.place.is_gpu_place(), gpu)
+def _to_list(tensor: Any, gpu: int | None) -> Any:
+    workload.expect_device(tensor.place.is_gpu_place(), gpu)
     return tensor.tolist()

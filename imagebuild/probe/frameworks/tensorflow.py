@@ -7,18 +7,9 @@ import re
 from pathlib import Path
 from typing import Any, Callable
 
-from .. import sums
+from .. import libraries, workload
 from ..facts import CUDART, CUDNN, NCCL, BuildInfo
-from ..libraries import (
-    CUDNN_MACROS,
-    Loaded,
-    ask_version,
-    defined,
-    linked_in_nccl,
-    mapped_files,
-    of_kind,
-    open_by_name,
-)
+from ..libraries import CUDNN_MACROS, LoadResult, header_version, library_files, mapped_files
 from ..steps import StepError
 
 KERNEL_LIBRARIES = (
@@ -37,19 +28,22 @@ _TRY_TO_OPEN = (
 )
 
 
-def build() -> BuildInfo:
+def build_info() -> BuildInfo:
     import tensorflow as tf
 
     if not tf.test.is_built_with_cuda():
         return BuildInfo(tf.__version__, cuda=None)
     info = tf.sysconfig.get_build_info()
     headers = Path(tf.sysconfig.get_include(), "third_party/gpus")
-    cuda = info.get("cuda_version") or defined(headers / "cuda/cuda_config.h", "TF_CUDA_VERSION")
-    cudnn = defined(headers / "cudnn/include/cudnn_version.h", CUDNN_MACROS)  # `info` has the major
+    cuda = info.get("cuda_version") or header_version(
+        headers / "cuda/cuda_config.h", "TF_CUDA_VERSION"
+    )
+    # `info` has only cuDNN's major.
+    cudnn = header_version(headers / "cudnn/include/cudnn_version.h", CUDNN_MACROS)
     return BuildInfo(tf.__version__, str(cuda), cudnn or str(info.get("cudnn_version", "")))
 
 
-def load_libraries() -> Loaded:
+def load_libraries() -> LoadResult:
     cores = [path for path in mapped_files() if re.search(r"/libtensorflow_\w+\.so", path)]
     handles = [ctypes.CDLL(path) for path in cores]
     openers = [getattr(h, name) for h in handles for name in _TRY_TO_OPEN if hasattr(h, name)]
@@ -57,24 +51,13 @@ def load_libraries() -> Loaded:
         status = ctypes.create_string_buffer(64)  # room for the C++ object that it returns
         openers[0](status)
     else:
-        open_by_name(_OPENED)
-    # Either its own NCCL answers, or a stub that loads the real one to pass the question on.
-    tellers = [path for path, handle in zip(cores, handles) if hasattr(handle, "ncclGetVersion")]
-    nccl = ask_version(NCCL, tellers[0]) if tellers else _unexported_nccl()
+        libraries.open_by_name(_OPENED)
+    # ncclGetVersion belongs to a linked-in NCCL, or to a stub that loads the real one and calls it.
+    exporters = [path for path, handle in zip(cores, handles) if hasattr(handle, "ncclGetVersion")]
+    nccl = libraries.ask_version(NCCL, exporters[0]) if exporters else _unexported_nccl()
     files = mapped_files()
-    inside = {NCCL: nccl} if nccl and not of_kind(files, NCCL) else {}
-    return Loaded(files, linked_in=inside, opens=_OPENED)
-
-
-def _unexported_nccl() -> str:
-    """Return the version of a NCCL that is linked in without its symbols, as before 2.16."""
-    for path in mapped_files():
-        if path.endswith(KERNEL_LIBRARIES):
-            with Path(path).open("rb") as library:
-                version = linked_in_nccl(library.fileno())
-            if version:
-                return version
-    return ""
+    inside = {NCCL: nccl} if nccl and not library_files(files, NCCL) else {}
+    return LoadResult(files, linked_in=inside, opens=_OPENED)
 
 
 def round_trip(array: Any) -> Any:
@@ -87,17 +70,17 @@ def product(gpu: int | None) -> Any:
     import tensorflow as tf
 
     with _device(gpu):
-        matrix = tf.constant(sums.MATRIX)
-        return _numbers(tf.matmul(matrix, matrix), gpu)
+        matrix = tf.constant(workload.MATRIX)
+        return _to_list(tf.matmul(matrix, matrix), gpu)
 
 
 def convolution(gpu: int | None) -> Any:
     import tensorflow as tf
 
     with _device(gpu):
-        image = tf.reshape(tf.constant(sums.MATRIX), [1, sums.SIDE, sums.SIDE, 1])
-        weights = tf.reshape(tf.constant(sums.FILTER), [3, 3, 1, 1])
-        return _numbers(tf.nn.conv2d(image, weights, strides=1, padding="VALID"), gpu)
+        image = tf.reshape(tf.constant(workload.MATRIX), [1, workload.SIDE, workload.SIDE, 1])
+        weights = tf.reshape(tf.constant(workload.FILTER), [3, 3, 1, 1])
+        return _to_list(tf.nn.conv2d(image, weights, strides=1, padding="VALID"), gpu)
 
 
 def all_reduce(shares: list[list[float]]) -> Any:
@@ -121,13 +104,24 @@ def all_reduce(shares: list[list[float]]) -> Any:
     return [result.numpy().tolist() for result in tf.function(reduce, autograph=False)()]
 
 
-def own_check() -> str:
+def check_gpu() -> str:
     import tensorflow as tf
 
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
         raise StepError("tf.config.list_physical_devices('GPU') is empty")
     return f"tf.config.list_physical_devices('GPU') lists {len(gpus)}"
+
+
+def _unexported_nccl() -> str:
+    """Return the version of a NCCL that is linked in without its symbols, as before 2.16."""
+    for path in mapped_files():
+        if path.endswith(KERNEL_LIBRARIES):
+            with Path(path).open("rb") as library:
+                version = libraries.linked_in_nccl(library.fileno())
+            if version:
+                return version
+    return ""
 
 
 def _device(gpu: int | None) -> Any:
@@ -137,6 +131,6 @@ def _device(gpu: int | None) -> Any:
     return tf.device("/CPU:0" if gpu is None else f"/GPU:{gpu}")
 
 
-def _numbers(tensor: Any, gpu: int | None) -> Any:
-    sums.expect_device("GPU" in tensor.device, gpu)
+def _to_list(tensor: Any, gpu: int | None) -> Any:
+    workload.expect_device("GPU" in tensor.device, gpu)
     return tensor.numpy().tolist()

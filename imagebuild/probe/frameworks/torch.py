@@ -7,9 +7,9 @@ import re
 import shutil
 from typing import Any
 
-from .. import sums
+from .. import workload
 from ..facts import CUDART, CUDNN, NCCL, BuildInfo
-from ..libraries import Loaded, dotted, mapped_files, of_kind
+from ..libraries import LoadResult, dotted_version, library_files, mapped_files
 from ..steps import NotApplicableError, StepError
 
 KERNEL_LIBRARIES = ("torch/lib/libtorch_cuda_cu.so", "torch/lib/libtorch_cuda.so")
@@ -19,7 +19,7 @@ OPTIONAL_LIBRARIES = ("_nccl_ep.*",)  # expert parallelism, whose library torch 
 _CANNOT_COMPILE = re.compile(r"(not yet|not) supported.*(compile|Python)|Python.*not yet supported")
 
 
-def build() -> BuildInfo:
+def build_info() -> BuildInfo:
     import torch
 
     version = str(torch.__version__)
@@ -30,19 +30,19 @@ def build() -> BuildInfo:
     return BuildInfo(
         version,
         cuda=torch.version.cuda,
-        cudnn=dotted(torch._C._cudnn.getCompileVersion()) if has_cudnn else "",
-        nccl=dotted(nccl if isinstance(nccl, int) else nccl[:3]),
+        cudnn=dotted_version(torch._C._cudnn.getCompileVersion()) if has_cudnn else "",
+        nccl=dotted_version(nccl if isinstance(nccl, int) else nccl[:3]),
     )
 
 
-def load_libraries() -> Loaded:
-    built = build()
+def load_libraries() -> LoadResult:
+    built = build_info()
     # Older builds bundle the runtime that compiled them, and CUDA 11's does not tell its version.
     files = [path for path in mapped_files() if "/torch/lib/libcudart-" not in path]
     versions = {CUDART: built.cuda, CUDNN: built.cudnn, NCCL: built.nccl}
-    # The import went well, so whatever it was compiled with and did not load is inside it.
-    inside = {kind: v for kind, v in versions.items() if v and not of_kind(files, kind)}
-    return Loaded(files, linked_in=inside)
+    # The import succeeded, so a library that it was compiled with and did not load is linked in.
+    inside = {kind: v for kind, v in versions.items() if v and not library_files(files, kind)}
+    return LoadResult(files, linked_in=inside)
 
 
 def round_trip(array: Any) -> Any:
@@ -52,17 +52,17 @@ def round_trip(array: Any) -> Any:
 
 
 def product(gpu: int | None) -> Any:
-    matrix = _tensor(sums.MATRIX, gpu)
-    return _numbers(matrix @ matrix, gpu)
+    matrix = _tensor(workload.MATRIX, gpu)
+    return _to_list(matrix @ matrix, gpu)
 
 
 def convolution(gpu: int | None) -> Any:
     import torch
 
-    image, weights = _tensor([[sums.MATRIX]], gpu), _tensor([[sums.FILTER]], gpu)
+    image, weights = _tensor([[workload.MATRIX]], gpu), _tensor([[workload.FILTER]], gpu)
     if gpu is not None and not torch.backends.cudnn.is_acceptable(image):
         raise StepError("PyTorch would not use cuDNN for it")
-    return _numbers(torch.nn.functional.conv2d(image, weights), gpu)
+    return _to_list(torch.nn.functional.conv2d(image, weights), gpu)
 
 
 def all_reduce(shares: list[list[float]]) -> Any:
@@ -70,19 +70,19 @@ def all_reduce(shares: list[list[float]]) -> Any:
 
     tensors = [_tensor(share, gpu) for gpu, share in enumerate(shares)]
     torch.cuda.nccl.all_reduce(tensors)
-    return [_numbers(tensor, gpu) for gpu, tensor in enumerate(tensors)]
+    return [_to_list(tensor, gpu) for gpu, tensor in enumerate(tensors)]
 
 
-def own_check() -> str:
+def check_gpu() -> str:
     import torch
 
     torch.cuda.init()  # unlike `is_available`, it says why not
     if not torch.cuda.is_available():
         raise StepError("torch.cuda.is_available() is False")
-    return f"torch.cuda.is_available(), with cuDNN {dotted(torch.backends.cudnn.version())}"
+    return f"torch.cuda.is_available(), with cuDNN {dotted_version(torch.backends.cudnn.version())}"
 
 
-def _compile() -> str:
+def _try_torch_compile() -> str:
     import torch
 
     if not hasattr(torch, "compile"):
@@ -97,14 +97,14 @@ def _compile() -> str:
     compiler = os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         raise StepError(f"there is no C++ compiler: {compiler} is not on the PATH")
-    _spare_the_warm_up()
-    row = sums.MATRIX[0]
-    sums.expect(compiled(_tensor(row, None)).tolist(), [x * x + 1 for x in row])
+    _skip_inductor_warm_up()
+    row = workload.MATRIX[0]
+    workload.expect(compiled(_tensor(row, None)).tolist(), [x * x + 1 for x in row])
     return f"a function compiled with {compiler} gave the right result on the CPU"
 
 
-def _spare_the_warm_up() -> None:
-    """Trying each vector instruction set and precompiling headers take longer than all the rest."""
+def _skip_inductor_warm_up() -> None:
+    """Turn off probing of vector instruction sets and precompiled headers, the slowest parts."""
     try:
         from torch._inductor import config
     except ImportError:
@@ -114,15 +114,15 @@ def _spare_the_warm_up() -> None:
             setattr(owner, setting, False)
 
 
-EXTRA_STEPS = {"torch.compile": _compile}
-
-
 def _tensor(values: Any, gpu: int | None) -> Any:
     import torch
 
     return torch.tensor(values, device="cpu" if gpu is None else f"cuda:{gpu}")
 
 
-def _numbers(tensor: Any, gpu: int | None) -> Any:
-    sums.expect_device(tensor.is_cuda, gpu)
+def _to_list(tensor: Any, gpu: int | None) -> Any:
+    workload.expect_device(tensor.is_cuda, gpu)
     return tensor.tolist()
+
+
+EXTRA_STEPS = {"torch.compile": _try_torch_compile}  # last, because it needs the function

@@ -9,9 +9,9 @@ import pytest
 
 from imagebuild import probe
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.probe import libraries, sums
+from imagebuild.probe import libraries, workload
 from imagebuild.probe.frameworks import NAMES
-from imagebuild.probe.steps import StepError, isolated
+from imagebuild.probe.steps import StepError, run_forked
 from tests.support.native import compile_library
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -37,13 +37,13 @@ def test_every_framework_has_a_probe():
     [(8906, "8.9.6"), (91301, "9.13.1"), (2804, "2.8.4"), (22703, "2.27.3"), (0, "")],
 )
 def test_both_forms_of_version_number_are_read(number, version):
-    assert libraries.dotted(number) == version
+    assert libraries.dotted_version(number) == version
 
 
 def test_a_library_is_known_by_its_whole_name():
     wanted = ["/a/libcudnn.so", "/a/libcudnn.so.9.1.0", "/a/libcudnn-0a1b2c3d.so.8"]
     others = ["/a/libcudnn_ops.so.9", "/libcudnn.so.9/libz.so", "/a/libcudnn.so.9.bak"]
-    assert libraries.of_kind(wanted + others, "cudnn") == wanted
+    assert libraries.library_files(wanted + others, "cudnn") == wanted
 
 
 @pytest.mark.parametrize(
@@ -59,17 +59,17 @@ def test_cuda_11_tells_its_version_only_in_writing(tmp_path, name, header, versi
     library = compile_library(tmp_path / "lib" / name, source)
     (tmp_path / "include").mkdir()
     (tmp_path / "include/cuda_runtime_api.h").write_text(header)
-    assert libraries.identify("cudart", str(library)).version == version
+    assert libraries.identify_library("cudart", str(library)).version == version
 
 
 def test_a_cudnn_that_ends_its_process_has_only_its_headers_version(tmp_path):
     source = "void _exit(int); void cudnnGetVersion(void) { _exit(9); }"
     library = str(compile_library(tmp_path / "lib/libcudnn.so.8", source))
-    assert libraries.identify("cudnn", library).version == ""
+    assert libraries.identify_library("cudnn", library).version == ""
     (tmp_path / "include").mkdir()
     macros = "#define CUDNN_MAJOR 8\n#define CUDNN_MINOR 5\n#define CUDNN_PATCHLEVEL 0\n"
     (tmp_path / "include/cudnn_version.h").write_text(macros)
-    assert libraries.identify("cudnn", library).version == "8.5.0"
+    assert libraries.identify_library("cudnn", library).version == "8.5.0"
 
 
 def test_a_child_that_dies_tells_how_and_what_it_printed():
@@ -78,15 +78,15 @@ def test_a_child_that_dies_tells_how_and_what_it_printed():
         os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(StepError, match="killed by SIGKILL\nlast words"):
-        isolated(work)
+        run_forked(work)
 
 
 @pytest.mark.parametrize("result", [[[1, 3]], [[1]], [[1, math.nan]]])
 def test_a_wrong_result_is_noticed(result):
     with pytest.raises(StepError, match="the result"):
-        sums.expect(result, [1, 2])
+        workload.expect(result, [1, 2])
 
 
 def test_a_transposed_product_is_a_wrong_one():
     with pytest.raises(StepError):
-        sums.expect(list(zip(*sums.PRODUCT, strict=True)), sums.PRODUCT)
+        workload.expect(list(zip(*workload.PRODUCT, strict=True)), workload.PRODUCT)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import Device, LoadedLibrary, ProbeRequest, Unmet
+from imagebuild.probe.facts import DeviceInfo, LibraryNeed, LoadedLibrary, ProbeRequest
 from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
 from tests.support import fake_driver, fake_torch
 from tests.support.native import compile_library, fatbin
@@ -101,7 +101,7 @@ def test_only_needs_that_nothing_meets_are_reported(site, tmp_path):
     needing("torch/lib/libpreloaded_user.so", "libcublas.so.12")
     needing("nvidia/cufile/lib/libcufile_rdma.so.1", "libmlx5.so.99")
     broken = needing("torch/lib/libbroken.so", "libgomp.so.99")
-    assert probe(site).links.unmet == [Unmet(str(broken), "libgomp.so.99")]
+    assert probe(site).links.unmet == [LibraryNeed(str(broken), "libgomp.so.99")]
 
 
 def test_nvidias_files_are_held_to_their_records(site):
@@ -129,7 +129,7 @@ def test_compiled_packages_are_imported_and_read(site, tmp_path):
 def test_gpu_steps_fail_when_the_framework_falls_back_to_the_cpu(site):
     fake_driver.write_driver(site.parent / "lib")
     facts = probe(site, gpu=True)
-    assert facts.driver.devices == [Device("Stand-in", (8, 6))] * 2
+    assert facts.driver.devices == [DeviceInfo("Stand-in", (8, 6))] * 2
     assert [outcome.state for outcome in facts.outcomes.values()] == ["failed"] * 4
     assert "fell back to the CPU" in facts.outcomes["gpu-matmul"].detail
 
@@ -144,9 +144,9 @@ def test_a_driver_that_refuses_is_quoted(site):
 def test_the_direct_all_reduce_passes_whole_handles_and_reads_every_rank(tmp_path):
     fake_driver.write_driver(tmp_path)
     script = f"""
-from imagebuild.probe import libraries, nccl
-loaded = libraries.Loaded([{str(fake_driver.write_nccl(tmp_path))!r}])
-print(nccl.all_reduce(loaded, [[1, 2], [10, 20]]))
+from imagebuild.probe import driver, libraries
+loaded = libraries.LoadResult([{str(fake_driver.write_nccl(tmp_path))!r}])
+print(driver.nccl_all_reduce(loaded, [[1, 2], [10, 20]]))
 """
     env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
@@ -156,7 +156,7 @@ print(nccl.all_reduce(loaded, [[1, 2], [10, 20]]))
 def test_nvidias_libraries_outside_its_namespace_are_traced_too(site, tmp_path):
     absent = compile_library(tmp_path / "away/libabsent.so.1")
     broken = compile_library(site / "cusparselt/lib/libextra.so", needs=[absent])
-    assert probe(site).links.unmet == [Unmet(str(broken), "libabsent.so.1")]
+    assert probe(site).links.unmet == [LibraryNeed(str(broken), "libabsent.so.1")]
 
 
 MADE_UP_ONNXRUNTIME = """

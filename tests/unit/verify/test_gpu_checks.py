@@ -3,13 +3,13 @@
 import pytest
 
 from imagebuild.model.report import Report, Tier
-from imagebuild.probe.facts import GPU_STEPS, Device, Driver, Facts, StepOutcome
+from imagebuild.probe.facts import GPU_STEPS, DeviceInfo, DriverInfo, Facts, StepOutcome
 from imagebuild.verify.evidence import ProbeResult
 from imagebuild.verify.gpu import gpu_checks
 from tests.support.evidence import claiming, evidence
 from tests.support.sabotage import causes, failures
 
-H100 = Driver(True, "570.124.06", [Device("NVIDIA H100", (9, 0))])
+H100 = DriverInfo(True, "570.124.06", [DeviceInfo("NVIDIA H100", (9, 0))])
 DONE = dict.fromkeys(GPU_STEPS, StepOutcome("done"))
 FAILED = dict.fromkeys(GPU_STEPS, StepOutcome("failed", "it fell back to the CPU from GPU 0"))
 
@@ -38,7 +38,7 @@ def test_steps_that_a_crash_kept_from_running_fail():
 
 
 def test_no_gpu_is_a_skip_unless_one_is_required():
-    absent = Driver(offered=False, error="libcuda.so.1: cannot open shared object file")
+    absent = DriverInfo(offered=False, error="libcuda.so.1: cannot open shared object file")
     assert statuses(judge(absent)) == ["skipped"] * 4
     assert causes(judge(absent, required=True)) == {"no-gpu-access"}
 
@@ -55,14 +55,14 @@ def test_no_gpu_is_a_skip_unless_one_is_required():
     ],
 )
 def test_a_gpu_that_is_offered_and_cannot_be_reached_fails(error, cause):
-    assert causes(judge(Driver(offered=True, error=error))) == {cause}
+    assert causes(judge(DriverInfo(offered=True, error=error))) == {cause}
 
 
 @pytest.mark.parametrize(
     ("driver", "cause"),
     [
-        (Driver(True, "470.82.01", [Device("A100", (8, 0))]), "driver-too-old"),
-        (Driver(True, "570.124.06", [Device("P100", (6, 0))]), "gpu-arch-unsupported"),
+        (DriverInfo(True, "470.82.01", [DeviceInfo("A100", (8, 0))]), "driver-too-old"),
+        (DriverInfo(True, "570.124.06", [DeviceInfo("P100", (6, 0))]), "gpu-arch-unsupported"),
     ],
 )
 def test_a_host_that_the_labels_rule_out_does_not_fail_the_image(driver, cause):

@@ -9,12 +9,12 @@ from imagebuild.model.sizes import MIB
 from imagebuild.probe.facts import (
     BuildInfo,
     Facts,
-    Kernels,
-    Limit,
-    Links,
+    KernelTargets,
+    LibraryNeed,
+    LinkReport,
     LoadedLibrary,
+    MemoryLimit,
     StepOutcome,
-    Unmet,
 )
 from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.static import static_checks
@@ -59,18 +59,21 @@ def test_each_label_is_held_to_the_facts(stack, check, cause):
 @pytest.mark.parametrize(
     ("need", "cause"),
     [
-        (Unmet("/a.so", "libcudnn_ops.so.9"), "cudnn-mismatch"),
-        (Unmet("/a.so", "/x/libcudnn.so.9", "libcudnn.so.9"), "cudnn-mismatch"),
-        (Unmet("paddle", "libnccl.so"), "nccl-mismatch"),
-        (Unmet("/a.so", "libcublasLt.so.12"), "cuda-library-missing"),
-        (Unmet("/a.so", "libgomp.so.1"), "native-library-path"),
-        (Unmet("/a.so", "/x/libnvJitLink.so.12", "libnvJitLink.so.12"), "native-library-path"),
-        (Unmet("/a.so", "/lib/libc.so.6", "GLIBC_2.38"), "glibc-too-old"),
-        (Unmet("/a.so", "/lib/libstdc++.so.6", "GLIBCXX_3.4.32"), "glibc-too-old"),
+        (LibraryNeed("/a.so", "libcudnn_ops.so.9"), "cudnn-mismatch"),
+        (LibraryNeed("/a.so", "/x/libcudnn.so.9", "libcudnn.so.9"), "cudnn-mismatch"),
+        (LibraryNeed("paddle", "libnccl.so"), "nccl-mismatch"),
+        (LibraryNeed("/a.so", "libcublasLt.so.12"), "cuda-library-missing"),
+        (LibraryNeed("/a.so", "libgomp.so.1"), "native-library-path"),
+        (
+            LibraryNeed("/a.so", "/x/libnvJitLink.so.12", "libnvJitLink.so.12"),
+            "native-library-path",
+        ),
+        (LibraryNeed("/a.so", "/lib/libc.so.6", "GLIBC_2.38"), "glibc-too-old"),
+        (LibraryNeed("/a.so", "/lib/libstdc++.so.6", "GLIBCXX_3.4.32"), "glibc-too-old"),
     ],
 )
 def test_an_unmet_need_has_its_cause(need, cause):
-    assert failed(links=Links(40, [need])) == {"native-libraries": {cause}}
+    assert failed(links=LinkReport(40, [need])) == {"native-libraries": {cause}}
 
 
 def test_only_the_major_of_jaxs_cuda_is_certain():
@@ -81,19 +84,19 @@ def test_only_the_major_of_jaxs_cuda_is_certain():
 
 
 def test_one_missing_library_is_one_finding():
-    needs = [Unmet(f"/{n}.so", "libgomp.so.1") for n in range(30)]
-    assert len(checks(links=Links(40, needs))["native-libraries"].findings) == 1
+    needs = [LibraryNeed(f"/{n}.so", "libgomp.so.1") for n in range(30)]
+    assert len(checks(links=LinkReport(40, needs))["native-libraries"].findings) == 1
 
 
 def test_a_deleted_file_fails_only_our_images():
-    links = Links(40, deleted=[Unmet("nvidia-cudnn-cu12", "/x/libcudnn_cnn.so.9")])
+    links = LinkReport(40, deleted=[LibraryNeed("nvidia-cudnn-cu12", "/x/libcudnn_cnn.so.9")])
     assert failed(links=links) == {"native-libraries": {"cudnn-mismatch"}}
     assert warnings(checks(links=links, claims=None)["native-libraries"]) == ["cudnn-mismatch"]
 
 
 def test_a_foreign_image_may_lack_an_nccl_that_nothing_links_to():
-    assert failed(links=Links(40, [Unmet("torch", "libnccl.so")]), claims=None) == {}
-    assert failed(links=Links(40, [Unmet("/a.so", "libnccl.so.2")]), claims=None) != {}
+    assert failed(links=LinkReport(40, [LibraryNeed("torch", "libnccl.so")]), claims=None) == {}
+    assert failed(links=LinkReport(40, [LibraryNeed("/a.so", "libnccl.so.2")]), claims=None) != {}
 
 
 def test_a_second_copy_warns_and_fails_once_it_is_the_one_loaded():
@@ -123,7 +126,7 @@ def test_a_library_that_is_not_loaded_or_hides_its_version_fails():
 
 
 def test_a_library_is_not_blamed_for_another_that_kept_it_from_loading():
-    links = Links(40, [Unmet("/libprovider.so", "libcudnn.so.9")])
+    links = LinkReport(40, [LibraryNeed("/libprovider.so", "libcudnn.so.9")])
     assert set(failed(links=links, loaded={"cudart": [], "cudnn": []})) == {
         "native-libraries",
         "cudnn",
@@ -145,17 +148,24 @@ def test_a_linked_in_library_is_what_the_label_must_name():
 
 
 def test_a_cpu_build_has_one_cause():
-    facts = {"build": BuildInfo("2.8.0+cpu", None), "kernels": Kernels(""), "loaded": {"cudnn": []}}
+    facts = {
+        "build": BuildInfo("2.8.0+cpu", None),
+        "kernels": KernelTargets(""),
+        "loaded": {"cudnn": []},
+    }
     assert failed(**facts) == {"cuda-build": {"cpu-build"}}
 
 
 @pytest.mark.parametrize("claims", [claiming(gpu_code=GpuCode()), None], ids=["ours", "foreign"])
 def test_cards_are_judged_from_the_binaries(claims):
-    ampere = Kernels("/libtorch_cuda_cu.so", ["70", "80", "86"])
+    ampere = KernelTargets("/libtorch_cuda_cu.so", ["70", "80", "86"])
     assert failed(claims=claims, kernels=ampere, gpus=["A100", "RTX 4090"]) == {}
     unsupported = {"gpu-architectures": {"gpu-arch-unsupported"}}
     assert failed(claims=claims, kernels=ampere, gpus=["H800"]) == unsupported
-    assert failed(claims=claims, kernels=Kernels("/a.so", error="bad"), gpus=["T4"]) == unsupported
+    assert (
+        failed(claims=claims, kernels=KernelTargets("/a.so", error="bad"), gpus=["T4"])
+        == unsupported
+    )
     through_ptx = checks(claims=claims, kernels=replace(ampere, ptx=["86"]), gpus=["H800"])
     assert warnings(through_ptx["gpu-architectures"]) == ["gpu-arch-unsupported"]
 
@@ -167,14 +177,16 @@ def test_an_allowed_cause_only_warns():
 
 
 def test_a_limit_that_the_host_holds_down_warns():
-    held = replace(evidence(memlock=Limit(8 * MIB, 8 * MIB)), granted=RuntimeNeeds(memlock=8 * MIB))
+    held = replace(
+        evidence(memlock=MemoryLimit(8 * MIB, 8 * MIB)), granted=RuntimeNeeds(memlock=8 * MIB)
+    )
     memlock = by_name(static_checks(held))["memlock"]
     assert (memlock.status, warnings(memlock)) == (Status.PASSED, ["memlock-too-low"])
 
 
 def test_a_limit_that_was_not_granted_or_cannot_be_used_fails():
-    assert failed(memlock=Limit(MIB, MIB)) == {"memlock": {"memlock-too-low"}}
-    assert failed(shm=Limit(64 * MIB, 64 * MIB)) == {"shm": {"shm-too-small"}}
+    assert failed(memlock=MemoryLimit(MIB, MIB)) == {"memlock": {"memlock-too-low"}}
+    assert failed(shm=MemoryLimit(64 * MIB, 64 * MIB)) == {"shm": {"shm-too-small"}}
     assert failed(shm=replace(FACTS.shm, error="killed by SIGBUS")) == {"shm": {"shm-too-small"}}
 
 
@@ -237,7 +249,7 @@ def test_a_compiled_package_must_import_and_serve_the_cards(outcome, gpu, status
         claims=replace(CLAIMS, compiled={"ops": []}),
         gpus=[gpu],
         outcomes={"compiled:ops": outcome},
-        extensions={"ops": [Kernels("/ops.so", ["90"])]},
+        extensions={"ops": [KernelTargets("/ops.so", ["90"])]},
     )["compiled:ops"]
     assert result.status == status
     assert "sm_90" in result.detail or "undefined symbol" in result.detail

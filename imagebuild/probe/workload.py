@@ -25,27 +25,28 @@ _TOLERANCE = 0.1  # cuDNN may go through a Fourier or Winograd transform
 
 
 def expect(result: Any, expected: Any) -> None:
-    """Compare nested lists of numbers, whatever their nesting."""
-    got, wanted = _flat(result), _flat(expected)
+    """Raise StepError unless two nested lists hold the same numbers, whatever their nesting."""
+    got, wanted = _flatten(result), _flatten(expected)
     if len(got) != len(wanted):
         raise StepError(f"the result has {len(got)} numbers, not {len(wanted)}")
     for position, (number, right) in enumerate(zip(got, wanted)):
-        if not abs(number - right) <= _TOLERANCE:  # so written, NaN is wrong too
+        if not abs(number - right) <= _TOLERANCE:  # negated, so that NaN fails too
             raise StepError(f"number {position} of the result is {number}, not {right}")
 
 
 def expect_device(on_gpu: bool, gpu: int | None) -> None:
+    """Raise StepError if a result that was asked of a GPU was computed on the CPU."""
     if gpu is not None and not on_gpu:
         raise StepError(f"it fell back to the CPU from GPU {gpu}")
 
 
-def shares(count: int) -> tuple[list[list[float]], list[list[float]]]:
-    """What each GPU gives to an all-reduce, and what each must hold after it."""
+def all_reduce_vectors(count: int) -> tuple[list[list[float]], list[list[float]]]:
+    """Return each GPU's input to an all-reduce, and what each must hold after it."""
     given = [[float(rank + position) for position in range(SIDE)] for rank in range(1, count + 1)]
     return given, [[sum(column) for column in zip(*given)]] * count
 
 
-def _flat(value: Any) -> list[float]:
+def _flatten(value: Any) -> list[float]:
     if isinstance(value, (list, tuple)):
-        return [number for item in value for number in _flat(item)]
+        return [number for item in value for number in _flatten(item)]
     return [float(value)]
