@@ -22,6 +22,11 @@ def find_framework(name: str) -> Framework | None:
     return next((f for f in FRAMEWORKS.values() if wanted in (f.name, *f.aliases)), None)
 
 
+def commands_for(name: str) -> tuple[str, ...]:
+    """Return the commands of the framework whose name starts `name`, such as an image's id."""
+    return next((f.commands for f in FRAMEWORKS.values() if name.startswith(f.name)), ())
+
+
 def index_address(source: str) -> str:
     """The simple index of a vendor's source, such as `pytorch-cu126`. KeyError for any other."""
     vendor, _, variant = source.rpartition("-cu")

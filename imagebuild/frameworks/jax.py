@@ -15,6 +15,7 @@ class Jax(Framework):
     oldest = "0.4.25"
     native_folder = "jaxlib"
     components = ("cuda-nvrtc",)  # cuDNN compiles kernels with it; older releases leave it out
+    declares_cuda_minor = False
 
     def distributions(self, build: Build) -> tuple[str, ...]:
         plugin = f"jax-cuda{numbers(build.cuda)[0]}"

@@ -28,6 +28,7 @@ class OnnxRuntime(Framework):
         "https://aiinfra.pkgs.visualstudio.com/PublicPackages/_packaging"
         "/onnxruntime-cuda-{}/pypi/simple/"
     )
+    cpu_twins = r"onnxruntime(-(openvino|qnn|rocm|training(-cpu)?))?|ort-nightly(-gpu)?"
 
     def vendor_source(self, cuda: str) -> str:
         return f"{self.vendor}-cu{numbers(cuda)[0]}"

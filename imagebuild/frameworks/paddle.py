@@ -30,6 +30,7 @@ class Paddle(Framework):
     }
     vendor = "paddle"
     vendor_index = "https://www.paddlepaddle.org.cn/packages/stable/cu{}/"
+    cpu_twins = r"paddlepaddle"
 
     def libraries(self, build: Build) -> dict[str, str]:
         return {} if _pins_libraries(build.version) else super().libraries(build)

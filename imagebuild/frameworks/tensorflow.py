@@ -26,6 +26,7 @@ class TensorFlow(Framework):
         *("cuda-cupti", "cuda-nvcc", "cuda-nvrtc", "cuda-runtime"),
     )
     extras = ("and-cuda",)
+    cpu_twins = r"tensorflow-(cpu(-aws)?|gpu|aarch64|rocm)|tf-nightly(-cpu)?|intel-tensorflow"
     stamps: ClassVar[Mapping[str, VersionStamp]] = {
         "cuda": VersionStamp(f"{_HEADERS}/cuda/cuda_config.h", r'TF_CUDA_VERSION "([\d.]+)"'),
         "cudnn": VersionStamp(

@@ -20,6 +20,7 @@ class Torch(Framework):
     }
     vendor = "pytorch"
     vendor_index = "https://download.pytorch.org/whl/cu{}"
+    commands = ("torchrun",)
 
     def libraries(self, build: Build) -> dict[str, str]:
         return {}  # every build either pins its libraries or holds them
