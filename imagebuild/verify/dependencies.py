@@ -1,4 +1,4 @@
-"""Whether the installed packages agree with each other, and with the lock."""
+"""Checks that the installed packages agree with each other and with the lock."""
 
 from collections.abc import Iterator, Mapping
 from typing import Final
@@ -14,36 +14,38 @@ from imagebuild.model.report import Check
 from imagebuild.probe.facts import PackageInfo
 from imagebuild.verify.evidence import REBUILD, Evidence, as_warning, make_check, skipped_check
 
-NAME: Final = "requirements"
+_CHECK: Final = "requirements"
 _CAUSES: Final = {"nvidia-cudnn": Cause.CUDNN_MISMATCH, "nvidia-nccl": Cause.NCCL_MISMATCH}
+_UNREADABLE = (InvalidRequirement, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName)
 
 
 def requirements_check(evidence: Evidence) -> Check:
+    """Check that every installed package's requirements are met, as `pip check` does."""
     facts, claims = evidence.facts, evidence.claims
     if facts.packages is None or facts.system is None:
-        return skipped_check(NAME, evidence.why_missing)
+        return skipped_check(_CHECK, evidence.skip_reason)
     installed = {package.name: package for package in facts.packages}
     overrides = claims.overrides if claims else ()
-    findings = list(_unlike_lock(claims, installed)) if claims else []
+    findings = list(_lock_mismatches(claims, installed)) if claims else []
     for package, requirement in _requirements(installed, facts.system.markers):
         name = canonicalize_name(requirement.name)
         if name in overrides and name in installed:
             continue
-        if finding := _unmet(package, requirement, installed.get(name)):
-            # A foreign image may take NVIDIA's libraries from the system, and other packages'
-            # quarrels do not stop its framework.
+        if finding := _requirement_error(package, requirement, installed.get(name)):
+            # A third-party image may take NVIDIA's libraries from the system, and conflicts
+            # between its other packages do not stop its framework.
             vital = package.name.startswith(facts.framework or "-") and "nvidia" not in name
             findings.append(finding if claims or vital else as_warning(finding))
     detail = f"{len(installed)} packages"
     detail += f", with {len(findings)} unmet" if findings else " agree"
     detail += f", apart from the override of {', '.join(overrides)}" if overrides else ""
-    return make_check(NAME, detail, findings)
+    return make_check(_CHECK, detail, findings)
 
 
 def _requirements(
     installed: Mapping[str, PackageInfo], markers: Mapping[str, str]
 ) -> Iterator[tuple[PackageInfo, Requirement]]:
-    """Those that apply here, with those of the extras that one package asks of another."""
+    """Yield the requirements that apply, with those of extras that another package asks for."""
     waiting = [(name, "") for name in installed]
     seen = set(waiting)
     for name, extra in waiting:
@@ -53,13 +55,8 @@ def _requirements(
                 marker = requirement.marker
                 if not (marker.evaluate({**markers, "extra": extra}) if marker else not extra):
                     continue
-            except (
-                InvalidRequirement,
-                InvalidVersion,
-                UndefinedComparison,
-                UndefinedEnvironmentName,
-            ):
-                continue  # pip passes over these too
+            except _UNREADABLE:
+                continue  # pip ignores these too
             yield installed[name], requirement
             needed = canonicalize_name(requirement.name)
             asked = {(needed, e) for e in requirement.extras if needed in installed} - seen
@@ -67,7 +64,7 @@ def _requirements(
             seen |= asked
 
 
-def _unmet(
+def _requirement_error(
     package: PackageInfo, requirement: Requirement, present: PackageInfo | None
 ) -> Finding | None:
     try:
@@ -84,7 +81,7 @@ def _unmet(
     )
 
 
-def _unlike_lock(claims: Claims, installed: Mapping[str, PackageInfo]) -> Iterator[Finding]:
+def _lock_mismatches(claims: Claims, installed: Mapping[str, PackageInfo]) -> Iterator[Finding]:
     for name, version in claims.libraries.items():
         present = installed[name].version if name in installed else "missing"
         if present != version:

@@ -36,7 +36,7 @@ PACKAGES: Final = {
 def driver_archive(architecture: str, site: Site) -> Path:
     """Return a tar file of the driver library and its links. Only the first call downloads.
 
-    Raises ImagebuildError if it cannot be had.
+    Raise ImagebuildError if the package is unknown or cannot be fetched.
     """
     if architecture not in PACKAGES:
         raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
@@ -59,6 +59,6 @@ def _pack(package: LockedFile, archive: Path, site: Site) -> None:
 
 
 def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """A rootless engine cannot give a file to any other user."""
+    """Make root the member's owner, since a rootless engine cannot give a file to another user."""
     member.uid, member.gid, member.uname, member.gname, member.mode = 0, 0, "", "", 0o755
     return member

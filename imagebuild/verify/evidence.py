@@ -1,6 +1,5 @@
-"""What the checks judge, and the functions that make checks out of it."""
+"""The evidence that the checks judge, and the functions that turn it into checks."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Final
@@ -36,34 +35,36 @@ REMEDIES: Final = {
     Cause.NO_GPU_ACCESS: "Check the NVIDIA Container Toolkit and the driver: `imagebuild doctor`.",
     Cause.CHECK_FAILED: "Try it by hand, in `imagebuild run IMAGE`.",
 }
-_CUDA_LIBRARY = re.compile(
-    r"lib(cudart|cublas|cufft|cufile|cupti|curand|cusolver|cusparse|npp"
-    r"|nvJitLink|nvjpeg|nvrtc|nvshmem|nvToolsExt)"
-)
-_MOST_CHARACTERS: Final = 400
+_MAX_QUOTED: Final = 400
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What one run of the probe returned."""
+
     facts: Facts = Facts()
-    trouble: str = ""  # what was said outside the facts: it tells why the probe did not finish
+    trouble: str = ""  # standard error, or our own message: why the probe did not finish
     timed_out: bool = False
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The probe's result, with what the image is expected to be."""
+
     answer: ProbeResult
-    claims: Claims | None = None  # None for an image that imagebuild did not make
-    gpus: tuple[Gpu, ...] = ()  # the cards that it must have code for
-    granted: RuntimeNeeds = RuntimeNeeds()  # its needs, as far as this host allows
+    claims: Claims | None = None  # None for a third-party image
+    gpus: tuple[Gpu, ...] = ()  # the GPUs that the image must have code for
+    granted: RuntimeNeeds = RuntimeNeeds()  # the image's needs, as far as this host allows
     why_no_driver: str = ""  # set if the container could not be lent the user-mode driver
 
     @property
     def facts(self) -> Facts:
+        """The facts that the probe sent."""
         return self.answer.facts
 
     @property
     def cpu_build(self) -> bool:
+        """True if the framework says that it was compiled without CUDA."""
         return self.facts.build is not None and self.facts.build.cuda is None
 
     def needs_driver(self, step: str) -> bool:
@@ -72,13 +73,13 @@ class Evidence:
         return outcome is not None and outcome.state == NEEDS_DRIVER
 
     @property
-    def driver_wanted(self) -> str:
-        """The reason to give for a check that was skipped for want of the driver library."""
+    def driver_skip_reason(self) -> str:
+        """The reason to give for a check that was skipped because it needs the driver library."""
         return f"it needs {DRIVER_LIBRARY}, which could not be lent. {self.why_no_driver}".strip()
 
     @property
-    def why_missing(self) -> str:
-        """Why a fact is not there: the driver is missing, or another check has failed."""
+    def skip_reason(self) -> str:
+        """The reason to give for a check that was skipped because a fact is missing."""
         imported = self.facts.outcomes.get(IMPORT)
         if self.answer.timed_out:
             return "the time limit came first"
@@ -89,23 +90,24 @@ class Evidence:
         if imported and imported.state in (STARTED, FAILED):
             return f"{self.facts.framework} does not import"
         if self.needs_driver(IMPORT) or self.needs_driver(LOAD):
-            return self.driver_wanted
+            return self.driver_skip_reason
         return "an earlier step failed"
 
 
 def as_warning(finding: Finding) -> Finding:
+    """Return an error as a warning, and any other finding as it is."""
     is_error = finding.severity is Severity.ERROR
     return replace(finding, severity=Severity.WARNING) if is_error else finding
 
 
 def unless_allowed(evidence: Evidence, findings: Iterable[Finding]) -> list[Finding]:
-    """Causes that the matrix overruled only warn."""
+    """Return the findings, with those whose cause the matrix allows lowered to warnings."""
     allowed = evidence.claims.allowed if evidence.claims else ()
     return [as_warning(finding) if finding.cause in allowed else finding for finding in findings]
 
 
 def make_check(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
-    """Passed with `detail`, unless a finding is an error."""
+    """Return a check that failed with the first error in `findings`, or passed with `detail`."""
     findings = tuple(dict.fromkeys(findings))
     for finding in findings:
         if finding.severity is Severity.ERROR:
@@ -114,20 +116,21 @@ def make_check(name: str, detail: str, findings: Iterable[Finding] = ()) -> Chec
 
 
 def skipped_check(name: str, reason: str, findings: Iterable[Finding] = ()) -> Check:
+    """Return a check that was skipped for `reason`."""
     return Check(name, Status.SKIPPED, reason, findings=tuple(findings))
 
 
 def step_check(evidence: Evidence, name: str, what: str, step: str | None = None) -> Check:
-    """The check of one of the probe's steps. `what` starts the message if the step failed."""
+    """Return the check of a probe step, by default `name`. `what` starts a failure's message."""
     outcome = evidence.facts.outcomes.get(step or name)
     if outcome is None:
-        return skipped_check(name, evidence.why_missing)
+        return skipped_check(name, evidence.skip_reason)
     if outcome.state == DONE:
         return make_check(name, outcome.detail)
     if outcome.state == SKIPPED:
         return skipped_check(name, outcome.detail)
     if outcome.state == NEEDS_DRIVER:
-        return skipped_check(name, evidence.driver_wanted)
+        return skipped_check(name, evidence.driver_skip_reason)
     if outcome.state == STARTED and evidence.answer.timed_out:
         message = f"{what} was still running at the time limit."
         return make_check(name, "", [error(Cause.CHECK_FAILED, message, "Raise --timeout.")])
@@ -138,24 +141,38 @@ def step_check(evidence: Evidence, name: str, what: str, step: str | None = None
     return make_check(name, "", [failure_finding(what, outcome.detail, outcome.log)])
 
 
-def library_cause(name: str, *, missing: bool = True) -> Cause:
-    """The cause when the library with this file name is missing, or is a wrong copy."""
-    if name.startswith("libcudnn"):
-        return Cause.CUDNN_MISMATCH
-    if name.startswith("libnccl"):
-        return Cause.NCCL_MISMATCH
-    if missing and _CUDA_LIBRARY.match(name):
-        return Cause.CUDA_LIBRARY_MISSING
-    return Cause.NATIVE_LIBRARY_PATH
+def unfinished_checks(answer: ProbeResult, name: str = "probe") -> list[Check]:
+    """Return a failed check if the probe did not finish, so that skips cannot add up to a pass."""
+    if answer.facts.finished:
+        return []
+    if answer.timed_out:
+        finding = error(
+            Cause.CHECK_FAILED,
+            "Verification did not finish within the time limit.",
+            "Raise --timeout, or look at the step that was still running.",
+        )
+    elif answer.facts.system is None and "SyntaxError" in answer.trouble:
+        finding = error(
+            Cause.PYTHON_UNSUPPORTED,
+            "The image's Python is too old to run the tests.",
+            "They need Python 3.7 or later.",
+        )
+    else:
+        last_line = answer.trouble.rpartition("\n")[2] or "it was stopped from outside"
+        finding = failure_finding("The test program", last_line, answer.trouble)
+    return [make_check(name, "", [finding])]
 
 
 def failure_finding(what: str, reason: str, log: str = "") -> Finding:
-    """`reason` is the exception or the exit status, and `log` the end of what was printed."""
-    said = " ".join(reason.split())[:_MOST_CHARACTERS]
+    """Return the error for a failed step, with the cause and remedy that `explain` finds.
+
+    `reason` is the exception or the exit status, and `log` the end of what was printed.
+    """
+    said = " ".join(reason.split())[:_MAX_QUOTED]
     if log and reason.startswith(("exit status", "killed by")):
-        said += ", after: " + " | ".join(log.splitlines()[-3:])[-_MOST_CHARACTERS:]
+        said += ", after: " + " | ".join(log.splitlines()[-3:])[-_MAX_QUOTED:]
     message = f"{what} failed: {said}"
     for explained in (*explain_text(reason), *explain_text(f"{log}\n{reason}")):
         if explained.severity is Severity.ERROR:
-            return Finding(explained.cause, Severity.ERROR, message, explained.remedy)
-    return Finding(Cause.CHECK_FAILED, Severity.ERROR, message, REMEDIES[Cause.CHECK_FAILED])
+            return error(explained.cause, message, explained.remedy)
+    return error(Cause.CHECK_FAILED, message, REMEDIES[Cause.CHECK_FAILED])

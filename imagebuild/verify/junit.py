@@ -10,6 +10,7 @@ _NOT_IN_XML = re.compile("[^\t\n -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def junit_xml(report: Report, image: str) -> str:
+    """Return the report as one test suite named after the image, with a test case per check."""
     counts = Counter(check.status for check in report.checks)
     root = Element("testsuites")
     suite = SubElement(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from imagebuild.addons import ADDONS
+from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, error, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
@@ -11,70 +12,55 @@ from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
 from imagebuild.probe.frameworks import NAMES, framework_probe
-from imagebuild.probe.libraries import TAGGED_LIBRARIES
 from imagebuild.verify.architectures import architectures_check, compiled_package_checks
 from imagebuild.verify.dependencies import requirements_check
 from imagebuild.verify.evidence import (
     ANY_UID,
     REBUILD,
     Evidence,
-    ProbeResult,
     as_warning,
-    failure_finding,
     make_check,
     skipped_check,
     step_check,
+    unfinished_checks,
 )
-from imagebuild.verify.native import loaded_library_check, native_libraries_check
+from imagebuild.verify.native import loaded_library_checks, native_libraries_check
 
 
 def static_checks(evidence: Evidence) -> list[Check]:
+    """Return every check of the static tier, in the order of the report."""
     return [
         *unfinished_checks(evidence.answer),
-        python_check(evidence),
-        framework_check(evidence),
-        cuda_build_check(evidence),
+        _python_check(evidence),
+        _framework_check(evidence),
+        _cuda_build_check(evidence),
         native_libraries_check(evidence),
-        *(loaded_library_check(evidence, kind) for kind in TAGGED_LIBRARIES),
+        *loaded_library_checks(evidence),
         architectures_check(evidence),
         requirements_check(evidence),
-        numpy_check(evidence),
-        computation_check(evidence),
-        *extra_step_checks(evidence),
-        any_user_check(evidence),
-        shm_check(evidence),
-        memlock_check(evidence),
+        _numpy_check(evidence),
+        step_check(evidence, COMPUTATION, "The computation"),
+        *_extra_step_checks(evidence),
+        _any_user_check(evidence),
+        _shm_check(evidence),
+        _memlock_check(evidence),
         *compiled_package_checks(evidence),
-        *command_checks(evidence),
+        *_command_checks(evidence),
     ]
 
 
-def unfinished_checks(answer: ProbeResult, name: str = "probe") -> list[Check]:
-    """A failed check if the probe did not reach its end, so that skips cannot add up to a pass."""
-    if answer.facts.finished:
-        return []
-    if answer.timed_out:
-        finding = error(
-            Cause.CHECK_FAILED,
-            "Verification did not finish within the time limit.",
-            "Raise --timeout, or look at the step that was still running.",
-        )
-    elif answer.facts.system is None and "SyntaxError" in answer.trouble:
-        finding = error(
-            Cause.PYTHON_UNSUPPORTED,
-            "The image's Python is too old to run the tests.",
-            "They need Python 3.7 or later.",
-        )
-    else:
-        last_words = answer.trouble.rpartition("\n")[2] or "it was stopped from outside"
-        finding = failure_finding("The test program", last_words, answer.trouble)
-    return [make_check(name, "", [finding])]
+def commands_of(claims: Claims | None) -> dict[str, str]:
+    """Return the shell commands of the image's add-on checks and tests, by check name."""
+    if claims is None:
+        return {}
+    addons = {f"addon:{name}": ADDONS[name].check for name in claims.addons if name in ADDONS}
+    return addons | {f"test:{n}": command for n, command in enumerate(claims.tests, start=1)}
 
 
-def python_check(evidence: Evidence) -> Check:
+def _python_check(evidence: Evidence) -> Check:
     system, claims = evidence.facts.system, evidence.claims
     if system is None:
-        return skipped_check("python", evidence.why_missing)
+        return skipped_check("python", evidence.skip_reason)
     findings = []
     if claims and not starts_with(system.python, claims.stack.python):
         message = f"{system.executable} is Python {system.python}, not {claims.stack.python}."
@@ -82,70 +68,7 @@ def python_check(evidence: Evidence) -> Check:
     return make_check("python", f"{system.python}, at {system.executable}", findings)
 
 
-def any_user_check(evidence: Evidence) -> Check:
-    system, computed = evidence.facts.system, evidence.facts.outcomes.get(COMPUTATION)
-    if system is None or computed is None:
-        return skipped_check("any-user", evidence.why_missing)
-    if computed.state != DONE:
-        return skipped_check("any-user", "the computation did not succeed")
-    if system.uid == ANY_UID and system.read_only_root:
-        return make_check("any-user", f"it works as uid {ANY_UID} on a read-only root")
-    message = "The framework imports only as the image's own user, or on a writable root."
-    remedy = "Apptainer and restricted Kubernetes pods need its Python to be readable by all."
-    if evidence.claims:
-        return make_check("any-user", "", [error(Cause.CHECK_FAILED, message, remedy)])
-    finding = warning(Cause.CHECK_FAILED, message, remedy)
-    return skipped_check("any-user", f"it does not claim to; tested as uid {system.uid}", [finding])
-
-
-def shm_check(evidence: Evidence) -> Check:
-    shm = evidence.facts.shm
-    if shm is None:
-        return skipped_check("shm", evidence.why_missing)
-    fault = _fault("/dev/shm", shm, evidence.granted.shm_size)
-    remedy = "Check that the engine honours --shm-size, and that the host has memory free."
-    return make_check(
-        "shm",
-        f"/dev/shm holds {_size(shm.granted)}, and {_size(shm.used)} of it was written",
-        [error(Cause.SHM_TOO_SMALL, fault, remedy)] if fault else [],
-    )
-
-
-def memlock_check(evidence: Evidence) -> Check:
-    memlock = evidence.facts.memlock
-    if memlock is None:
-        return skipped_check("memlock", evidence.why_missing)
-    needed = (evidence.claims.needs if evidence.claims else RuntimeNeeds()).memlock
-    remedy = "Raise the engine's own limit, as with LimitMEMLOCK=infinity. RDMA needs it."
-    detail = f"the limit is {_size(memlock.granted)}, and {_size(memlock.used)} was locked"
-    if fault := _fault("The memlock limit", memlock, evidence.granted.memlock):
-        return make_check("memlock", "", [error(Cause.MEMLOCK_TOO_LOW, fault, remedy)])
-    if _below(memlock.granted, needed):
-        message = (
-            f"This host holds memlock down to {_size(memlock.granted)}, "
-            f"and the image asks for {_size(needed)}."
-        )
-        return make_check("memlock", detail, [warning(Cause.MEMLOCK_TOO_LOW, message, remedy)])
-    return make_check("memlock", detail)
-
-
-def _fault(what: str, limit: MemoryLimit, asked: int) -> str | None:
-    if _below(limit.granted, asked):
-        return f"{what} is {_size(limit.granted)}, although {_size(asked)} was asked for."
-    if limit.error:
-        return f"{what} is {_size(limit.granted)}, but using it failed: {limit.error}."
-    return None
-
-
-def _below(granted: int, wanted: int) -> bool:
-    return granted != UNLIMITED and (wanted == UNLIMITED or granted < wanted)
-
-
-def _size(size: int) -> str:
-    return "unlimited" if size == UNLIMITED else human_size(size)
-
-
-def framework_check(evidence: Evidence) -> Check:
+def _framework_check(evidence: Evidence) -> Check:
     facts, claims = evidence.facts, evidence.claims
     if facts.system and facts.framework is None:
         sought = claims.stack.framework if claims else f"framework ({', '.join(NAMES)})"
@@ -166,10 +89,11 @@ def framework_check(evidence: Evidence) -> Check:
     return make_check("framework", f"{facts.framework} {facts.build.version}", findings)
 
 
-def cuda_build_check(evidence: Evidence) -> Check:
+def _cuda_build_check(evidence: Evidence) -> Check:
+    """Check that this is a GPU build, for the labelled CUDA, and that its libraries load."""
     facts, claims = evidence.facts, evidence.claims
     if facts.build is None:
-        return skipped_check("cuda-build", evidence.why_missing)
+        return skipped_check("cuda-build", evidence.skip_reason)
     cuda = facts.build.cuda
     if cuda is None:
         message = f"This is the CPU build of {facts.framework} {facts.build.version}."
@@ -179,8 +103,10 @@ def cuda_build_check(evidence: Evidence) -> Check:
     if claims and cuda and minor_of(cuda) != minor_of(claims.stack.variant):
         message = f"{facts.framework} was compiled with CUDA {cuda}, not {claims.stack.variant}."
         mismatch = error(Cause.CUDA_MISMATCH, message, REBUILD)
-        # JAX's metadata names only the major, so for a new release the label's minor is a guess.
-        guess = facts.framework == "jax" and starts_with(cuda, claims.stack.variant.split(".")[0])
+        # If the metadata names only CUDA's major, the label's minor is a guess for a new release.
+        framework = FRAMEWORKS.get(facts.framework or "")
+        same_major = starts_with(cuda, claims.stack.variant.split(".")[0])
+        guess = framework and not framework.declares_cuda_minor and same_major
         findings.append(as_warning(mismatch) if guess else mismatch)
     loading = step_check(evidence, "cuda-build", "Loading the CUDA libraries", LOAD)
     check = make_check("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
@@ -189,7 +115,7 @@ def cuda_build_check(evidence: Evidence) -> Check:
     return check if loading.status is Status.PASSED else loading
 
 
-def numpy_check(evidence: Evidence) -> Check:
+def _numpy_check(evidence: Evidence) -> Check:
     check = step_check(evidence, NUMPY, "Passing an array to the framework and back")
     remedy = "Install a NumPy that this build supports: numpy<2 for one from before mid-2024."
     if evidence.answer.timed_out:
@@ -198,12 +124,8 @@ def numpy_check(evidence: Evidence) -> Check:
     return replace(check, findings=findings)
 
 
-def computation_check(evidence: Evidence) -> Check:
-    return step_check(evidence, COMPUTATION, "The computation")
-
-
-def extra_step_checks(evidence: Evidence) -> list[Check]:
-    """Such as torch.compile. Only our images promise the compiler that these need."""
+def _extra_step_checks(evidence: Evidence) -> list[Check]:
+    """Check steps such as torch.compile. A third-party image need not have their compiler."""
     name = evidence.facts.framework
     steps = framework_probe(name).EXTRA_STEPS if name in NAMES else ()
     checks = [step_check(evidence, step, step) for step in steps]
@@ -215,15 +137,55 @@ def extra_step_checks(evidence: Evidence) -> list[Check]:
     ]
 
 
-def commands_of(claims: Claims | None) -> dict[str, str]:
-    """By the name of their check."""
-    if claims is None:
-        return {}
-    addons = {f"addon:{name}": ADDONS[name].check for name in claims.addons if name in ADDONS}
-    return addons | {f"test:{n}": command for n, command in enumerate(claims.tests, start=1)}
+def _any_user_check(evidence: Evidence) -> Check:
+    """Check that the framework works as an arbitrary user on a read-only root."""
+    system, computed = evidence.facts.system, evidence.facts.outcomes.get(COMPUTATION)
+    if system is None or computed is None:
+        return skipped_check("any-user", evidence.skip_reason)
+    if computed.state != DONE:
+        return skipped_check("any-user", "the computation did not succeed")
+    if system.uid == ANY_UID and system.read_only_root:
+        return make_check("any-user", f"it works as uid {ANY_UID} on a read-only root")
+    message = "The framework imports only as the image's own user, or on a writable root."
+    remedy = "Apptainer and restricted Kubernetes pods need its Python to be readable by all."
+    if evidence.claims:
+        return make_check("any-user", "", [error(Cause.CHECK_FAILED, message, remedy)])
+    finding = warning(Cause.CHECK_FAILED, message, remedy)
+    return skipped_check("any-user", f"it does not claim to; tested as uid {system.uid}", [finding])
 
 
-def command_checks(evidence: Evidence) -> list[Check]:
+def _shm_check(evidence: Evidence) -> Check:
+    shm = evidence.facts.shm
+    if shm is None:
+        return skipped_check("shm", evidence.skip_reason)
+    fault = _limit_fault("/dev/shm", shm, evidence.granted.shm_size)
+    remedy = "Check that the engine honours --shm-size, and that the host has memory free."
+    return make_check(
+        "shm",
+        f"/dev/shm holds {_size(shm.granted)}, and {_size(shm.used)} of it was written",
+        [error(Cause.SHM_TOO_SMALL, fault, remedy)] if fault else [],
+    )
+
+
+def _memlock_check(evidence: Evidence) -> Check:
+    memlock = evidence.facts.memlock
+    if memlock is None:
+        return skipped_check("memlock", evidence.skip_reason)
+    needed = (evidence.claims.needs if evidence.claims else RuntimeNeeds()).memlock
+    remedy = "Raise the engine's own limit, as with LimitMEMLOCK=infinity. RDMA needs it."
+    detail = f"the limit is {_size(memlock.granted)}, and {_size(memlock.used)} was locked"
+    if fault := _limit_fault("The memlock limit", memlock, evidence.granted.memlock):
+        return make_check("memlock", "", [error(Cause.MEMLOCK_TOO_LOW, fault, remedy)])
+    if _is_below(memlock.granted, needed):
+        message = (
+            f"This host holds memlock down to {_size(memlock.granted)}, "
+            f"and the image asks for {_size(needed)}."
+        )
+        return make_check("memlock", detail, [warning(Cause.MEMLOCK_TOO_LOW, message, remedy)])
+    return make_check("memlock", detail)
+
+
+def _command_checks(evidence: Evidence) -> list[Check]:
     checks = []
     for name, command in commands_of(evidence.claims).items():
         kind, _, which = name.partition(":")
@@ -236,3 +198,19 @@ def command_checks(evidence: Evidence) -> list[Check]:
     return checks + [
         skipped_check(f"addon:{name}", unknown) for name in addons if name not in ADDONS
     ]
+
+
+def _limit_fault(what: str, limit: MemoryLimit, asked: int) -> str | None:
+    if _is_below(limit.granted, asked):
+        return f"{what} is {_size(limit.granted)}, although {_size(asked)} was asked for."
+    if limit.error:
+        return f"{what} is {_size(limit.granted)}, but using it failed: {limit.error}."
+    return None
+
+
+def _is_below(granted: int, wanted: int) -> bool:
+    return granted != UNLIMITED and (wanted == UNLIMITED or granted < wanted)
+
+
+def _size(size: int) -> str:
+    return "unlimited" if size == UNLIMITED else human_size(size)

@@ -76,5 +76,10 @@ def test_a_framework_without_nccl_has_no_all_reduce():
     assert [check.name for check in judge(H100, DONE, static=static)] == list(GPU_STEPS[:3])
 
 
+@pytest.mark.parametrize(("framework", "steps"), [("onnxruntime", 3), ("unknown", 4), (None, 4)])
+def test_a_loaded_nccl_is_tried_unless_the_framework_is_known_to_use_none(framework, steps):
+    assert len(judge(H100, DONE, static=evidence(framework=framework))) == steps
+
+
 def test_a_probe_that_stops_early_fails():
     assert set(failures(judge(None, finished=False))) == {"gpu-probe"}

@@ -83,6 +83,12 @@ def test_only_the_major_of_jaxs_cuda_is_certain():
     }
 
 
+def test_an_unknown_framework_is_held_to_the_labelled_cuda_minor():
+    assert failed(framework="unknown", claims=claiming(variant="12.6")) == {
+        "cuda-build": {"cuda-mismatch"}
+    }
+
+
 def test_one_missing_library_is_one_finding():
     needs = [LibraryNeed(f"/{n}.so", "libgomp.so.1") for n in range(30)]
     assert len(checks(links=LinkReport(40, needs))["native-libraries"].findings) == 1
