@@ -74,9 +74,8 @@ def _fatbin_ranges(stream: BinaryIO, section: range) -> Iterator[range]:
 def _read_targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
     offset = entries.start
     while offset < entries.stop:
-        kind, header_size, size, architecture, flags = _ENTRY.unpack(
-            _read_at(stream, offset, _ENTRY.size)
-        )
+        header = _read_at(stream, offset, _ENTRY.size)
+        kind, header_size, size, architecture, flags = _ENTRY.unpack(header)
         if header_size < _ENTRY.size or offset + header_size + size > entries.stop:
             raise ValueError(f"the fatbin entry at byte {offset} is damaged")
         if kind in (_PTX, _SASS):
@@ -87,9 +86,8 @@ def _read_targets(stream: BinaryIO, entries: range) -> Iterator[_Target]:
 
 def _find_section(stream: BinaryIO, name: str) -> range:
     """Return a section's byte range, empty if there is none. Raise ValueError for a bad file."""
-    magic, table, step, count, names_index = _FILE_HEADER.unpack(
-        _read_at(stream, 0, _FILE_HEADER.size)
-    )
+    header = _read_at(stream, 0, _FILE_HEADER.size)
+    magic, table, step, count, names_index = _FILE_HEADER.unpack(header)
     if magic != _ELF_MAGIC:
         raise ValueError("not a 64-bit little-endian ELF file")
     if not table:

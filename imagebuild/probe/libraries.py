@@ -16,7 +16,6 @@ from typing import Iterable
 from .facts import CUDART, CUDNN, NCCL, LoadedLibrary
 from .steps import StepError, run_forked
 
-TAGGED_LIBRARIES = (CUDART, CUDNN, NCCL)
 CUDNN_MACROS = "CUDNN_(?:MAJOR|MINOR|PATCHLEVEL)"
 _NCCL_BANNER = b"NCCL version 2."
 
@@ -97,13 +96,13 @@ def dotted_version(version: int | Iterable[int]) -> str:
 def open_by_name(kinds: Iterable[str]) -> None:
     """Load libraries from the search path, for a release whose own loader cannot be called."""
     for kind in kinds:
-        for path in library_files(search_path_libraries(), kind)[:1]:
+        for path in library_files(findable_libraries(), kind)[:1]:
             with contextlib.suppress(OSError):
                 ctypes.CDLL(path)
 
 
 @lru_cache(maxsize=None)
-def search_path_libraries() -> list[str]:
+def findable_libraries() -> list[str]:
     """Return the libraries in LD_LIBRARY_PATH, then those in the loader's cache."""
     folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     paths = [str(path) for folder in folders for path in sorted(Path(folder).glob("lib*.so*"))]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from .facts import LibraryNeed, LinkReport
 from .libraries import LoadResult, library_files, mapped_files
-from .packages import InstalledPackage, is_library
+from .packages import Distribution, is_library
 
 if TYPE_CHECKING:
     from .frameworks import FrameworkProbe
@@ -36,7 +36,7 @@ class LoaderTrace(NamedTuple):
 
 
 def native_libraries(
-    framework: FrameworkProbe, site: Path, packages: Iterable[InstalledPackage]
+    framework: FrameworkProbe, site: Path, packages: Iterable[Distribution]
 ) -> list[Path]:
     """List the framework's own libraries, then those of NVIDIA's wheels."""
     folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
@@ -78,7 +78,7 @@ def describe_links(
     site: Path,
     traced: LoaderTrace,
     loaded: LoadResult | None,
-    packages: list[InstalledPackage],
+    packages: list[Distribution],
 ) -> LinkReport:
     """Report the unmet needs, and the libraries that were deleted or replaced.
 
@@ -108,7 +108,7 @@ def describe_links(
     return LinkReport(len(traced.examined), unmet, deleted, replaced)
 
 
-def _nvidia_folders(site: Path, packages: Iterable[InstalledPackage]) -> list[Path]:
+def _nvidia_folders(site: Path, packages: Iterable[Distribution]) -> list[Path]:
     """List the folders of site-packages in which NVIDIA's wheels have libraries."""
     names = {
         Path(os.path.relpath(path, site)).parts[0]

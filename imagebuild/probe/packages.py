@@ -15,35 +15,30 @@ from .facts import PackageInfo
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
-class InstalledPackage(NamedTuple):
-    """A package and the folder of its metadata."""
+class Distribution(NamedTuple):
+    """An installed package and the folder of its metadata."""
 
     package: PackageInfo
     folder: Path  # its dist-info or egg-info
 
     def libraries(self) -> dict[Path, str]:
         """Return the native libraries in its RECORD, present or not, with their recorded sizes."""
-        rows = csv.reader(_read_or_empty(self.folder / "RECORD").splitlines())
+        rows = csv.reader(_read(self.folder / "RECORD").splitlines())
         return {self.folder.parent / row[0]: row[-1] for row in rows if row and is_library(row[0])}
 
 
-def installed_packages() -> dict[str, InstalledPackage]:
+def installed_packages() -> dict[str, Distribution]:
     """Return the packages by normalised name. Of two with one name, the first on sys.path wins."""
-    found: dict[str, InstalledPackage] = {}
+    found: dict[str, Distribution] = {}
     for site in (Path(entry) for entry in sys.path if os.access(entry, os.R_OK)):
         for folder in sorted([*site.glob("*.dist-info"), *site.glob("*.egg-info")]):
-            text = (
-                _read_or_empty(folder / "METADATA")
-                or _read_or_empty(folder / "PKG-INFO")
-                or _read_or_empty(folder)
-            )
+            text = _read(folder / "METADATA") or _read(folder / "PKG-INFO") or _read(folder)
             headers = HeaderParser().parsestr(text.partition("\n\n")[0])
             if headers["Name"] and headers["Version"]:
                 name = normalise_name(headers["Name"])
-                package = PackageInfo(
-                    name, headers["Version"], headers.get_all("Requires-Dist", [])
-                )
-                found.setdefault(name, InstalledPackage(package, folder))
+                requires = headers.get_all("Requires-Dist", [])
+                package = PackageInfo(name, headers["Version"], requires)
+                found.setdefault(name, Distribution(package, folder))
     return found
 
 
@@ -57,7 +52,8 @@ def normalise_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _read_or_empty(path: Path) -> str:
+def _read(path: Path) -> str:
+    """Return a file's text, or an empty string if it cannot be read."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:

@@ -17,14 +17,8 @@ from .driver import has_driver
 from .facts import DONE, FAILED, STARTED, KernelTargets, LoadedLibrary, ProbeRequest, StepOutcome
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
-from .libraries import (
-    TAGGED_LIBRARIES,
-    LoadResult,
-    identify_library,
-    library_files,
-    search_path_libraries,
-)
-from .packages import InstalledPackage, installed_packages, normalise_name
+from .libraries import LoadResult, findable_libraries, identify_library, library_files
+from .packages import Distribution, installed_packages, normalise_name
 from .steps import HostChannel, NeedsDriverError, NotApplicableError, StepError
 
 if TYPE_CHECKING:
@@ -52,29 +46,26 @@ def _examine_framework(
     request: ProbeRequest,
     name: str,
     site: Path,
-    packages: dict[str, InstalledPackage],
+    packages: dict[str, Distribution],
 ) -> None:
     framework = framework_probe(name)
-    # The child writes what it loaded to a file, so that a later crash does not lose it.
-    load_result_file = Path(tempfile.mkdtemp(), "loaded")
-    child = steps.ForkedCall(
-        partial(_run_framework_steps, channel, request, name, packages, load_result_file)
-    )
+    # The child saves what it loaded to a file, so that a later crash does not lose it.
+    saved = Path(tempfile.mkdtemp(), "loaded")
+    child = steps.ForkedCall(partial(_run_framework_steps, channel, request, name, packages, saved))
 
     paths = (path for glob in framework.KERNEL_LIBRARIES for path in sorted(site.glob(glob)))
     channel.send(kernels=next(iter(_read_kernels(paths)), KernelTargets("")))
     for package in request.compiled:
         installed = packages.get(normalise_name(package))
-        channel.send(
-            extensions={package: _read_kernels(installed.libraries() if installed else [])}
-        )
+        kernels = _read_kernels(installed.libraries() if installed else [])
+        channel.send(extensions={package: kernels})
     traced = links.trace(links.native_libraries(framework, site, packages.values()))
 
     try:
         child.result()
     except StepError as error:
         channel.outcome(facts.CRASH, StepOutcome(FAILED, str(error)))
-    loaded = pickle.loads(load_result_file.read_bytes()) if load_result_file.exists() else None
+    loaded = pickle.loads(saved.read_bytes()) if saved.exists() else None
     channel.send(links=links.describe_links(name, site, traced, loaded, [*packages.values()]))
     # If the framework did not load, the libraries that the loader would choose may show why.
     _send_libraries(channel, loaded or LoadResult(traced.found), site)
@@ -84,8 +75,8 @@ def _run_framework_steps(
     channel: HostChannel,
     request: ProbeRequest,
     name: str,
-    packages: dict[str, InstalledPackage],
-    load_result_file: Path,
+    packages: dict[str, Distribution],
+    saved: Path,
 ) -> None:
     framework = framework_probe(name)
 
@@ -97,7 +88,7 @@ def _run_framework_steps(
         build = framework.build_info()
         channel.send(build=build)
         if build.cuda is not None:
-            load_result_file.write_bytes(pickle.dumps(framework.load_libraries()))
+            saved.write_bytes(pickle.dumps(framework.load_libraries()))
         return ""
 
     if not channel.attempt(facts.IMPORT, partial(_detect_missing_driver, import_framework)):
@@ -143,8 +134,8 @@ def _numpy_round_trip(framework: FrameworkProbe) -> str:
 
 def _send_libraries(channel: HostChannel, loaded: LoadResult, site: Path) -> None:
     """Send the loaded copies of the CUDA runtime, cuDNN and NCCL, and the unused copies."""
-    reachable = [*search_path_libraries(), *map(str, site.glob("nvidia/*/lib/*"))]
-    for kind in TAGGED_LIBRARIES:
+    reachable = [*findable_libraries(), *map(str, site.glob("nvidia/*/lib/*"))]
+    for kind in (facts.CUDART, facts.CUDNN, facts.NCCL):
         paths = library_files(loaded.files, kind)
         libraries = [identify_library(kind, path) for path in paths]
         if kind in loaded.linked_in:
@@ -181,7 +172,7 @@ def _read_kernels(libraries: Iterable[Path]) -> list[KernelTargets]:
     return found
 
 
-def _import_extensions(installed: InstalledPackage | None, modules: list[str]) -> str:
+def _import_extensions(installed: Distribution | None, modules: list[str]) -> str:
     """Import `modules`, or else every extension that the package has."""
     if installed is None:
         raise StepError("it is not installed")

@@ -96,15 +96,12 @@ def _one_node_model(operator: str, inputs: int) -> bytes:
     names = [f"x{position}" for position in range(inputs)]
     node = _protobuf(*((1, name) for name in names), (2, "y"), (4, operator))
     graph = _protobuf(
-        (1, node),
-        (2, operator),
-        *((11, _value_info(name)) for name in names),
-        (12, _value_info("y")),
+        (1, node), (2, operator), *((11, _tensor(name)) for name in names), (12, _tensor("y"))
     )
     return _protobuf((1, _IR_VERSION), (7, graph), (8, _protobuf((2, _OPSET))))
 
 
-def _value_info(name: str) -> bytes:
+def _tensor(name: str) -> bytes:
     return _protobuf((1, name), (2, _protobuf((1, _protobuf((1, _FLOAT))))))
 
 

@@ -35,9 +35,8 @@ def build_info() -> BuildInfo:
         return BuildInfo(tf.__version__, cuda=None)
     info = tf.sysconfig.get_build_info()
     headers = Path(tf.sysconfig.get_include(), "third_party/gpus")
-    cuda = info.get("cuda_version") or header_version(
-        headers / "cuda/cuda_config.h", "TF_CUDA_VERSION"
-    )
+    config = headers / "cuda/cuda_config.h"
+    cuda = info.get("cuda_version") or header_version(config, "TF_CUDA_VERSION")
     # `info` has only cuDNN's major.
     cudnn = header_version(headers / "cudnn/include/cudnn_version.h", CUDNN_MACROS)
     return BuildInfo(tf.__version__, str(cuda), cudnn or str(info.get("cudnn_version", "")))
