@@ -192,5 +192,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=715e5779f14568f376b929b87a93dded78a069c929707f9ed98a6aa1c0b109ed \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=6d51727f python=f2cbbb55 packages=53a51f30 content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=4e56d0661d695aea53121ebcbd220db98f59bf937f5cf02f39fcf1af41bb754d \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

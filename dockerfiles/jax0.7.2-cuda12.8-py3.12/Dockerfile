@@ -186,5 +186,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=11100f48df8027da0d7733400673072243a091cd7694c34abf4991aac197dd60 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=e664d2f8 python=8feeb983 packages=279b529d content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=2db24ada9507abbcf080d6e3c47b415572de52548d0bb2b44d6c2ea090549016 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

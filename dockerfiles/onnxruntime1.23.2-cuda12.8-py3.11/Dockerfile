@@ -149,5 +149,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=4912a1496e91088d0a1426be5cd686c08b0b1810f2ac7ec23ed49754e5d8efbe \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=3044dcb0 python=e6de466b packages=8550423a content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=97f3e914d66972b99bc669b320f17196674b918e548e1afe2c96cdcd75343a2b \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -149,5 +149,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=e90c82353ad8bf31d584ff806a4a73270c261ce741c84690748c8e5a5e11bb23 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=20c9dd0b python=f2cbbb55 packages=b2e2141f content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=aba21c8d66aa58970829efba80cd382e39e67d96110eef3b91e1d07500e4dd8b \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

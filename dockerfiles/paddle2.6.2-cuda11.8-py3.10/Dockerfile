@@ -162,5 +162,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=59f580e2054649906fa84657d7dcfa5a5ba50c8719749604aaf5ac63dbba7586 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=468f1d59 python=59302f3c packages=028d2c95 content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=b2a1962fb45364832c0058e95621a821d3a92a91b72f03583f01059c206a3406 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

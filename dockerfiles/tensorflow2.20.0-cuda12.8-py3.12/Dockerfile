@@ -171,5 +171,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=7fa1b357a6d5daa1aca9e4d7d844caff9b1d494e5cf4b8f3879f0bf0e1127c9f \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=a34ee3ac python=8feeb983 packages=2d1161e1 content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=41cca72196719becddee6078b413ae506e198597f45fe7a2da5cb3223c4657e5 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

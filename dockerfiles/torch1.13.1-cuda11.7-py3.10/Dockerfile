@@ -133,5 +133,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=d1bfea5a9d8dca8694ae6039e7f551673f548e3391234eceabea113ba6d6e37f \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=3c0f4c18 python=59302f3c packages=a669306a content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=735bf20a5f9de107ee41a87cb3bd02151614845badc20362f0d9a4a3da4a839d \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -186,5 +186,5 @@ LABEL org.opencontainers.image.title=torch2.14.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cufile=1.15.1.6 nvidia-curand=10.4.0.35 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-cusparselt-cu13=0.8.1 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvtx=13.0.85" \
-      imagebuild.recipe=12df6938e8b5314390875f8f6b2dbf1715e5262e817d3fc6d5b83cd8f21c68fe \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=92030ace python=f2cbbb55 packages=dfd74b4b content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=69597f46120f5aa3328666b8a17a401d4c3ab6daad10816a8e51a328fb90e894 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

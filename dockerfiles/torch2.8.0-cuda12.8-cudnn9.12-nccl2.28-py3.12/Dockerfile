@@ -181,5 +181,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-cudnn9.12-nccl2.28-py3.
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.12.0.46 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.28.9 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.overrides="nvidia-cudnn-cu12 nvidia-nccl-cu12" \
-      imagebuild.recipe=8c66489cdc512348670e4208c6ee658f528c14464a612217efe465a1552192e1 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=99a98519 python=8feeb983 packages=7892293a content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=165c60ed332f5041cb18860daf8497b368ab3b8ae56faa761096447e5b5b1b49 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -180,5 +180,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=5a157698f3a73cf6fd4f162063d2e9663502904a9c72a64fe1b2b57c36d2f0bc \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=1b87c728 python=e6de466b packages=3cfecd67 content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=2eaa7270a78b19da9360e6963b2705bc61b1fcfcdd2f2884deb2a8da8e70cff5 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -228,5 +228,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.addons="deepspeed openmpi" \
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
-      imagebuild.recipe=1e830bb62cfcaf1c5966e12566686bdb88a5b22acb4f72d7af5a2edee4efd670 \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=1b87c728 python=8feeb983 packages=3d86e0f2 content=f1be3261 runtime=d0e3cd07 targets=727e5968"
+      imagebuild.recipe=eedb0a299c0297389553b49480fa0ece0fcec31121285778ed853a2efae93ebc \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

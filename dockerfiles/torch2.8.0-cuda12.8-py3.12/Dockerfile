@@ -180,5 +180,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=06d3c75720518578b1fd6abac40b3afe0ccd09e9e4c9cc257e179ec8d625cffb \
-      imagebuild.recipe.inputs="base=aa756657 system=50c5c744 nvidia=1b87c728 python=8feeb983 packages=7892293a content=37bbec69 runtime=d0e3cd07 targets=4f53cda1"
+      imagebuild.recipe=e798dad73526207a26858cf3e044966a549b298dd39110b244574434d93f0c95 \
+      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=d60c9f95 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

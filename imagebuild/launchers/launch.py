@@ -47,6 +47,7 @@ class Launch:
     torchrun: bool = False
     srun: str = "srun"
     pyxis: bool = False
+    extra_commands: tuple[str, ...] = ()  # the framework's programs, which a module wraps too
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):

@@ -12,7 +12,7 @@ _COMMANDS = ("python", "python3", "pip")
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
-    commands = (*_COMMANDS, "torchrun") if launch.name.startswith("torch") else _COMMANDS
+    commands = (*_COMMANDS, *launch.extra_commands)
     module, folder = f"modulefiles/{launch.name}", f"wrappers/{launch.name}"
     return {
         module: from_template("modulefile.tcl", launch, commands=commands),

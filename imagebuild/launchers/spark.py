@@ -7,9 +7,10 @@ from imagebuild.launchers.kubernetes import quantity
 from imagebuild.launchers.launch import Launch
 from imagebuild.launchers.text import from_template
 from imagebuild.model.errors import InputError
-from imagebuild.model.layout import NATIVE_LIBRARIES, PYTHON, SPARK_GPU_SCRIPT
+from imagebuild.model.layout import NATIVE_LIBRARIES, PYTHON, SCRIPTS
 from imagebuild.model.recipe import ContextFile
 
+_GPU_SCRIPT = f"{SCRIPTS}/spark-find-gpus"  # from the spark add-on
 _ROLES = ("driver", "executor")
 # The job runs under its owner's uid, and Hadoop looks the name up.
 _YARN_MOUNTS = ("/etc/passwd:/etc/passwd:ro", "/etc/group:/etc/group:ro")
@@ -40,7 +41,7 @@ def _gpus(launch: Launch) -> Settings:
     if launch.scheduled_gpus:
         yield "spark.executor.resource.gpu.amount", str(launch.scheduled_gpus)
         yield "spark.executor.resource.gpu.vendor", "nvidia.com"
-        yield "spark.executor.resource.gpu.discoveryScript", SPARK_GPU_SCRIPT
+        yield "spark.executor.resource.gpu.discoveryScript", _GPU_SCRIPT
     if launch.needs.gpus == "required":  # a local job would wait for its GPU for ever
         yield "spark.task.resource.gpu.amount", "1"
 

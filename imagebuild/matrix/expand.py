@@ -27,7 +27,7 @@ from imagebuild.site.yaml_tree import Problem, file_error
 _Settings = TypeVar("_Settings", Targets, RuntimeNeeds)
 CELL_LIMIT: Final = 200_000  # before `exclude`
 ID_LIMIT: Final = 96  # a tag has 128 characters, and `push` adds a release or exact versions
-_Remark = tuple[KeyPath, str]
+_Message = tuple[KeyPath, str]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def load_matrix(file: Path) -> Matrix:
             remedy or "Write one with `imagebuild init`, or name another with `-f FILE`.",
         )
     form = read_form(file, MatrixFile)
-    expansion = expand(form.content)
+    expansion = _expand(form.content)
     if expansion.faults:
         raise file_error(file, (Problem(form.line(at), text) for at, text in expansion.faults))
     return Matrix(
@@ -68,7 +68,7 @@ def load_matrix(file: Path) -> Matrix:
 
 
 @dataclass(frozen=True)
-class CellOptions:
+class _CellOptions:
     base: str = DEFAULT_BASE
     addons: frozenset[str] = frozenset()
     allow: frozenset[Cause] = frozenset()
@@ -76,9 +76,9 @@ class CellOptions:
     needs: RuntimeNeeds = RuntimeNeeds()
     content: Content = Content()
 
-    def under(self, options: Options) -> "CellOptions":
+    def updated_by(self, options: Options) -> "_CellOptions":
         """Lists of things to install add up. For any other key, `options` wins."""
-        return CellOptions(
+        return _CellOptions(
             base=options.base or self.base,
             addons=self.addons.union(options.addons),
             allow=self.allow.union(map(Cause, options.allow)),
@@ -109,7 +109,7 @@ def _same_release(version: str, wanted: str) -> bool:
     return version == wanted or (wanted != AUTO and starts_with(version, wanted))
 
 
-class Selectors:
+class _Selectors:
     def __init__(self, selectors: Sequence[Selector]) -> None:
         self._selectors = selectors
         self._framework = self._axis("framework", _same_framework)
@@ -124,14 +124,14 @@ class Selectors:
         """The positions of the selectors that match, in order."""
         if not self._selectors:
             return ()
-        candidates = self._framework((cell.framework, cell.version)).intersection(
+        possible = self._framework((cell.framework, cell.version)).intersection(
             self._cuda(cell.cuda),
             self._python(cell.python),
             self._cudnn(cell.cudnn),
             self._nccl(cell.nccl),
             self._platform(cell.platform),
         )
-        found = sorted(position for position in candidates if self._id_matches(position, cell))
+        found = sorted(position for position in possible if self._id_matches(position, cell))
         self._used.update(found)
         return tuple(found)
 
@@ -160,16 +160,16 @@ class Selectors:
 @dataclass(frozen=True)
 class _Expansion:
     cells: tuple[Cell, ...] = ()  # sorted by id
-    faults: tuple[_Remark, ...] = ()
-    warnings: tuple[_Remark, ...] = ()
+    faults: tuple[_Message, ...] = ()
+    warnings: tuple[_Message, ...] = ()
 
 
-def expand(file: MatrixFile) -> _Expansion:
+def _expand(file: MatrixFile) -> _Expansion:
     if faults := tuple(_size_faults(file)):
         return _Expansion(faults=faults)
     expander = _Expander(file)
     cells = {cell.id: cell for cell in expander.product()}
-    found: list[_Remark] = []
+    found: list[_Message] = []
     for position, entry in enumerate(file.include):
         for cell in expander.included(entry):
             earlier = cells.get(cell.id, cell)
@@ -177,10 +177,10 @@ def expand(file: MatrixFile) -> _Expansion:
                 found.append((("include", position), fault))
             cells[cell.id] = replace(cell, allow=cell.allow | earlier.allow)
     ordered = tuple(cells[name] for name in sorted(cells))
-    return _Expansion(ordered, tuple(found), tuple(expander.idle_selectors()))
+    return _Expansion(ordered, tuple(found), tuple(expander.unused_entries()))
 
 
-def _size_faults(file: MatrixFile) -> Iterator[_Remark]:
+def _size_faults(file: MatrixFile) -> Iterator[_Message]:
     sections = [axes for axes in (file.matrix, *file.include) if axes]
     count = sum(
         math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields) for axes in sections
@@ -214,52 +214,59 @@ def _id_fault(cell: Cell, earlier: Cell) -> str | None:
 class _Expander:
     def __init__(self, file: MatrixFile) -> None:
         self._file = file
-        self._excludes = Selectors(file.exclude)
-        self._selects = Selectors([each for entry in file.overrides for each in entry.select])
+        self._excludes = _Selectors(file.exclude)
+        self._selects = _Selectors([each for entry in file.overrides for each in entry.select])
         self._places = [
             (owner, position)
             for owner, entry in enumerate(file.overrides)
             for position in range(len(entry.select))
         ]
-        self._top = CellOptions().under(file)
+        self._top = _CellOptions().updated_by(file)
         self._overridden = cache(self._apply_overrides)
         self._base_for = cache(base_for)
+        self._defined = {name: each.as_addon(name) for name, each in file.define_addons.items()}
+        self._used_addons: set[str] = set()
 
     def product(self) -> Iterator[Cell]:
         for point in _points(self._file.matrix) if self._file.matrix else ():
             if not self._excludes.matching(point):
-                yield self._dressed(point, self._traits(point))
+                yield self._with_options(point, self._options_for(point))
 
     def included(self, entry: Include) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
         for bare in _points(entry):
             point = replace(bare, name=entry.name, own_addons=entry.addons, required=True)
-            yield self._dressed(point, self._traits(point).under(own))
+            yield self._with_options(point, self._options_for(point).updated_by(own))
 
-    def idle_selectors(self) -> Iterator[_Remark]:
+    def unused_entries(self) -> Iterator[_Message]:
         for position in self._excludes.unused():
             yield ("exclude", position), "this `exclude` entry matches no cell of `matrix`"
         for owner, position in (self._places[each] for each in self._selects.unused()):
             yield ("overrides", owner, "select", position), "this selector matches no cell"
+        for name in (name for name in self._defined if name not in self._used_addons):
+            yield ("define_addons", name), f"no cell has the add-on {name}; name it under `addons`"
 
-    def _traits(self, point: Cell) -> CellOptions:
+    def _options_for(self, point: Cell) -> _CellOptions:
         return self._overridden(self._selects.matching(point))
 
-    def _apply_overrides(self, selectors: tuple[int, ...]) -> CellOptions:
+    def _apply_overrides(self, selectors: tuple[int, ...]) -> _CellOptions:
         owners = dict.fromkeys(self._places[each][0] for each in selectors)
         return reduce(
-            CellOptions.under, (self._file.overrides[owner] for owner in owners), self._top
+            _CellOptions.updated_by, (self._file.overrides[owner] for owner in owners), self._top
         )
 
-    def _dressed(self, point: Cell, traits: CellOptions) -> Cell:
+    def _with_options(self, point: Cell, options: _CellOptions) -> Cell:
+        defined = options.addons.union(point.own_addons).intersection(self._defined)
+        self._used_addons |= defined
         return replace(
             point,
-            base=self._base_for(traits.base, point.cuda, point.platform),
-            shared_addons=tuple(sorted(traits.addons)),
-            allow=traits.allow,
-            targets=traits.targets,
-            needs=traits.needs,
-            content=traits.content,
+            base=self._base_for(options.base, point.cuda, point.platform),
+            shared_addons=tuple(sorted(options.addons)),
+            allow=options.allow,
+            targets=options.targets,
+            needs=options.needs,
+            content=options.content,
+            defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 
 

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from functools import lru_cache
 from typing import Annotated, Any, Final, Self, get_args
 
 import semver
 from pydantic import (
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -27,13 +30,26 @@ from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
-from imagebuild.site.content_schema import Packages, UserContent
-from imagebuild.site.forms import FormatVersion, Many, Section, one_of, read_with, read_words
+from imagebuild.site.content_schema import AddonDefinition, Packages, UserContent
+from imagebuild.site.forms import (
+    FormatVersion,
+    Many,
+    Section,
+    normalize_key,
+    one_of,
+    read_with,
+    read_words,
+)
 
+SELECTOR_LIMIT: Final = 1000  # of `exclude` entries, and of `overrides`
+_CAUSES = tuple(cause.value for cause in Cause)
 _NAME = re.compile(r"[a-z0-9]+([._-]+[a-z0-9]+)*")
 _LONGEST_RELEASE = 31
 _NO_LIMIT = ("unlimited", "-1", "-1:-1", "infinity", "inf")
 _SWITCHES = {"true": "required", "yes": "required", "false": "none", "no": "none", "off": "none"}
+# The names under `define_addons`, set only while a file is being validated. Pydantic gives a nested
+# section no view of its parent, and a wrong name must be reported with the file's other faults.
+_DEFINED_ADDONS: ContextVar[tuple[str, ...]] = ContextVar("defined_addons", default=())
 _read_need = one_of(get_args(DeviceNeed), "a choice here")
 Need = Annotated[
     DeviceNeed,
@@ -43,7 +59,6 @@ Need = Annotated[
 IpcChoice = Annotated[
     Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
 ]
-SELECTOR_LIMIT: Final = 1000  # of `exclude` entries, and of `overrides`
 Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
 Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
 Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
@@ -52,7 +67,6 @@ Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)
 Frameworks = Annotated[
     tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
 ]
-_CAUSES = [cause.value for cause in Cause]
 
 
 def _parse_framework_release(text: str) -> tuple[str, str, str | None]:
@@ -78,6 +92,31 @@ def _parse_image_name(text: str) -> str:
     if not _NAME.fullmatch(text.lower()):
         raise ValueError(f"{text!r} cannot be part of a tag; use letters and digits, with . _ or -")
     return text.lower()
+
+
+def _parse_new_addon_name(text: str) -> str:
+    name = _parse_image_name(text)
+    if name in ADDONS:
+        raise ValueError(f"{text!r} is a built-in add-on; choose another name")
+    if [normalize_key(each) for each in _DEFINED_ADDONS.get()].count(normalize_key(name)) > 1:
+        raise ValueError(f"{text!r} is defined twice; keep one")
+    return name
+
+
+def _parse_addon(text: str) -> str:
+    return _addon_reader(_DEFINED_ADDONS.get())(text)
+
+
+@lru_cache(maxsize=1)
+def _addon_reader(defined: tuple[str, ...]) -> Callable[[str], str]:
+    return one_of((*ADDONS, *defined), "an add-on")
+
+
+def _parse_framework_name(text: str) -> str:
+    name, version = parse_framework(text)
+    if version:
+        raise ValueError(f"an add-on is for every release of a framework; write only {name}")
+    return name
 
 
 def _parse_repository(text: str) -> str:
@@ -182,7 +221,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "targets": Hardware,
     "runtime": Runtime,
 }
-Addons = Annotated[tuple[str, ...], read_words(one_of(ADDONS, "an add-on")), _choices(ADDONS)]
+Addons = Annotated[tuple[str, ...], read_words(_parse_addon)]
 Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _choices(_CAUSES)]
 Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
 
@@ -293,6 +332,14 @@ class Override(Options):
     )
 
 
+class UserAddon(AddonDefinition):
+    """An add-on of your own. Name it under `addons`, like a built-in one."""
+
+    frameworks: Annotated[tuple[str, ...], read_words(_parse_framework_name)] = Field(
+        default=(), description="The frameworks that it works with. Default: all."
+    )
+
+
 class MatrixFile(Options):
     """A matrix of GPU container images, for imagebuild."""
 
@@ -313,6 +360,24 @@ class MatrixFile(Options):
     launchers: Runtimes = Field(
         default=("docker",), description="The launchers that `render` writes."
     )
+    define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = Field(
+        default_factory=dict, description="Add-ons of your own, by name."
+    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_defined_addons(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        names = tuple(
+            name.strip().lower()
+            for key, definitions in (given.items() if isinstance(given, dict) else ())
+            if normalize_key(key) == "define_addons" and isinstance(definitions, dict)
+            for name in definitions
+        )
+        token = _DEFINED_ADDONS.set(names)
+        try:
+            return validate(given)
+        finally:
+            _DEFINED_ADDONS.reset(token)
 
 
 class _EditorSchema(GenerateJsonSchema):
@@ -327,5 +392,11 @@ class _EditorSchema(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of the matrix file, for editors."""
     schema = MatrixFile.model_json_schema(schema_generator=_EditorSchema)
+    # In a file that defines no add-on, an editor can complete and check the names.
+    builtin = {"addons": {"anyOf": [_choices(ADDONS).json_schema, {"type": "null"}]}}
+    entries = {"properties": builtin, "items": {"properties": builtin}}
+    schema["if"] = {"required": ["define_addons"]}
+    schema["else"] = {"properties": {**builtin, "include": entries, "overrides": entries}}
     return {"$schema": _EditorSchema.schema_dialect, **schema, "title": "imagebuild matrix"}

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final
 
-from imagebuild.model.content import Content
+from imagebuild.model.content import Addon, Content
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RuntimeNeeds
 
 AUTO: Final = "auto"
 DEFAULT_BASE: Final = "debian:12-slim"
+DEFAULT_MATRIX: Final = Path("matrix.yaml")
 DEFAULT_REPOSITORY: Final = "imagebuild"
 
 
@@ -60,6 +61,7 @@ class Cell:
     needs: RuntimeNeeds = RuntimeNeeds()
     content: Content = Content()  # the user's own; `addons.content_of` adds the add-ons'
     required: bool = False  # named under `include`: a refusal is an error
+    defined_addons: tuple[Addon, ...] = ()  # those of `addons` that the matrix itself defines
 
     @cached_property
     def id(self) -> str:
@@ -78,6 +80,3 @@ class Cell:
     @property
     def addons(self) -> tuple[str, ...]:
         return tuple(sorted({*self.shared_addons, *self.own_addons}))
-
-
-DEFAULT_MATRIX = Path("matrix.yaml")

@@ -18,8 +18,10 @@ FORMAT_LABEL: Final = f"{PREFIX}format"
 ID_LABEL: Final = f"{PREFIX}id"
 RECIPE_LABEL: Final = f"{PREFIX}recipe"
 # Set by `build`, not by the Dockerfile: they depend on the host.
-BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # "pulled" or "bootstrapped"
+BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED or BOOTSTRAPPED
 MADE_LABEL: Final = f"{PREFIX}made"  # on all that imagebuild makes, so that `clean` can find it
+PULLED: Final = "pulled"
+BOOTSTRAPPED: Final = "bootstrapped"
 
 _WORDS = re.compile(r"[A-Za-z0-9_.=+ -]*")
 _Choice = TypeVar("_Choice")
@@ -39,6 +41,7 @@ class Claims:
     addons: tuple[str, ...] = ()
     compiled: Mapping[str, list[str]] = field(default_factory=dict)  # source packages, to `imports`
     tests: tuple[str, ...] = ()
+    addon_checks: Mapping[str, str] = field(default_factory=dict)  # of user-defined add-ons only
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
@@ -67,6 +70,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "overrides": " ".join(claims.overrides),
         "allowed": " ".join(claims.allowed),
         "addons": " ".join(claims.addons),
+        "addons.checks": _json(claims.addon_checks),
         "compiled": _json(claims.compiled),
         "tests": _json(claims.tests),
         "recipe": claims.recipe,
@@ -92,7 +96,7 @@ def from_labels(labels: Mapping[str, str]) -> Claims | None:
         ) from error
 
 
-def _json(value: tuple[str, ...] | Mapping[str, list[str]]) -> str:
+def _json(value: tuple[str, ...] | Mapping[str, object]) -> str:
     return json.dumps(value, ensure_ascii=False) if value else ""
 
 
@@ -116,8 +120,9 @@ class _Reader:
             allowed=self.words("allowed"),
             target_gpus=_texts(self.json("gpu.targets", "[]")),
             addons=self.words("addons"),
-            compiled=self.compiled(),
+            compiled={name: list(_texts(each)) for name, each in self.mapping("compiled").items()},
             tests=_texts(self.json("tests", "[]")),
+            addon_checks=self.addon_checks(),
         )
 
     def stack(self) -> Stack:
@@ -146,11 +151,15 @@ class _Reader:
             infiniband=self.choice("runtime.infiniband", get_args(DeviceNeed)),
         )
 
-    def compiled(self) -> dict[str, list[str]]:
-        value = self.json("compiled", "{}")
+    def addon_checks(self) -> dict[str, str]:
+        checks = self.mapping("addons.checks")
+        return dict(zip(checks, _texts(list(checks.values())), strict=True))
+
+    def mapping(self, key: str) -> dict[str, object]:
+        value = self.json(key, "{}")
         if not isinstance(value, dict):
-            raise ValueError(f"{PREFIX}compiled is not a mapping")
-        return {name: list(_texts(modules)) for name, modules in value.items()}
+            raise ValueError(f"{PREFIX}{key} is not a mapping")
+        return value
 
     def words(self, key: str) -> tuple[str, ...]:
         text = self.labels.get(PREFIX + key, "")
@@ -187,7 +196,3 @@ def _texts(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise ValueError(f"{str(value)[:80]!r} is not a list of texts")
     return tuple(value)
-
-
-PULLED: Final = "pulled"
-BOOTSTRAPPED: Final = "bootstrapped"

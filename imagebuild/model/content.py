@@ -1,6 +1,7 @@
 """What a user or an add-on puts in an image beside the GPU stack."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 Pairs = tuple[tuple[str, str], ...]
@@ -21,17 +22,22 @@ class SourcePackage:
 
     @property
     def remote_git(self) -> bool:
+        """Whether it comes from a Git repository on another machine."""
         return self.git is not None and not self.git.startswith("file:")
 
 
 @dataclass(frozen=True)
 class FileCopy:
+    """A file or a folder to copy into the image."""
+
     source: str  # a file or a folder, relative to the matrix file
     destination: str  # absolute, in the image
 
 
 @dataclass(frozen=True)
 class Content:
+    """Packages, variables, files and commands to add to an image."""
+
     apt: tuple[str, ...] = ()  # system packages, whatever the base's package manager is
     pip: tuple[str, ...] = ()  # requirements by name, those of a requirements file included
     sources: tuple[SourcePackage, ...] = ()
@@ -42,11 +48,27 @@ class Content:
     tests: tuple[str, ...] = ()  # shell commands that verification runs
 
     def __add__(self, later: "Content") -> "Content":
-        """Both, in order and without repeats. A variable that both set takes the later value."""
+        """Join both in order, without repeats. A variable that both set takes the later value."""
         merged: dict[str, Any] = {
-            field.name: tuple(dict.fromkeys(getattr(self, field.name) + getattr(later, field.name)))
-            for field in fields(self)
+            each.name: tuple(dict.fromkeys(getattr(self, each.name) + getattr(later, each.name)))
+            for each in fields(self)
         }
         merged["env"] = tuple(dict(self.env + later.env).items())
         merged["steps"] = self.steps + later.steps  # running a step twice may be meant
         return Content(**merged)
+
+
+@dataclass(frozen=True)
+class Addon:
+    """A named set of content, with what it requires and a command that proves that it works."""
+
+    name: str
+    check: str  # a shell command, run as an arbitrary user with only /tmp to write in
+    content: Content = Content()
+    # By package manager: apt or dnf.
+    system_packages: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    frameworks: tuple[str, ...] = ()  # empty: any
+    keeps_nvcc: bool = False  # nvcc is in the final image, not only in a builder stage
+    needs_builds_cuda: bool = False  # nvcc's minor must be the one that compiled the framework
+    scripts: Pairs = ()  # the name and the text of each program for `layout.SCRIPTS`
+    entrypoint: str = ""  # shell text that the entry point runs before the command

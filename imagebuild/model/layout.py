@@ -11,8 +11,8 @@ NVIDIA_TARGET: Final = "/opt/nvidia"
 # A link to the folder of the framework's native libraries, for `java.library.path`.
 NATIVE_LIBRARIES: Final = "/opt/native"
 CUDA_HOME: Final = "/opt/cuda"
-SPARK_GPU_SCRIPT: Final = "/usr/local/bin/spark-find-gpus"
-ENTRYPOINT: Final = "/usr/local/bin/imagebuild-entrypoint"
+SCRIPTS: Final = "/usr/local/bin"  # where the add-ons' scripts go
+ENTRYPOINT: Final = f"{SCRIPTS}/imagebuild-entrypoint"
 # A launcher that has applied the image's runtime needs sets this, to quiet the entry point.
 LAUNCHED_VARIABLE: Final = "IMAGEBUILD_LAUNCHED"
 

@@ -17,15 +17,17 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedSource
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.render.hashes import python_code, shell_code
 from imagebuild.render.quoting import stage_name
 
 _LARGEST = 100 * MIB
 _LEFT_OUT = {".git", ".imagebuild", ".venv", "__pycache__"}
 
 
-def scripts_used_by(dockerfile: str) -> Mapping[str, ContextFile]:
+def scripts_used_by(dockerfile: str, *, comments: bool) -> Mapping[str, ContextFile]:
+    """Return those of our scripts that the Dockerfile names, with or without their comments."""
     named = set(re.findall(r"scripts/[\w.-]+", dockerfile))
-    return {path: script for path, script in _scripts().items() if path in named}
+    return {path: script for path, script in _our_scripts(comments).items() if path in named}
 
 
 def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str]]:
@@ -38,14 +40,26 @@ def user_files(
 ) -> Mapping[str, ContextFile]:
     found: dict[str, ContextFile] = {}
     for copy, (path, _) in zip(copies, copies_of(folder, copies), strict=True):
-        found |= read_local(folder, copy.source, path)
+        found |= _read_local(folder, copy.source, path)
     for package in (source.package for source in sources):
         path = f"sources/{stage_name(package.name)}"
         if package.path:
-            found |= read_local(folder, package.path, path)
+            found |= _read_local(folder, package.path, path)
         elif package.git and package.commit and not package.remote_git:
-            found |= read_commit(package.git, package.commit, path)
+            found |= _read_commit(package.git, package.commit, path)
     return found
+
+
+def path_inside(folder: Path, source: str | Path) -> Path:
+    """The real path. A link must not carry one of the host's files into an image."""
+    path = (folder / source).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise InputError(
+            f"{source} leads out of the matrix's folder.", "Copy it into that folder instead."
+        )
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"{source} is not a file or a folder.", "Check its path in the matrix.")
+    return path
 
 
 def _destination(folder: Path, copy: FileCopy) -> str:
@@ -55,18 +69,19 @@ def _destination(folder: Path, copy: FileCopy) -> str:
 
 
 @cache
-def _scripts() -> Mapping[str, ContextFile]:
-    ours = [
-        *(path for path in (files("imagebuild.render") / "scripts").iterdir() if path.is_file()),
-        files("imagebuild.sources") / "conda_install.py",
-    ]
-    return {
-        f"scripts/{path.name}": ContextFile(path.read_bytes(), executable=path.name.endswith(".sh"))
-        for path in ours
-    }
+def _our_scripts(comments: bool) -> Mapping[str, ContextFile]:
+    found = {}
+    shell_scripts = (files("imagebuild.render") / "scripts").iterdir()
+    for path in (*shell_scripts, files("imagebuild.sources") / "conda_install.py"):
+        if path.is_file():
+            text, is_shell = path.read_bytes().decode(), path.name.endswith(".sh")
+            if not comments:
+                text = shell_code(text) if is_shell else python_code(text)
+            found[f"scripts/{path.name}"] = ContextFile(text.encode(), executable=is_shell)
+    return found
 
 
-def read_local(folder: Path, source: str, context_path: str) -> dict[str, ContextFile]:
+def _read_local(folder: Path, source: str, context_path: str) -> dict[str, ContextFile]:
     """A file or a folder beside the matrix, as it stands at `context_path` in the context."""
     root = path_inside(folder, source)
     if not root.is_dir():
@@ -85,7 +100,7 @@ def read_local(folder: Path, source: str, context_path: str) -> dict[str, Contex
     }
 
 
-def read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
+def _read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
     """A commit of a repository on this machine, which a build could not reach by itself."""
     repository = url2pathname(urlsplit(address).path)
     done = subprocess.run(["git", "-C", repository, "archive", commit], capture_output=True)
@@ -99,18 +114,6 @@ def read_commit(address: str, commit: str, context_path: str) -> dict[str, Conte
             for member in archive
             if member.isfile() and (stream := archive.extractfile(member))
         }
-
-
-def path_inside(folder: Path, source: str | Path) -> Path:
-    """The real path. A link must not carry one of the host's files into an image."""
-    path = (folder / source).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise InputError(
-            f"{source} leads out of the matrix's folder.", "Copy it into that folder instead."
-        )
-    if not (path.is_file() or path.is_dir()):
-        raise InputError(f"{source} is not a file or a folder.", "Check its path in the matrix.")
-    return path
 
 
 def _check_size(source: str, size: int) -> None:

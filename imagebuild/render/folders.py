@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.matrix.plan import Plan
@@ -42,14 +43,14 @@ class RenderedFolders:
             listed = self._listed(folder)
             changed = [name for name in files if not _equal(folder / name, files[name])]
             for name in set(changed) - listed:
-                _refuse_if_foreign(folder / name)
+                _refuse_to_overwrite(folder / name)
             # Listed first, so that an interrupted run still knows its own files.
-            self._list(folder, listed | set(files))
+            self._write_listing(folder, listed | set(files))
             for name in changed:
                 write_atomically(folder / name, files[name].data, executable=files[name].executable)
             for name in listed - set(files):
                 _remove(folder, name)
-            self._list(folder, set(files))
+            self._write_listing(folder, set(files))
 
     def _folders(self, wanted: Mapping[str, FolderFiles]) -> Iterable[tuple[Path, FolderFiles]]:
         """The wanted folders, and those that this matrix no longer has."""
@@ -68,12 +69,31 @@ class RenderedFolders:
             if isinstance(name, str) and (folder / name).resolve().is_relative_to(folder.resolve())
         }
 
-    def _list(self, folder: Path, names: set[str]) -> None:
+    def _write_listing(self, folder: Path, names: set[str]) -> None:
         listing = {"format": _FORMAT, "matrix": self.matrix.name, "files": sorted(names)}
         if not names:
             _remove(folder, _LISTING)
         elif listing != _read_listing(folder):
             write_atomically(folder / _LISTING, json.dumps(listing, indent=1) + "\n")
+
+
+def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, FolderFiles]:
+    """Return each image's build context and launchers, by image id."""
+    return {recipe.id: {**recipe.context, **_launchers(plan, recipe)} for recipe in recipes}
+
+
+def _launchers(plan: Plan, recipe: Recipe) -> FolderFiles:
+    launch = Launch(
+        image=f"{plan.repository}:{recipe.id}",
+        name=recipe.id,
+        needs=recipe.cell.needs,
+        extra_commands=FRAMEWORKS[recipe.cell.framework].commands,
+    )
+    return {
+        path: file
+        for runtime in plan.launchers
+        for path, file in launcher_files(runtime, launch).items()
+    }
 
 
 def _read_listing(folder: Path) -> Mapping[str, object]:
@@ -92,7 +112,7 @@ def _equal(path: Path, wanted: ContextFile) -> bool:
     )
 
 
-def _refuse_if_foreign(path: Path) -> None:
+def _refuse_to_overwrite(path: Path) -> None:
     if path.exists():
         raise InputError(
             f"{path} is in the way, and imagebuild did not write it.", "Move it or remove it."
@@ -105,16 +125,3 @@ def _remove(folder: Path, name: str) -> None:
     with suppress(OSError):
         for parent in Path(name).parents:
             (folder / parent).rmdir()
-
-
-def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, FolderFiles]:
-    return {recipe.id: {**recipe.context, **_launchers(plan, recipe)} for recipe in recipes}
-
-
-def _launchers(plan: Plan, recipe: Recipe) -> FolderFiles:
-    launch = Launch(image=f"{plan.repository}:{recipe.id}", name=recipe.id, needs=recipe.cell.needs)
-    return {
-        path: file
-        for runtime in plan.launchers
-        for path, file in launcher_files(runtime, launch).items()
-    }

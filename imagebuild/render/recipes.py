@@ -1,13 +1,11 @@
 """Turns a locked cell into a recipe: its build context, its labels and their hashes."""
 
-import hashlib
-import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from imagebuild.addons import content_of
+from imagebuild.addons import addons_of, content_of
 from imagebuild.compat.toolkits import is_nvidia_library
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.matrix.plan import Plan
@@ -15,9 +13,10 @@ from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
 from imagebuild.model.layout import site_packages
 from imagebuild.model.locked import Lock, LockedImage, Stack
-from imagebuild.model.recipe import ContextFile, Layer, LayerKind, Recipe
+from imagebuild.model.recipe import ContextFile, Layer, Recipe
 from imagebuild.model.versions import numbers
 from imagebuild.render.context import copies_of, scripts_used_by, user_files
+from imagebuild.render.hashes import digest, part_hashes, shell_code
 from imagebuild.render.stack import pin_files, plan_layers, vendor_indexes
 from imagebuild.render.templating import render_dockerfile, render_template
 from imagebuild.render.toolchain import compiler_settings, system_packages
@@ -39,39 +38,56 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
 
 
 def make_recipe(locked: LockedImage, cell: Cell, folder: Path) -> Recipe:
-    base = f"{cell.base}@{locked.base_digest}" if _needs_digest(cell, locked) else cell.base
+    """Return the recipe of one locked cell. The user's paths are relative to `folder`."""
+    pin_base = locked.base_digest is not None and "@" not in cell.base
+    base = f"{cell.base}@{locked.base_digest}" if pin_base else cell.base
     layers = plan_layers(locked)
-    content = content_of(cell)
     values = _template_values(locked, cell, folder, base, layers)
 
-    def dockerfile(claims: Claims) -> str:
-        labelled = {**values, "labels": labels_of(claims, cell.base)}
-        return render_dockerfile(labelled, folder, content.templates)
-
-    # The hashes are labels too, so they cover the Dockerfile as it is without them.
-    claims = claims_of(locked, cell)
-    unhashed = dockerfile(claims)
-    own = user_files(folder, content.files, locked.sources)
-    entrypoint = render_template("entrypoint.sh.j2", {**values, "needs": cell.needs})
-    context = {
-        "Dockerfile": ContextFile(unhashed.encode()),
-        "scripts/entrypoint.sh": ContextFile(entrypoint.encode(), executable=True),
-        **scripts_used_by(unhashed),
-        **pin_files(locked, layers),
-        **own,
-    }
-    system = system_hash(cell, base, unhashed)
+    # The hashes cover the files as they are without our comments, and without the hashes' labels.
+    claims = _unhashed_claims(locked, cell)
+    code = _generated_files(cell, claims, values, folder, comments=False)
+    pins = pin_files(locked, layers)
+    copied = user_files(folder, content_of(cell).files, locked.sources)
+    stage = _SYSTEM_STAGE.findall(code["Dockerfile"].data.decode())[0]
+    system = digest(cell.platform, base, stage, scripts_used_by(stage, comments=False))[:_SHORT]
     claims = replace(
         claims,
-        recipe=recipe_hash(cell, context),
-        inputs=part_hashes(cell, base, system, layers, own),
+        recipe=digest(cell.platform, {**code, **pins, **copied}),
+        inputs=part_hashes(cell, base, system, layers, copied),
     )
-    context["Dockerfile"] = ContextFile(dockerfile(claims).encode())
-    return Recipe(cell, locked, base, layers, claims, context, system)
+    generated = _generated_files(cell, claims, values, folder, comments=True)
+    return Recipe(cell, locked, base, layers, claims, {**generated, **pins, **copied}, system)
 
 
-def _needs_digest(cell: Cell, locked: LockedImage) -> bool:
-    return locked.base_digest is not None and "@" not in cell.base
+def _generated_files(
+    cell: Cell, claims: Claims, values: Mapping[str, object], folder: Path, *, comments: bool
+) -> dict[str, ContextFile]:
+    """Return the Dockerfile and its scripts. `comments` applies to our text, never to a user's."""
+    entrypoint_texts, script_paths, scripts = [], {}, {}
+    for addon in addons_of(cell):
+        ours = addon not in cell.defined_addons
+        as_wanted = shell_code if ours and not comments else str
+        entrypoint_texts += [as_wanted(addon.entrypoint)] if addon.entrypoint else []
+        for name, text in addon.scripts:
+            # A user's script has a folder of its own, so that no name can replace one of ours.
+            script_paths[name] = f"scripts/{name}.sh" if ours else f"addons/{name}"
+            scripts[script_paths[name]] = ContextFile(as_wanted(text).encode(), executable=True)
+    values = {
+        **values,
+        "comments": comments,
+        "labels": _labels(claims, cell.base),
+        "entrypoint_texts": entrypoint_texts,
+        "addon_scripts": script_paths,
+    }
+    dockerfile = render_dockerfile(values, folder, content_of(cell).templates)
+    entrypoint = render_template("entrypoint.sh.j2", {**values, "needs": cell.needs})
+    return {
+        "Dockerfile": ContextFile(dockerfile.encode()),
+        "scripts/entrypoint.sh": ContextFile(entrypoint.encode(), executable=True),
+        **scripts_used_by(dockerfile, comments=comments),
+        **scripts,
+    }
 
 
 def _template_values(
@@ -82,7 +98,7 @@ def _template_values(
     return {
         "cell": cell,
         "locked": locked,
-        "title": title_of(locked.stack),
+        "title": _title(locked.stack),
         "base": base,
         "layers": layers,
         "vendors": vendor_indexes(locked.wheels),
@@ -96,8 +112,7 @@ def _template_values(
     }
 
 
-def claims_of(locked: LockedImage, cell: Cell) -> Claims:
-    """All but the hashes, which cover the rest."""
+def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
     return Claims(
         id=cell.id,
         stack=locked.stack,
@@ -113,62 +128,23 @@ def claims_of(locked: LockedImage, cell: Cell) -> Claims:
         addons=cell.addons,
         compiled={source.package.name: list(source.package.imports) for source in locked.sources},
         tests=content_of(cell).tests,
+        addon_checks={addon.name: addon.check for addon in cell.defined_addons},
     )
 
 
-def labels_of(claims: Claims, base: str) -> Mapping[str, str]:
+def _labels(claims: Claims, base: str) -> Mapping[str, str]:
     return {
         f"{OCI}title": claims.id,
-        f"{OCI}description": title_of(claims.stack),
+        f"{OCI}description": _title(claims.stack),
         f"{OCI}version": claims.id,
         f"{OCI}base.name": base,
         **to_labels(claims),
     }
 
 
-def title_of(stack: Stack) -> str:
+def _title(stack: Stack) -> str:
     nccl = f", NCCL {stack.nccl}" if stack.nccl else ""
     return (
         f"{FRAMEWORKS[stack.framework].title} {stack.version} with CUDA {stack.cuda},"
         f" cuDNN {stack.cudnn}{nccl} and Python {stack.python}"
     )
-
-
-def recipe_hash(cell: Cell, context: Mapping[str, ContextFile]) -> str:
-    return _digest([cell.platform, _describe(context)])
-
-
-def system_hash(cell: Cell, base: str, dockerfile: str) -> str:
-    [stage] = _SYSTEM_STAGE.findall(dockerfile)[:1]
-    return _digest([cell.platform, base, stage, _describe(scripts_used_by(stage))])[:_SHORT]
-
-
-def part_hashes(
-    cell: Cell, base: str, system: str, layers: Iterable[Layer], own: Mapping[str, ContextFile]
-) -> dict[str, str]:
-    """`own` is the user's files."""
-    by_kind: dict[LayerKind, list[str]] = {kind: [] for kind in LayerKind}
-    for layer in layers:
-        by_kind[layer.kind] += [file.sha256 for file in layer.files]
-    # A local repository's address depends on the host.
-    sources = [repr(replace(source, git=None)) for source in cell.content.sources]
-    parts = {
-        "base": base,
-        "system": system,
-        **{kind.value: sorted(hashes) for kind, hashes in by_kind.items()},
-        "content": [repr(replace(cell.content, sources=())), sources, cell.addons, _describe(own)],
-        "runtime": repr(cell.needs),
-        "targets": cell.targets.gpus,
-    }
-    return {name: _digest(value)[:8] for name, value in parts.items()}
-
-
-def _describe(files: Mapping[str, ContextFile]) -> object:
-    return {
-        path: [hashlib.sha256(file.data).hexdigest(), file.executable]
-        for path, file in files.items()
-    }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

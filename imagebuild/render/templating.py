@@ -1,10 +1,18 @@
 """Our templates, with the user's own overriding their blocks."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from jinja2 import ChoiceLoader, DictLoader, PackageLoader, StrictUndefined, TemplateError
+from jinja2 import (
+    ChoiceLoader,
+    DictLoader,
+    Environment,
+    PackageLoader,
+    StrictUndefined,
+    TemplateError,
+)
 from jinja2.sandbox import SandboxedEnvironment
 
 from imagebuild.model import layout
@@ -15,6 +23,7 @@ from imagebuild.render.quoting import FILTERS
 from imagebuild.site.files import read_text
 
 _DOCKERFILE = "Dockerfile.j2"
+_COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` or `# syntax=`
 
 
 def render_template(name: str, values: Mapping[str, object]) -> str:
@@ -30,7 +39,8 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
-    environment = _environment().overlay(loader=ChoiceLoader([DictLoader(chain), _LOADER]))
+    loader = ChoiceLoader([DictLoader(chain), _Loader("imagebuild.render")])
+    environment = _environment().overlay(loader=loader)
     try:
         for name in names:
             _check_blocks(name, set(environment.get_template(name).blocks))
@@ -48,13 +58,20 @@ def _check_blocks(name: str, blocks: set[str]) -> None:
         raise InputError(f"{name}: {fault}.", f"The blocks are {', '.join(known)}.")
 
 
-_LOADER = PackageLoader("imagebuild.render")
+class _Loader(PackageLoader):
+    """Loads our templates so that their comment lines appear only if `comments` is true."""
+
+    def get_source(
+        self, environment: Environment, template: str
+    ) -> tuple[str, str, Callable[[], bool] | None]:
+        source, path, is_current = super().get_source(environment, template)
+        return _COMMENT_LINE.sub(r"{% if comments %}\g<0>{% endif +%}", source), path, is_current
 
 
 @cache
 def _environment() -> SandboxedEnvironment:
     environment = SandboxedEnvironment(
-        loader=_LOADER,
+        loader=_Loader("imagebuild.render"),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,6 +1,7 @@
 """The schema of what a matrix or an add-on puts in an image."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Self
@@ -15,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from imagebuild.model.content import Content, FileCopy, SourcePackage
+from imagebuild.model.content import Addon, Content, FileCopy, SourcePackage
 from imagebuild.site.forms import Many, Section, one_of, read_with, read_words, text_of
 from imagebuild.site.requirements import normalize_requirement, parse_requirement, read_requirements
 from imagebuild.site.values import (
@@ -27,6 +28,8 @@ from imagebuild.site.values import (
     parse_image_path,
     parse_local_path,
     parse_module,
+    parse_script,
+    parse_script_name,
     parse_system_package,
     parse_variable,
 )
@@ -73,6 +76,10 @@ def _assignment(item: object) -> tuple[str, str]:
 
 
 Command = Annotated[str, read_with(parse_command)]
+SystemPackageNames = Annotated[tuple[str, ...], read_words(parse_system_package)]
+Scripts = dict[
+    Annotated[str, read_with(parse_script_name)], Annotated[str, read_with(parse_script)]
+]
 Switch = Annotated[
     bool,
     read_with(lambda text: _read_switch(text) in ("true", "yes", "on")),
@@ -146,7 +153,7 @@ SourceEntry = Annotated[
 
 
 class Packages(Section):
-    apt: Annotated[tuple[str, ...], read_words(parse_system_package)] = Field(
+    apt: SystemPackageNames = Field(
         default=(), description="System packages, for the base's own package manager."
     )
     pip: Many[Annotated[str, read_with(normalize_requirement)]] = Field(
@@ -198,4 +205,43 @@ class UserContent(Section):
             steps=self.steps,
             templates=self.templates,
             tests=self.tests,
+        )
+
+
+class SystemPackages(Section):
+    """System packages whose names differ between package managers."""
+
+    apt: SystemPackageNames = Field(default=(), description="For Debian and Ubuntu bases.")
+    dnf: SystemPackageNames = Field(default=(), description="For Rocky Linux and similar bases.")
+
+
+class AddonDefinition(UserContent):
+    """An add-on: a named set of content, with a command that proves that it works."""
+
+    check: Command = Field(description="A shell command that verification runs.")
+    frameworks: Annotated[tuple[str, ...], read_words(str.lower)] = ()
+    system_packages: SystemPackages = SystemPackages()
+    nvcc: Switch = Field(default=False, description="Whether nvcc stays in the final image.")
+    exact_cuda: Switch = Field(
+        default=False, description="Whether CUDA must be the minor that compiled the framework."
+    )
+    scripts: Scripts = Field(
+        default_factory=dict, description="Programs for /usr/local/bin: each name, with its text."
+    )
+    entrypoint: Command = Field(
+        default="", description="Shell text that the entry point runs before the command."
+    )
+
+    def as_addon(self, name: str) -> Addon:
+        """Return the add-on. Its variables keep the order in which they were written."""
+        return Addon(
+            name=name,
+            check=self.check,
+            content=replace(self.as_content(), env=tuple(self.env.items())),
+            system_packages={manager: names for manager, names in self.system_packages if names},
+            frameworks=self.frameworks,
+            keeps_nvcc=self.nvcc,
+            needs_builds_cuda=self.exact_cuda,
+            scripts=tuple(sorted(self.scripts.items())),
+            entrypoint=self.entrypoint,
         )

@@ -12,6 +12,12 @@ PathKind = Literal["file", "folder", "file or folder"]
 
 _SCP_STYLE = re.compile(r"(\w[\w.-]*@[\w.-]+):/?(?!/)(.+)", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# Debian's and RPM's names, with an architecture or a version: libaio-dev, gcc-c++, git=1:2.39.5
+_SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)(:[a-z0-9]+)?(=[\w.+~:-]+)?", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_SCRIPT_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
@@ -69,13 +75,6 @@ def parse_commit(text: str) -> str:
     return text.lower()
 
 
-# Debian's and RPM's names, with an architecture or a version: libaio-dev, gcc-c++, git=1:2.39.5
-_SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)(:[a-z0-9]+)?(=[\w.+~:-]+)?", re.ASCII)
-_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
-
-
 def parse_system_package(text: str) -> str:
     if not _SYSTEM_PACKAGE.fullmatch(text):
         raise ValueError(f"{text!r} is not a package name; list each one apart, as in [git, vim]")
@@ -101,6 +100,20 @@ def parse_command(text: str) -> str:
     if found := _CONTROL.search(text):
         raise ValueError(f"the control character {found[0]!r} cannot go in a Dockerfile")
     return text
+
+
+def parse_script_name(text: str) -> str:
+    """Return the file name of an add-on's script."""
+    if not _SCRIPT_NAME.fullmatch(text):
+        raise ValueError(f"{text!r} is not a script's name; use letters and digits, with . _ or -")
+    return text
+
+
+def parse_script(text: str) -> str:
+    """Return the text of a script, which must name its interpreter."""
+    if not parse_command(text).startswith("#!"):
+        raise ValueError("a script starts with its interpreter, as in #!/bin/sh")
+    return f"{text}\n"
 
 
 def one_line(text: str) -> str:

@@ -99,3 +99,16 @@ def test_whatever_is_accepted_can_be_written_and_read_again(label, value):
     with suppress(InputError):
         claims = from_labels(FORMAT_1 | {label: value})
     assert from_labels(to_labels(claims)) == claims
+
+
+def test_the_checks_of_user_defined_addons_travel_in_a_label():
+    checks = {"mine": "echo '你好'\ntrue"}
+    labels = FORMAT_1 | {"imagebuild.addons.checks": '{"mine": "echo \'你好\'\\ntrue"}'}
+    assert from_labels(labels).addon_checks == checks
+    assert to_labels(from_labels(labels)) == labels
+
+
+@pytest.mark.parametrize("text", ['["a"]', '{"a": 1}', '{"a": ["b"]}', "{"])
+def test_damaged_addon_checks_are_refused(text):
+    with pytest.raises(InputError, match="damaged"):
+        from_labels(FORMAT_1 | {"imagebuild.addons.checks": text})

@@ -8,16 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from imagebuild.frameworks import commands_for
 from imagebuild.layers.disk import disk_needed
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.cell import Targets
-from imagebuild.model.content import Content, FileCopy, SourcePackage
+from imagebuild.model.content import Addon, Content, FileCopy, SourcePackage
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedSource
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.model.recipe import LayerKind
+from imagebuild.model.recipe import ContextFile, LayerKind
 from imagebuild.model.sizes import GIB
+from imagebuild.render.folders import folder_contents
 from imagebuild.render.recipes import make_recipe, recipes_for
 from tests.support.cli import ROOT, imagebuild
 from tests.support.workspace import TORCH_ID
@@ -212,3 +214,59 @@ def test_a_line_break_is_kept_in_a_step_and_refused_in_a_variable():
     assert "USER" not in keywords(varied(content=Content(steps=(text,), tests=(text,))))
     with pytest.raises(InputError, match="line break"):
         varied(content=Content(env=(("A", text),)))
+
+
+def with_addon(folder=ROOT, **keys):
+    addon = Addon(**{"name": "mine", "check": "true"} | keys)
+    return varied(folder, shared_addons=("jupyter", "mine"), defined_addons=(addon,))
+
+
+def test_only_a_user_defined_addons_check_is_in_the_labels():
+    recipe = with_addon(check="mine --version")
+    assert recipe.claims.addon_checks == {"mine": "mine --version"}
+    assert "imagebuild.addons.checks=" in dockerfile(recipe)
+    assert "addons.checks" not in dockerfile(varied(shared_addons=("jupyter",)))
+
+
+def test_an_addons_script_cannot_replace_one_of_ours():
+    recipe = with_addon(scripts=(("fetch", "#!/bin/sh\n"),))
+    assert "\nCOPY addons/fetch /usr/local/bin/fetch\n" in dockerfile(recipe)
+    assert recipe.context["addons/fetch"] == ContextFile(b"#!/bin/sh\n", executable=True)
+    assert recipe.context["scripts/fetch.sh"] == TORCH.context["scripts/fetch.sh"]
+
+
+def test_an_addons_entrypoint_text_runs_before_the_command():
+    script = with_addon(entrypoint="export A='{{ 1 }}'").context["scripts/entrypoint.sh"].data
+    done = subprocess.run(["sh", "-c", script, "-", "printenv", "A"], capture_output=True)
+    assert done.stdout == b"{{ 1 }}\n"
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        lambda text: {"entrypoint": text},
+        lambda text: {"check": text},
+        lambda text: {"scripts": (("a", text),)},
+        lambda text: {"content": Content(steps=(text,))},
+    ],
+)
+def test_a_users_comment_is_in_the_hashes(keys):
+    one, two = (with_addon(**keys(f"true\n# {word}\ntrue")) for word in ("one", "two"))
+    assert one.hash != two.hash
+    assert one.claims.inputs["content"] != two.claims.inputs["content"]
+
+
+def test_a_comment_in_a_users_template_is_in_the_hashes(tmp_path):
+    recipes = []
+    for word in ("one", "two"):
+        text = f"{{% block system %}}\nCOPY <<END /a\n# {word}\nEND\n{{% endblock %}}"
+        (tmp_path / "mine.j2").write_text(text)
+        recipes.append(varied(tmp_path, content=Content(templates=("mine.j2",))))
+    assert len({each.hash for each in recipes}) == len({each.system_hash for each in recipes}) == 2
+
+
+def test_a_module_wraps_the_frameworks_own_commands():
+    folders = folder_contents(replace(PLAN, launchers=("module",)), RECIPES.values())
+    for name, files in folders.items():
+        assert (f"wrappers/{name}/torchrun" in files) == name.startswith("torch")
+        assert commands_for(name) == (("torchrun",) if name.startswith("torch") else ())
