@@ -17,7 +17,7 @@ FRAMEWORKS: Final[Mapping[str, Framework]] = {
 
 
 def find_framework(name: str) -> Framework | None:
-    """By any name that people use for it, in any case: `PyTorch`, `paddlepaddle-gpu`, `tf`."""
+    """Return the framework that a name such as `PyTorch`, `paddlepaddle-gpu` or `tf` means."""
     wanted = "".join(filter(str.isalnum, name.lower())).removesuffix("gpu")
     return next((f for f in FRAMEWORKS.values() if wanted in (f.name, *f.aliases)), None)
 
@@ -28,7 +28,7 @@ def commands_for(name: str) -> tuple[str, ...]:
 
 
 def index_address(source: str) -> str:
-    """The simple index of a vendor's source, such as `pytorch-cu126`. KeyError for any other."""
+    """Return the address of a vendor's index, such as `pytorch-cu126`, or raise KeyError."""
     vendor, _, variant = source.rpartition("-cu")
     for framework in FRAMEWORKS.values():
         if framework.vendor and vendor == framework.vendor and variant.isdecimal():

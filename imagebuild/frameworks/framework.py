@@ -22,6 +22,8 @@ class LibraryNeed:
 
 @dataclass(frozen=True)
 class Build:
+    """One GPU build of a framework release, for one CUDA minor and one platform."""
+
     framework: str
     version: str  # the release, with no variant: 2.8.0
     cuda: str  # the minor that it was compiled with: 12.8
@@ -44,13 +46,13 @@ class Build:
     evidence: str = "read from the wheel"  # or the sources that describe it
 
     def __hash__(self) -> int:
-        """Cheap, since the rules are cached by build."""
+        """Hash only a few fields, since every cached rule hashes its build."""
         return hash((self.framework, self.version, self.cuda))
 
 
 @dataclass(frozen=True)
 class Packaging:
-    """Where the facts about one build are, on the default index."""
+    """The wheels on the default index from which the facts about one build are read."""
 
     project: str  # its wheels' tags give the Pythons and the glibc
     version: str
@@ -67,6 +69,8 @@ class VersionStamp:
 
 
 class Framework:
+    """How a framework is packaged, and what it needs beside it. Each framework subclasses it."""
+
     name: ClassVar[str]
     title: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
@@ -89,11 +93,11 @@ class Framework:
     declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
 
     def distributions(self, build: Build) -> tuple[str, ...]:
-        """The wheels that are the framework itself. The first has the release's version."""
+        """Return the projects that make up the framework. The first has the release's version."""
         return (self.project,)
 
     def requirements(self, build: Build) -> tuple[str, ...]:
-        """All that the resolver must be asked for, to get a build that works."""
+        """Return every requirement that the resolver needs to produce a working build."""
         libraries = self.libraries(build)
         return (
             *self.own_requirements(build),
@@ -103,10 +107,11 @@ class Framework:
         )
 
     def own_requirements(self, build: Build) -> tuple[str, ...]:
+        """Return the requirements that pin the framework's own wheels."""
         return (f"{self.project}=={build.wheel_version}",)
 
     def libraries(self, build: Build) -> dict[str, str]:
-        """NVIDIA's wheels that the plain requirement does not bring, with their specifiers."""
+        """Return the NVIDIA wheels that the framework does not pull in, with their specifiers."""
         wanted = {library_name(component, build.cuda): "" for component in self.components}
         wanted |= build.declared
         for library, need in (("cudnn", build.cudnn), ("nccl", build.nccl)):
@@ -118,18 +123,20 @@ class Framework:
         return wanted
 
     def packagings(self, version: str) -> tuple[Packaging, ...]:
+        """Return the wheels on the default index that may describe a release's builds."""
         return (Packaging(self.project, version, self.extras),)
 
     def vendor_source(self, cuda: str) -> str:
+        """Return the name of the vendor's index for a CUDA minor, such as `pytorch-cu126`."""
         return f"{self.vendor}-cu{cuda.replace('.', '')}"
 
     def vendor_version(self, version: str, cuda: str) -> str:
-        """How the vendor's index spells the build for this CUDA."""
+        """Return the version that the vendor's index gives to a release's build for this CUDA."""
         return version
 
 
 def _specifier(need: LibraryNeed, declared: str) -> str:
-    """Metadata often leaves the top open, though another major has another library name."""
+    """Return a library's version range, capped because the next major has another soname."""
     if need.pinned and declared:
         return declared
     bounds = declared or f">={minor_of(need.lowest)}"

@@ -8,6 +8,8 @@ _PLUGIN_VERSIONS = {"0.4.37": "0.4.36", "0.5.2": "0.5.1"}
 
 
 class Jax(Framework):
+    """JAX, with its CUDA plugin."""
+
     name = "jax"
     title = "JAX"
     aliases = ("jaxlib", "jaxcuda", "jaxcuda12", "jaxcuda13")
@@ -22,7 +24,7 @@ class Jax(Framework):
         return ("jax", "jaxlib", f"{plugin}-plugin", f"{plugin}-pjrt")
 
     def own_requirements(self, build: Build) -> tuple[str, ...]:
-        """Spelt out, since the extras of old releases name wheels that PyPI does not have."""
+        """Name each wheel, since the extras of old releases name wheels that PyPI lacks."""
         version = _PLUGIN_VERSIONS.get(build.version, build.version)
         _, *native = self.distributions(build)
         return (f"jax=={build.version}", *(f"{name}=={version}" for name in native))

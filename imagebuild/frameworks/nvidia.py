@@ -18,13 +18,13 @@ _NAME = re.compile(r"nvidia-(.+?)(?:-cu\d\d)?")
 
 
 def library_name(library: str, cuda: str) -> str:
-    """`cudnn` on CUDA 12.8 is `nvidia-cudnn-cu12`; `cublas` on 13.0 is `nvidia-cublas`."""
+    """Return the name of a library's wheel: `cudnn` on CUDA 12.8 is `nvidia-cudnn-cu12`."""
     major = numbers(cuda)[0]
     suffix = f"-cu{major}" if major < 13 or library in SEPARATE else ""
     return f"nvidia-{library}{suffix}"
 
 
 def library_of(name: str) -> str | None:
-    """The reverse of `library_name`, and None for a wheel that is no such library."""
+    """Return the NVIDIA library that a wheel of this name holds, or None for any other wheel."""
     match = _NAME.fullmatch(name)
     return match[1] if match and match[1] in (*SEPARATE, *COMPONENTS) else None

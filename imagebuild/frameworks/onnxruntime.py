@@ -11,6 +11,8 @@ from imagebuild.model.versions import numbers
 
 
 class OnnxRuntime(Framework):
+    """ONNX Runtime, which has one build for each CUDA major."""
+
     name = "onnxruntime"
     title = "ONNX Runtime"
     aliases = ("ort",)

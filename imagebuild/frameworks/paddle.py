@@ -9,6 +9,8 @@ from imagebuild.model.versions import numbers
 
 
 class Paddle(Framework):
+    """PaddlePaddle, which pins its own NVIDIA libraries from 3.0 on."""
+
     name = "paddle"
     title = "PaddlePaddle"
     aliases = ("paddlepaddle",)

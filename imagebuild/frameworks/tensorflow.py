@@ -14,6 +14,8 @@ _HEADERS = "tensorflow/include/third_party/gpus"
 
 
 class TensorFlow(Framework):
+    """TensorFlow, whose NVIDIA libraries imagebuild adds."""
+
     name = "tensorflow"
     title = "TensorFlow"
     aliases = ("tf", "tensorflowandcuda")

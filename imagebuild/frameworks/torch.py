@@ -7,6 +7,8 @@ from imagebuild.frameworks.framework import Build, Framework, VersionStamp
 
 
 class Torch(Framework):
+    """PyTorch, whose builds bring their own NVIDIA libraries."""
+
     name = "torch"
     title = "PyTorch"
     aliases = ("pytorch", "pt")

@@ -9,18 +9,12 @@ if TYPE_CHECKING:
     from imagebuild.model.recipe import ContextFile
 
 RUNTIMES: Final = (
-    "docker",
-    "podman",
-    "compose",
-    "kubernetes",
-    "apptainer",
-    "slurm",
-    "module",
-    "spark",
+    *("docker", "podman", "compose", "kubernetes"),
+    *("apptainer", "slurm", "module", "spark"),
 )
 
 
 def launcher_files(runtime: str, launch: "Launch") -> Mapping[str, "ContextFile"]:
-    """By relative path, the main file first. No two runtimes use the same path."""
+    """Return a runtime's launcher files by path, the main one first. No two runtimes share one."""
     files: Mapping[str, ContextFile] = import_module(f"{__name__}.{runtime}").files(launch)
     return files

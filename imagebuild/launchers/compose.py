@@ -20,6 +20,7 @@ _INFINIBAND_COMMENT = "For InfiniBand, add `devices: [/dev/infiniband]` and `cap
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `compose.yaml`."""
     comment = _COMMENT.format(name=launch.name)
     if launch.needs.infiniband == "auto":
         comment += _INFINIBAND_COMMENT

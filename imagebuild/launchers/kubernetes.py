@@ -26,6 +26,7 @@ For InfiniBand, add the site's device resource to `limits`, such as rdma/hca_sha
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `kubernetes.yaml`."""
     needs = launch.needs
     memlock = "infinity" if needs.memlock == UNLIMITED else needs.memlock
     job = {
@@ -39,7 +40,7 @@ def files(launch: Launch) -> dict[str, ContextFile]:
 
 
 def quantity(size: int) -> str:
-    """`8Gi`. Kubernetes would read `8m` as thousandths."""
+    """Return a size in Kubernetes' units, such as `8Gi`. It would read `8m` as thousandths."""
     return re.sub("[gmk]", lambda unit: f"{unit[0].upper()}i", flag_size(size))
 
 
@@ -79,7 +80,7 @@ def _container(launch: Launch) -> dict[str, object]:
 
 
 def _literal(text: str) -> str:
-    """The kubelet expands `$(NAME)` and halves `$$`, and leaves any other `$` alone."""
+    """Escape `$(NAME)` and `$$`, which the kubelet would expand. It leaves any other `$` alone."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 

@@ -1,4 +1,4 @@
-"""One start of an image, in no runtime's words."""
+"""How to start an image, described once for every runtime."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _IMAGE_FILES = (".sif", ".sqsh")
 
 @dataclass(frozen=True)
 class Mount:
+    """A file or a folder of the host that appears in the container."""
+
     source: str
     target: str
     read_only: bool = False
@@ -36,6 +38,8 @@ class Mount:
 
 @dataclass(frozen=True)
 class Launch:
+    """An image to start, with its runtime needs, its command and its mounts."""
+
     image: str  # a reference, or the path of a SIF or squashfs file
     name: str  # for the job, the service or the module; safe in a path and in a comment
     needs: RuntimeNeeds = RuntimeNeeds()
@@ -62,18 +66,19 @@ class Launch:
 
     @property
     def scheduled_gpus(self) -> int:
-        """How many GPUs to ask a scheduler for, on each node."""
+        """The number of GPUs to ask a scheduler for, on each node."""
         return 0 if self.needs.gpus == "none" else self.gpu_count or 1
 
     @property
     def gpu_choice(self) -> str:
-        """For one host: `auto`, `all`, `none` or indexes."""
+        """The GPUs to use on a single host: `auto`, `all`, `none`, or indexes such as `0,1`."""
         if self.needs.gpus != "none" and self.gpu_count:
             return ",".join(map(str, range(self.gpu_count)))
         return "all" if self.needs.gpus == "required" else self.needs.gpus
 
 
 def is_image_file(image: str) -> bool:
+    """Return True if the image is a SIF or squashfs file, and not a reference."""
     return image.endswith(_IMAGE_FILES)
 
 

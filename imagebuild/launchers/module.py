@@ -12,6 +12,7 @@ _COMMANDS = ("python", "python3", "pip")
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return the module files, and a wrapper script for each command."""
     commands = (*_COMMANDS, *launch.extra_commands)
     module, folder = f"modulefiles/{launch.name}", f"wrappers/{launch.name}"
     return {

@@ -6,4 +6,5 @@ from imagebuild.model.recipe import ContextFile
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `run-podman.sh`."""
     return {"run-podman.sh": from_template("run.sh", launch, engine="podman")}

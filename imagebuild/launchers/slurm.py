@@ -10,6 +10,7 @@ from imagebuild.model.recipe import ContextFile
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `job.sbatch`."""
     if launch.pyxis:
         mounts = "".join(f",{_pyxis_mount(mount)}" for mount in launch.mounts)
         script = from_template("slurm.sh", launch, source=_enroot_name(launch.image), mounts=mounts)
@@ -20,7 +21,7 @@ def files(launch: Launch) -> dict[str, ContextFile]:
 
 
 def _enroot_name(image: str) -> str:
-    """Enroot before 4.0 needs `#` between the registry and the repository."""
+    """Put `#` between the registry and the repository, as Enroot before 4.0 requires."""
     if is_image_file(image):
         return image
     return re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)

@@ -19,6 +19,7 @@ Settings = Iterator[tuple[str, str]]
 
 
 def files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `spark.conf`."""
     sections = {"common": _common, "gpus": _gpus, "yarn": _yarn, "kubernetes": _kubernetes}
     texts = {
         name: "\n".join(f"{key}={_property_value(value)}" for key, value in settings(launch))
@@ -77,5 +78,5 @@ def _kubernetes(launch: Launch) -> Settings:
 
 
 def _property_value(text: str) -> str:
-    """Escaped for a Java properties file, which Spark reads as UTF-8."""
+    """Escape text for a Java properties file, which Spark reads as UTF-8."""
     return re.sub(r"[\\\x00-\x1f]|^ ", lambda found: f"\\u{ord(found[0]):04x}", text)

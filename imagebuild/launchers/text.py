@@ -15,7 +15,7 @@ from imagebuild.model.sizes import flag_size, human_size
 
 
 def from_template(name: str, launch: Launch, **values: object) -> ContextFile:
-    """Executable if it starts with `#!`. A template must pass free text through `quote`."""
+    """Render a launcher's template, which must pass any free text through `quote`."""
     text = (
         _templates().get_template(f"{name}.j2").render(launch=launch, needs=launch.needs, **values)
     )
@@ -23,6 +23,7 @@ def from_template(name: str, launch: Launch, **values: object) -> ContextFile:
 
 
 def yaml_file(comment: str, document: object) -> ContextFile:
+    """Return a YAML file that holds the document under a comment."""
     body = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
     head = "".join(f"# {line}".rstrip() + "\n" for line in comment.splitlines())
     return ContextFile((head + body).encode())

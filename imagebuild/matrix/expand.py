@@ -32,6 +32,8 @@ _Message = tuple[KeyPath, str]
 
 @dataclass(frozen=True)
 class Matrix:
+    """A matrix file, read and expanded into cells."""
+
     file: Path
     repository: str
     release: str | None
@@ -41,11 +43,12 @@ class Matrix:
 
     @property
     def folder(self) -> Path:
+        """The folder that the matrix's paths are relative to."""
         return self.file.absolute().parent
 
 
 def load_matrix(file: Path) -> Matrix:
-    """InputError, with every problem and its line, if the file is missing or wrong."""
+    """Read and expand a matrix file. Raise InputError, listing every problem, if it is wrong."""
     if not file.exists():
         other = file.with_suffix(".yml")
         remedy = f"Did you mean `-f {other}`?" if other.exists() else None
@@ -69,6 +72,8 @@ def load_matrix(file: Path) -> Matrix:
 
 @dataclass(frozen=True)
 class _CellOptions:
+    """The options that a cell collects from the top level, `overrides` and `include`."""
+
     base: str = DEFAULT_BASE
     addons: frozenset[str] = frozenset()
     allow: frozenset[Cause] = frozenset()
@@ -77,7 +82,7 @@ class _CellOptions:
     content: Content = Content()
 
     def updated_by(self, options: Options) -> "_CellOptions":
-        """Lists of things to install add up. For any other key, `options` wins."""
+        """Apply later options: lists add up, and for any other key the later value wins."""
         return _CellOptions(
             base=options.base or self.base,
             addons=self.addons.union(options.addons),
@@ -89,7 +94,7 @@ class _CellOptions:
 
 
 def _joined(earlier: Content, later: Content) -> Content:
-    """A source package that is named again replaces the earlier one."""
+    """Join two contents. A source package that is named again replaces the earlier one."""
     if later == Content():
         return earlier  # shared, not copied, by thousands of `include` entries
     content = earlier + later
@@ -105,11 +110,13 @@ def _same_framework(release: tuple[str, str], wanted: tuple[str, str | None]) ->
 
 
 def _same_release(version: str, wanted: str) -> bool:
-    """12.8 also selects 12.8.1."""
+    """Return True if `wanted` selects the version: 12.8 also selects 12.8.1."""
     return version == wanted or (wanted != AUTO and starts_with(version, wanted))
 
 
 class _Selectors:
+    """Matches cells against a list of selectors, and remembers which have matched."""
+
     def __init__(self, selectors: Sequence[Selector]) -> None:
         self._selectors = selectors
         self._framework = self._axis("framework", _same_framework)
@@ -121,7 +128,7 @@ class _Selectors:
         self._used: set[int] = set()
 
     def matching(self, cell: Cell) -> tuple[int, ...]:
-        """The positions of the selectors that match, in order."""
+        """Return the positions of the selectors that match the cell, in order."""
         if not self._selectors:
             return ()
         possible = self._framework((cell.framework, cell.version)).intersection(
@@ -136,7 +143,7 @@ class _Selectors:
         return tuple(found)
 
     def unused(self) -> list[int]:
-        """The positions of those that have matched no cell so far."""
+        """Return the positions of the selectors that have matched no cell so far."""
         return [position for position in range(len(self._selectors)) if position not in self._used]
 
     def _id_matches(self, position: int, cell: Cell) -> bool:
@@ -200,7 +207,7 @@ def _size_faults(file: MatrixFile) -> Iterator[_Message]:
 
 
 def _id_fault(cell: Cell, earlier: Cell) -> str | None:
-    """Naming a cell again is harmless, and is how it is made required or given an `allow`."""
+    """Return what is wrong with the cell's id, if anything. A repeat may only add an `allow`."""
     if len(cell.id) > ID_LIMIT:
         return f"the id {cell.id} is longer than the limit of {ID_LIMIT}; shorten `name`"
     if replace(earlier, allow=cell.allow, required=cell.required) != cell:
@@ -271,7 +278,7 @@ class _Expander:
 
 
 def _points(axes: Axes) -> Iterator[Cell]:
-    """Cells with nothing but their axes."""
+    """Yield a cell with default options for each combination of the axes."""
     values = product(axes.framework, axes.cuda, axes.python, axes.cudnn, axes.nccl, axes.platform)
     for (framework, version), cuda, python, cudnn, nccl, platform in values:
         yield Cell(framework, version, cuda, python, cudnn, nccl, platform)

@@ -16,6 +16,8 @@ _MOST_EXPLAINED = 5
 
 @dataclass(frozen=True)
 class Plan:
+    """A matrix whose cells are judged: the images to build, and the dropped cells."""
+
     file: Path
     repository: str
     release: str | None
@@ -26,10 +28,11 @@ class Plan:
 
     @property
     def folder(self) -> Path:
+        """The folder that the matrix's paths are relative to."""
         return self.file.absolute().parent
 
     def narrowed(self, pattern: str | None) -> "Plan":
-        """The cells, dropped ones too, whose id matches a glob. InputError if there are none."""
+        """Return the plan with only the cells that match a glob. Raise InputError if none do."""
         if pattern is None:
             return self
         images, dropped = _matching(self.images, pattern), _matching(self.dropped, pattern)
@@ -40,7 +43,7 @@ class Plan:
         return replace(self, images=images, dropped=dropped)
 
     def select(self, pattern: str | None) -> tuple[Judgement, ...]:
-        """The images whose id matches a glob. FailedError if only dropped cells do."""
+        """Return the images whose id matches a glob. Raise FailedError if all are dropped."""
         narrowed = self.narrowed(pattern)
         if not narrowed.images:
             raise _refusal(f"Every cell that matches {pattern!r} is refused.", narrowed.dropped)
@@ -48,12 +51,14 @@ class Plan:
 
 
 def load_plan(file: Path) -> Plan:
+    """Read a matrix file and judge its cells. Raise FailedError as `require_workable` does."""
     plan = judge_matrix(load_matrix(file))
     require_workable(plan)
     return plan
 
 
 def judge_matrix(matrix: Matrix) -> Plan:
+    """Judge every cell, and return the plan even if it has nothing to build."""
     # Judging can move a cell to a neighbouring patch release, and so onto another cell's id.
     by_id: dict[str, Judgement] = {}
     for cell in matrix.cells:
@@ -64,13 +69,8 @@ def judge_matrix(matrix: Matrix) -> Plan:
                 f"Two different `include` entries of {matrix.file} both become {earlier.cell.id}.",
                 "Give one of them a `name`.",
             )
-        if earlier is None:
-            wins = True
-        elif cell.required != earlier.cell.required:
-            wins = cell.required
-        else:
-            wins = judgement.cell == cell  # it had this id before it was judged
-        if wins:
+        # A required cell wins, and among equals, the one that had this id before it was judged.
+        if not earlier or (cell.required, judgement.cell == cell) > (earlier.cell.required, False):
             by_id[judgement.cell.id] = judgement
     ordered = [by_id[name] for name in sorted(by_id)]
     return Plan(
@@ -85,7 +85,7 @@ def judge_matrix(matrix: Matrix) -> Plan:
 
 
 def require_workable(plan: Plan) -> None:
-    """FailedError if an `include` entry is refused, or if nothing is left to build."""
+    """Raise FailedError if an `include` entry is refused, or if nothing is left to build."""
     if required := [each for each in plan.dropped if each.cell.required]:
         raise _refusal(f"{plan.file} names under `include` what cannot work.", required)
     if plan.dropped and not plan.images:
@@ -95,7 +95,7 @@ def require_workable(plan: Plan) -> None:
 
 
 def _refusal(message: str, refused: Sequence[Judgement]) -> FailedError:
-    """Explains the cells that are closest to working."""
+    """Return an error that explains the refused cells that are closest to working."""
     shown = sorted(refused, key=lambda each: len(each.errors))[:_MOST_EXPLAINED]
     findings = [
         replace(finding, message=f"{each.cell.id}: {finding.message}")

@@ -51,26 +51,10 @@ _SWITCHES = {"true": "required", "yes": "required", "false": "none", "no": "none
 # section no view of its parent, and a wrong name must be reported with the file's other faults.
 _DEFINED_ADDONS: ContextVar[tuple[str, ...]] = ContextVar("defined_addons", default=())
 _read_need = one_of(get_args(DeviceNeed), "a choice here")
-Need = Annotated[
-    DeviceNeed,
-    read_with(lambda text: _read_need(_SWITCHES.get(text.lower(), text))),
-    WithJsonSchema({"enum": [*get_args(DeviceNeed), True, False]}),
-]
-IpcChoice = Annotated[
-    Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
-]
-Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
-Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
-Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
-Python = Annotated[tuple[str, ...], read_words(spellings.parse_python)]
-Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)]
-Frameworks = Annotated[
-    tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
-]
 
 
 def _parse_framework_release(text: str) -> tuple[str, str, str | None]:
-    """The name, the version, and the CUDA of a wheel's tag such as `+cu128`."""
+    """Return the name, the version, and the CUDA of a wheel's tag such as `+cu128`."""
     plain, cuda = split_variant(text)
     name, version = parse_framework(plain)
     if version is None:
@@ -120,7 +104,7 @@ def _parse_framework_name(text: str) -> str:
 
 
 def _parse_repository(text: str) -> str:
-    """In lower case, which registries insist on and GitHub's owner names are not."""
+    """Return the name in lower case, which registries require and GitHub's owners do not use."""
     name = text.lower().rstrip("/")
     if "://" in name or "@" in name:
         raise ValueError("write only the name, as in ghcr.io/acme/ml: no scheme, login or digest")
@@ -169,6 +153,31 @@ def _memlock(text: str) -> int:
     return UNLIMITED if text.lower() in _NO_LIMIT else _size(64 * KIB, "")(text)
 
 
+def _choices(choices: Collection[str]) -> WithJsonSchema:
+    one = {"enum": list(choices)}
+    return WithJsonSchema({"anyOf": [{"type": "array", "items": one}, one]})
+
+
+Need = Annotated[
+    DeviceNeed,
+    read_with(lambda text: _read_need(_SWITCHES.get(text.lower(), text))),
+    WithJsonSchema({"enum": [*get_args(DeviceNeed), True, False]}),
+]
+IpcChoice = Annotated[
+    Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
+]
+Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
+Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
+Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
+Python = Annotated[tuple[str, ...], read_words(spellings.parse_python)]
+Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)]
+Frameworks = Annotated[
+    tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
+]
+Releases = Annotated[tuple[tuple[str, str], ...], read_words(_parse_framework_release, pairs=True)]
+Addons = Annotated[tuple[str, ...], read_words(_parse_addon)]
+Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _choices(_CAUSES)]
+Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
 _shm_size = _size(MIB, "shared memory needs a size, such as 8g; `ipc: host` uses the host's")
 _stack = _size(
     MIB,
@@ -208,24 +217,6 @@ class Hardware(Section):
     )
 
 
-Releases = Annotated[tuple[tuple[str, str], ...], read_words(_parse_framework_release, pairs=True)]
-
-
-def _choices(choices: Collection[str]) -> WithJsonSchema:
-    one = {"enum": list(choices)}
-    return WithJsonSchema({"anyOf": [{"type": "array", "items": one}, one]})
-
-
-_SECTIONS: dict[str, type[Section]] = {
-    "packages": Packages,
-    "targets": Hardware,
-    "runtime": Runtime,
-}
-Addons = Annotated[tuple[str, ...], read_words(_parse_addon)]
-Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _choices(_CAUSES)]
-Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
-
-
 class Axes(Section):
     """Every combination of these values is a cell."""
 
@@ -247,7 +238,7 @@ class Axes(Section):
     def _without_wheel_tags(
         cls, releases: tuple[tuple[str, str, str | None], ...], info: ValidationInfo
     ) -> tuple[tuple[str, str], ...]:
-        """`+cu128` may repeat what `cuda` says, but not contradict it."""
+        """Drop tags such as `+cu128`, which may repeat what `cuda` says but not contradict it."""
         for name, version, tagged in releases:
             if tagged and not all(starts_with(cuda, tagged) for cuda in info.data.get("cuda", ())):
                 raise ValueError(
@@ -308,7 +299,9 @@ class Options(UserContent):
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
-        homes = [name for name, section in _SECTIONS.items() if unknown_key in section.model_fields]
+        sections: dict[str, type[Section]]
+        sections = {"packages": Packages, "targets": Hardware, "runtime": Runtime}
+        homes = [name for name, section in sections.items() if unknown_key in section.model_fields]
         if unknown_key in Axes.model_fields:
             homes = ["matrix" if "matrix" in cls.model_fields else "select"]
         if homes:
@@ -381,7 +374,7 @@ class MatrixFile(Options):
 
 
 class _EditorSchema(GenerateJsonSchema):
-    """Our defaults are parsed values, not what a user types, and any key may be left empty."""
+    """Leaves out defaults, which are parsed values, and lets any key be empty."""
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
         inner = self.generate_inner(schema["schema"])

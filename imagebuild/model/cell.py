@@ -17,21 +17,24 @@ DEFAULT_REPOSITORY: Final = "imagebuild"
 
 
 class Platform(StrEnum):
+    """An operating system and CPU architecture that an image is built for."""
+
     AMD64 = "linux/amd64"
     ARM64 = "linux/arm64"
 
     @property
     def architecture(self) -> str:
-        """As OCI and Debian spell it."""
+        """The CPU's name in OCI and Debian: `amd64` or `arm64`."""
         return self.value.removeprefix("linux/")
 
     @property
     def machine(self) -> str:
-        """As `uname` and wheel tags spell it."""
+        """The CPU's name in `uname` and in wheel tags: `x86_64` or `aarch64`."""
         return "x86_64" if self is Platform.AMD64 else "aarch64"
 
     @property
     def conda_subdir(self) -> str:
+        """The platform's folder in a conda channel."""
         return "linux-64" if self is Platform.AMD64 else "linux-aarch64"
 
 
@@ -45,6 +48,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class Cell:
+    """One point of the matrix: the versions and options that describe one image."""
+
     framework: str  # torch, tensorflow, paddle, jax or onnxruntime
     version: str  # at least three parts: 2.8.0
     cuda: str  # 12.8, or the patch release 12.8.1
@@ -65,6 +70,7 @@ class Cell:
 
     @cached_property
     def id(self) -> str:
+        """The image's id, such as `torch2.8.0-cuda12.8-py3.12`."""
         parts = [f"{self.framework}{self.version}", f"cuda{self.cuda}"]
         if self.cudnn != AUTO:
             parts.append(f"cudnn{self.cudnn}")
@@ -79,4 +85,5 @@ class Cell:
 
     @property
     def addons(self) -> tuple[str, ...]:
+        """The names of all the cell's add-ons, sorted."""
         return tuple(sorted({*self.shared_addons, *self.own_addons}))

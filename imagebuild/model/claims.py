@@ -1,4 +1,4 @@
-"""What an image's labels say about it. A pulled image's labels are a stranger's text."""
+"""Writes and reads an image's labels. Those of a pulled image are untrusted, and are checked."""
 
 import json
 import re
@@ -29,6 +29,8 @@ _Choice = TypeVar("_Choice")
 
 @dataclass(frozen=True)
 class Claims:
+    """What an image's labels say that it holds and needs. Verification checks them."""
+
     id: str
     stack: Stack
     needs: RuntimeNeeds = RuntimeNeeds()
@@ -45,6 +47,7 @@ class Claims:
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
+    """Return the labels that state the claims, leaving out the empty ones."""
     stack, needs = claims.stack, claims.needs
     values = {
         "format": str(FORMAT),
@@ -80,7 +83,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
 
 
 def from_labels(labels: Mapping[str, str]) -> Claims | None:
-    """The claims of an image that imagebuild made, and None for any other."""
+    """Return the claims in an image's labels, or None for a third-party image."""
     if FORMAT_LABEL not in labels:
         return None
     if labels[FORMAT_LABEL] != str(FORMAT):
@@ -106,6 +109,8 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads typed values from labels, and raises ValueError for a damaged one."""
+
     labels: Mapping[str, str]
 
     def claims(self) -> Claims:
@@ -181,7 +186,7 @@ class _Reader:
         return parse_size(text) if text else default
 
     def choice(self, key: str, choices: tuple[_Choice, ...]) -> _Choice:
-        """The first choice is the default."""
+        """Return the choice that the label names, or the first if the label is absent."""
         text = self.word(key)
         for choice in choices:
             if text in ("", choice):

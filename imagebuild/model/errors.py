@@ -6,7 +6,7 @@ from imagebuild.model.finding import Finding
 
 
 class ImagebuildError(Exception):
-    """Something that the user can act on: what happened, and what to do about it."""
+    """An error that the user can act on: what happened, and what to do about it."""
 
     exit_status = 1
 
@@ -20,11 +20,9 @@ class ImagebuildError(Exception):
 class FailedError(ImagebuildError):
     """A combination was refused, or a build or a check failed."""
 
-    exit_status = 1
-
 
 class InputError(ImagebuildError):
-    """Bad usage or a bad file."""
+    """The command line or one of the user's files is wrong."""
 
     exit_status = 2
 

@@ -1,10 +1,12 @@
-"""The one currency of `check`, `plan`, `verify`, `doctor` and `explain`."""
+"""Findings: the problems that `check`, `plan`, `verify`, `doctor` and `explain` report."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 
 class Cause(StrEnum):
+    """The kind of problem. Its value appears in JSON, and under `allow` in a matrix."""
+
     SHM_TOO_SMALL = "shm-too-small"
     MEMLOCK_TOO_LOW = "memlock-too-low"
     GPU_ARCH_UNSUPPORTED = "gpu-arch-unsupported"
@@ -32,6 +34,8 @@ class Cause(StrEnum):
 
 
 class Severity(StrEnum):
+    """How serious a finding is. Only an error refuses a cell or fails a check."""
+
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
@@ -39,27 +43,28 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem, with its cause and what to do about it."""
+
     cause: Cause
     severity: Severity
     message: str
     remedy: str
 
     def as_json(self) -> dict[str, str]:
-        return {
-            "cause": self.cause.value,
-            "severity": self.severity.value,
-            "message": self.message,
-            "remedy": self.remedy,
-        }
+        """Return the finding as `--json` prints it."""
+        return {key: str(getattr(self, key)) for key in ("cause", "severity", "message", "remedy")}
 
 
 def error(cause: Cause, message: str, remedy: str) -> Finding:
+    """Return a finding whose severity is error."""
     return Finding(cause, Severity.ERROR, message, remedy)
 
 
 def warning(cause: Cause, message: str, remedy: str) -> Finding:
+    """Return a finding whose severity is warning."""
     return Finding(cause, Severity.WARNING, message, remedy)
 
 
 def errors_among(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """Return the findings whose severity is error."""
     return tuple(finding for finding in findings if finding.severity is Severity.ERROR)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GpuCode:
-    """Targets as nvcc spells them, less the prefix, in rising order: `80`, `90a`, `120f`."""
+    """The targets of machine code and of PTX, in rising order and with no prefix: `80`, `90a`."""
 
     sass: tuple[str, ...] = ()
     ptx: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "GpuCode":
-        """Read what `str` wrote."""
+        """Parse text such as `sm_80 sm_90 compute_90`, which is what `str` returns."""
         words = text.split()
         return cls(
             sass=tuple(word.removeprefix("sm_") for word in words if word.startswith("sm_")),

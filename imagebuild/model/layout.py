@@ -18,4 +18,5 @@ LAUNCHED_VARIABLE: Final = "IMAGEBUILD_LAUNCHED"
 
 
 def site_packages(python: str) -> str:
+    """Return the site-packages folder of an image with this version of Python."""
     return f"{PYTHON_PREFIX}/lib/python{minor_of(python)}/site-packages"

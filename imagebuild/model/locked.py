@@ -53,6 +53,8 @@ class Stack:
 
 @dataclass(frozen=True)
 class LockedImage:
+    """Every file that goes into one image, pinned by hash."""
+
     id: str
     stack: Stack
     base_digest: str | None
@@ -75,6 +77,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Lock:
+    """The contents of a lock file."""
+
     images: Mapping[str, LockedImage] = field(default_factory=dict)  # by id
     # Cells that are newer than the compatibility data, and that their own wheels refused.
     dropped: Mapping[str, tuple[Finding, ...]] = field(default_factory=dict)

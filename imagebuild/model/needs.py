@@ -14,9 +14,9 @@ DeviceNeed = Literal["auto", "required", "none"]
 
 @dataclass(frozen=True)
 class RuntimeNeeds:
-    """Sizes are in bytes. Host IPC makes `shm_size` void."""
+    """The limits and devices that a container needs. Sizes are in bytes."""
 
-    shm_size: int = 8 * GIB
+    shm_size: int = 8 * GIB  # ignored with host IPC
     memlock: int = UNLIMITED
     stack: int = 64 * MIB
     ipc: Ipc = "private"

@@ -12,6 +12,8 @@ LAYER_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+gzip"
 
 @dataclass(frozen=True)
 class Blob:
+    """A layer or another object of an image, which is read as a stream."""
+
     digest: str  # sha256:…
     size: int
     read: Callable[[], Iterator[bytes]] = field(compare=False)  # each call starts from the top
@@ -20,5 +22,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class OciImage:
+    """An image's configuration and its layers, lowest first."""
+
     config: bytes  # exactly as the engine has it: its digest is the image's identity
     layers: tuple[Blob, ...]

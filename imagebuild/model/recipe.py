@@ -10,6 +10,8 @@ from imagebuild.model.locked import LockedFile, LockedImage
 
 
 class LayerKind(StrEnum):
+    """What a layer's files are, which decides how and where they are installed."""
+
     NVIDIA = "nvidia"  # wheels unpacked in layout.NVIDIA_TARGET; their scripts are left out
     PYTHON = "python"  # conda packages installed in layout.PYTHON_PREFIX
     PACKAGES = "packages"  # wheels installed for that Python
@@ -26,12 +28,16 @@ class Layer:
 
 @dataclass(frozen=True)
 class ContextFile:
+    """The contents and mode of a file that imagebuild generates or copies."""
+
     data: bytes
     executable: bool = False
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that is needed to build one image: its build context, its layers and its labels."""
+
     cell: Cell
     locked: LockedImage
     base: str  # with its digest, where the lock has one
@@ -42,8 +48,10 @@ class Recipe:
 
     @property
     def id(self) -> str:
+        """The image's id."""
         return self.cell.id
 
     @property
     def hash(self) -> str:
+        """The hash of the build context. An image whose label holds it is up to date."""
         return self.claims.recipe

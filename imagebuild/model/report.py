@@ -11,18 +11,24 @@ FORMAT: Final = 1
 
 
 class Status(StrEnum):
+    """The outcome of one check."""
+
     PASSED = "passed"
     FAILED = "failed"
     SKIPPED = "skipped"
 
 
 class Tier(StrEnum):
+    """A group of checks: those that need no GPU, or those that run on one."""
+
     STATIC = "static"
     GPU = "gpu"
 
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one check of an image."""
+
     name: str
     status: Status
     detail: str
@@ -32,16 +38,20 @@ class Check:
 
 @dataclass(frozen=True)
 class Report:
+    """The results of all the checks of one image."""
+
     image: str  # the engine's id of the image that was tested
     checks: tuple[Check, ...]
 
     @property
     def passed(self) -> bool:
+        """Whether at least one check passed and none failed."""
         statuses = {check.status for check in self.checks}
         return Status.PASSED in statuses and Status.FAILED not in statuses
 
     @property
     def tiers_passed(self) -> tuple[Tier, ...]:
+        """The tiers in which at least one check passed and none failed."""
         return tuple(
             tier
             for tier in Tier
@@ -50,9 +60,11 @@ class Report:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
+        """The findings of all the checks, without repeats."""
         return tuple(dict.fromkeys(finding for check in self.checks for finding in check.findings))
 
     def as_json(self) -> dict[str, Any]:
+        """Return the report as `verify --json` prints it."""
         return {
             "format": FORMAT,
             "image": self.image,
@@ -72,7 +84,7 @@ class Report:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Report":
-        """Raises ValueError for anything that `as_json` did not write."""
+        """Read what `as_json` returned. Raise ValueError for anything else."""
         try:
             return cls(str(data["image"]), tuple(_check(check) for check in data["checks"]))
         except (KeyError, TypeError) as error:

@@ -25,7 +25,7 @@ def parse_size(text: str) -> int:
 
 
 def flag_size(size: int) -> str:
-    """The exact size in the shortest form that engines accept: `8g`."""
+    """Return the exact size in the shortest form that engines accept: `8g`."""
     for unit in "gmk":  # the Docker SDK and Compose know no `t`
         if size and size % _UNITS[unit] == 0:
             return f"{size // _UNITS[unit]}{unit}"
@@ -33,7 +33,7 @@ def flag_size(size: int) -> str:
 
 
 def human_size(size: int) -> str:
-    """The rounded size for a message: `7.3 GiB`."""
+    """Return the size, rounded for a message: `7.3 GiB`."""
     for unit, scale in _UNITS.items():
         if size >= scale:
             return f"{size / scale:.1f}".removesuffix(".0") + f" {unit.upper()}iB"

@@ -31,13 +31,14 @@ def scripts_used_by(dockerfile: str, *, comments: bool) -> Mapping[str, ContextF
 
 
 def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str]]:
-    """For each `COPY`: its source in the context, where a number saves quoting, and its target."""
+    """Return the source and target of each `COPY`. Sources are numbered, to need no quoting."""
     return [(f"files/{n}", _destination(folder, copy)) for n, copy in enumerate(copies, start=1)]
 
 
 def user_files(
     folder: Path, copies: tuple[FileCopy, ...], sources: tuple[LockedSource, ...]
 ) -> Mapping[str, ContextFile]:
+    """Return the user's files and local source packages, by their paths in the build context."""
     found: dict[str, ContextFile] = {}
     for copy, (path, _) in zip(copies, copies_of(folder, copies), strict=True):
         found |= _read_local(folder, copy.source, path)
@@ -51,7 +52,10 @@ def user_files(
 
 
 def path_inside(folder: Path, source: str | Path) -> Path:
-    """The real path. A link must not carry one of the host's files into an image."""
+    """Return the real path, or raise InputError if it is missing or leads out of `folder`.
+
+    A link must not carry one of the host's files into an image.
+    """
     path = (folder / source).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise InputError(
@@ -82,7 +86,7 @@ def _our_scripts(comments: bool) -> Mapping[str, ContextFile]:
 
 
 def _read_local(folder: Path, source: str, context_path: str) -> dict[str, ContextFile]:
-    """A file or a folder beside the matrix, as it stands at `context_path` in the context."""
+    """Read a file or a folder beside the matrix, and place it at `context_path`."""
     root = path_inside(folder, source)
     if not root.is_dir():
         paths = {context_path: root}
@@ -101,7 +105,7 @@ def _read_local(folder: Path, source: str, context_path: str) -> dict[str, Conte
 
 
 def _read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
-    """A commit of a repository on this machine, which a build could not reach by itself."""
+    """Read a commit of a repository on this machine, which a build could not reach by itself."""
     repository = url2pathname(urlsplit(address).path)
     done = subprocess.run(["git", "-C", repository, "archive", commit], capture_output=True)
     if done.returncode:

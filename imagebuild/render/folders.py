@@ -24,14 +24,17 @@ FolderFiles = Mapping[str, ContextFile]
 
 @dataclass(frozen=True)
 class RenderedFolders:
+    """The `dockerfiles/` folder beside a matrix file, with a subfolder for each image."""
+
     matrix: Path
 
     @property
     def root(self) -> Path:
+        """The path of `dockerfiles/`."""
         return self.matrix.parent / "dockerfiles"
 
     def stale_paths(self, wanted: Mapping[str, FolderFiles]) -> list[Path]:
-        """What `write` would change, given the files of every image by id."""
+        """Return the paths that `write` would change, given every image's files by id."""
         stale = []
         for folder, files in self._folders(wanted):
             stale += [folder / name for name in files if not _equal(folder / name, files[name])]
@@ -39,6 +42,7 @@ class RenderedFolders:
         return sorted(stale)
 
     def write(self, wanted: Mapping[str, FolderFiles]) -> None:
+        """Write the files that differ, and remove those of ours that are no longer wanted."""
         for folder, files in self._folders(wanted):
             listed = self._listed(folder)
             changed = [name for name in files if not _equal(folder / name, files[name])]
@@ -53,7 +57,7 @@ class RenderedFolders:
             self._write_listing(folder, set(files))
 
     def _folders(self, wanted: Mapping[str, FolderFiles]) -> Iterable[tuple[Path, FolderFiles]]:
-        """The wanted folders, and those that this matrix no longer has."""
+        """Return the wanted folders, and with no files, those that this matrix no longer has."""
         earlier: dict[str, FolderFiles] = {
             listing.parent.name: {}
             for listing in self.root.glob(f"*/{_LISTING}")

@@ -1,4 +1,4 @@
-"""Keeping text as text in a Dockerfile."""
+"""Quotes a user's text for a Dockerfile, so that it is never read as an instruction."""
 
 import json
 import re
@@ -13,23 +13,24 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 
 
 def quote_word(text: str) -> str:
-    """One word for the Dockerfile's own expansion, as in `ENV`, `LABEL` and `COPY`."""
+    """Quote text as one word of an instruction such as `ENV`, `LABEL` or `COPY`."""
     if _PLAIN.fullmatch(text):
         return text
     return '"' + re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text)) + '"'
 
 
 def quote_shell(text: str) -> str:
-    """One word of a `RUN` in shell form."""
+    """Quote text as one word of a `RUN` in shell form."""
     return shlex.quote(_one_line(text))
 
 
 def exec_form(arguments: list[str]) -> str:
+    """Return the arguments as the JSON list of an instruction's exec form."""
     return json.dumps(arguments, ensure_ascii=False)
 
 
 def instruction(keyword: str, values: Mapping[str, str]) -> str:
-    """An `ENV` or a `LABEL`, with a pair on each line."""
+    """Return an `ENV` or a `LABEL` instruction, with one pair on each line."""
     for name in values:
         if not _NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot be a name in {keyword}.", "Use letters, digits, _.")
@@ -38,7 +39,7 @@ def instruction(keyword: str, values: Mapping[str, str]) -> str:
 
 
 def stage_name(name: str) -> str:
-    """A package's name as part of a stage's or a file's."""
+    """Return a package's name in a form that is safe in the name of a stage or a file."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
 
 

@@ -27,7 +27,7 @@ _SYSTEM_STAGE = re.compile(r"^FROM \S+ AS system$.*?(?=^FROM )", re.MULTILINE | 
 
 
 def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, ...]:
-    """The recipes that match any of the patterns, or all of them."""
+    """Return the recipes of the images that match any pattern, or of all if there is none."""
     cells = {
         judgement.cell.id: judgement.cell
         for pattern in patterns or [None]

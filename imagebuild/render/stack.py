@@ -1,6 +1,5 @@
 """The `stack` stage: the order of its layers, their pin files, and the indexes that they use."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +20,7 @@ _OWN_AXIS = ("cudnn", "nccl")
 
 
 def plan_layers(locked: LockedImage) -> tuple[Layer, ...]:
+    """Split an image's locked files into layers, with the most widely shared ones first."""
     wheels = sorted(locked.wheels, key=lambda wheel: wheel.name)
     # Headers go with the small packages, so that images with and without them share the rest.
     shared = [wheel for wheel in wheels if library_of(wheel.name) not in (None, *HEADERS_ONLY)]
@@ -36,7 +36,7 @@ def _nvidia_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
     def layer(name: str, *files: LockedFile) -> Layer:
         return Layer(name, LayerKind.NVIDIA, files)
 
-    rest = {_component(wheel): wheel for wheel in wheels}
+    rest = {library_of(wheel.name) or wheel.name: wheel for wheel in wheels}
     first = [layer(name, rest.pop(name)) for name in _CUDA_ORDER if name in rest]
     last = [layer(name, rest.pop(name)) for name in _OWN_AXIS if name in rest]
     yield from first
@@ -55,11 +55,8 @@ def _package_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
     yield Layer("packages", LayerKind.PACKAGES, tuple(w for w in wheels if w not in alone))
 
 
-def _component(wheel: LockedFile) -> str:
-    return re.sub(r"^nvidia-|-cu\d+$", "", wheel.name)
-
-
 def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, ContextFile]:
+    """Return the files under `pins/`, which list each stage's downloads with their hashes."""
     groups = {layer.name: layer.files for layer in layers}
     groups |= {"clients": locked.clients, "nvcc": locked.compiler}
     for source in locked.sources:
@@ -81,11 +78,14 @@ def _pin_line(file: LockedFile) -> str:
 
 @dataclass(frozen=True)
 class VendorIndex:
+    """A framework vendor's package index, as a Dockerfile names it."""
+
     argument: str  # the build argument that names a mirror
     address: str
 
 
 def vendor_indexes(wheels: Iterable[LockedFile]) -> dict[str, VendorIndex]:
+    """Return the vendors' indexes that the wheels come from, by source name."""
     return {
         source: VendorIndex(index_argument(source), index_address(source))
         for source in {wheel.source for wheel in wheels} - {PYPI}
@@ -93,4 +93,5 @@ def vendor_indexes(wheels: Iterable[LockedFile]) -> dict[str, VendorIndex]:
 
 
 def index_argument(source: str) -> str:
+    """Return the build argument for a mirror of a vendor's index: `PYTORCH_CU126_INDEX`."""
     return f"{stage_name(source)}-index".replace("-", "_").upper()

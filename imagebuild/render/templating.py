@@ -1,4 +1,4 @@
-"""Our templates, with the user's own overriding their blocks."""
+"""Renders our Jinja templates, with the user's templates overriding their blocks."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,11 +27,12 @@ _COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` o
 
 
 def render_template(name: str, values: Mapping[str, object]) -> str:
+    """Render one of our templates."""
     return _environment().get_template(name).render(values)
 
 
 def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Sequence[str]) -> str:
-    """Each of the user's templates extends the one before it."""
+    """Render the Dockerfile. Each of the user's templates extends the one before it."""
     if not overrides:
         return render_template(_DOCKERFILE, values)
     names = [f"./{override}" for override in overrides]

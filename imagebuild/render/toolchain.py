@@ -24,6 +24,8 @@ _BASE_CUDA_HOME = "/usr/local/cuda"
 
 @dataclass(frozen=True)
 class SystemPackages:
+    """The system packages of an image, and how to install them on its base."""
+
     installer: str  # the script
     shared: tuple[str, ...]  # the same for every image on this base
     own: tuple[str, ...]  # this image's
@@ -32,6 +34,7 @@ class SystemPackages:
 
 
 def system_packages(cell: Cell, compilers: tuple[str, ...]) -> SystemPackages:
+    """Return the system packages that the cell's framework, add-ons, compilers and user need."""
     base = describe_base(cell.base)
     family = "apt" if base.package_manager == "apt" else "dnf"
     runs_clients = family == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10)
@@ -52,6 +55,8 @@ def system_packages(cell: Cell, compilers: tuple[str, ...]) -> SystemPackages:
 
 @dataclass(frozen=True)
 class CompilerSettings:
+    """The packages and variables with which an image compiles CUDA code."""
+
     kept: bool = False  # in the final image, not only in builder stages
     system_packages: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -60,6 +65,7 @@ class CompilerSettings:
 
 
 def compiler_settings(cell: Cell, locked: LockedImage) -> CompilerSettings:
+    """Return the cell's compiler settings, which are empty if it needs no nvcc."""
     if not needs_nvcc(cell):
         return CompilerSettings()
     compiler = compiler_for(cell)
@@ -78,6 +84,6 @@ def compiler_settings(cell: Cell, locked: LockedImage) -> CompilerSettings:
 
 
 def _capabilities(cell: Cell, locked: LockedImage) -> set[tuple[int, int]]:
-    """Those of the target GPUs, or else those that the framework has code for."""
+    """Return the compute capabilities of the target GPUs, or else those of the framework."""
     targeted = {find_gpu(name).capability for name in cell.targets.gpus}
     return targeted or {divmod(numbers(t)[0], 10) for t in locked.stack.gpu_code.sass}

@@ -38,7 +38,7 @@ _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or fals
 
 
 def _in_folder(reader: Callable[[str, Path], object]) -> PlainValidator:
-    """Like `read_with`, for a reader that also needs the matrix's folder."""
+    """Return a validator like `read_with`, for a reader that also needs the matrix's folder."""
 
     def validate(value: object, info: ValidationInfo) -> object:
         assert isinstance(info.context, Path)
@@ -52,12 +52,12 @@ def _local(kind: PathKind) -> PlainValidator:
 
 
 def _variable_value(value: object) -> str:
-    """As typed, with any spaces that quotes protect."""
+    """Return the value as typed, with any spaces that quotes protect."""
     return one_line(value if isinstance(value, str) else text_of(value or ""))
 
 
 def _as_variables(given: object) -> object:
-    """Compose's `- NAME=value` is as good as `NAME: value`."""
+    """Return variables as a mapping, given `NAME: value` or Compose's `- NAME=value`."""
     if isinstance(given, dict):
         pairs = list(given.items())
     else:
@@ -130,6 +130,7 @@ class Source(Section):
         return self
 
     def as_package(self) -> SourcePackage:
+        """Return the package that this entry describes."""
         named = parse_requirement(self.name)
         return SourcePackage(
             name=named.name,
@@ -153,6 +154,8 @@ SourceEntry = Annotated[
 
 
 class Packages(Section):
+    """The packages to install."""
+
     apt: SystemPackageNames = Field(
         default=(), description="System packages, for the base's own package manager."
     )
@@ -175,6 +178,8 @@ class Packages(Section):
 
 
 class File(Section):
+    """A file or a folder to copy into the image."""
+
     source: Annotated[str, _local("file or folder")] = Field(description="Relative to this file.")
     destination: Annotated[str, read_with(parse_image_path)] = Field(
         description="An absolute path in the image."
@@ -182,6 +187,8 @@ class File(Section):
 
 
 class UserContent(Section):
+    """The keys that add content to an image, in a matrix and in an add-on alike."""
+
     packages: Packages = Packages()
     env: Variables = Field(default_factory=dict, description="Variables. `$` stays literal.")
     files: Many[File] = Field(default=(), description="Files and folders to copy into the image.")
@@ -194,6 +201,7 @@ class UserContent(Section):
     tests: Many[Command] = Field(default=(), description="Shell commands that verification runs.")
 
     def as_content(self) -> Content:
+        """Return the content, with requirements and variables sorted."""
         packages = self.packages
         listed = {each for file in packages.requirements for each in file}
         return Content(

@@ -33,7 +33,7 @@ _HINTS = (
 
 
 def parse_requirement(text: str) -> Requirement:
-    """ValueError unless it is a PEP 508 requirement with no address."""
+    """Parse a PEP 508 requirement. Raise ValueError if it is malformed or has an address."""
     if len(text) > _LONGEST:
         raise ValueError(f"a requirement has at most {_LONGEST} characters")
     try:
@@ -52,11 +52,12 @@ def parse_requirement(text: str) -> Requirement:
 
 
 def normalize_requirement(text: str) -> str:
+    """Return a requirement in its canonical spelling."""
     return str(parse_requirement(text))
 
 
 def read_requirements(text: str, folder: Path) -> tuple[str, ...]:
-    """The requirements of a file and of those that it names with `-r`. ValueError lists faults."""
+    """Return the requirements of a file and of those that it names with `-r`."""
     files = [parse_local_path(text, folder, "file")]
     found, faults = [], []
     for name in files:  # which grows
@@ -79,7 +80,7 @@ def read_requirements(text: str, folder: Path) -> tuple[str, ...]:
 
 
 def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Without comments, and joined where they end with a backslash."""
+    """Yield each line with its number, without comments, joining those that end in a backslash."""
     try:
         lines = read_text(path).split("\n")
     except InputError as error:

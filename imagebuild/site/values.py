@@ -21,7 +21,7 @@ _SCRIPT_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
-    """A path in the matrix's folder, which is all that a build may read."""
+    """Return a normalised path inside the matrix's folder, which is all that a build may read."""
     relative = posixpath.normpath(one_line(text).replace("\\", "/"))
     if not text or re.match(r"/|~|[A-Za-z]:/", relative):
         raise ValueError(f"{text!r} must be relative to the matrix file, and inside its folder")
@@ -38,7 +38,7 @@ def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
 
 
 def parse_image_path(text: str) -> str:
-    """A trailing slash stays: it means "into this folder"."""
+    """Return a normalised path in the image. A trailing slash, meaning "into", stays."""
     if not one_line(text).startswith("/") or ".." in text.split("/"):
         raise ValueError(f"{text!r} must be an absolute path without `..`, such as /opt/app")
     path = "/" + posixpath.normpath(text).lstrip("/")
@@ -46,7 +46,7 @@ def parse_image_path(text: str) -> str:
 
 
 def parse_git_address(text: str, folder: Path) -> str:
-    """An address with a scheme. A repository on this machine becomes a `file:` address."""
+    """Return a repository's address with a scheme. A local one becomes a `file:` address."""
     if match := _SCP_STYLE.fullmatch(text):
         text = f"ssh://{match[1]}/{match[2]}"
     if "://" not in text:
@@ -67,6 +67,7 @@ def parse_git_address(text: str, folder: Path) -> str:
 
 
 def parse_commit(text: str) -> str:
+    """Return a whole commit hash in lower case."""
     if not _COMMIT.fullmatch(text.lower()):
         raise ValueError(
             f"{text!r} is not a whole commit of 40 digits; a branch or a tag can move. "
@@ -76,25 +77,28 @@ def parse_commit(text: str) -> str:
 
 
 def parse_system_package(text: str) -> str:
+    """Return the name of an apt or dnf package."""
     if not _SYSTEM_PACKAGE.fullmatch(text):
         raise ValueError(f"{text!r} is not a package name; list each one apart, as in [git, vim]")
     return text
 
 
 def parse_variable(text: str) -> str:
+    """Return the name of an environment variable."""
     if not _VARIABLE.fullmatch(text):
         raise ValueError(f"{text!r} is not a variable's name; use letters, digits and _")
     return text
 
 
 def parse_module(text: str) -> str:
+    """Return the dotted name of a Python module."""
     if not _MODULE.fullmatch(text):
         raise ValueError(f"{text!r} is not the name of a Python module")
     return text
 
 
 def parse_command(text: str) -> str:
-    """Shell text, which may have several lines."""
+    """Return shell text, which may have several lines but no other control characters."""
     if not text:
         raise ValueError("the command is empty")
     if found := _CONTROL.search(text):
@@ -117,6 +121,7 @@ def parse_script(text: str) -> str:
 
 
 def one_line(text: str) -> str:
+    """Return text that has no line break, tab or other control character."""
     if found := _CONTROL.search(text) or re.search(r"[\t\n]", text):
         raise ValueError(f"this must be one plain line, but it holds {found[0]!r}")
     return text

@@ -36,7 +36,7 @@ def test_a_builtin_definition_means_the_same_in_a_matrix(load):
         f"my-{name}": each for name, each in yaml.safe_load(text)["define_addons"].items()
     }
     file = {"define_addons": definitions, "addons": list(definitions)}
-    [cell] = load(yaml.safe_dump(file, sort_keys=False)).cells
+    [cell] = load(f"matrix: {{{AXES}}}\n{yaml.safe_dump(file, sort_keys=False)}").cells
     for mine in addons_of(cell):
         builtin = ADDONS[mine.name.removeprefix("my-")]
         assert vars(mine) == vars(builtin) | {"name": mine.name}

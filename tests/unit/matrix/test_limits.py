@@ -10,7 +10,7 @@ from imagebuild.model.sizes import MIB
 
 LOAD_EACH = """
 import pathlib, sys
-from imagebuild.matrix.load import load_matrix
+from imagebuild.matrix.expand import load_matrix
 from imagebuild.model.errors import InputError
 for name in sys.argv[1:]:
     try:
