@@ -12,10 +12,16 @@ PathKind = Literal["file", "folder", "file or folder"]
 
 _SCP_STYLE = re.compile(r"(\w[\w.-]*@[\w.-]+):/?(?!/)(.+)", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# Debian's and RPM's names, with an architecture or a version: libaio-dev, gcc-c++, git=1:2.39.5
+_SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)(:[a-z0-9]+)?(=[\w.+~:-]+)?", re.ASCII)
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_SCRIPT_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
-    """A path in the matrix's folder, which is all that a build may read."""
+    """Return a normalised path inside the matrix's folder, which is all that a build may read."""
     relative = posixpath.normpath(one_line(text).replace("\\", "/"))
     if not text or re.match(r"/|~|[A-Za-z]:/", relative):
         raise ValueError(f"{text!r} must be relative to the matrix file, and inside its folder")
@@ -32,7 +38,7 @@ def parse_local_path(text: str, folder: Path, kind: PathKind) -> str:
 
 
 def parse_image_path(text: str) -> str:
-    """A trailing slash stays: it means "into this folder"."""
+    """Return a normalised path in the image. A trailing slash, meaning "into", stays."""
     if not one_line(text).startswith("/") or ".." in text.split("/"):
         raise ValueError(f"{text!r} must be an absolute path without `..`, such as /opt/app")
     path = "/" + posixpath.normpath(text).lstrip("/")
@@ -40,7 +46,7 @@ def parse_image_path(text: str) -> str:
 
 
 def parse_git_address(text: str, folder: Path) -> str:
-    """An address with a scheme. A repository on this machine becomes a `file:` address."""
+    """Return a repository's address with a scheme. A local one becomes a `file:` address."""
     if match := _SCP_STYLE.fullmatch(text):
         text = f"ssh://{match[1]}/{match[2]}"
     if "://" not in text:
@@ -61,6 +67,7 @@ def parse_git_address(text: str, folder: Path) -> str:
 
 
 def parse_commit(text: str) -> str:
+    """Return a whole commit hash in lower case."""
     if not _COMMIT.fullmatch(text.lower()):
         raise ValueError(
             f"{text!r} is not a whole commit of 40 digits; a branch or a tag can move. "
@@ -69,33 +76,29 @@ def parse_commit(text: str) -> str:
     return text.lower()
 
 
-# Debian's and RPM's names, with an architecture or a version: libaio-dev, gcc-c++, git=1:2.39.5
-_SYSTEM_PACKAGE = re.compile(r"[A-Za-z0-9][\w.+-]*(?<!-)(:[a-z0-9]+)?(=[\w.+~:-]+)?", re.ASCII)
-_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
-
-
 def parse_system_package(text: str) -> str:
+    """Return the name of an apt or dnf package."""
     if not _SYSTEM_PACKAGE.fullmatch(text):
         raise ValueError(f"{text!r} is not a package name; list each one apart, as in [git, vim]")
     return text
 
 
 def parse_variable(text: str) -> str:
+    """Return the name of an environment variable."""
     if not _VARIABLE.fullmatch(text):
         raise ValueError(f"{text!r} is not a variable's name; use letters, digits and _")
     return text
 
 
 def parse_module(text: str) -> str:
+    """Return the dotted name of a Python module."""
     if not _MODULE.fullmatch(text):
         raise ValueError(f"{text!r} is not the name of a Python module")
     return text
 
 
 def parse_command(text: str) -> str:
-    """Shell text, which may have several lines."""
+    """Return shell text, which may have several lines but no other control characters."""
     if not text:
         raise ValueError("the command is empty")
     if found := _CONTROL.search(text):
@@ -103,7 +106,22 @@ def parse_command(text: str) -> str:
     return text
 
 
+def parse_script_name(text: str) -> str:
+    """Return the file name of an add-on's script."""
+    if not _SCRIPT_NAME.fullmatch(text):
+        raise ValueError(f"{text!r} is not a script's name; use letters and digits, with . _ or -")
+    return text
+
+
+def parse_script(text: str) -> str:
+    """Return the text of a script, which must name its interpreter."""
+    if not parse_command(text).startswith("#!"):
+        raise ValueError("a script starts with its interpreter, as in #!/bin/sh")
+    return f"{text}\n"
+
+
 def one_line(text: str) -> str:
+    """Return text that has no line break, tab or other control character."""
     if found := _CONTROL.search(text) or re.search(r"[\t\n]", text):
         raise ValueError(f"this must be one plain line, but it holds {found[0]!r}")
     return text
