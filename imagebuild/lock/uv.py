@@ -1,15 +1,15 @@
 """Asking uv. It sees only what the request says, and never runs a package's code."""
 
-import json
 import re
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import tomli_w
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
@@ -109,31 +109,21 @@ def _files(request: ResolveRequest, site: Site) -> dict[str, str]:
         for version, requirements in versions.items()
     ]
     return {
-        "pyproject.toml": _toml({"project": project, "tool": {"uv": settings}}),
-        "uv.toml": _toml({"dependency-metadata": metadata}),
+        "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
+        "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
         "constraints.txt": _lines(request.constraints),
         "overrides.txt": _lines(request.overrides),
         "excludes.txt": _lines(request.excluded),
         # uv prefers the versions that its output file already holds.
-        "pylock.toml": _toml({"lock-version": "1.0", "created-by": "uv", "packages": preferred}),
+        "pylock.toml": tomli_w.dumps(
+            {"lock-version": "1.0", "created-by": "uv", "packages": preferred}
+        ),
         "requirements.txt": _lines(f"{name}=={version}" for name, version in request.preferred),
     }
 
 
 def _lines(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
-
-
-def _toml(document: Mapping[str, Any]) -> str:
-    return _lines(f"{key} = {_inline(value)}" for key, value in document.items())
-
-
-def _inline(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_inline(k)} = {_inline(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_inline, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _failure(stderr: str) -> Exception:
