@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any
 
-from imagebuild.addons import needs_nvcc
+from imagebuild.addons import addons_of, needs_nvcc
 from imagebuild.compat.bases import (
     base_findings,
     describe_base,
@@ -110,7 +110,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     else:
         choice = choose_among(cell.framework, cell.version, builds, cuda, platform)
     build, major = choice.build, str(numbers(cuda)[0])
-    cudnn = select_library(CUDNN, cell.cudnn, build, major, platform, _cudnn_limit(gpus))
+    cudnn = select_library(CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
     nccl = select_library(NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     usable = build if choice.usable else None
@@ -125,7 +125,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         *sweep_findings(usable),
         *toolkit_findings(cuda, platform),
         *(numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
-        *addon_findings(cell.addons, cell.framework, cuda, usable),
+        *addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
         *(compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
     )
     if cell.allow:
@@ -163,7 +163,7 @@ def _overruled(finding: Finding, allow: frozenset[Cause]) -> Finding:
 
 
 @lru_cache(maxsize=64)
-def _cudnn_limit(gpus: tuple[str, ...]) -> str:
+def cudnn_limit(gpus: tuple[str, ...]) -> str:
     """The first cuDNN that one of these GPUs cannot use."""
     known = filter(None, (architectures().get(find_gpu(name).capability) for name in gpus))
     return min((a.cudnn_before for a in known if a.cudnn_before), key=numbers, default="")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from imagebuild.addons import ADDONS
+from imagebuild.addons import Addon
 from imagebuild.compat.bases import describe_base
 from imagebuild.compat.builds import accepts, choose_build, releases
 from imagebuild.compat.datafiles import load_data, within
@@ -138,9 +138,9 @@ def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
 
 
 def addon_findings(
-    names: tuple[str, ...], framework: str, cuda: str, build: Build | None
+    addons: Sequence[Addon], framework: str, cuda: str, build: Build | None
 ) -> Iterator[Finding]:
-    for addon in (ADDONS[name] for name in names):
+    for addon in addons:
         if addon.frameworks and framework not in addon.frameworks:
             titles = join_words((FRAMEWORKS[name].title for name in addon.frameworks), "or")
             yield error(

@@ -78,13 +78,13 @@ def toolkit_for(cell: Cell, build: Build) -> Toolkit:
     return max(others, key=agreement)
 
 
-def cuda_pins(cell: Cell, build: Build) -> dict[str, str]:
+def cuda_pins(cell: Cell, build: Build, release: Toolkit | None = None) -> dict[str, str]:
     """The version of each of CUDA's wheels in this cell, should the image need that wheel.
 
     On its own minor, a build keeps what it pins. A wheel that it wants newer than the release has
     is left to the resolver, as JAX's nvcc is.
     """
-    wheels = dict(toolkit_for(cell, build).wheels)
+    wheels = dict((release or toolkit_for(cell, build)).wheels)
     for name, specifier in build.declared.items():
         pinned, lowest = exact_pin(specifier), lower_bound(specifier)
         if name in wheels and pinned and cell.cuda == build.cuda:

@@ -1,7 +1,7 @@
 """Resolves the cells of a matrix that are missing from its lock, or stale."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from imagebuild.compat.judge import Judgement, Verdict
@@ -28,15 +28,12 @@ _MOST_EXPLAINED = 10
 def resolve_matrix(
     plan: Plan,
     inputs: Mapping[str, Inputs],
+    stale: Collection[str],
     previous: Lock,
     site: Site,
     notify: Callable[[str], None],
 ) -> Lock:
-    images = {
-        id_: image
-        for id_, image in previous.images.items()
-        if previous.inputs[id_] == inputs.get(id_)
-    }
+    images = {id_: image for id_, image in previous.images.items() if id_ not in stale}
     judgements = [
         judge_from_wheels(each, site, notify)
         if each.build is None and each.cell.id not in images
@@ -181,14 +178,14 @@ def _is_shared(library: str | None, neighbour: Cell, cell: Cell) -> bool:
 def pin_bases(
     plan: Plan,
     before: Lock,
-    inputs: Mapping[str, Inputs],
+    stale: Collection[str],
     refresh: bool,
     site: Site,
     notify: Callable[[str], None],
 ) -> dict[str, str]:
     """A base with no digest is asked for again only when one of its cells has changed."""
     cells = [judgement.cell for judgement in plan.images]
-    changed = {cell.base for cell in cells if before.inputs.get(cell.id) != inputs[cell.id]}
+    changed = {cell.base for cell in cells if cell.id in stale}
     digests = {}
     for base in sorted({cell.base for cell in cells}):
         digest, reference = before.bases.get(base), Reference.parse(base)

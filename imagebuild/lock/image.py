@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -17,7 +18,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed
 from imagebuild.frameworks.nvidia import library_name
 from imagebuild.lock import uv
-from imagebuild.lock.inputs import FETCH_TOOLS, FETCH_TOOLS_PYTHON, compiler_specs, python_specs
+from imagebuild.lock.inputs import compiler_specs, python_specs
 from imagebuild.lock.newer import cuda_libraries
 from imagebuild.lock.packages import add_packages
 from imagebuild.lock.request import (
@@ -38,6 +39,9 @@ from imagebuild.sources import conda
 from imagebuild.sources.index import file_url
 from imagebuild.sources.remote import remote_wheel
 
+# What a Dockerfile's fetch stage installs with. They are the releases that imagebuild itself uses.
+FETCH_TOOLS = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
+_FETCH_TOOLS_PYTHON = "3.10"  # their wheels also serve every later Python
 _Files = tuple[LockedFile, ...]
 
 
@@ -46,7 +50,7 @@ class CellParts:
     system: TargetSystem
     python: _Files
     compiler: _Files
-    clients: _Files
+    fetch_tools: _Files
 
 
 class SharedParts:
@@ -56,32 +60,34 @@ class SharedParts:
         self._known: dict[tuple[str, ...], _Files] = {}
         for id_, image in previous.images.items():
             self._known["python", previous.inputs[id_].python] = image.python
-            self._known["compiler", previous.inputs[id_].compiler] = image.compiler
-        clients = (file for image in previous.images.values() for file in image.clients)
-        self._client_pins = tuple(sorted({(file.name, file.version) for file in clients}))
+            if image.compiler:
+                self._known["compiler", previous.inputs[id_].compiler] = image.compiler
+        tools = (file for image in previous.images.values() for file in image.clients)
+        self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
 
     def of(self, cell: Cell, inputs: Inputs) -> CellParts:
         glibc = describe_base(cell.base).glibc
 
-        def solve(specs: tuple[str, ...]) -> _Files:
-            return conda.solve(specs, cell.platform, glibc, self._site) if specs else ()
+        def solve(kind: str, checksum: str, specs: tuple[str, ...]) -> _Files:
+            solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
+            return self._cached((kind, checksum), solved) if specs else ()
 
-        fetching = TargetSystem(FETCH_TOOLS_PYTHON, glibc, cell.platform)
-        clients = self._once(("clients", fetching.uv_platform), lambda: self._clients(fetching))
-        python = self._once(("python", inputs.python), lambda: solve(python_specs(cell)))
-        compiler = self._once(("compiler", inputs.compiler), lambda: solve(compiler_specs(cell)))
+        fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
+        tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
+        python = solve("python", inputs.python, python_specs(cell))
+        compiler = solve("compiler", inputs.compiler, compiler_specs(cell))
         version = next(file.version for file in python if file.name == "python")
-        return CellParts(TargetSystem(version, glibc, cell.platform), python, compiler, clients)
+        return CellParts(TargetSystem(version, glibc, cell.platform), python, compiler, tools)
 
-    def _once(self, key: tuple[str, ...], make: Callable[[], _Files]) -> _Files:
+    def _cached(self, key: tuple[str, ...], make: Callable[[], _Files]) -> _Files:
         with self._guard:
             if key not in self._known:
                 self._known[key] = make()
             return self._known[key]
 
-    def _clients(self, system: TargetSystem) -> _Files:
+    def _fetch_tools(self, system: TargetSystem) -> _Files:
         try:
-            request = ResolveRequest(system, FETCH_TOOLS, preferred=self._client_pins)
+            request = ResolveRequest(system, FETCH_TOOLS, preferred=self._tool_pins)
             return by_name(uv.resolve(request, self._site))
         except UnsolvableError as error:
             raise FailedError(
@@ -132,7 +138,7 @@ def lock_image(
         base_digest=None,
         python=parts.python,
         wheels=wheels,
-        clients=parts.clients,
+        clients=parts.fetch_tools,
         overrides=tuple(sorted(map(name_of, request.overrides))),
         compiler=parts.compiler,
         sources=sources,
@@ -193,13 +199,14 @@ def resolve_gpu_stack(
             only_wheels=(*framework.distributions(build), *framework.companions),
         )
     )
-    for wanted in (
+    wanted = (
         {cudnn: judgement.cudnn_specifier},
         {nccl: judgement.nccl_specifier},
         {} if keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
-    ):
-        while wrong := _unmet(wanted, resolution):
-            request, resolution = _enforce(wrong, request, resolver)
+    )
+    # Enforcing one group can move an earlier one, so each round looks at them all.
+    while wrong := next(filter(None, [_unmet(group, resolution) for group in wanted]), None):
+        request, resolution = _enforce(wrong, request, resolver)
     return request, resolution
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from imagebuild.addons import content_of
 from imagebuild.lock.inputs import inputs_of
-from imagebuild.lock.lockfile import format_lock, read_lock
+from imagebuild.lock.lockfile import describe_changes, format_lock, read_lock
+from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, InputError
@@ -31,12 +32,13 @@ def current_lock(plan: Plan) -> Lock:
     lock = read_lock(path)
     if lock is None:
         raise FailedError(f"{path} does not exist.", "Run `imagebuild lock`.")
-    if reasons := _stale(lock, _inputs(plan)):
+    if stale := stale_cells(lock, plan, _inputs(plan)):
+        reasons = [f"{id_} {reason}" for id_, reason in stale.items()]
         if len(reasons) > _MOST_SHOWN:
             reasons[_MOST_SHOWN:] = [f"and {len(reasons) - _MOST_SHOWN} more"]
         listed = "".join(f"\n  {reason}" for reason in reasons)
         raise FailedError(f"{path} is stale:{listed}", "Run `imagebuild lock`.")
-    return with_matrix_details(lock, plan)
+    return _with_matrix_details(lock, plan)
 
 
 def update_lock(
@@ -50,20 +52,20 @@ def update_lock(
     """Resolve what is missing or stale. The file changes once, at the end, or not at all."""
     path, inputs = lock_path(plan), _inputs(plan)
     lock = read_lock(path) or Lock()
-    if not (upgrade or refresh_base or _stale(lock, inputs)):
-        return with_matrix_details(lock, plan)
+    if not (upgrade or refresh_base or stale_cells(lock, plan, inputs)):
+        return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
     from filelock import FileLock
 
     from imagebuild.lock.cells import pin_bases, resolve_matrix
-    from imagebuild.lock.lockfile import describe_changes
 
     name = hashlib.sha256(bytes(path.resolve())).hexdigest()
     with FileLock(cache_folder("locks") / f"{name}.lock"):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
-        lock = resolve_matrix(plan, inputs, Lock() if upgrade else before, site, notify)
-        bases = pin_bases(plan, before, inputs, upgrade or refresh_base, site, notify)
+        stale = stale_cells(before, plan, inputs)
+        lock = resolve_matrix(plan, inputs, stale, Lock() if upgrade else before, site, notify)
+        bases = pin_bases(plan, before, stale, upgrade or refresh_base, site, notify)
         lock = replace(lock, bases=bases)
         text = format_lock(lock)
         if text != format_lock(before):
@@ -71,17 +73,19 @@ def update_lock(
             for line in describe_changes(before, lock):
                 notify(line)
             notify(f"Wrote {path}")
-    return with_matrix_details(lock, plan)
+    return _with_matrix_details(lock, plan)
 
 
-def with_matrix_details(lock: Lock, plan: Plan) -> Lock:
+def _with_matrix_details(lock: Lock, plan: Plan) -> Lock:
     """With what only the matrix says: each image's base, and how its sources are compiled."""
     cells = {judgement.cell.id: judgement.cell for judgement in plan.images}
     images = {
         id_: _image_with_details(image, cells[id_], lock.bases)
         for id_, image in lock.images.items()
     }
-    return replace(lock, images=images)
+    # A cell that the data has since refused is the plan's to report.
+    dropped = {id_: findings for id_, findings in lock.dropped.items() if id_ in cells}
+    return replace(lock, images=images, dropped=dropped)
 
 
 def _image_with_details(image: LockedImage, cell: Cell, bases: Mapping[str, str]) -> LockedImage:
@@ -95,13 +99,3 @@ def _image_with_details(image: LockedImage, cell: Cell, bases: Mapping[str, str]
 
 def _inputs(plan: Plan) -> dict[str, Inputs]:
     return {judgement.cell.id: inputs_of(judgement, plan.folder) for judgement in plan.images}
-
-
-def _stale(lock: Lock, inputs: Mapping[str, Inputs]) -> list[str]:
-    reasons = [f"{id_} is no longer in the matrix" for id_ in lock.inputs if id_ not in inputs]
-    for id_, wanted in inputs.items():
-        if id_ not in lock.inputs:
-            reasons.append(f"{id_} is not locked")
-        elif parts := [k for k, v in vars(wanted).items() if v != getattr(lock.inputs[id_], k)]:
-            reasons.append(f"{id_} has other inputs for its {' and '.join(parts)}")
-    return reasons

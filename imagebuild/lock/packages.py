@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
+from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.nvidia import library_of
 from imagebuild.lock import uv
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, pins_of
@@ -27,12 +28,6 @@ from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.versions import numbers
 from imagebuild.sources.git import commit_archive
 
-# Each of these holds the same modules as the GPU build, so whichever is installed last wins.
-_TWINS = {
-    "onnxruntime-gpu": r"onnxruntime(-(openvino|qnn|rocm|training(-cpu)?))?|ort-nightly(-gpu)?",
-    "paddlepaddle-gpu": r"paddlepaddle",
-    "tensorflow": r"tensorflow-(cpu(-aws)?|gpu|aarch64|rocm)|tf-nightly(-cpu)?|intel-tensorflow",
-}
 _MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
 _FIRST_WITHOUT_SUFFIX = 13
 
@@ -193,13 +188,15 @@ def replacements(
 def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[Conflict]:
     """Second copies under other names, which no resolver knows to be second copies."""
     major = numbers(cuda)[0]
+    installed = [each for each in FRAMEWORKS.values() if each.project in resolution]
     for name, file in resolution.items():
-        for original, twins in _TWINS.items():
-            if original in resolution and re.fullmatch(twins, name):
+        for framework in installed:
+            # A twin holds the same modules as the GPU build, so whichever is installed last wins.
+            if re.fullmatch(framework.cpu_twins, name):
                 yield Conflict(
                     name,
                     Cause.CPU_BUILD,
-                    f"{name} would overwrite the files of {original}.",
+                    f"{name} would overwrite the files of {framework.project}.",
                     "Leave it out, or take a release or an extra that does not ask for it.",
                 )
         if (other := _cuda_major(name, major)) != major:

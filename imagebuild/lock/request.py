@@ -13,7 +13,8 @@ from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.versions import minor_of, numbers
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-_KNOWN_TO_UV = (17, 28, *range(31, 41))  # minor versions of glibc 2
+OLDEST_GLIBC_MINOR = 17  # an older base is resolved for this one
+_KNOWN_TO_UV = (OLDEST_GLIBC_MINOR, 28, *range(31, 41))  # minor versions of glibc 2
 Resolution = dict[str, LockedFile]  # by name
 
 
@@ -59,7 +60,7 @@ class TargetSystem:
     @property
     def _glibc_minor(self) -> int:
         minor = numbers(self.glibc)[1]
-        return max((known for known in _KNOWN_TO_UV if known <= minor), default=_KNOWN_TO_UV[0])
+        return max((known for known in _KNOWN_TO_UV if known <= minor), default=OLDEST_GLIBC_MINOR)
 
     @cached_property
     def _ranks(self) -> dict[tags.Tag, int]:

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -155,3 +156,32 @@ def test_mirrors_may_be_folders_and_a_vendors_may_be_one_page(project, tmp_path,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert fetch_file(wheels["torch"], load_site()).read_bytes() == torch.read_bytes()
     assert fetch_file(wheels["numpy"], load_site()).stat().st_size == wheels["numpy"].size
+
+
+def test_a_released_lock_is_kept_until_it_is_next_written(project):
+    image = project.image()
+    today = json.loads(project.lock_file.read_text())["images"][TORCH_ID]["inputs"]["packages"]
+    released = project.lock_file.read_text().replace(today, "892eba80444dfc2d")
+    project.lock_file.write_text(released)
+    project.publish("numpy", "2.3.0")
+    project.lock()
+    assert project.lock_file.read_text() == released
+    assert project.write({"nccl": ["auto", "2.28"]}).lock().images[TORCH_ID] == image
+    assert today in project.lock_file.read_text()
+
+
+def test_a_fault_is_named_and_mended_without_moving_other_pins(project):
+    image = project.write(addons=["devel"]).image()
+    document = json.loads(project.lock_file.read_text())
+    locked = document["images"][TORCH_ID]
+    locked["wheels"] = [key for key in locked["wheels"] if "ninja" not in key]
+    project.lock_file.write_text(json.dumps(document))
+    project.publish("numpy", "2.3.0")
+    assert f"{TORCH_ID} lacks ninja" in project.workspace.run("lock", "--check", status=1).stderr
+    assert project.image() == image
+
+
+def test_a_new_lock_is_current_under_allow(project):
+    axes = {"framework": ["torch==2.8.0", "onnxruntime==1.23.2"], "cudnn": "9.12"}
+    lock = project.write(axes, targets={"gpus": ["V100"]}, allow=["gpu-arch-unsupported"]).lock()
+    assert [image.stack.cudnn for image in lock.images.values()] == ["9.12.0.46"] * 2

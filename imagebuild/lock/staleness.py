@@ -1,0 +1,163 @@
+"""Why a lock is stale: the matrix has changed, or today's data finds a fault in a locked image.
+
+A fault is something wrong with the image. That resolving it today would give other pins is none.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from imagebuild.addons import addons_of, content_of
+from imagebuild.compat.bases import describe_base
+from imagebuild.compat.builds import notes_on
+from imagebuild.compat.compilers import header_wheels
+from imagebuild.compat.gpus import find_gpu
+from imagebuild.compat.judge import Judgement, cudnn_limit
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build
+from imagebuild.frameworks.nvidia import library_name
+from imagebuild.lock.inputs import compiler_specs, inputs_of, is_built_in, same_inputs
+from imagebuild.lock.legacy import same_legacy_inputs
+from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem
+from imagebuild.matrix.plan import Plan
+from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.finding import Cause
+from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.model.versions import numbers
+from imagebuild.sources.names import version_of
+
+
+def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[str, str]:
+    """Return the reason for each stale cell, by id. `inputs` are those of the plan's images."""
+    refused = {each.cell.id: each for each in plan.dropped}
+    reasons: dict[str, str | None] = {}
+    for id_ in (id_ for id_ in lock.inputs if id_ not in inputs):
+        each = refused.get(id_)
+        if each is None or _changed_inputs(each, lock, inputs_of(each, plan.folder), plan.folder):
+            reasons[id_] = "is no longer in the matrix"
+        elif id_ in lock.images:  # else its wheels refused it before the data did
+            reasons[id_] = f"is now refused: {each.errors[0].message}"
+    for each in plan.images:
+        reasons[each.cell.id] = _why_stale(each, lock, inputs[each.cell.id], plan.folder)
+    return {id_: reason for id_, reason in reasons.items() if reason}
+
+
+def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
+    """Return what today's data finds wrong with a locked image, as phrases that follow its id.
+
+    Every check here must be one that `lock_image` guarantees, or a new lock would be stale.
+    """
+    cell, build, driver = judgement.cell, judgement.build, image.stack.lowest_driver
+    faults = [
+        *(_build_faults(build, image) if build else ()),
+        *_package_faults(judgement, image),
+        *_cudnn_faults(judgement, image),
+        *_glibc_faults(cell, image),
+    ]
+    if compiler_specs(cell) and not image.compiler:
+        faults.append("lacks nvcc")
+    if driver and judgement.lowest_driver not in ("", driver):
+        faults.append(f"records {driver} as its lowest driver, not {judgement.lowest_driver}")
+    return list(dict.fromkeys(faults))
+
+
+def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> str | None:
+    id_ = judgement.cell.id
+    if id_ not in lock.inputs:
+        return "is not locked"
+    if parts := _changed_inputs(judgement, lock, wanted, folder):
+        return f"has other inputs for its {' and '.join(parts)}"
+    if id_ in lock.images:
+        return "; ".join(find_faults(judgement, lock.images[id_]))
+    return "was dropped, and the data now accepts it" if judgement.build else None
+
+
+def _changed_inputs(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> list[str]:
+    """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
+    locked, image = lock.inputs[judgement.cell.id], lock.images.get(judgement.cell.id)
+    if same_inputs(locked, wanted, judgement):
+        return []
+    if same_legacy_inputs(locked, judgement, image, folder):
+        return []
+    return [part for part, value in vars(wanted).items() if value != getattr(locked, part)]
+
+
+def _build_faults(build: Build, image: LockedImage) -> Iterator[str]:
+    stack, project = image.stack, FRAMEWORKS[build.framework].project
+    source = next((wheel.source for wheel in image.wheels if wheel.name == project), build.source)
+    # An image without GPU code may have been judged from metadata, which gives a rough variant.
+    parts = 2 if stack.gpu_code else 1
+    if source != build.source or numbers(stack.variant)[:parts] != numbers(build.cuda)[:parts]:
+        yield (
+            f"has the build for CUDA {stack.variant} from {source}, not that for {build.cuda}"
+            f" from {build.source}"
+        )
+    elif stack.gpu_code and build.gpu_code:
+        if str(stack.gpu_code) != str(build.gpu_code):
+            yield f"records the GPU code {stack.gpu_code}, not {build.gpu_code}"
+        if wrong := sorted({*stack.linked_in} ^ {*build.linked_in}):
+            yield f"records wrongly whether its build has its own {' and '.join(wrong)}"
+
+
+def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
+    cell = judgement.cell
+    versions = {wheel.name: wheel.version for wheel in image.wheels}
+    versions |= {source.package.name: source.version for source in image.sources}
+    # The version of a commit or of a folder is the user's choice, and may not be known.
+    trees = {source.package.name for source in image.sources if source.archive is None}
+    system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+    for requirement in filter(system.needs, map(Requirement, _requirements(judgement, image))):
+        name, specifier = canonicalize_name(requirement.name), requirement.specifier
+        if name not in versions:
+            yield f"lacks {name}{specifier}"
+        elif name not in (*image.overrides, *trees) and not _allows(specifier, versions[name]):
+            yield f"has {name} {versions[name]}, and needs {name}{specifier}"
+    declared = {source.name: source for source in content_of(cell).sources}
+    for name in sorted(trees ^ {name for name, each in declared.items() if each.git or each.path}):
+        yield f"does not take {name} from the source that the cell names"
+
+
+def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
+    """Yield what imagebuild itself asks for. The checksum covers what the user asks for."""
+    cell, build = judgement.cell, judgement.build
+    if build:
+        yield from FRAMEWORKS[build.framework].requirements(build)
+    else:
+        yield from notes_on(cell.framework, cell.version, image.stack.variant).get("requires", ())
+    yield from header_wheels(cell)
+    for addon in filter(is_built_in, addons_of(cell)):
+        yield from addon.content.pip
+        declared = {source.name: source for source in content_of(cell).sources}  # the user's wins
+        yield from (s.name + s.specifier for s in addon.content.sources if declared[s.name] == s)
+
+
+def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
+    cell, specifier = judgement.cell, judgement.cudnn_specifier
+    name = library_name("cudnn", cell.cuda)
+    if judgement.build is None and cell.cudnn == AUTO:
+        # With no build to ask, only a cuDNN that the rules would refuse is surely wrong.
+        limit = cudnn_limit(tuple(gpu for gpu in cell.targets.gpus if find_gpu(gpu).confirmed))
+        specifier = f"<{limit}" if limit and Cause.GPU_ARCH_UNSUPPORTED not in cell.allow else ""
+    for wheel in image.wheels:
+        if wheel.name == name and not _allows(SpecifierSet(specifier), wheel.version):
+            yield f"has cuDNN {wheel.version}, and its target GPUs need {specifier}"
+
+
+def _glibc_faults(cell: Cell, image: LockedImage) -> Iterator[str]:
+    glibc = describe_base(cell.base).glibc
+    for wheel in () if Cause.GLIBC_TOO_OLD in cell.allow else image.wheels:
+        tags = wheel.filename.removesuffix(".whl").rpartition("-")[2].split(".")
+        minors = [int(m[1]) if (m := re.match(r"manylinux_2_(\d{1,3})_", t)) else 0 for t in tags]
+        if min(minors) > max(numbers(glibc)[1], OLDEST_GLIBC_MINOR):
+            yield f"has {wheel.name} for glibc 2.{min(minors)}, and its base has {glibc}"
+            return
+
+
+def _allows(specifier: SpecifierSet, version: str) -> bool:
+    """Return True if the version is within the specifier. A lock may hold any text as a version."""
+    parsed = version_of(version)
+    return parsed is not None and specifier.contains(parsed, prereleases=True)
