@@ -11,8 +11,8 @@ import argparse
 import json
 import sys
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 
 from isal import isal_zlib
 from read_index import DefaultIndex, remembered
@@ -23,6 +23,7 @@ from imagebuild.compat.wheels import read_kernels, read_metadata, read_stamps, w
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Platform
 from imagebuild.site.files import write_atomically
+from imagebuild.site.tasks import run_all
 
 INDEX = DefaultIndex()
 zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast, over gigabytes
@@ -30,7 +31,7 @@ zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast,
 
 @dataclass(frozen=True)
 class Found:
-    """A reading that still lacks its GPU code, and the wheel which has that."""
+    """A build's facts, which still lack its GPU code, and the wheel that has that."""
 
     reading: WheelFacts
     project: str
@@ -38,6 +39,7 @@ class Found:
 
 
 def find(name: str, version: str, platform: Platform) -> list[Found]:
+    """Return the GPU builds of one release for one platform."""
     found = []
     for reading, packaging in read_metadata(name, version, platform, INDEX):
         project = packaging.kernels or packaging.project
@@ -49,6 +51,8 @@ def find(name: str, version: str, platform: Platform) -> list[Found]:
 
 
 def stamps(name: str, project: str, wheel: str) -> dict[str, str]:
+    """Return the CUDA and the cuDNN that a wheel says it was compiled with."""
+
     def read() -> dict[str, str]:
         with INDEX.open(project, wheel) as archive:
             return read_stamps(name, archive)
@@ -57,6 +61,8 @@ def stamps(name: str, project: str, wheel: str) -> dict[str, str]:
 
 
 def kernels(found: Found) -> dict[str, str]:
+    """Return a build's GPU code and the version of its own NCCL."""
+
     def read() -> dict[str, str]:
         print(f"reading {found.wheel}", file=sys.stderr)
         with INDEX.open(found.project, found.wheel) as archive:
@@ -67,15 +73,14 @@ def kernels(found: Found) -> dict[str, str]:
 
 
 def read_framework(name: str, again: bool) -> list[WheelFacts]:
+    """Return the facts about every build. GPU code that the data has is kept, unless `again`."""
     framework = FRAMEWORKS[name]
     versions = [
         version
         for version in INDEX.versions(framework.project)
         if within(version, framework.oldest, "") and "post" not in version
     ]
-    with ThreadPoolExecutor(4) as pool:
-        jobs = [pool.submit(find, name, v, platform) for v in versions for platform in Platform]
-    everything = [found for job in jobs for found in job.result()]
+    lists = run_all(lambda each: find(name, *each), product(versions, Platform), 4)
     known = {
         (row["project"], row["version"], row["platform"]): row
         for row in ([] if again else load_data(f"{name}.json")["wheels"])
@@ -87,7 +92,7 @@ def read_framework(name: str, again: bool) -> list[WheelFacts]:
         row = known.get((reading.project, reading.version, reading.platform)) or kernels(found)
         return replace(reading, gpu_code=row["gpu_code"], own_nccl=row["own_nccl"])
 
-    return [complete(found) for found in everything]
+    return [complete(found) for each in lists for found in each]
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ BLOCK = 256 * 1024
 
 
 def remembered(key: str, compute: Callable[[], Any]) -> Any:
-    """A published file never changes, so what was read from it is kept: a run can be resumed."""
+    """Compute a value once and keep it on disk, since a published file never changes."""
     path = cache_folder("wheel-facts") / f"{key}.json"
     if not path.exists():
         write_atomically(path, json.dumps(compute()))
@@ -84,7 +84,10 @@ def _is_final(version: str) -> bool:
 
 
 class DefaultIndex:
+    """The wheels of the default index that are not yanked, as a `WheelIndex`."""
+
     def versions(self, project: str) -> list[str]:
+        """Return the project's final releases, oldest first."""
         found = {wheel.version or "" for wheel in _wheels(project).values()}
         return sorted(filter(_is_final, found), key=Version)
 
@@ -100,6 +103,7 @@ class DefaultIndex:
         return remembered(f"{filename}.requirements", read)
 
     def open(self, project: str, filename: str) -> zipfile.ZipFile:
+        """Open a wheel without downloading it."""
         wheel = _wheels(project)[filename]
         size = wheel.size or int(
             requests.head(wheel.url, timeout=TIMEOUT).headers["Content-Length"]

@@ -23,7 +23,7 @@ MAJORS = ("11", "12", "13")
 
 
 def floors(project: str, version: str) -> dict[str, str]:
-    """For each platform that has this wheel, the lowest glibc."""
+    """Map each platform that has this wheel to the lowest glibc that it needs."""
     filenames = INDEX.filenames(project, version)
     return {
         platform.architecture: min(map(glibc_of, wheels), key=numbers)
@@ -33,12 +33,13 @@ def floors(project: str, version: str) -> dict[str, str]:
 
 
 def releases(project: str) -> dict[str, dict[str, str]]:
+    """Map each release of a project to its `floors`."""
     versions = [v for v in INDEX.versions(project) if "post" not in v]
     return {version: found for version in versions if (found := floors(project, version))}
 
 
 def toolkit(version: str) -> dict[str, object]:
-    """A release's wheels, as the metapackage lists them. One that it lets float is held down."""
+    """Return a release's wheels as `cuda-toolkit` lists them, each at its lowest version."""
     lines = INDEX.requirements(TOOLKIT, INDEX.filenames(TOOLKIT, version)[0])
     listed = applicable(lines, Platform.AMD64, "3.12", ["all"])
     wheels = {name: lower_bound(text) for name, text in listed.items() if library_of(name)}
@@ -52,17 +53,18 @@ def toolkit(version: str) -> dict[str, object]:
 
 
 async def conda_minors(package: str) -> dict[str, list[str]]:
+    """Map each platform to the minor releases that conda-forge has of a package."""
     gateway = Gateway()
     found = {}
     for platform in Platform:
         subdirs = [platform.conda_subdir]
         lists = await gateway.query([Channel("conda-forge")], subdirs, [package], recursive=False)
         versions = (str(record.version) for records in lists for record in records)
-        found[platform.architecture] = minors(v for v in versions if v.replace(".", "").isdigit())
+        found[platform.architecture] = _minors(v for v in versions if v.replace(".", "").isdigit())
     return found
 
 
-def minors(versions: Iterable[str]) -> list[str]:
+def _minors(versions: Iterable[str]) -> list[str]:
     return sorted(set(map(minor_of, versions)), key=numbers)
 
 

@@ -78,6 +78,7 @@ def draw_cell(build: Build, dice: random.Random, chance: float) -> Cell:
 
 
 def axis_values(axis: str, build: Build) -> Sequence[str]:
+    """Return the minor versions that an axis can have for this build."""
     if axis == "python":
         return build.pythons
     if axis == "cuda":
@@ -88,6 +89,7 @@ def axis_values(axis: str, build: Build) -> Sequence[str]:
 
 
 def is_accepted(cell: Cell, build: Build) -> bool:
+    """Return True if `plan` accepts the cell and chooses this build for it."""
     judgement = judge(cell)
     return judgement.verdict is not Verdict.REFUSED and judgement.build == build
 
@@ -117,6 +119,7 @@ class Builder:
         return outcome_of(done)
 
     def clean(self) -> None:
+        """Remove the sweep's images and caches."""
         self._imagebuild("clean")
 
     def _write_matrix(self, cell: Cell) -> None:
@@ -152,11 +155,13 @@ def outcome_of(done: subprocess.CompletedProcess[str]) -> tuple[SweepStatus, str
 
 
 def read_results(root: Path) -> dict[str, SweepResult]:
+    """Return the results that a checkout has recorded, by release line."""
     rows = json.loads((root / RESULTS).read_text())["results"]
     return {row["line"]: SweepResult(**row) for row in rows}
 
 
 def write_results(root: Path, results: Sequence[SweepResult]) -> None:
+    """Write the results to a checkout's data and to its status page."""
     rows = ",\n".join(json.dumps(asdict(result)) for result in results)
     head = f'"format": {FORMAT}, "source": "written by scripts/sweep.py"'
     write_atomically(root / RESULTS, f'{{{head}, "results": [\n{rows}\n]}}\n')
@@ -165,6 +170,7 @@ def write_results(root: Path, results: Sequence[SweepResult]) -> None:
 
 
 def status_table(results: Sequence[SweepResult]) -> str:
+    """Return the results as a Markdown table."""
     rows = [("Release line", "Image", "Result", "Notes"), ("---",) * 4]
     rows += [(r.line, f"`{r.id}`", r.status, " ".join(r.detail.split())) for r in results]
     escaped = ([text.replace("|", "\\|") for text in row] for row in rows)

@@ -24,12 +24,14 @@ _CURED_BY_OLD_BASE = (Cause.GLIBC_TOO_NEW, Cause.NATIVE_LIBRARY_PATH)
 
 @dataclass(frozen=True)
 class Advice:
+    """The best cell for a question, and other cells worth showing."""
+
     answer: Judgement
     others: tuple[Judgement, ...]  # if refused, the nearest; else a newer one that is less sure
 
 
 def advise(question: Cell, variant: str | None = None) -> Advice:
-    """The newest of the cells with the fewest faults. `variant` names one build by its CUDA."""
+    """Return the newest cell with the fewest findings. `variant` names one build by its CUDA."""
     base_cuda = minor_of(describe_base(question.base).cuda or "")
     question = replace(question, cuda=question.cuda or variant or base_cuda)
     judgements = []
@@ -37,25 +39,25 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
         judgements.append(judgement)
         if judgement.verdict is Verdict.OK and judgement.sweep is SweepStatus.PASSED:
             break
-    answer = min(judgements, key=_faults)
+    answer = min(judgements, key=_shortcomings)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
     newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
     return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
 
 
-def _faults(judgement: Judgement) -> tuple[int, bool, int, bool]:
+def _shortcomings(judgement: Judgement) -> tuple[int, bool, int, bool]:
     unproven = judgement.sweep is not SweepStatus.PASSED
     return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
 
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:
-    """Only the named variant was at fault: the same cell works on the build that CUDA chooses."""
+    """Return the judgement if it works, as it does when only the named variant was at fault."""
     return (judgement,) if judgement.verdict in (Verdict.OK, Verdict.WARN) else ()
 
 
 def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
-    """In order of preference: the newest release, then PyPI's build, then the newest CUDA."""
+    """Yield judgements in order of preference: newest release, PyPI's build, newest CUDA."""
     known = releases(question.framework)
     for version in [question.version] if question.version else reversed(known):
         # A release that the data lacks is taken to be like the one before it.
@@ -64,13 +66,13 @@ def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
         named = [b for b in builds if b.cuda == variant and version in known] or None
         for cuda in _cudas(question, builds):
             base = base_for(question.base, cuda, question.platform)
-            python = question.python or nearest_python(builds[0], PREFERRED_PYTHON)
+            python = question.python or _nearest_python(builds[0], PREFERRED_PYTHON)
             cell = replace(question, version=version, cuda=cuda, python=python, base=base)
             yield judge(cell, named)
 
 
 def _cudas(question: Cell, builds: tuple[Build, ...]) -> list[str]:
-    """The builds' own CUDAs, then the others of those majors, or of the one asked for."""
+    """List the CUDAs to try: the builds' own, then the others of their majors or the one asked."""
     if len(numbers(question.cuda)) > 1:
         return [question.cuda]
     ordered = sorted(builds, key=lambda b: (b.source == PYPI, numbers(b.cuda)), reverse=True)
@@ -81,14 +83,17 @@ def _cudas(question: Cell, builds: tuple[Build, ...]) -> list[str]:
 
 
 def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
-    """Fewest changed axes first, each changing another set of them. Empty unless it is refused."""
+    """Return the working cells nearest to a refused one, and none if it is not refused.
+
+    Those with the fewest changed axes come first, and each changes another set of axes.
+    """
     if judge(cell).verdict is not Verdict.REFUSED:
         return ()
     found: dict[frozenset[str], Judgement] = {}
-    for moved, candidates in _neighbours(cell):
+    for moved, cells in _neighbours(cell):
         if any(changes <= moved for changes in found):
             continue
-        for working in filter(None, map(_repaired, candidates)):
+        for working in filter(None, map(_repaired, cells)):
             changes = changed_axes(cell, working.cell)
             if changes not in found or _doubts(working) < _doubts(found[changes]):
                 found[changes] = working
@@ -100,11 +105,12 @@ def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
 
 
 def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
+    """Return the names of the axes on which two cells differ."""
     return frozenset(axis for axis in AXES if getattr(cell, axis) != getattr(other, axis))
 
 
-def nearest_python(build: Build, python: str) -> str:
-    """The newer of two that are as near."""
+def _nearest_python(build: Build, python: str) -> str:
+    """Return the build's Python that is nearest to this one, and the newer of two as near."""
     wanted = numbers(python)[1]
     offered = [p for p in build.pythons if numbers(p) >= numbers(OLDEST_PYTHON)]
     return min(reversed(offered), key=lambda p: abs(numbers(p)[1] - wanted), default=python)
@@ -120,7 +126,7 @@ def _doubts(judgement: Judgement) -> tuple[bool, bool]:
 
 
 def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
-    """For each choice of which to move, of the release and the CUDA: the cells, nearest first."""
+    """Yield each choice of moving the release or the CUDA, with its cells, nearest first."""
     known = releases(cell.framework)
     order = sorted({*known, cell.version}, key=numbers)
     here = order.index(cell.version)
@@ -129,7 +135,7 @@ def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
     minors = {minor_of(release) for release in toolkits(cell.platform)} - {cell.cuda}
 
     def cudas(version: str) -> list[str]:
-        """Those with a build of their own come first."""
+        """List the CUDAs that a release accepts, first those with a build of their own."""
         builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
         exact, wanted = {build.cuda for build in builds}, cuda_position(cell.cuda)
         served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
@@ -147,7 +153,7 @@ def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
 
 
 def _repaired(cell: Cell) -> Judgement | None:
-    """The cell with those of its other axes changed that stand in the way, if it then works."""
+    """Change the other axes that stand in the cell's way, and return it if it then works."""
     judgement = judge(cell)
     if judgement.build is None:
         return None
@@ -161,7 +167,7 @@ def _repaired(cell: Cell) -> Judgement | None:
 
 
 def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
-    if (python := nearest_python(build, cell.python)) != minor_of(cell.python):
+    if (python := _nearest_python(build, cell.python)) != minor_of(cell.python):
         yield {"python": python}
     yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
     if cell.base != DEFAULT_BASE:

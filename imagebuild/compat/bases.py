@@ -24,7 +24,7 @@ _GEFORCE_SHUT_OUT = (12, 5)  # from here on, nvidia/cuda's exceptions leave GeFo
 
 @dataclass(frozen=True)
 class Base:
-    """The defaults are what is assumed of a base that is not known."""
+    """What is known of a base image. The defaults are assumed of one that is not known."""
 
     known: bool = False
     glibc: str = "2.34"
@@ -40,6 +40,7 @@ class Base:
 
 @lru_cache(maxsize=256)
 def describe_base(base: str) -> Base:
+    """Return what a base image's name tells about it."""
     name = base.partition("@")[0].strip().lower().replace("amazon linux", "amazonlinux")
     nvidia = _NVIDIA.search(name)
     cuda, flavour = nvidia.groups() if nvidia else (None, "base")
@@ -69,34 +70,18 @@ def base_for(base: str, cuda: str, platform: Platform = Platform.AMD64) -> str:
 
 
 def devel_base(cuda: str, platform: Platform) -> str:
-    """An image of NVIDIA's that has the nvcc of this CUDA."""
+    """Return the name of an nvidia/cuda image that has the nvcc of this CUDA."""
     ubuntu = "22.04" if numbers(cuda) < (13,) else "24.04"
     return base_for(f"nvidia/cuda:{CUDA_PLACEHOLDER}-devel-ubuntu{ubuntu}", cuda, platform)
-
-
-def _distribution(name: str) -> dict[str, Any]:
-    """`ubuntu:22.04`, `…-ubuntu22.04`, `Rocky Linux 9.3`, `centos:stream9`, `python:3-bookworm`."""
-    family, words = _family(name), re.findall(r"[a-z]+", name)
-    spellings = "|".join(load_data("bases.toml")["families"].get(family, ["$^"]))
-    match = re.search(rf"(?:{spellings})(?:[ :/_-]|linux|stream|minimal)*(\d+(?:\.\d+)?)", name)
-    rows: list[dict[str, Any]] = load_data("bases.toml")["distributions"]
-    for row in rows:
-        numbered = match and row["family"] == family and starts_with(match[1], row["release"])
-        if numbered or row.get("codename") in words:
-            return row
-    return {}
-
-
-def _family(name: str) -> str | None:
-    words = set(re.findall(r"[a-z]+", name))
-    families: dict[str, list[str]] = load_data("bases.toml")["families"]
-    return next((family for family in families if words.intersection(families[family])), None)
 
 
 def base_findings(
     name: str, base: Base, cuda: str, floors: Mapping[str, str], guesses: Mapping[str, str]
 ) -> Iterator[Finding]:
-    """`floors` maps each part of the stack to the glibc that it needs; `guesses`, unconfirmed."""
+    """Yield what is wrong with a base for this stack.
+
+    `floors` maps each part of the stack to the glibc that it needs. `guesses` are unconfirmed ones.
+    """
     if base.musl:
         message = f"{name} has musl, and CUDA's libraries need glibc."
         yield error(Cause.GLIBC_TOO_OLD, message, f"Use a base such as {DEFAULT_BASE}.")
@@ -122,19 +107,8 @@ def base_findings(
         )
 
 
-def _glibc_finding(name: str, base: Base, floors: Mapping[str, str]) -> Finding | None:
-    part = max(floors, key=lambda part: numbers(floors[part]), default=None)
-    if part is None or numbers(base.glibc) >= numbers(floors[part]):
-        return None
-    return error(
-        Cause.GLIBC_TOO_OLD,
-        f"{part} needs glibc {floors[part]}, and {name} has {base.glibc}.",
-        f"Use a newer base, such as {DEFAULT_BASE}.",
-    )
-
-
 def gate_findings(name: str, base: Base, gpus: Sequence[Gpu], driver: str) -> Iterator[Finding]:
-    """An nvidia/cuda image states the drivers that it starts under, in NVIDIA_REQUIRE_CUDA."""
+    """Yield a finding if an nvidia/cuda base's NVIDIA_REQUIRE_CUDA shuts the driver out."""
     release = cuda_release(base.cuda) if base.cuda else None
     if release is None or not release.is_newer_than(driver):
         return
@@ -152,7 +126,7 @@ def gate_findings(name: str, base: Base, gpus: Sequence[Gpu], driver: str) -> It
 def forward_compatibility(
     base: Base, cuda: str, gpus: Sequence[Gpu], driver: str
 ) -> Finding | None:
-    """An nvidia/cuda image brings a newer user-mode driver, which data-centre GPUs may use."""
+    """Return a warning if these GPUs can use the newer user-mode driver in an nvidia/cuda base."""
     release = cuda_release(base.cuda) if base.cuda else None
     if release is None or numbers(release.minor) < numbers(cuda)[:2]:
         return None
@@ -164,4 +138,34 @@ def forward_compatibility(
         f"Driver {driver} serves CUDA {minor_of(cuda)} only through the base's cuda-compat"
         " package, which works on data-centre GPUs alone.",
         f"Driver {release.driver} or later needs no such help.",
+    )
+
+
+def _distribution(name: str) -> dict[str, Any]:
+    """Find the data for a name such as `ubuntu:22.04`, `Rocky Linux 9.3` or `python:3-bookworm`."""
+    family, words = _family(name), re.findall(r"[a-z]+", name)
+    spellings = "|".join(load_data("bases.toml")["families"].get(family, ["$^"]))
+    match = re.search(rf"(?:{spellings})(?:[ :/_-]|linux|stream|minimal)*(\d+(?:\.\d+)?)", name)
+    rows: list[dict[str, Any]] = load_data("bases.toml")["distributions"]
+    for row in rows:
+        numbered = match and row["family"] == family and starts_with(match[1], row["release"])
+        if numbered or row.get("codename") in words:
+            return row
+    return {}
+
+
+def _family(name: str) -> str | None:
+    words = set(re.findall(r"[a-z]+", name))
+    families: dict[str, list[str]] = load_data("bases.toml")["families"]
+    return next((family for family in families if words.intersection(families[family])), None)
+
+
+def _glibc_finding(name: str, base: Base, floors: Mapping[str, str]) -> Finding | None:
+    part = max(floors, key=lambda part: numbers(floors[part]), default=None)
+    if part is None or numbers(base.glibc) >= numbers(floors[part]):
+        return None
+    return error(
+        Cause.GLIBC_TOO_OLD,
+        f"{part} needs glibc {floors[part]}, and {name} has {base.glibc}.",
+        f"Use a newer base, such as {DEFAULT_BASE}.",
     )

@@ -20,6 +20,8 @@ TOOLKIT = "cuda-toolkit"
 
 @dataclass(frozen=True)
 class WheelFacts:
+    """What was read from the wheels of one build: a row of FRAMEWORK.json."""
+
     framework: str
     version: str
     platform: str
@@ -34,17 +36,19 @@ class WheelFacts:
 
 
 def lower_bound(specifier: str) -> str | None:
+    """Return the version after a specifier's first `==`, `>=` or `~=`, if it has one."""
     match = re.search(r"(?:==|>=|~=)\s*(\d+(?:\.\d+)*)", specifier)
     return match[1] if match else None
 
 
 def exact_pin(specifier: str) -> str | None:
+    """Return the version of a specifier that is a single `==`, and None for any other."""
     match = re.fullmatch(r"==(\d+(?:\.\d+)*(?:\.post\d+)?)(?:\.\*)?", specifier)
     return match[1] if match else None
 
 
 def build_of(reading: WheelFacts) -> Build | None:
-    """None for a wheel that shows no sign of CUDA, as those for the CPU do."""
+    """Return the build that the facts describe, or None if they show no sign of CUDA."""
     declared = {library_of(name) or name: text for name, text in reading.declared.items()}
     runtime = declared.get(TOOLKIT) or declared.get("cuda-runtime", "")
     sign = reading.compiled.get("cuda") or lower_bound(runtime)
@@ -78,7 +82,7 @@ def build_of(reading: WheelFacts) -> Build | None:
 
 
 def notes_on(framework: str, version: str, cuda: str | None) -> dict[str, Any]:
-    """All the notes that apply, merged. One that names a CUDA is about that major alone."""
+    """Merge the notes on a release. One that names a CUDA applies to that major alone."""
     merged: dict[str, Any] = {}
     for note in load_data("notes.toml").get(framework, ()):
         other_major = cuda and "cuda" in note and numbers(note["cuda"])[0] != numbers(cuda)[0]
@@ -88,6 +92,7 @@ def notes_on(framework: str, version: str, cuda: str | None) -> dict[str, Any]:
 
 
 def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the lowest and highest CUDA that a build declares. A bare major is any minor of it."""
     major = str(numbers(cuda)[0])
     lowest = lower_bound(runtime)
     if lowest and not exact_pin(runtime):
@@ -95,16 +100,9 @@ def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, s
     return (f"{major}.0", major) if note.get("any_minor") else (cuda, cuda)
 
 
-def _library_need(
-    specifier: str, compiled: str | None, own: str | None = None
-) -> LibraryNeed | None:
-    lowest = compiled or lower_bound(specifier)
-    return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
-
-
 @cache
 def releases(framework: str) -> dict[str, tuple[Build, ...]]:
-    """Each release, oldest first, to its builds for all platforms."""
+    """Map each release of a framework, oldest first, to its builds for all platforms."""
     readings = (WheelFacts(**row) for row in load_data(f"{framework}.json")["wheels"])
     builds = list(filter(None, map(build_of, readings)))
     siblings = {
@@ -122,13 +120,13 @@ def releases(framework: str) -> dict[str, tuple[Build, ...]]:
 
 
 def accepts(build: Build, cuda: str) -> bool:
-    """Any CUDA of its major from its lowest on. One above its declared range earns a warning."""
+    """Return True if the CUDA has the build's major, and is no older than its lowest minor."""
     lowest = numbers(build.cuda_range[0])
     return numbers(cuda)[0] == lowest[0] and numbers(cuda) >= lowest
 
 
 def choose_build(builds: Sequence[Build], cuda: str) -> Build:
-    """The exact build, else the nearest that accepts this CUDA, else the nearest of all."""
+    """Return the exact build, else the nearest that accepts this CUDA, else the nearest of all."""
     wanted = cuda_position(cuda)
 
     def distance(build: Build) -> tuple[bool, int, bool]:
@@ -139,9 +137,16 @@ def choose_build(builds: Sequence[Build], cuda: str) -> Build:
 
 
 def cuda_position(cuda: str) -> int:
-    """On a line where all the minors of a major lie closer together than to any other."""
+    """Return a number for a CUDA, by which minors of one major are nearer than other majors."""
     major, minor = (*numbers(cuda), 0)[:2]
     return major * 100 + minor
+
+
+def _library_need(
+    specifier: str, compiled: str | None, own: str | None = None
+) -> LibraryNeed | None:
+    lowest = compiled or lower_bound(specifier)
+    return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
 
 
 def _vendor_builds(name: str, siblings: Mapping[str, Mapping[str, Any]]) -> Iterator[Build]:

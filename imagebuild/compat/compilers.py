@@ -23,6 +23,8 @@ _OLDEST_GCC = 9  # the frameworks' headers are C++17
 
 @dataclass(frozen=True)
 class Compiler:
+    """Where an image's nvcc comes from, and the gcc that goes with it."""
+
     nvcc: Literal["conda-forge", "base"] | None  # None: no source has it
     gcc: int  # its major
     conda_specs: tuple[str, ...] = ()  # for nvcc; empty when the base has it, in /usr/local/cuda
@@ -32,6 +34,7 @@ class Compiler:
 
 
 def compiler_for(cell: Cell) -> Compiler:
+    """Return the nvcc and the gcc that the cell would compile with."""
     return _compiler(minor_of(cell.cuda), cell.base)
 
 
@@ -62,35 +65,8 @@ def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _compiler(cuda: str, base_name: str) -> Compiler:
-    base = describe_base(base_name)
-    nvcc: Literal["conda-forge", "base"] | None = None
-    if base.has_nvcc and minor_of(base.cuda or "") == cuda:
-        nvcc = "base"
-    elif numbers(cuda) >= _FIRST_CONDA_NVCC:
-        nvcc = "conda-forge"
-    specs = (f"{NVCC_PACKAGE}={cuda}",) if nvcc == "conda-forge" else ()
-    gcc = _choose_gcc(cuda, base)
-    if gcc == base.gcc:
-        return Compiler(nvcc, gcc, specs)
-    if base.package_manager == "apt":
-        return Compiler(nvcc, gcc, specs, (f"g++-{gcc}",), f"gcc-{gcc}", f"g++-{gcc}")
-    folder = f"/opt/rh/gcc-toolset-{gcc}/root/usr/bin"
-    packages = (f"gcc-toolset-{gcc}-gcc-c++",)
-    return Compiler(nvcc, gcc, specs, packages, f"{folder}/gcc", f"{folder}/g++")
-
-
-def _choose_gcc(cuda: str, base: Base) -> int:
-    """The base's default if it will do, else the newest that will, else the default still."""
-    release = cuda_release(cuda)
-    highest = release.gcc if release else base.gcc
-    choices = (base.gcc, *sorted(base.other_gcc, reverse=True))
-    return next((gcc for gcc in choices if _OLDEST_GCC <= gcc <= highest), base.gcc)
-
-
-@lru_cache(maxsize=256)
 def compiler_findings(cuda: str, platform: Platform, base: str) -> tuple[Finding, ...]:
-    """For a cell that needs nvcc. `cuda` is a minor."""
+    """Return what is wrong with the nvcc and the gcc of this CUDA minor on this base."""
     compiler, release, described = _compiler(cuda, base), cuda_release(cuda), describe_base(base)
     found = []
     seen = load_data("nvidia.json")["conda"][NVCC_PACKAGE][platform.architecture]
@@ -110,3 +86,30 @@ def compiler_findings(cuda: str, platform: Platform, base: str) -> tuple[Finding
         confirmed = described.gcc_confirmed and "gcc" not in release.unconfirmed
         found.append(unless_confirmed(finding, confirmed))
     return tuple(found)
+
+
+@lru_cache(maxsize=256)
+def _compiler(cuda: str, base_name: str) -> Compiler:
+    base = describe_base(base_name)
+    nvcc: Literal["conda-forge", "base"] | None = None
+    if base.has_nvcc and minor_of(base.cuda or "") == cuda:
+        nvcc = "base"
+    elif numbers(cuda) >= _FIRST_CONDA_NVCC:
+        nvcc = "conda-forge"
+    specs = (f"{NVCC_PACKAGE}={cuda}",) if nvcc == "conda-forge" else ()
+    gcc = _choose_gcc(cuda, base)
+    if gcc == base.gcc:
+        return Compiler(nvcc, gcc, specs)
+    if base.package_manager == "apt":
+        return Compiler(nvcc, gcc, specs, (f"g++-{gcc}",), f"gcc-{gcc}", f"g++-{gcc}")
+    folder = f"/opt/rh/gcc-toolset-{gcc}/root/usr/bin"
+    packages = (f"gcc-toolset-{gcc}-gcc-c++",)
+    return Compiler(nvcc, gcc, specs, packages, f"{folder}/gcc", f"{folder}/g++")
+
+
+def _choose_gcc(cuda: str, base: Base) -> int:
+    """Return the base's default gcc if nvcc takes it, else the newest that it takes, if any."""
+    release = cuda_release(cuda)
+    highest = release.gcc if release else base.gcc
+    choices = (base.gcc, *sorted(base.other_gcc, reverse=True))
+    return next((gcc for gcc in choices if _OLDEST_GCC <= gcc <= highest), base.gcc)

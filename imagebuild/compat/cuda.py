@@ -10,6 +10,8 @@ from imagebuild.model.versions import minor_of, numbers
 
 @dataclass(frozen=True)
 class CudaRelease:
+    """A minor release of CUDA, with the drivers and the gcc that it works with."""
+
     minor: str
     driver: str  # the one released with it
     floor: str  # the lowest driver that can serve it
@@ -20,12 +22,14 @@ class CudaRelease:
     unconfirmed: Sequence[str] = ()
 
     def is_newer_than(self, driver: str) -> bool:
-        """Whether the driver is of an earlier branch than the one released with it."""
+        """Return True if the driver is of an earlier branch than the one released with it."""
         return not driver_reaches(driver, branch(self.driver))
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A compute capability, with the CUDA, driver and cuDNN releases that support it."""
+
     capability: str
     first: str  # the first and the last toolkit that can compile for it
     source: str
@@ -38,38 +42,42 @@ class Architecture:
 
 @cache
 def cuda_releases() -> dict[str, CudaRelease]:
+    """Return CUDA's releases by minor, oldest first."""
     return {row["minor"]: CudaRelease(**row) for row in load_data("cuda.toml")["releases"]}
 
 
 @cache
 def architectures() -> dict[tuple[int, ...], Architecture]:
+    """Return the GPU architectures by compute capability."""
     rows = load_data("cuda.toml")["architectures"]
     return {numbers(row["capability"]): Architecture(**row) for row in rows}
 
 
 def cuda_release(cuda: str) -> CudaRelease | None:
+    """Return the release of a CUDA's minor, or None if the data lacks it."""
     return cuda_releases().get(minor_of(cuda))
 
 
 @lru_cache(maxsize=256)
 def lowest_driver(cuda: str) -> str:
-    """A minor that the data lacks has its major's floor. Empty for an unknown major."""
+    """Return the lowest driver for a CUDA minor, else for its major, or "" if that is unknown."""
     same_major = [r for r in cuda_releases().values() if numbers(r.minor)[:1] == numbers(cuda)[:1]]
     release = cuda_release(cuda) or next(reversed(same_major), None)
     return release.floor if release else ""
 
 
 def driver_reaches(driver: str, needed: str) -> bool:
-    """A driver given as a bare branch, such as 535, is taken to be that branch's newest."""
+    """Return True if the driver is new enough. A bare branch, such as 535, counts as its newest."""
     have = numbers(driver)
     return have >= numbers(needed)[: len(have)]
 
 
 def branch(driver: str) -> str:
+    """Return a driver's branch: 535 for 535.104.05."""
     return driver.partition(".")[0]
 
 
 def newest_cuda_for(driver: str) -> str | None:
-    """In minor-version mode, if need be."""
+    """Return the newest CUDA minor that the driver serves, in minor-version mode if need be."""
     served = [r.minor for r in cuda_releases().values() if driver_reaches(driver, r.floor)]
     return served[-1] if served else None

@@ -14,12 +14,16 @@ FORMAT: Final = 1
 
 @cache
 def load_data(filename: str) -> dict[str, Any]:
+    """Return the content of a data file, which is read once."""
     text = (DATA_FOLDER / filename).read_text(encoding="utf-8")
     data: dict[str, Any] = json.loads(text) if filename.endswith(".json") else tomllib.loads(text)
     return data
 
 
 def within(version: str, first: str, last: str) -> bool:
-    """Both ends count, by their leading parts: 2.2.1 is within 2.0 to 2.2. "" is an open end."""
+    """Return True if a version is in a range. Both ends count, by their leading parts.
+
+    So 2.2.1 is within 2.0 to 2.2. "" is an open end.
+    """
     parts, top = numbers(version), numbers(last)
     return numbers(first) <= (*parts, 0, 0) and parts[: len(top)] <= top

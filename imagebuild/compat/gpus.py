@@ -27,6 +27,8 @@ _ORIN_RUNS_SERVER_CODE = (13, 2)  # from this CUDA on
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU model, or only its compute capability."""
+
     name: str  # as the data has it, however it was asked for: H800, or sm_90
     capability: tuple[int, int]
     market: str = ""  # data-centre, geforce or other; empty when only the capability is known
@@ -34,20 +36,29 @@ class Gpu:
 
     @property
     def target(self) -> str:
-        """As nvcc spells it, less the prefix: `90`."""
+        """The capability as nvcc spells it, less the prefix: `90`."""
         return f"{self.capability[0]}{self.capability[1]}"
 
     @property
     def dotted(self) -> str:
+        """The capability as nvidia-smi spells it: `9.0`."""
         return f"{self.capability[0]}.{self.capability[1]}"
 
     def __str__(self) -> str:
         return self.name if self.name.startswith("sm_") else f"{self.name} (sm_{self.target})"
 
 
+class Coverage(StrEnum):
+    """The best kind of code that a library has for a GPU."""
+
+    SASS = "sass"  # machine code
+    PTX = "ptx"  # code that the driver must compile first
+    NONE = "none"
+
+
 @lru_cache(maxsize=256)
 def find_gpu(name: str) -> Gpu:
-    """Read `H800`, `NVIDIA GeForce RTX 4090 D`, `sm_90` or `8.6`."""
+    """Return the GPU named as `H800`, `NVIDIA GeForce RTX 4090 D`, `sm_90` or `8.6`."""
     text = " ".join(name.split())
     if match := _CAPABILITY.fullmatch(text.lower()):
         capability = int(match[1]), int(match[3])
@@ -64,12 +75,22 @@ def find_gpu(name: str) -> Gpu:
 
 
 def known_gpus() -> tuple[Gpu, ...]:
-    """Every named product, oldest architecture first."""
+    """Return every named product, oldest architecture first."""
     return tuple(gpu for _, gpu in _products())
 
 
+@lru_cache(maxsize=1024)
+def coverage(code: GpuCode, gpu: Gpu, cuda: str = "") -> Coverage:
+    """Return how the code serves a GPU. `cuda` compiled it, which matters only to a Jetson Orin."""
+    if any(_sass_runs(target, gpu.capability, cuda) for target in code.sass):
+        return Coverage.SASS
+    if any(_ptx_runs(target, gpu.capability) for target in code.ptx):
+        return Coverage.PTX
+    return Coverage.NONE
+
+
 def _words(name: str) -> frozenset[str]:
-    """Whole words are compared, never substrings: an A10 is no A100."""
+    """Split a name into words. Only whole words are compared, since an A10 is no A100."""
     plain = _NOISE.sub(" ", name.upper())
     plain = plain.replace("BLACKWELL", "PRO")  # people leave the PRO out of RTX PRO 6000 Blackwell
     return frozenset(re.findall(r"(?:PRO|TITAN|QUADRO)|[A-Z]{0,2}\d+|[A-Z]+", plain, re.ASCII))
@@ -104,22 +125,6 @@ def _remedy(text: str, rivals: list[Gpu]) -> str:
     )
 
 
-class Coverage(StrEnum):
-    SASS = "sass"  # machine code
-    PTX = "ptx"  # code that the driver must compile first
-    NONE = "none"
-
-
-@lru_cache(maxsize=1024)
-def coverage(code: GpuCode, gpu: Gpu, cuda: str = "") -> Coverage:
-    """`cuda` is what the code was compiled with; it matters only to a Jetson Orin."""
-    if any(_sass_runs(target, gpu.capability, cuda) for target in code.sass):
-        return Coverage.SASS
-    if any(_ptx_runs(target, gpu.capability) for target in code.ptx):
-        return Coverage.PTX
-    return Coverage.NONE
-
-
 def _sass_runs(target: str, gpu: Capability, cuda: str) -> bool:
     built, _ = _parse_target(target)
     shares = gpu == _ORIN and numbers(cuda) >= _ORIN_RUNS_SERVER_CODE
@@ -138,7 +143,7 @@ def _ptx_runs(target: str, gpu: Capability) -> bool:
 
 
 def _parse_target(target: str) -> tuple[Capability, str]:
-    """A label may hold anything: what is no target runs nowhere."""
+    """Return a target's capability and suffix. Other text, as in a bad label, runs on no GPU."""
     match = re.fullmatch(r"(\d{1,2})(\d)([af]?)", target, re.ASCII)
     return ((int(match[1]), int(match[2])), match[3]) if match else ((0, 0), "a")
 

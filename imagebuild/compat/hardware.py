@@ -17,8 +17,6 @@ from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import Stack
 from imagebuild.model.versions import minor_of, numbers
 
-__all__ = ["Coverage", "coverage", "hardware_findings"]
-
 _ARCH = Cause.GPU_ARCH_UNSUPPORTED
 _DRIVER = Cause.DRIVER_TOO_OLD
 
@@ -26,7 +24,10 @@ _DRIVER = Cause.DRIVER_TOO_OLD
 def hardware_findings(
     stack: Stack, gpus: Sequence[Gpu], driver: str | None, *, likely_code: GpuCode | None = None
 ) -> tuple[Finding, ...]:
-    """`likely_code` is an unconfirmed guess, for a stack whose GPU code is not known."""
+    """Return what stands in the way of running a stack on these GPUs under this driver.
+
+    `likely_code` is an unconfirmed guess, for a stack whose GPU code is not known.
+    """
     driver = driver if driver and numbers(driver) else None
     found = list(driver_findings(stack, driver)) if driver else []
     for gpu in gpus:
@@ -36,6 +37,7 @@ def hardware_findings(
 
 
 def driver_findings(stack: Stack, driver: str) -> Iterator[Finding]:
+    """Yield a finding if the driver is too old for the stack's CUDA, or serves it only in part."""
     cuda, release = minor_of(stack.cuda), cuda_release(stack.cuda)
     floor = stack.lowest_driver or lowest_driver(cuda)
     if not driver_reaches(driver, floor):
@@ -56,7 +58,7 @@ def driver_findings(stack: Stack, driver: str) -> Iterator[Finding]:
 
 def _gpu_findings(stack: Stack, gpu: Gpu, driver: str | None, likely: GpuCode) -> Iterator[Finding]:
     architecture = architectures().get(gpu.capability)
-    if architecture and architecture.last and _after(stack.cuda, architecture.last):
+    if architecture and architecture.last and _is_later(stack.cuda, architecture.last):
         yield error(
             _ARCH,
             f"CUDA {minor_of(stack.cuda)} no longer supports the {gpu}.",
@@ -67,16 +69,16 @@ def _gpu_findings(stack: Stack, gpu: Gpu, driver: str | None, likely: GpuCode) -
         if architecture:
             yield from _cudnn_findings(stack.cudnn, gpu, architecture)
     if architecture and driver:
-        yield from _driver_knows(driver, gpu, architecture)
+        yield from _driver_support_findings(driver, gpu, architecture)
 
 
 def _code_findings(
     stack: Stack, gpu: Gpu, driver: str | None, likely: GpuCode
 ) -> Iterator[Finding]:
-    build, code = _describe(stack), stack.gpu_code or likely
+    build, code = _build_title(stack), stack.gpu_code or likely
     architecture = architectures().get(gpu.capability)
     first = architecture.first if architecture else None
-    predates = first is not None and _after(first, stack.cuda)
+    predates = first is not None and _is_later(first, stack.cuda)
     remedy = f"Use a build for CUDA {first} or later." if predates else "Use another build."
     covered = coverage(code, gpu, stack.variant)
     find_out = f"`imagebuild verify --gpu {gpu.dotted}` reads that from the image."
@@ -85,7 +87,7 @@ def _code_findings(
         yield warning(Cause.NO_DATA, message, find_out)
     elif covered is Coverage.NONE:
         # No guess is needed where the compiler was older than the GPU's whole major.
-        certain = bool(stack.gpu_code) or _after(_first_for_major(gpu), stack.variant)
+        certain = bool(stack.gpu_code) or _is_later(_first_for_major(gpu), stack.variant)
         has = "it has" if stack.gpu_code else "it probably has"
         missing = error(_ARCH, f"{build} has no code for the {gpu}: {has} {code}.", remedy)
         yield unless_confirmed(missing, certain)
@@ -104,7 +106,7 @@ def _code_findings(
 
 
 def _ptx_finding(stack: Stack, gpu: Gpu, driver: str | None) -> Finding:
-    reach = f"{_describe(stack)} reaches the {gpu} only through PTX"
+    reach = f"{_build_title(stack)} reaches the {gpu} only through PTX"
     release = cuda_release(stack.variant)
     if release and driver and release.is_newer_than(driver):
         return error(
@@ -127,7 +129,7 @@ def _cudnn_findings(cudnn: str, gpu: Gpu, architecture: Architecture) -> Iterato
             f"cuDNN {dropped} dropped the {gpu}, and the cuDNN here is {cudnn}.",
             f"Use a cuDNN older than {dropped}, and a build that accepts one.",
         )
-    elif first and _after(first, cudnn):
+    elif first and _is_later(first, cudnn):
         yield warning(
             _ARCH,
             f"cuDNN {cudnn} is older than the {gpu}, so convolutions may be slow or fail.",
@@ -135,7 +137,9 @@ def _cudnn_findings(cudnn: str, gpu: Gpu, architecture: Architecture) -> Iterato
         )
 
 
-def _driver_knows(driver: str, gpu: Gpu, architecture: Architecture) -> Iterator[Finding]:
+def _driver_support_findings(
+    driver: str, gpu: Gpu, architecture: Architecture
+) -> Iterator[Finding]:
     if architecture.jetson:  # its driver is part of the board's own system
         return
     first = cuda_release(architecture.first)
@@ -158,10 +162,10 @@ def _first_for_major(gpu: Gpu) -> str:
     return min(firsts, key=numbers, default="")
 
 
-def _after(version: str, other: str) -> bool:
-    """By minors. A version that is not known is neither before nor after."""
+def _is_later(version: str, other: str) -> bool:
+    """Return True if the version's minor is the later one, and False if either is not known."""
     return numbers(version)[:2] > numbers(other)[:2] > ()
 
 
-def _describe(stack: Stack) -> str:
+def _build_title(stack: Stack) -> str:
     return release_title(stack.framework, stack.version, stack.variant or minor_of(stack.cuda))

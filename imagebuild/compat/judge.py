@@ -42,6 +42,8 @@ from imagebuild.model.versions import minor_of, numbers
 
 
 class Verdict(StrEnum):
+    """Whether a cell can work."""
+
     OK = "ok"
     WARN = "warn"
     REFUSED = "refused"
@@ -50,6 +52,8 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Judgement:
+    """A cell with its verdict, its findings, and the build and libraries chosen for it."""
+
     cell: Cell
     verdict: Verdict
     findings: tuple[Finding, ...]  # errors first
@@ -62,10 +66,12 @@ class Judgement:
 
     @property
     def errors(self) -> tuple[Finding, ...]:
+        """The findings that refuse the cell."""
         return tuple(f for f in self.findings if f.severity is Severity.ERROR)
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
+        """The findings that only warn."""
         return tuple(f for f in self.findings if f.severity is Severity.WARNING)
 
     @property
@@ -75,6 +81,7 @@ class Judgement:
         return SweepStatus(result.status) if result else SweepStatus.UNTESTED
 
     def as_json(self) -> dict[str, Any]:
+        """Return the judgement as `check` and `plan` print it with `--json`."""
         cell, build = self.cell, self.build
         return {
             "id": cell.id,
@@ -103,7 +110,7 @@ class Judgement:
 
 
 def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
-    """`builds` are those of the cell's release, where they are not to come from the data."""
+    """Apply every rule to a cell. `builds`, if given, replace the data's builds of its release."""
     cuda, platform, gpus = cell.cuda, cell.platform, cell.targets.gpus
     if builds is None:
         choice = choose_known(cell.framework, cell.version, cuda, platform)
@@ -116,11 +123,11 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     usable = build if choice.usable else None
     findings = (
         *choice.findings,
-        *_hardware(build, cuda, cudnn.used or "", cell.base, cell.targets),
+        *_hardware_findings(build, cuda, cudnn.used or "", cell.base, cell.targets),
         *cudnn.findings,
         *nccl.findings,
         *python_findings(build, cell.python),
-        *_base(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
+        *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
         *(known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
         *sweep_findings(usable),
         *toolkit_findings(cuda, platform),
@@ -147,6 +154,13 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     )
 
 
+@lru_cache(maxsize=64)
+def cudnn_limit(gpus: tuple[str, ...]) -> str:
+    """Return the first cuDNN that one of these GPUs cannot use, or "" if there is none."""
+    known = filter(None, (architectures().get(find_gpu(name).capability) for name in gpus))
+    return min((a.cudnn_before for a in known if a.cudnn_before), key=numbers, default="")
+
+
 def _verdict(findings: Sequence[Finding]) -> Verdict:
     if any(finding.severity is Severity.ERROR for finding in findings):
         return Verdict.REFUSED
@@ -162,15 +176,8 @@ def _overruled(finding: Finding, allow: frozenset[Cause]) -> Finding:
     return replace(finding, severity=Severity.WARNING, message=message)
 
 
-@lru_cache(maxsize=64)
-def cudnn_limit(gpus: tuple[str, ...]) -> str:
-    """The first cuDNN that one of these GPUs cannot use."""
-    known = filter(None, (architectures().get(find_gpu(name).capability) for name in gpus))
-    return min((a.cudnn_before for a in known if a.cudnn_before), key=numbers, default="")
-
-
 @lru_cache(maxsize=16384)
-def _hardware(
+def _hardware_findings(
     build: Build | None, cuda: str, cudnn: str, base_name: str, targets: Targets
 ) -> tuple[Finding, ...]:
     gpus, driver = [find_gpu(name) for name in targets.gpus], targets.driver
@@ -187,7 +194,7 @@ def _hardware(
 
 
 def _stack(build: Build | None, cuda: str, cudnn: str) -> Stack:
-    """As much of the image's labels as the rules on hardware read."""
+    """Return as much of the image's stack as the rules on hardware read."""
     if build is None:
         return Stack("", "", "", cuda, cudnn, None, "")
     framework, version, code = build.framework, build.version, build.gpu_code
@@ -195,10 +202,10 @@ def _stack(build: Build | None, cuda: str, cudnn: str) -> Stack:
 
 
 @lru_cache(maxsize=16384)
-def _base(
+def _base_findings(
     build: Build | None, cuda: str, platform: Platform, base: str, cudnn: str, nccl: str
 ) -> tuple[Finding, ...]:
-    """`cudnn` and `nccl` are the glibc that each needs."""
+    """Return the findings on the base. `cudnn` and `nccl` are the glibc that each needs."""
     floors: dict[str, str] = {}
     guesses: dict[str, str] = {}
     if build:

@@ -16,12 +16,15 @@ from imagebuild.model.versions import minor_of, numbers, starts_with
 
 @dataclass(frozen=True)
 class LibraryAxis:
+    """cuDNN or NCCL, as an axis of the matrix."""
+
     name: str
     title: str
     cause: Cause
     feature_parts: int  # how many parts of its version may bring new functions
 
     def need_of(self, build: Build) -> LibraryNeed | None:
+        """Return what a build needs of this library, or None if it does not use it."""
         return build.cudnn if self is CUDNN else build.nccl
 
 
@@ -32,6 +35,8 @@ ENDED = ("11",)  # the CUDA majors that get no more releases of either
 
 @dataclass(frozen=True)
 class LibrarySelection:
+    """The cuDNN or NCCL chosen for a cell, and the findings on that choice."""
+
     axis: str  # the cell's value, or its stand-in where that patch release has no wheel
     used: str | None = None  # the version that the framework will use
     specifier: str = ""  # what the lock must satisfy beyond the framework's metadata
@@ -48,23 +53,26 @@ def select_library(
     platform: Platform,
     before: str,
 ) -> LibrarySelection:
-    """`cuda` is a major. `before` is the first version that some target GPU cannot use, or ""."""
+    """Choose a cell's cuDNN or NCCL, given the axis value `asked` and the CUDA major `cuda`.
+
+    `before` is the first version that some target GPU cannot use, or "".
+    """
     wheels = library_releases(library.name, cuda, platform)
     need = library.need_of(build) if build else None
     if asked != AUTO:
-        return _named(library, asked, build, wheels, cuda, before)
+        return _select_named(library, asked, build, wheels, cuda, before)
     if build is None or need is None:
         return LibrarySelection(AUTO, specifier=f"<{before}" if before else "")
     if need.own or (need.pinned and _is_before(need.pinned, before)):
         version = need.own or need.pinned or ""
         return LibrarySelection(AUTO, version, glibc="" if need.own else wheels.get(version, ""))
-    return _automatic(library, build, need, wheels, before)
+    return _select_newest(library, build, need, wheels, before)
 
 
-def _automatic(
+def _select_newest(
     library: LibraryAxis, build: Build, need: LibraryNeed, wheels: Mapping[str, str], before: str
 ) -> LibrarySelection:
-    """The newest that the build and the target GPUs can all use."""
+    """Choose the newest version that the build and the target GPUs can all use."""
     declared = build.declared.get(library_name(library.name, build.cuda), "")
     lowest = minor_of(need.lowest) if need.pinned else lower_bound(declared) or need.lowest
     fitting = [v for v in wheels if _suits(v, need) and numbers(v) >= numbers(lowest)]
@@ -80,7 +88,7 @@ def _automatic(
     )
 
 
-def _named(
+def _select_named(
     library: LibraryAxis,
     asked: str,
     build: Build | None,
@@ -151,13 +159,13 @@ def _mismatches(
 
 
 def _can_shadow(library: LibraryAxis, version: str, need: LibraryNeed) -> bool:
-    """A build's own cuDNN is a shared library: an older one of that name may be loaded first."""
+    """Return True if this cuDNN is too old for the build, yet may load before the build's own."""
     same_name = numbers(version)[0] == numbers(need.lowest)[0]
     return library is CUDNN and same_name and not _suits(version, need)
 
 
 def _suits(version: str, need: LibraryNeed) -> bool:
-    """The same major and no older minor. The patch level is free."""
+    """Return True if the version has the needed major and no older minor, at any patch level."""
     have, lowest = numbers(version), numbers(need.lowest)
     return have[0] == lowest[0] and have[:2] >= lowest[: min(len(have), 2)]
 

@@ -8,7 +8,7 @@ from imagebuild.model.finding import Cause, Finding, Severity
 
 
 def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
-    """A fact that no source confirms warns, and never refuses."""
+    """Turn an error into a warning if no source confirms it."""
     if confirmed or finding.severity is not Severity.ERROR:
         return finding
     message = f"{finding.message} No source confirms this."
@@ -16,6 +16,7 @@ def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
 
 
 def join_words(items: Iterable[str], last_word: str = "and") -> str:
+    """Join words as a sentence does, without repeats: `a, b and c`."""
     *others, last = dict.fromkeys(items)
     return f"{', '.join(others)} {last_word} {last}" if others else last
 
@@ -26,11 +27,12 @@ class DataGap(Finding):
 
 
 def data_gap(message: str) -> Finding:
+    """Return a warning that the data does not cover something, which `lock` will look up."""
     remedy = "`imagebuild lock` will look it up on the index, and verification tests the image."
     return DataGap(Cause.NO_DATA, Severity.WARNING, message, remedy)
 
 
 def release_title(framework: str, version: str, cuda: str = "") -> str:
-    """`PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
+    """Name a release for a message: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
     title = FRAMEWORKS[framework].title if framework in FRAMEWORKS else framework
     return f"{title} {version}" + (f" for CUDA {cuda}" if cuda else "")

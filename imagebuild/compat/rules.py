@@ -27,6 +27,8 @@ _KnownFailure = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class BuildChoice:
+    """The build chosen for a cell, and the findings on that choice."""
+
     findings: tuple[Finding, ...]
     build: Build | None = None  # the one that the other rules are about
     usable: bool = False  # False: it only stands in, so that the other findings are reported too
@@ -34,6 +36,7 @@ class BuildChoice:
 
 @lru_cache(maxsize=8192)
 def choose_known(framework: str, version: str, cuda: str, platform: Platform) -> BuildChoice:
+    """Choose among the builds that the data has of a release, or say why it has none."""
     known = releases(framework)
     if version in known:
         return choose_among(framework, version, known[version], cuda, platform)
@@ -63,6 +66,7 @@ def choose_known(framework: str, version: str, cuda: str, platform: Platform) ->
 def choose_among(
     framework: str, version: str, builds: Sequence[Build], cuda: str, platform: Platform
 ) -> BuildChoice:
+    """Choose the one of a release's builds that best suits this CUDA and platform."""
     name = release_title(framework, version)
     builds = [build for build in builds if build.platform is platform]
     if not builds:
@@ -78,10 +82,108 @@ def choose_among(
         )
         remedy = f"Use CUDA {offered}, or another release."
         return BuildChoice((error(Cause.CUDA_LIBRARY_MISSING, message, remedy),), build)
-    return BuildChoice(tuple(_fit(build, minor_of(cuda))), build, usable=True)
+    return BuildChoice(tuple(_cuda_fit_findings(build, minor_of(cuda))), build, usable=True)
 
 
-def _fit(build: Build, cuda: str) -> Iterator[Finding]:
+@lru_cache(maxsize=256)
+def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
+    """Return a finding if the data has no wheels of this CUDA for the platform."""
+    if find_toolkit(cuda, platform):
+        return ()
+    known = list(toolkits(platform))
+    minors = list(dict.fromkeys(map(minor_of, known)))
+    patches = releases_of(minor_of(cuda), platform)
+    if numbers(cuda) > numbers(known[-1]):
+        return (data_gap(f"CUDA {cuda} is newer than the data, which ends at {known[-1]}."),)
+    if numbers(cuda)[:2] < numbers(minors[0]):
+        message = f"NVIDIA's wheels for {platform} start at CUDA {minors[0]}, so none has {cuda}."
+        return (error(Cause.NO_SOURCE, message, f"Use CUDA {minors[0]} or later."),)
+    same_major = [minor for minor in minors if starts_with(minor, str(numbers(cuda)[0]))]
+    remedy = f"Use {join_words(patches or same_major or minors, 'or')}."
+    return (error(Cause.NO_SOURCE, f"NVIDIA has no wheels of a CUDA {cuda}.", remedy),)
+
+
+@lru_cache(maxsize=8192)
+def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
+    """Return a finding if the build, imagebuild or the data does not cover this Python."""
+    minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
+    if build and minor not in build.pythons:
+        span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
+        name = release_title(build.framework, build.version)
+        message = f"{name} has wheels for Python {span}, not {minor}."
+        return (error(Cause.PYTHON_UNSUPPORTED, message, "Use one of those, or another release."),)
+    if numbers(minor) < numbers(OLDEST_PYTHON):
+        message = f"imagebuild cannot make an image with Python {minor}."
+        return (error(Cause.NO_SOURCE, message, f"Use Python {OLDEST_PYTHON} or later."),)
+    if numbers(minor) > numbers(newest):
+        return (data_gap(f"Python {minor} is newer than the data, which ends at {newest}."),)
+    return ()
+
+
+def addon_findings(
+    addons: Sequence[Addon], framework: str, cuda: str, build: Build | None
+) -> Iterator[Finding]:
+    """Yield an error for each add-on that needs another framework or another CUDA."""
+    for addon in addons:
+        if addon.frameworks and framework not in addon.frameworks:
+            titles = join_words((FRAMEWORKS[name].title for name in addon.frameworks), "or")
+            yield error(
+                Cause.PACKAGE_CONFLICT,
+                f"The add-on {addon.name} is for {titles}, not {FRAMEWORKS[framework].title}.",
+                "Name it in an `include` entry, or exclude this framework.",
+            )
+        elif addon.needs_builds_cuda and build and minor_of(cuda) != build.cuda:
+            yield error(
+                Cause.COMPILER_UNSUPPORTED,
+                f"The add-on {addon.name} needs nvcc {build.cuda}, which compiled"
+                f" {release_title(framework, build.version)}, not {minor_of(cuda)}.",
+                f"Use CUDA {build.cuda}.",
+            )
+
+
+@lru_cache(maxsize=1024)
+def numpy_findings(build: Build, requirements: tuple[str, ...]) -> tuple[Finding, ...]:
+    """Return a finding if the requirements ask for a NumPy that the build cannot use."""
+    asked = ",".join(match[1].strip() for match in map(_NUMPY.match, requirements) if match)
+    if not asked or _can_meet(f"{asked},{build.numpy}"):
+        return ()
+    name = release_title(build.framework, build.version)
+    finding = error(
+        Cause.NUMPY_ABI,
+        f"{name} needs numpy{build.numpy}, and the matrix asks for numpy{asked}.",
+        "Leave NumPy out of the packages, or use a release that takes this one.",
+    )
+    return (unless_confirmed(finding, "numpy" not in build.unconfirmed),)
+
+
+@lru_cache(maxsize=16384)
+def known_failure_findings(
+    build: Build, cuda: str, nccl: str | None, base_name: str, gpus: tuple[str, ...], nvcc: bool
+) -> tuple[Finding, ...]:
+    """Return a finding for each reported failure that matches this combination."""
+    base = describe_base(base_name)
+    values = {
+        "version": build.version,
+        "build": build.cuda,
+        "cuda": cuda,
+        "nccl": nccl,
+        "nvcc": cuda if nvcc else None,
+        "glibc": base.glibc if base.known else None,
+    }
+    found = []
+    for report in _reports_on(build.framework):
+        if not all(_holds(report, key, value) for key, value in values.items()):
+            continue
+        if "capability" not in report and "gpu" not in report:
+            found.append(_failure_finding(report))
+        elif affected := [gpu for gpu in map(find_gpu, gpus) if _affects_gpu(report, gpu)]:
+            found.append(
+                unless_confirmed(_failure_finding(report), any(gpu.confirmed for gpu in affected))
+            )
+    return tuple(found)
+
+
+def _cuda_fit_findings(build: Build, cuda: str) -> Iterator[Finding]:
     name, (lowest, highest) = release_title(build.framework, build.version), build.cuda_range
     if not accepts(build, cuda):
         yield error(
@@ -104,75 +206,8 @@ def _fit(build: Build, cuda: str) -> Iterator[Finding]:
         )
 
 
-@lru_cache(maxsize=256)
-def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
-    if find_toolkit(cuda, platform):
-        return ()
-    known = list(toolkits(platform))
-    minors = list(dict.fromkeys(map(minor_of, known)))
-    patches = releases_of(minor_of(cuda), platform)
-    if numbers(cuda) > numbers(known[-1]):
-        return (data_gap(f"CUDA {cuda} is newer than the data, which ends at {known[-1]}."),)
-    if numbers(cuda)[:2] < numbers(minors[0]):
-        message = f"NVIDIA's wheels for {platform} start at CUDA {minors[0]}, so none has {cuda}."
-        return (error(Cause.NO_SOURCE, message, f"Use CUDA {minors[0]} or later."),)
-    same_major = [minor for minor in minors if starts_with(minor, str(numbers(cuda)[0]))]
-    remedy = f"Use {join_words(patches or same_major or minors, 'or')}."
-    return (error(Cause.NO_SOURCE, f"NVIDIA has no wheels of a CUDA {cuda}.", remedy),)
-
-
-@lru_cache(maxsize=8192)
-def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
-    minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
-    if build and minor not in build.pythons:
-        span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
-        name = release_title(build.framework, build.version)
-        message = f"{name} has wheels for Python {span}, not {minor}."
-        return (error(Cause.PYTHON_UNSUPPORTED, message, "Use one of those, or another release."),)
-    if numbers(minor) < numbers(OLDEST_PYTHON):
-        message = f"imagebuild cannot make an image with Python {minor}."
-        return (error(Cause.NO_SOURCE, message, f"Use Python {OLDEST_PYTHON} or later."),)
-    if numbers(minor) > numbers(newest):
-        return (data_gap(f"Python {minor} is newer than the data, which ends at {newest}."),)
-    return ()
-
-
-def addon_findings(
-    addons: Sequence[Addon], framework: str, cuda: str, build: Build | None
-) -> Iterator[Finding]:
-    for addon in addons:
-        if addon.frameworks and framework not in addon.frameworks:
-            titles = join_words((FRAMEWORKS[name].title for name in addon.frameworks), "or")
-            yield error(
-                Cause.PACKAGE_CONFLICT,
-                f"The add-on {addon.name} is for {titles}, not {FRAMEWORKS[framework].title}.",
-                "Name it in an `include` entry, or exclude this framework.",
-            )
-        elif addon.needs_builds_cuda and build and minor_of(cuda) != build.cuda:
-            yield error(
-                Cause.COMPILER_UNSUPPORTED,
-                f"The add-on {addon.name} needs nvcc {build.cuda}, which compiled"
-                f" {release_title(framework, build.version)}, not {minor_of(cuda)}.",
-                f"Use CUDA {build.cuda}.",
-            )
-
-
-@lru_cache(maxsize=1024)
-def numpy_findings(build: Build, requirements: tuple[str, ...]) -> tuple[Finding, ...]:
-    asked = ",".join(match[1].strip() for match in map(_NUMPY.match, requirements) if match)
-    if not asked or _can_meet(f"{asked},{build.numpy}"):
-        return ()
-    name = release_title(build.framework, build.version)
-    finding = error(
-        Cause.NUMPY_ABI,
-        f"{name} needs numpy{build.numpy}, and the matrix asks for numpy{asked}.",
-        "Leave NumPy out of the packages, or use a release that takes this one.",
-    )
-    return (unless_confirmed(finding, "numpy" not in build.unconfirmed),)
-
-
 def _can_meet(specifier: str) -> bool:
-    """True also for what cannot be read: the resolver then gives the better message."""
+    """Return True if some NumPy fits, or if the specifier is invalid, which uv explains better."""
     from packaging.specifiers import SpecifierSet  # most cells never get here
 
     releases = [f"{minor}.{patch}" for minor in _NUMPY_MINORS for patch in range(10)]
@@ -181,32 +216,6 @@ def _can_meet(specifier: str) -> bool:
         return any(SpecifierSet(specifier).filter([*releases, *named], prereleases=True))
     except ValueError:
         return True
-
-
-@lru_cache(maxsize=16384)
-def known_failure_findings(
-    build: Build, cuda: str, nccl: str | None, base_name: str, gpus: tuple[str, ...], nvcc: bool
-) -> tuple[Finding, ...]:
-    base = describe_base(base_name)
-    values = {
-        "version": build.version,
-        "build": build.cuda,
-        "cuda": cuda,
-        "nccl": nccl,
-        "nvcc": cuda if nvcc else None,
-        "glibc": base.glibc if base.known else None,
-    }
-    found = []
-    for report in _reports_on(build.framework):
-        if not all(_holds(report, key, value) for key, value in values.items()):
-            continue
-        if "capability" not in report and "gpu" not in report:
-            found.append(_failure_finding(report))
-        elif struck := [gpu for gpu in map(find_gpu, gpus) if _strikes(report, gpu)]:
-            found.append(
-                unless_confirmed(_failure_finding(report), any(gpu.confirmed for gpu in struck))
-            )
-    return tuple(found)
 
 
 def _reports_on(framework: str) -> list[_KnownFailure]:
@@ -218,7 +227,7 @@ def _holds(report: _KnownFailure, key: str, value: str | None) -> bool:
     return key not in report or (value is not None and within(value, *report[key]))
 
 
-def _strikes(report: _KnownFailure, gpu: Gpu) -> bool:
+def _affects_gpu(report: _KnownFailure, gpu: Gpu) -> bool:
     return _holds(report, "capability", gpu.dotted) and report.get("gpu", gpu.name) == gpu.name
 
 

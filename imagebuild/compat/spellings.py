@@ -20,7 +20,7 @@ _PLATFORMS |= {"arm64": Platform.ARM64, "aarch64": Platform.ARM64, "arm64/v8": P
 
 
 def parse_framework(text: str) -> tuple[str, str | None]:
-    """`PyTorch 2.8` gives (torch, 2.8.0), and `tf` gives (tensorflow, None)."""
+    """Read `PyTorch 2.8` as (torch, 2.8.0), and `tf` as (tensorflow, None)."""
     plain, variant = split_variant(text)
     if variant:
         raise ValueError(
@@ -39,14 +39,14 @@ def parse_framework(text: str) -> tuple[str, str | None]:
 
 
 def split_variant(text: str) -> tuple[str, str | None]:
-    """`torch==2.8.0+cu126` gives (torch==2.8.0, 12.6). Also: `.post120`, `+cuda12.cudnn89`."""
+    """Split off the CUDA that a suffix such as `+cu126`, `.post120` or `+cuda12.cudnn89` names."""
     text = text.strip()
     match = _VARIANT.search(text.lower())
     return (text[: -len(match[0])], parse_cuda_or_major(match[1])) if match else (text, None)
 
 
 def parse_release(framework: str, text: str) -> str:
-    """A bare minor is its first release: `2.8` gives 2.8.0, and TensorFlow's `2.16` 2.16.1."""
+    """Read a release. A bare minor is its first one: 2.8.0, or 2.16.1 for TensorFlow's `2.16`."""
     version = _match(r"v?(\d{1,4}(?:\.\d{1,4}){1,3})(?:\.post\d)?", text, "a release", "2.8.0")
     if len(numbers(version)) > 2:
         return version
@@ -55,7 +55,7 @@ def parse_release(framework: str, text: str) -> str:
 
 
 def parse_cuda(text: str) -> str:
-    """`cu128`, `CUDA 12.8` and nvcc's `V12.8.93` give 12.8. A patch release is kept: 12.8.1."""
+    """Read `cu128`, `CUDA 12.8` or nvcc's `V12.8.93` as 12.8. A patch release is kept: 12.8.1."""
     pattern = rf"\+?(?:cuda|cu)?[ =_-]*v?(\d{{1,2}}(?:\.\d{{1,3}}){{1,2}}|1\d\d){_ANY}"
     version = _match(pattern, text, "a CUDA release", "12.8")
     parts = numbers(version) if "." in version else divmod(int(version), 10)
@@ -64,13 +64,13 @@ def parse_cuda(text: str) -> str:
 
 
 def parse_cuda_or_major(text: str) -> str:
-    """As `parse_cuda`, but `12`, `cu12` and `12.x` give 12."""
+    """Read a CUDA as `parse_cuda` does, but `12`, `cu12` and `12.x` as 12."""
     match = re.fullmatch(rf"(?:cuda|cu)? ?(1\d){_ANY}", text.strip().lower(), re.ASCII)
     return match[1] if match else parse_cuda(text)
 
 
 def parse_python(text: str) -> str:
-    """`py312`, `cp312` and `Python 3.12` give 3.12. A patch release is kept: 3.12.7."""
+    """Read `py312`, `cp312` or `Python 3.12` as 3.12. A patch release is kept: 3.12.7."""
     pattern = r"(?:c?python|py|cp)?[ =_-]*([23](?:\.\d{1,2}){1,2}|[23]\d{1,2})"
     pattern += rf"{_ANY}(?:-cp\d+m?(?:-[\w.]*linux[\w.]*_x86_64)?)?"  # the rest of a wheel's tag
     version = _match(pattern, text, "a Python release", "3.12")
@@ -78,17 +78,17 @@ def parse_python(text: str) -> str:
 
 
 def parse_cudnn(text: str) -> str:
-    """`v8.9.7`, `8.9.7.29-1+cuda12.2`, `9.x`, and what `cudnnGetVersion` returns: 8907, 91002."""
+    """Read `v8.9.7`, `8.9.7.29-1+cuda12.2`, `9.x`, or what `cudnnGetVersion` returns: 8907."""
     return _library(text, "cudnn", "a cuDNN release", "9.12")
 
 
 def parse_nccl(text: str) -> str:
-    """`2.18.3-1+cuda12.1`, torch's `(2, 18, 3)`, and what `ncclGetVersion` returns: 21803."""
+    """Read `2.18.3-1+cuda12.1`, torch's `(2, 18, 3)`, or what `ncclGetVersion` returns: 21803."""
     return _library(text, "nccl", "an NCCL release", "2.28")
 
 
 def parse_driver(text: str) -> str:
-    """`535.104.05` as it is. `R535`, `535.xx` and `nvidia-driver-535` give the branch, 535."""
+    """Read `535.104.05` as it is, and `R535`, `535.xx` or `nvidia-driver-535` as the branch 535."""
     pattern = (
         r"(?:nvidia)?[ -]?(?:driver(?: version)?)?[ :-]*[rv]?"
         r"(\d{3,4}(?:\.\d{1,3}){0,2})(?:\.x+|\.\*)*(?:-server|-open)*"
@@ -100,6 +100,7 @@ def parse_driver(text: str) -> str:
 
 
 def parse_platform(text: str) -> Platform:
+    """Read `linux/amd64`, `x86_64`, `arm64` and the like."""
     platform = _PLATFORMS.get(text.strip().lower().removeprefix("linux/"))
     if platform is None:
         raise ValueError(f"{_shown(text)} is not a platform; write {' or '.join(Platform)}")

@@ -16,6 +16,8 @@ FILENAME: Final = "sweep.json"
 
 
 class SweepStatus(StrEnum):
+    """How the image of a release line fared in the sweep."""
+
     PASSED = "passed"
     FAILED = "failed"
     REFUSED = "refused"  # by `plan`, so it was not built

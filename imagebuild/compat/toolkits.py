@@ -16,19 +16,21 @@ from imagebuild.model.versions import minor_of, numbers, starts_with
 
 @dataclass(frozen=True)
 class Toolkit:
+    """One patch release of CUDA: its wheels, and the glibc that they need."""
+
     release: str  # 12.8.1
     wheels: Mapping[str, str]  # name to version
     glibc: str
 
 
 def is_nvidia_library(name: str) -> bool:
-    """Whether a wheel, by its normalised name, is one of CUDA's libraries or their like."""
+    """Return True if a wheel, by its normalised name, is one of CUDA's libraries or their like."""
     return library_of(name) is not None
 
 
 @cache
 def toolkits(platform: Platform) -> dict[str, Toolkit]:
-    """Every release that has wheels for the platform, oldest first."""
+    """Return every release that has wheels for the platform, oldest first."""
     rows = load_data("nvidia.json")["toolkits"] | load_data("cuda.toml")["toolkits"]
     return {
         release: Toolkit(release, rows[release]["wheels"], glibc)
@@ -38,13 +40,13 @@ def toolkits(platform: Platform) -> dict[str, Toolkit]:
 
 
 def releases_of(minor: str, platform: Platform = Platform.AMD64) -> tuple[str, ...]:
-    """The patch releases of a minor, oldest first."""
+    """Return the patch releases of a minor, oldest first."""
     return tuple(release for release in toolkits(platform) if starts_with(release, minor))
 
 
 @lru_cache(maxsize=256)
 def find_toolkit(cuda: str, platform: Platform) -> Toolkit | None:
-    """For a bare minor, the one patch release that all cells share: PyTorch's, or the newest."""
+    """Return a CUDA release, or None. A bare minor is PyTorch's patch release, or the newest."""
     releases, minor = releases_of(cuda, platform), cuda_release(cuda)
     if not releases:
         return None
@@ -53,6 +55,7 @@ def find_toolkit(cuda: str, platform: Platform) -> Toolkit | None:
 
 
 def toolkit(cuda: str, platform: Platform = Platform.AMD64) -> Toolkit:
+    """Return what `find_toolkit` finds, or raise FailedError."""
     found = find_toolkit(cuda, platform)
     if found is None:
         raise FailedError(
@@ -63,7 +66,7 @@ def toolkit(cuda: str, platform: Platform = Platform.AMD64) -> Toolkit:
 
 
 def toolkit_for(cell: Cell, build: Build) -> Toolkit:
-    """The shared release, unless the build pins another of the same minor."""
+    """Return the release that cells share, unless the build pins another of the same minor."""
     shared = toolkit(cell.cuda, cell.platform)
     pins = {name: exact_pin(text) for name, text in build.declared.items() if exact_pin(text)}
 
@@ -79,7 +82,7 @@ def toolkit_for(cell: Cell, build: Build) -> Toolkit:
 
 
 def cuda_pins(cell: Cell, build: Build, release: Toolkit | None = None) -> dict[str, str]:
-    """The version of each of CUDA's wheels in this cell, should the image need that wheel.
+    """Return the version of each of CUDA's wheels, from `release` or else from the cell's own.
 
     On its own minor, a build keeps what it pins. A wheel that it wants newer than the release has
     is left to the resolver, as JAX's nvcc is.
@@ -96,7 +99,7 @@ def cuda_pins(cell: Cell, build: Build, release: Toolkit | None = None) -> dict[
 
 @lru_cache(maxsize=256)
 def library_releases(library: str, cuda: str, platform: Platform) -> dict[str, str]:
-    """The wheels of `cudnn` or `nccl` for this CUDA major, oldest first, each to its glibc."""
+    """Map the versions of `cudnn` or `nccl` for a CUDA major, oldest first, to their glibc."""
     rows = load_data("nvidia.json")["libraries"].get(library_name(library, cuda), {})
     return {
         v: row[platform.architecture] for v, row in rows.items() if platform.architecture in row

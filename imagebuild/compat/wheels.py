@@ -26,17 +26,19 @@ _OLD_TAGS = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.1
 
 
 class WheelIndex(Protocol):
+    """A package index, as far as reading builds needs one."""
+
     def filenames(self, project: str, version: str) -> Sequence[str]:
-        """Of that release's files. Empty if the index has no such project or release."""
+        """Return a release's file names, and none if the index lacks the project or release."""
 
     def requirements(self, project: str, filename: str) -> Sequence[str]:
-        """The wheel's Requires-Dist lines."""
+        """Return the wheel's Requires-Dist lines."""
 
 
 def read_builds(
     framework: str, version: str, platform: Platform, index: WheelIndex
 ) -> tuple[Build, ...]:
-    """A release's builds, from metadata alone: their GPU code is not known.
+    """Return a release's builds from metadata alone, which does not give their GPU code.
 
     Raises ValueError for a file name or a requirement that cannot be read.
     """
@@ -47,11 +49,11 @@ def read_builds(
 def read_metadata(
     name: str, version: str, platform: Platform, index: WheelIndex
 ) -> Iterator[tuple[WheelFacts, Packaging]]:
-    """One reading for each build, with where its wheels are."""
+    """Yield the facts about each build of a release, with where its wheels are."""
     framework = FRAMEWORKS[name]
     for packaging in framework.packagings(version) if platform in framework.platforms else ():
         wheels = wheels_for(platform, index.filenames(packaging.project, packaging.version))
-        pythons = sorted({python for wheel in wheels for python in pythons_of(wheel)}, key=numbers)
+        pythons = sorted({python for wheel in wheels for python in _pythons_of(wheel)}, key=numbers)
         if not pythons:
             continue
         lines = list(index.requirements(packaging.project, wheels[0]))
@@ -71,17 +73,14 @@ def read_metadata(
 
 
 def wheels_for(platform: Platform, filenames: Iterable[str]) -> list[str]:
+    """Return the wheels that can be installed on the platform, sorted."""
     pattern = re.compile(rf"(-|many)linux\w*_{platform.machine}\.whl$|-none-any\.whl$")
     return sorted(filter(pattern.search, filenames))
 
 
-def pythons_of(wheel: str) -> set[str]:
-    """Free-threaded wheels do not count: images have the ordinary interpreter."""
-    matches = (re.fullmatch(r"cp3(\d+)m?", tag.abi) for tag in parse_wheel_filename(wheel)[3])
-    return {f"3.{match[1]}" for match in matches if match}
-
-
 def glibc_of(wheel: str) -> str:
+    """Return the lowest glibc that a wheel's tags allow."""
+
     def floor(tag: str) -> str:
         match = re.match(r"manylinux_(\d+)_(\d+)", tag)
         return f"{match[1]}.{match[2]}" if match else _OLD_TAGS.get(tag.partition("_")[0], "2.5")
@@ -92,7 +91,7 @@ def glibc_of(wheel: str) -> str:
 def applicable(
     lines: Iterable[str], platform: Platform, python: str, extras: Sequence[str]
 ) -> dict[str, str]:
-    """The requirements that hold in an image, name to specifier."""
+    """Map the name of each requirement that holds in an image to its specifier."""
     environment = {
         "os_name": "posix",
         "sys_platform": "linux",
@@ -111,7 +110,7 @@ def applicable(
 
 
 def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
-    """The CUDA and the cuDNN that the wheel says it was compiled with. Reads small files only."""
+    """Return the CUDA and cuDNN that the wheel says it was compiled with, from small files only."""
     return {
         library: ".".join(match.groups())
         for library, stamp in FRAMEWORKS[framework].stamps.items()
@@ -121,7 +120,7 @@ def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
 
 
 def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
-    """The GPU code, exactly as verification reads it, and the version of a NCCL linked in."""
+    """Return the wheel's GPU code, as verification reads it, and the version of its own NCCL."""
     for pattern in framework_probe(framework).KERNEL_LIBRARIES:
         for name in matching(wheel.namelist(), pattern):
             with wheel.open(name) as packed, tempfile.TemporaryFile() as library:
@@ -131,3 +130,9 @@ def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
                 if sass or ptx:
                     return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
     return GpuCode(), ""
+
+
+def _pythons_of(wheel: str) -> set[str]:
+    """Return the Python minors that a wheel is for. Images have no free-threaded interpreter."""
+    matches = (re.fullmatch(r"cp3(\d+)m?", tag.abi) for tag in parse_wheel_filename(wheel)[3])
+    return {f"3.{match[1]}" for match in matches if match}

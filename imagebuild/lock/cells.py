@@ -33,6 +33,7 @@ def resolve_matrix(
     site: Site,
     notify: Callable[[str], None],
 ) -> Lock:
+    """Return the plan's lock, with the previous images of cells that are not in `stale`."""
     images = {id_: image for id_, image in previous.images.items() if id_ not in stale}
     judgements = [
         judge_from_wheels(each, site, notify)
@@ -46,15 +47,40 @@ def resolve_matrix(
     dropped = {each.cell.id: each.errors for each in refused}
 
     groups: dict[tuple[str, str], list[Judgement]] = defaultdict(list)
-    for judgement in sorted(accepted, key=resolution_order):
-        groups[sharing_key(judgement.cell)].append(judgement)
+    for judgement in sorted(accepted, key=_resolution_order):
+        groups[_sharing_key(judgement.cell)].append(judgement)
     work = _MatrixResolver(plan, inputs, previous, images, Resolver(site, notify))
     work.run(list(groups.values()))
     return Lock(dict(sorted(images.items())), dropped, inputs)
 
 
+def pin_bases(
+    plan: Plan,
+    before: Lock,
+    stale: Collection[str],
+    refresh: bool,
+    site: Site,
+    notify: Callable[[str], None],
+) -> dict[str, str]:
+    """Return each base's digest. A missing one is asked for only if one of its cells is stale."""
+    cells = [judgement.cell for judgement in plan.images]
+    changed = {cell.base for cell in cells if cell.id in stale}
+    digests = {}
+    for base in sorted({cell.base for cell in cells}):
+        digest, reference = before.bases.get(base), Reference.parse(base)
+        if reference.digest is None and (refresh or (digest is None and base in changed)):
+            try:
+                digest = _digest(reference.through(site.registry_mirror), site)
+            except NetworkError as error:
+                outcome = "keeps its digest" if digest else "is not pinned by digest"
+                notify(f"The base {base} {outcome}. {error.message}")
+        if digest:
+            digests[base] = digest
+    return digests
+
+
 class _MatrixResolver:
-    """Groups are resolved side by side. Within one, each cell follows those before it."""
+    """Resolves groups of cells side by side, and the cells of one group in order."""
 
     def __init__(
         self,
@@ -94,14 +120,14 @@ class _MatrixResolver:
         return lock_image(
             judgement,
             self._parts.of(cell, self._inputs[cell.id]),
-            preferred_versions(cell, self._previous.images, done),
+            _preferred_versions(cell, self._previous.images, done),
             self._plan.folder,
             self._resolver,
         )
 
 
 def _combined_error(failures: Mapping[str, FailedError]) -> FailedError:
-    """One error for all, which says each cause once however many cells it stops."""
+    """Return one error that gives each cause once, however many cells it stops."""
     cells: dict[Finding, list[str]] = defaultdict(list)
     for id_, error in sorted(failures.items()):
         for finding in error.findings or [
@@ -109,37 +135,40 @@ def _combined_error(failures: Mapping[str, FailedError]) -> FailedError:
         ]:
             cells[finding].append(id_)
     findings = [
-        replace(finding, message=f"{ids[0]}{_more(len(ids) - 1)}: {finding.message}")
+        replace(finding, message=f"{ids[0]}{_and_more(len(ids) - 1)}: {finding.message}")
         for finding, ids in list(cells.items())[:_MOST_EXPLAINED]
     ]
     return FailedError(
-        f"{min(failures)}{_more(len(failures) - 1)} cannot be locked.",
+        f"{min(failures)}{_and_more(len(failures) - 1)} cannot be locked.",
         "The lock file is unchanged.",
         findings,
     )
 
 
-def _more(count: int) -> str:
+def _and_more(count: int) -> str:
     return f" and {count} more" if count else ""
 
 
-def sharing_key(cell: Cell) -> tuple[str, str]:
-    """Cells with equal keys can share the layers of NVIDIA's libraries."""
+def _sharing_key(cell: Cell) -> tuple[str, str]:
+    """Return a key that is equal for cells that can share the layers of NVIDIA's libraries."""
     return minor_of(cell.cuda), cell.platform
 
 
-def resolution_order(judgement: Judgement) -> tuple[bool, bool]:
-    """Cells with the least choice go first, so that the others can follow them."""
+def _resolution_order(judgement: Judgement) -> tuple[bool, bool]:
+    """Return a sort key that puts the least free cells first, so that others can follow them."""
     build = judgement.build
     return not (build and build.cudnn.pinned), not judgement.cudnn_specifier
 
 
-def preferred_versions(
+def _preferred_versions(
     cell: Cell,
     previous: Mapping[str, LockedImage],
     neighbours: Iterable[tuple[Cell, LockedImage]],
 ) -> tuple[tuple[str, str], ...]:
-    """A name may come with several versions. The resolver takes the highest that fits."""
+    """Return the names and versions that a cell should keep, or share with its neighbours.
+
+    A name may come with several versions. The resolver takes the highest that fits.
+    """
     if cell.id in previous:
         own = _versions(previous[cell.id])
     else:
@@ -162,42 +191,20 @@ def _versions(image: LockedImage) -> dict[str, str]:
 
 
 def _is_relative(image: LockedImage, cell: Cell) -> bool:
-    """A change of cuDNN or of add-ons gives a cell a new id, and should not upgrade the rest."""
+    """Return True if the image has the cell's framework release and Python.
+
+    A change of cuDNN or of add-ons gives a cell a new id, and should not upgrade the rest.
+    """
     stack = image.stack
     same_release = (stack.framework, stack.version) == (cell.framework, cell.version)
     return same_release and starts_with(stack.python, minor_of(cell.python))
 
 
 def _is_shared(library: str | None, neighbour: Cell, cell: Cell) -> bool:
-    """A version that one cell names outright does not spread to cells that did not."""
+    """Return True for NVIDIA's libraries, except a version that only the neighbour names."""
     if library in ("cudnn", "nccl"):
         return getattr(neighbour, library) in (AUTO, getattr(cell, library))
     return library is not None
-
-
-def pin_bases(
-    plan: Plan,
-    before: Lock,
-    stale: Collection[str],
-    refresh: bool,
-    site: Site,
-    notify: Callable[[str], None],
-) -> dict[str, str]:
-    """A base with no digest is asked for again only when one of its cells has changed."""
-    cells = [judgement.cell for judgement in plan.images]
-    changed = {cell.base for cell in cells if cell.id in stale}
-    digests = {}
-    for base in sorted({cell.base for cell in cells}):
-        digest, reference = before.bases.get(base), Reference.parse(base)
-        if reference.digest is None and (refresh or (digest is None and base in changed)):
-            try:
-                digest = _digest(reference.through(site.registry_mirror), site)
-            except NetworkError as error:
-                outcome = "keeps its digest" if digest else "is not pinned by digest"
-                notify(f"The base {base} {outcome}. {error.message}")
-        if digest:
-            digests[base] = digest
-    return digests
 
 
 def _digest(reference: Reference, site: Site) -> str:

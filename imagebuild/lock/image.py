@@ -47,6 +47,8 @@ _Files = tuple[LockedFile, ...]
 
 @dataclass(frozen=True)
 class CellParts:
+    """The parts of an image that do not depend on its Python packages."""
+
     system: TargetSystem
     python: _Files
     compiler: _Files
@@ -54,6 +56,8 @@ class CellParts:
 
 
 class SharedParts:
+    """Resolves Python, nvcc and the fetch tools once for all the cells that can share them."""
+
     def __init__(self, previous: Lock, site: Site) -> None:
         self._site = site
         self._guard = threading.Lock()
@@ -66,6 +70,7 @@ class SharedParts:
         self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
 
     def of(self, cell: Cell, inputs: Inputs) -> CellParts:
+        """Return a cell's parts, and resolve those that no other cell has."""
         glibc = describe_base(cell.base).glibc
 
         def solve(kind: str, checksum: str, specs: tuple[str, ...]) -> _Files:
@@ -103,6 +108,7 @@ def lock_image(
     folder: Path,
     resolver: Resolver,
 ) -> LockedImage:
+    """Resolve one cell to exact files. Raise FailedError if that cannot be done."""
     cell, build, system = judgement.cell, judgement.build, parts.system
     if build is None:
         raise FailedError(
@@ -113,14 +119,14 @@ def lock_image(
         system = replace(system, glibc=max(system.glibc, build.glibc, key=numbers))
     cuda, pins = cuda_libraries(cell, build, resolver.site)
     try:
-        request, files = resolve_gpu_stack(judgement, build, pins, system, preferred, resolver)
+        request, files = _resolve_stack(judgement, build, pins, system, preferred, resolver)
     except UnsolvableError as error:
         remedy = (
             "Choose other versions for the cell. With a mirror, check that it has these wheels."
         )
         raise _failed(Cause.NO_SOURCE, error.explanation, remedy) from error
-    check_variant(build, cuda, files, resolver.site, resolver.notify)
-    if keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
+    _check_variant(build, cuda, files, resolver.site, resolver.notify)
+    if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
         arrived = {name: f"=={file.version}" for name, file in files.items()}
         cuda = toolkit_for(cell, replace(build, declared=arrived)).release
     stack = _stack(judgement, build, files, cuda, system.python)
@@ -177,7 +183,7 @@ def _failed(cause: Cause, message: str, remedy: str) -> FailedError:
     return FailedError(message, findings=[Finding(cause, Severity.ERROR, message, remedy)])
 
 
-def resolve_gpu_stack(
+def _resolve_stack(
     judgement: Judgement,
     build: Build,
     pins: Mapping[str, str],
@@ -185,7 +191,10 @@ def resolve_gpu_stack(
     preferred: Sequence[tuple[str, str]],
     resolver: Resolver,
 ) -> tuple[ResolveRequest, Resolution]:
-    """`pins` are CUDA's wheels. Only a range that had to give way becomes an override."""
+    """Resolve the framework and NVIDIA's libraries, with `pins` as the versions of CUDA's wheels.
+
+    A version becomes an override only if a declared range had to give way to it.
+    """
     cell, framework = judgement.cell, FRAMEWORKS[build.framework]
     cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
     named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
@@ -202,7 +211,7 @@ def resolve_gpu_stack(
     wanted = (
         {cudnn: judgement.cudnn_specifier},
         {nccl: judgement.nccl_specifier},
-        {} if keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
+        {} if _keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
     )
     # Enforcing one group can move an earlier one, so each round looks at them all.
     while wrong := next(filter(None, [_unmet(group, resolution) for group in wanted]), None):
@@ -210,8 +219,8 @@ def resolve_gpu_stack(
     return request, resolution
 
 
-def keeps_own_cuda(cell: Cell, build: Build) -> bool:
-    """The data lacks the pins of a vendor's build, and on its own minor they stand."""
+def _keeps_own_cuda(cell: Cell, build: Build) -> bool:
+    """Return True for a vendor's build on its own CUDA minor. It keeps pins that the data lacks."""
     return build.source != PYPI and cell.cuda == build.cuda
 
 
@@ -233,35 +242,36 @@ def _enforce(
         return resolver.settle(replace(request, overrides=request.overrides + wrong))
 
 
-def check_variant(
+def _check_variant(
     build: Build, cuda: str, resolution: Resolution, site: Site, notify: Callable[[str], None]
 ) -> None:
-    """`==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version."""
+    """Raise FailedError if the index gave another variant of the framework than the build.
+
+    `==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version.
+    """
     framework = FRAMEWORKS[build.framework]
     wheel, wanted = resolution[framework.project], Version(build.wheel_version)
     if Version(wheel.version) != wanted:
-        raise _wrong(wheel, build)
+        raise _wrong_variant(wheel, build)
     for name in resolution.keys() & framework.companions:
         if Version(resolution[name].version).local not in (None, wanted.local):
-            raise _wrong(resolution[name], build)
+            raise _wrong_variant(resolution[name], build)
     runtime = resolution.get(library_name("cuda-runtime", cuda))
     if runtime and minor_of(runtime.version) != minor_of(cuda):
-        raise _wrong(wheel, build, f", which asks for CUDA {minor_of(runtime.version)}")
+        raise _wrong_variant(wheel, build, f", which asks for CUDA {minor_of(runtime.version)}")
     if build.source != PYPI and wanted.local is None:
         with remote_wheel(file_url(wheel, site), wheel.filename, site) as contents:
             stamp = read_stamps(build.framework, contents).get("cuda")
         if stamp is None:
             notify(f"{wheel.filename} does not say which CUDA it is for. Verification will check.")
         elif framework.vendor_source(minor_of(stamp)) != build.source:
-            raise _wrong(wheel, build, f", which is for CUDA {stamp}")
+            raise _wrong_variant(wheel, build, f", which is for CUDA {stamp}")
 
 
-def _wrong(wheel: LockedFile, build: Build, detail: str = "") -> FailedError:
-    finding = Finding(
+def _wrong_variant(wheel: LockedFile, build: Build, detail: str = "") -> FailedError:
+    return _failed(
         Cause.CPU_BUILD if "+cpu" in wheel.version else Cause.CUDA_MISMATCH,
-        Severity.ERROR,
         f"The index {wheel.source} gave {wheel.filename}{detail}, and not the build for CUDA"
         f" {build.cuda}.",
         f"Check the mirror of {wheel.source} in the site settings: it must hold no other variant.",
     )
-    return FailedError(finding.message, findings=[finding])

@@ -38,23 +38,25 @@ _MOST_SHOWN = 8
 
 
 class _Form(BaseModel):
+    """The schema of one JSON object in the lock file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class FileForm(_Form):
+class _FileForm(_Form):
     name: str
     version: str
     sha256: str
     size: int
 
 
-class InputsForm(_Form):
+class _InputsForm(_Form):
     python: Checksum
     compiler: Checksum
     packages: Checksum
 
 
-class StackForm(_Form):
+class _StackForm(_Form):
     framework: Name
     version: Release
     variant: Release
@@ -67,49 +69,49 @@ class StackForm(_Form):
     lowest_driver: Annotated[str, Field(pattern=r"^[0-9.]{0,20}$")] = ""
 
 
-class SourceForm(_Form):
+class _SourceForm(_Form):
     version: VersionText
     archive: Key | None = None
     build_wheels: tuple[Key, ...] = ()
 
 
-class ImageForm(_Form):
-    inputs: InputsForm
-    stack: StackForm
+class _ImageForm(_Form):
+    inputs: _InputsForm
+    stack: _StackForm
     overrides: tuple[Name, ...] = ()
     wheels: Annotated[tuple[Key, ...], Field(min_length=1)]
-    sources: dict[Name, SourceForm] = {}
+    sources: dict[Name, _SourceForm] = {}
     python: Annotated[tuple[Key, ...], Field(min_length=1)]
     compiler: tuple[Key, ...] = ()
     clients: Annotated[tuple[Key, ...], Field(min_length=1)]
 
 
-class FindingForm(_Form):
+class _FindingForm(_Form):
     cause: Cause
     severity: Severity
     message: str
     remedy: str
 
 
-class DroppedForm(_Form):
-    inputs: InputsForm
-    findings: tuple[FindingForm, ...]
+class _DroppedForm(_Form):
+    inputs: _InputsForm
+    findings: tuple[_FindingForm, ...]
 
 
-class LockForm(_Form):
+class _LockForm(_Form):
     version: Literal[1]
     bases: dict[str, Digest] = {}
-    images: dict[str, ImageForm]
-    dropped: dict[str, DroppedForm] = {}
-    files: dict[Key, FileForm]
+    images: dict[str, _ImageForm]
+    dropped: dict[str, _DroppedForm] = {}
+    files: dict[Key, _FileForm]
 
 
 class NewerFormatError(ValueError):
-    pass
+    """The lock has a later format than this imagebuild reads."""
 
 
 def read_lock(path: Path) -> Lock | None:
-    """None if there is no such file."""
+    """Return the lock, or None if there is no such file. Raise InputError if it is damaged."""
     try:
         with path.open("rb") as stream:
             return parse_lock(stream.read(LARGEST_LOCK + 1))
@@ -125,10 +127,10 @@ def read_lock(path: Path) -> Lock | None:
 
 
 def parse_lock(data: bytes) -> Lock:
-    """Raises ValueError. Its images lack what only the matrix says: see `locking.bound`."""
+    """Read a lock, or raise ValueError. `locking` adds what only the matrix says."""
     form = _read_form(data)
     files = {key: _read_file(key, **dict(file)) for key, file in form.files.items()}
-    entries: dict[str, ImageForm | DroppedForm] = {**form.images, **form.dropped}
+    entries: dict[str, _ImageForm | _DroppedForm] = {**form.images, **form.dropped}
     return Lock(
         images={id_: _read_image(id_, image, files) for id_, image in form.images.items()},
         dropped={
@@ -140,7 +142,42 @@ def parse_lock(data: bytes) -> Lock:
     )
 
 
-def _read_form(data: bytes) -> LockForm:
+def format_lock(lock: Lock) -> str:
+    """Return the text of the lock file, in which each file is described once, on one line."""
+    document = {
+        "version": FORMAT,
+        "bases": dict(sorted(lock.bases.items())),
+        "images": {
+            id_: _image_json(lock.images[id_], lock.inputs[id_]) for id_ in sorted(lock.images)
+        },
+        "dropped": {
+            id_: {"inputs": asdict(lock.inputs[id_]), "findings": [f.as_json() for f in findings]}
+            for id_, findings in sorted(lock.dropped.items())
+        },
+    }
+    head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
+    lines = [
+        f"    {json.dumps(key)}: {json.dumps(_file_json(file))}"
+        for key, file in sorted(_all_files(lock).items())
+    ]
+    return head + ',\n  "files": {\n' + ",\n".join(lines) + "\n  }\n}\n"
+
+
+def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
+    """Yield a line for each image that was removed or changed, and for each newly pinned base."""
+    for id_ in sorted(before.images.keys() - after.images.keys()):
+        yield f"{id_}: removed"
+    for id_ in sorted(before.images.keys() & after.images.keys()):
+        if changes := _version_changes(_versions(before.images[id_]), _versions(after.images[id_])):
+            if len(changes) > _MOST_SHOWN:
+                changes[_MOST_SHOWN:] = [f"and {len(changes) - _MOST_SHOWN} more"]
+            yield f"{id_}: {', '.join(changes)}"
+    for base, digest in after.bases.items():
+        if before.bases.get(base) != digest:
+            yield f"{base}: pinned to {digest}"
+
+
+def _read_form(data: bytes) -> _LockForm:
     if len(data) > LARGEST_LOCK:
         raise ValueError(f"it is larger than {human_size(LARGEST_LOCK)}")
     if re.search(rb"^<{7} ", data, re.MULTILINE):
@@ -155,7 +192,7 @@ def _read_form(data: bytes) -> LockForm:
     if isinstance(version, int) and version > FORMAT:
         raise NewerFormatError(f"has format {version}, and this imagebuild reads format {FORMAT}")
     try:
-        return LockForm.model_validate(document)
+        return _LockForm.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
         place = " > ".join(map(str, first["loc"]))[:300] or "the top level"
@@ -169,7 +206,7 @@ def _read_file(key: Key, name: str, version: str, sha256: str, size: int) -> Loc
     return checked_file(LockedFile(name, version, filename, sha256, size, source))
 
 
-def _read_image(id_: str, form: ImageForm, files: Mapping[Key, LockedFile]) -> LockedImage:
+def _read_image(id_: str, form: _ImageForm, files: Mapping[Key, LockedFile]) -> LockedImage:
     def listed(keys: Sequence[Key], *endings: str) -> tuple[LockedFile, ...]:
         for key in keys:
             if key not in files:
@@ -203,27 +240,7 @@ def _read_image(id_: str, form: ImageForm, files: Mapping[Key, LockedFile]) -> L
     )
 
 
-def format_lock(lock: Lock) -> str:
-    document = {
-        "version": FORMAT,
-        "bases": dict(sorted(lock.bases.items())),
-        "images": {
-            id_: _image_json(lock.images[id_], lock.inputs[id_]) for id_ in sorted(lock.images)
-        },
-        "dropped": {
-            id_: {"inputs": asdict(lock.inputs[id_]), "findings": [f.as_json() for f in findings]}
-            for id_, findings in sorted(lock.dropped.items())
-        },
-    }
-    head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
-    lines = [
-        f"    {json.dumps(key)}: {json.dumps(_described(file))}"
-        for key, file in sorted(_all_files(lock).items())
-    ]
-    return head + ',\n  "files": {\n' + ",\n".join(lines) + "\n  }\n}\n"
-
-
-def files_of(image: LockedImage) -> list[LockedFile]:
+def _files_of(image: LockedImage) -> list[LockedFile]:
     files = [*image.wheels, *image.python, *image.compiler, *image.clients]
     for source in image.sources:
         files += filter(None, [source.archive, *source.build_wheels])
@@ -233,7 +250,7 @@ def files_of(image: LockedImage) -> list[LockedFile]:
 def _all_files(lock: Lock) -> dict[str, LockedFile]:
     files: dict[str, LockedFile] = {}
     for image in lock.images.values():
-        for file in files_of(image):
+        for file in _files_of(image):
             if files.setdefault(_file_key(file), file).sha256 != file.sha256:
                 raise FailedError(
                     f"{file.filename} from {file.source} has another hash than when it was locked.",
@@ -272,37 +289,24 @@ def _without_empty(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _file_key(file: LockedFile) -> str:
-    """Two indexes may hold different builds under one name."""
+    """Return SOURCE/FILENAME, since two indexes may hold different builds under one name."""
     return f"{file.source}/{file.filename}"
 
 
 def _file_keys(files: Iterable[LockedFile]) -> list[str]:
-    return [_file_key(file) for file in files]
+    return list(map(_file_key, files))
 
 
-def _described(file: LockedFile) -> dict[str, Any]:
+def _file_json(file: LockedFile) -> dict[str, Any]:
     return {"name": file.name, "version": file.version, "sha256": file.sha256, "size": file.size}
 
 
-def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
-    for id_ in sorted(before.images.keys() - after.images.keys()):
-        yield f"{id_}: removed"
-    for id_ in sorted(before.images.keys() & after.images.keys()):
-        if changes := _changes(_versions(before.images[id_]), _versions(after.images[id_])):
-            if len(changes) > _MOST_SHOWN:
-                changes[_MOST_SHOWN:] = [f"and {len(changes) - _MOST_SHOWN} more"]
-            yield f"{id_}: {', '.join(changes)}"
-    for base, digest in after.bases.items():
-        if before.bases.get(base) != digest:
-            yield f"{base}: pinned to {digest}"
-
-
 def _versions(image: LockedImage) -> dict[str, str]:
-    """Where a build tool or a conda package has a wheel's name, the wheel counts."""
-    return {file.name: file.version for file in reversed(files_of(image))}
+    """Return the versions by name. A wheel wins over a build tool or conda package of its name."""
+    return {file.name: file.version for file in reversed(_files_of(image))}
 
 
-def _changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+def _version_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [
         *(
             f"{name} {old[name]} -> {new[name]}"

@@ -20,6 +20,7 @@ _MOST_SHOWN = 10
 
 
 def lock_path(plan: Plan) -> Path:
+    """Return the path of the plan's lock file, which lies beside the matrix."""
     path = plan.file.with_suffix(".lock")
     if path == plan.file:
         raise InputError(f"{path} has the name of its own lock file.", "Give it the ending .yaml.")
@@ -27,7 +28,7 @@ def lock_path(plan: Plan) -> Path:
 
 
 def current_lock(plan: Plan) -> Lock:
-    """The lock as it is, with no network. FailedError if it is missing or stale."""
+    """Return the lock without using the network. Raise FailedError if it is missing or stale."""
     path = lock_path(plan)
     lock = read_lock(path)
     if lock is None:
@@ -49,7 +50,7 @@ def update_lock(
     refresh_base: bool = False,
     notify: Callable[[str], None],
 ) -> Lock:
-    """Resolve what is missing or stale. The file changes once, at the end, or not at all."""
+    """Resolve what is missing or stale, and return the lock. The file changes at most once."""
     path, inputs = lock_path(plan), _inputs(plan)
     lock = read_lock(path) or Lock()
     if not (upgrade or refresh_base or stale_cells(lock, plan, inputs)):
@@ -77,7 +78,7 @@ def update_lock(
 
 
 def _with_matrix_details(lock: Lock, plan: Plan) -> Lock:
-    """With what only the matrix says: each image's base, and how its sources are compiled."""
+    """Add what only the matrix says: each image's base, and how its sources are compiled."""
     cells = {judgement.cell.id: judgement.cell for judgement in plan.images}
     images = {
         id_: _image_with_details(image, cells[id_], lock.bases)

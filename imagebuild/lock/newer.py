@@ -1,4 +1,4 @@
-"""Releases of a framework or of CUDA that are newer than the data: their wheels say the rest."""
+"""Reads releases of a framework or of CUDA that are newer than the data from their wheels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,10 @@ from imagebuild.sources.remote import remote_wheel
 
 
 def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], None]) -> Judgement:
-    """The vendor's index is asked only if the default one has no build for the cell's CUDA."""
+    """Judge a cell from its release's wheels, since the data lacks the release.
+
+    The vendor's index is asked only if the default one has no build for the cell's CUDA.
+    """
     cell, framework = unknown.cell, FRAMEWORKS[unknown.cell.framework]
     notify(f"Judging {cell.id} from its wheels")
     builds = _builds(cell, _RemoteIndex(PYPI, site))
@@ -46,7 +49,7 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
 
 
 def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str, str]]:
-    """The cell's CUDA release and its wheels' versions: from the data, if that has the release."""
+    """Return the cell's CUDA release and its wheels' versions, from the data or from the index."""
     declared = ".".join(map(str, numbers(exact_pin(build.declared.get(TOOLKIT, "")) or "")[:3]))
     wanted = declared if starts_with(declared, cell.cuda) else cell.cuda
     if find_toolkit(wanted, cell.platform):

@@ -34,6 +34,8 @@ _FIRST_WITHOUT_SUFFIX = 13
 
 @dataclass(frozen=True)
 class Conflict:
+    """A package that would replace or duplicate a part of the stack."""
+
     package: str
     cause: Cause
     problem: str  # a sentence that starts with the package
@@ -43,7 +45,7 @@ class Conflict:
 def add_packages(
     cell: Cell, folder: Path, stack: ResolveRequest, stack_files: Resolution, resolver: Resolver
 ) -> tuple[tuple[LockedFile, ...], tuple[LockedSource, ...]]:
-    """All the image's wheels, and the packages to compile. Raises UnsolvableError."""
+    """Return all the image's wheels, and the packages to compile. Raises UnsolvableError."""
     content = content_of(cell)
     declared = {source.name: source for source in content.sources}
     fixed = {
@@ -91,6 +93,44 @@ def add_packages(
     return by_name(wheels), tuple(sources)
 
 
+def replacements(
+    requirements: Iterable[str], compiled: Iterable[str], fixed: Mapping[str, str]
+) -> Iterator[Conflict]:
+    """Yield a conflict for each package asked for that would replace one that the axes fix."""
+    for name in compiled:
+        if name in fixed or library_of(name):
+            problem = f"{name}, compiled from source, would replace the image's own."
+            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+    for requirement in map(Requirement, requirements):
+        name = canonicalize_name(requirement.name)
+        if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
+            problem = f"{requirement} would replace the image's {name} {fixed[name]}."
+            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+
+
+def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[Conflict]:
+    """Yield a conflict for each CPU twin or package of another CUDA major. uv cannot see these."""
+    major = numbers(cuda)[0]
+    installed = [each for each in FRAMEWORKS.values() if each.project in resolution]
+    for name, file in resolution.items():
+        for framework in installed:
+            # A twin holds the same modules as the GPU build, so whichever is installed last wins.
+            if re.fullmatch(framework.cpu_twins, name):
+                yield Conflict(
+                    name,
+                    Cause.CPU_BUILD,
+                    f"{name} would overwrite the files of {framework.project}.",
+                    "Leave it out, or take a release or an extra that does not ask for it.",
+                )
+        if (other := _cuda_major(name, major)) != major:
+            yield Conflict(
+                name,
+                Cause.CUDA_MISMATCH,
+                f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}.",
+                f"Under `packages`, name a release for CUDA {major} of the package that brings it.",
+            )
+
+
 def _without_wheels(
     pip: Iterable[str], request: ResolveRequest, resolver: Resolver
 ) -> Iterable[str]:
@@ -135,7 +175,10 @@ def _build_wheels(
     fixed: Mapping[str, str],
     resolver: Resolver,
 ) -> tuple[LockedFile, ...]:
-    """It compiles against the image's own framework, whichever one it asks to be built with."""
+    """Return the extra wheels that a source package needs while it compiles.
+
+    It compiles against the image's own framework, whichever one it asks to be built with.
+    """
     # Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
     usual = ("setuptools", "wheel", "packaging", "ninja")
     kept = [line for line in image.requirements if name_of(line) in usual]
@@ -168,44 +211,6 @@ def _refuse(conflicts: Iterable[Conflict]) -> None:
     ]
     if findings:
         raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
-
-
-def replacements(
-    requirements: Iterable[str], compiled: Iterable[str], fixed: Mapping[str, str]
-) -> Iterator[Conflict]:
-    """What the user asks for by name, against the versions that the cell's axes have fixed."""
-    for name in compiled:
-        if name in fixed or library_of(name):
-            problem = f"{name}, compiled from source, would replace the image's own."
-            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
-    for requirement in map(Requirement, requirements):
-        name = canonicalize_name(requirement.name)
-        if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
-            problem = f"{requirement} would replace the image's {name} {fixed[name]}."
-            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
-
-
-def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[Conflict]:
-    """Second copies under other names, which no resolver knows to be second copies."""
-    major = numbers(cuda)[0]
-    installed = [each for each in FRAMEWORKS.values() if each.project in resolution]
-    for name, file in resolution.items():
-        for framework in installed:
-            # A twin holds the same modules as the GPU build, so whichever is installed last wins.
-            if re.fullmatch(framework.cpu_twins, name):
-                yield Conflict(
-                    name,
-                    Cause.CPU_BUILD,
-                    f"{name} would overwrite the files of {framework.project}.",
-                    "Leave it out, or take a release or an extra that does not ask for it.",
-                )
-        if (other := _cuda_major(name, major)) != major:
-            yield Conflict(
-                name,
-                Cause.CUDA_MISMATCH,
-                f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}.",
-                f"Under `packages`, name a release for CUDA {major} of the package that brings it.",
-            )
 
 
 def _cuda_major(name: str, default: int) -> int:

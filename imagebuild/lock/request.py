@@ -20,16 +20,19 @@ Resolution = dict[str, LockedFile]  # by name
 
 @dataclass(frozen=True)
 class TargetSystem:
+    """The Python, glibc and platform that wheels must suit."""
+
     python: str
     glibc: str
     platform: Platform
 
     @property
     def uv_platform(self) -> str:
+        """The platform as uv spells it, such as `x86_64-manylinux_2_36`."""
         return f"{self.platform.machine}-manylinux_2_{self._glibc_minor}"
 
     def needs(self, requirement: Requirement) -> bool:
-        """Whether the requirement's marker holds there."""
+        """Return True if the requirement has no marker, or one that holds on this system."""
         environment = {
             "implementation_name": "cpython",
             "os_name": "posix",
@@ -46,7 +49,7 @@ class TargetSystem:
             return True
 
     def best_wheel(self, filenames: Iterable[str]) -> str | None:
-        """The one that pip would install there."""
+        """Return the wheel that pip would install on this system, or None if none fits."""
         ranked = []
         for filename in filenames:
             try:
@@ -82,6 +85,8 @@ class TargetSystem:
 
 @dataclass(frozen=True)
 class ResolveRequest:
+    """All that uv is told for one resolution."""
+
     system: TargetSystem
     requirements: tuple[str, ...]
     constraints: tuple[str, ...] = ()  # hold if the package is needed at all
@@ -96,11 +101,12 @@ class ResolveRequest:
     archives: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
 
     def source_of(self, name: str) -> str:
+        """Return the index that a package must come from."""
         return self.vendor if name in self.from_vendor else PYPI
 
 
 class UnsolvableError(Exception):
-    """No set of packages satisfies a request. Whoever asked knows what to advise."""
+    """No set of packages satisfies a request. The caller adds the remedy."""
 
     def __init__(self, explanation: str, without_wheels: tuple[str, ...] = ()) -> None:
         super().__init__(explanation)
@@ -109,8 +115,10 @@ class UnsolvableError(Exception):
 
 
 def pins_of(resolution: Resolution) -> tuple[tuple[str, str], ...]:
+    """Return the name and version of each file."""
     return tuple((name, file.version) for name, file in resolution.items())
 
 
 def by_name(resolution: Resolution) -> tuple[LockedFile, ...]:
+    """Return the files, sorted by name."""
     return tuple(resolution[name] for name in sorted(resolution))

@@ -24,12 +24,17 @@ _MOST_ROUNDS = 25
 
 @dataclass(frozen=True)
 class Resolver:
+    """Asks uv, and reads the metadata of the source archives that it chooses."""
+
     site: Site
     notify: Callable[[str], None]
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
 
     def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Resolution]:
-        """The request as it had to be completed, and its answer. Raises UnsolvableError."""
+        """Resolve until the request needs no additions, and return it with its answer.
+
+        Raises UnsolvableError.
+        """
         for _ in range(_MOST_ROUNDS):
             try:
                 resolution = uv.resolve(request, self.site)
@@ -47,6 +52,7 @@ class Resolver:
         )
 
     def metadata(self, archive: LockedFile) -> SourceMetadata:
+        """Return a source archive's metadata. The archive is downloaded and read once."""
         if archive not in self._metadata:
             self.notify(f"Reading {archive.filename} ({human_size(archive.size)})")
             try:
@@ -57,7 +63,10 @@ class Resolver:
         return self._metadata[archive]
 
     def newest_has_no_wheels(self, name: str, specifier: SpecifierSet) -> bool:
-        """Held to wheels, a resolver would then settle for one that may be years old."""
+        """Return True if the newest release within the specifier has only a source archive.
+
+        Held to wheels, a resolver would then settle for a release that may be years old.
+        """
         kinds: dict[Version, set[str | None]] = {}
         for link in project_links(name, PYPI, self.site).values():
             if not link.is_yanked and (version := version_of(link.version)):
@@ -88,10 +97,12 @@ class Resolver:
 
 
 def name_of(requirement: str) -> str:
+    """Return the normalised name of a requirement's package."""
     return canonicalize_name(Requirement(requirement).name)
 
 
 def with_archives(request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
+    """Return the request with these packages taken as source archives too."""
     return replace(request, archives={**{name: {} for name in names}, **request.archives})
 
 

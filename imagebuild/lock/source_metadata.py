@@ -38,8 +38,27 @@ UNKNOWN_VERSION = "0"
 _SETUPTOOLS = ("setuptools", "wheel")
 
 
+@dataclass(frozen=True)
+class SourceMetadata:
+    """A source package's version and requirements."""
+
+    version: str
+    requires: tuple[str, ...] | None  # None when only running its code would tell
+    build_requires: tuple[str, ...]
+
+
+def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
+    """Read a package's metadata from the text of its files, by path. Raises ValueError."""
+    if not files.keys() & {"pyproject.toml", "setup.py"}:
+        raise ValueError("it has neither a pyproject.toml nor a setup.py")
+    try:
+        return _read(files)
+    except (AttributeError, KeyError, TypeError, RecursionError, configparser.Error) as error:
+        raise ValueError(f"its metadata has an unexpected shape ({error})") from error
+
+
 def folder_files(folder: Path) -> dict[str, str]:
-    """What a build leaves in a work tree, such as egg-info, may be out of date and is not read."""
+    """Return the text of a folder's metadata files, less its egg-info, which may be out of date."""
     paths = sorted(path for pattern in _IN_A_FOLDER for path in folder.glob(pattern))
     return {
         path.relative_to(folder).as_posix(): _text(path.read_bytes())
@@ -49,7 +68,7 @@ def folder_files(folder: Path) -> dict[str, str]:
 
 
 def archive_files(archive: Path) -> dict[str, str]:
-    """Of a tar or zip file with one folder at its top. Raises ValueError."""
+    """Return the text of the metadata files in a tar or zip archive. Raises ValueError."""
     try:
         return _zip_files(archive) if archive.suffix == ".zip" else _tar_files(archive)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -78,23 +97,6 @@ def _zip_files(archive: Path) -> dict[str, str]:
 
 def _text(data: bytes) -> str:
     return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-
-
-@dataclass(frozen=True)
-class SourceMetadata:
-    version: str
-    requires: tuple[str, ...] | None  # None when only running its code would tell
-    build_requires: tuple[str, ...]
-
-
-def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
-    """`files` maps paths below the package's root to their text. Raises ValueError."""
-    if not files.keys() & {"pyproject.toml", "setup.py"}:
-        raise ValueError("it has neither a pyproject.toml nor a setup.py")
-    try:
-        return _read(files)
-    except (AttributeError, KeyError, TypeError, RecursionError, configparser.Error) as error:
-        raise ValueError(f"its metadata has an unexpected shape ({error})") from error
 
 
 def _read(files: Mapping[str, str]) -> SourceMetadata:
@@ -158,13 +160,13 @@ def _declared_in_pyproject(pyproject: Mapping[str, Any], files: Mapping[str, str
 
 
 def _named_requirements_file(files: Mapping[str, str]) -> str | None:
-    """The commonest way to compute `install_requires` is to read this file."""
+    """Return the requirements file that `setup.py` names, from which most compute their list."""
     usual = ("requirements.txt", "requirements/requirements.txt")
     return next((files[p] for p in usual if p in files and p in files["setup.py"]), None)
 
 
 def _setup_arguments(script: str) -> dict[str, Any]:
-    """The keywords of the `setup(...)` call, with None for those that are computed."""
+    """Return the keywords of the `setup(...)` call, with None for those that are computed."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(script)))
@@ -198,8 +200,8 @@ def _literal(node: ast.expr) -> Any:
         return None
 
 
-def _first_known(*candidates: Any) -> Any:
-    return next((candidate for candidate in candidates if candidate is not None), None)
+def _first_known(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
 
 
 def _split(value: str | Iterable[str]) -> list[str]:

@@ -117,8 +117,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
         elif name not in (*image.overrides, *trees) and not _allows(specifier, versions[name]):
             yield f"has {name} {versions[name]}, and needs {name}{specifier}"
     declared = {source.name: source for source in content_of(cell).sources}
-    for name in sorted(trees ^ {name for name, each in declared.items() if each.git or each.path}):
-        yield f"does not take {name} from the source that the cell names"
+    for tree in sorted(trees ^ {each.name for each in declared.values() if each.git or each.path}):
+        yield f"does not take {tree} from the source that the cell names"
 
 
 def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Asking uv. It sees only what the request says, and never runs a package's code."""
+"""Runs uv's resolver. It sees only what the request says, and never runs a package's code."""
 
 import re
 import sys
@@ -33,13 +33,13 @@ _WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
 
 
 def resolve(request: ResolveRequest, site: Site) -> Resolution:
-    """One file for each package that the request needs. Raises UnsolvableError."""
+    """Return one file for each package that the request needs. Raises UnsolvableError."""
     packages = tomllib.loads(_compile(request, site, "pylock.toml")).get("packages", [])
     return {package["name"]: _chosen_file(package, request, site) for package in packages}
 
 
 def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
-    """The shortest chain of packages from one that was asked for to `name`."""
+    """Return the shortest chain of packages from one that was asked for to `name`."""
     listing = _compile(request, site, "requirements.txt", "--annotation-style", "line")
     needed_by = {
         package: [part.split()[0] for part in via.split(", ")]
@@ -61,7 +61,7 @@ def _compile(request: ResolveRequest, site: Site, output: str, *options: str) ->
         if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
     }
     with tempfile.TemporaryDirectory() as folder:
-        for name, text in _files(request, site).items():
+        for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
         command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
         result = run_program(command, environment, folder=Path(folder))
@@ -91,7 +91,7 @@ def _arguments(request: ResolveRequest, site: Site) -> list[str]:
     ]
 
 
-def _files(request: ResolveRequest, site: Site) -> dict[str, str]:
+def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
     project = {"name": _PROJECT, "version": "0", "dependencies": request.requirements}
     preferred = [{"name": name, "version": version} for name, version in request.preferred]
     settings: dict[str, Any] = {}
@@ -111,18 +111,18 @@ def _files(request: ResolveRequest, site: Site) -> dict[str, str]:
     return {
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
         "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
-        "constraints.txt": _lines(request.constraints),
-        "overrides.txt": _lines(request.overrides),
-        "excludes.txt": _lines(request.excluded),
+        "constraints.txt": _as_lines(request.constraints),
+        "overrides.txt": _as_lines(request.overrides),
+        "excludes.txt": _as_lines(request.excluded),
         # uv prefers the versions that its output file already holds.
         "pylock.toml": tomli_w.dumps(
             {"lock-version": "1.0", "created-by": "uv", "packages": preferred}
         ),
-        "requirements.txt": _lines(f"{name}=={version}" for name, version in request.preferred),
+        "requirements.txt": _as_lines(f"{name}=={version}" for name, version in request.preferred),
     }
 
 
-def _lines(lines: Iterable[str]) -> str:
+def _as_lines(lines: Iterable[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 

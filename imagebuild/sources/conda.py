@@ -29,12 +29,12 @@ _PYTHON = (sys.executable, "-P")  # -P: the scripts' neighbours must not shadow 
 def solve(
     specs: Sequence[str], platform: Platform, glibc: str, site: Site
 ) -> tuple[LockedFile, ...]:
-    """The newest packages that satisfy `specs` on that system, by name."""
+    """Return the newest packages that satisfy `specs` on that system, sorted by name."""
     return _solve(specs, platform.conda_subdir, glibc, site)
 
 
 def package_list(files: Sequence[LockedFile]) -> str:
-    """The LIST that `conda_install.py` reads."""
+    """Return the text of the LIST that `conda_install.py` reads."""
     return "".join(f"{file.sha256}  {file.filename}\n" for file in files)
 
 
@@ -60,7 +60,7 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
 
 
 def conda_tool(package: str, site: Site, notify: Callable[[str], None]) -> Path:
-    """A prefix in our cache that holds `package` for this host. Only the first call fetches."""
+    """Return a prefix in the cache that holds `package` for this host, fetching it only once."""
     tools = cache_folder("tools")
     prefix = tools / re.sub(r"[^\w-]", "_", package)
     with FileLock(f"{prefix}.lock"):

@@ -30,7 +30,7 @@ TIMEOUT = 120
 async def solved(
     specs: list[str], subdir: str | None, glibc: str | None, channel: str | None, cache: str
 ) -> list[dict[str, Any]]:
-    """With no subdir and glibc, it solves for this host."""
+    """Return the packages that satisfy the specs. With no subdir and glibc, solve for this host."""
     if glibc is None:
         system = [package.into_generic() for package in VirtualPackage.detect()]
     else:
@@ -58,6 +58,7 @@ async def solved(
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
+    """Return the packages for a request, or the solver's reason why there are none."""
     try:
         return {"packages": asyncio.run(solved(**request))}
     except SolverError as error:

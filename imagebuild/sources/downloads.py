@@ -19,10 +19,14 @@ from imagebuild.sources.index import file_url, open_session
 
 _BLOCK = 1 << 20
 _FRUITLESS_ATTEMPTS = 3
+_OnBytes = Callable[[int], None] | None
 
 
-def fetch_file(file: LockedFile, site: Site, on_bytes: Callable[[int], None] | None = None) -> Path:
-    """The file, with its hash checked. `on_bytes` is told the size of each piece downloaded."""
+def fetch_file(file: LockedFile, site: Site, on_bytes: _OnBytes = None) -> Path:
+    """Return the file's path in the cache, with its hash checked, and download it if need be.
+
+    `on_bytes` is told the size of each piece downloaded.
+    """
     path = cached_path(file.sha256, file.filename)
     with FileLock(path.parent / ".lock"):
         if _is_whole(path, file):
@@ -32,7 +36,7 @@ def fetch_file(file: LockedFile, site: Site, on_bytes: Callable[[int], None] | N
         # What an earlier run left may be what is wrong, so a resumed download gets a second try.
         for _ in range(2 if partial.exists() else 1):
             with network_errors(file.filename), open_session(url, site) as http:
-                sha256 = download(http, url, partial, file.size, on_bytes or _ignore)
+                sha256 = _download(http, url, partial, file.size, on_bytes)
             if sha256 == file.sha256:
                 partial.replace(path)
                 _mark_checked(path)
@@ -51,10 +55,15 @@ def fetch_unpinned(url: str, filename: str, site: Site) -> tuple[str, int]:
     with FileLock(partial.with_suffix(".lock")):
         partial.unlink(missing_ok=True)  # with no hash, an earlier run's bytes cannot be trusted
         with network_errors(filename), open_session(url, site) as http:
-            sha256 = download(http, url, partial, sys.maxsize, _ignore)
+            sha256 = _download(http, url, partial, sys.maxsize, None)
         size = partial.stat().st_size
         partial.replace(cached_path(sha256, filename))
     return sha256, size
+
+
+def cached_path(sha256: str, filename: str) -> Path:
+    """Return a file's path in the cache. Installers read its name, so the hash names its folder."""
+    return cache_folder("downloads", sha256) / PurePosixPath(filename).name
 
 
 def _is_whole(path: Path, file: LockedFile) -> bool:
@@ -79,17 +88,8 @@ def _identity(path: Path) -> bytes:
     return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}".encode()
 
 
-def cached_path(sha256: str, filename: str) -> Path:
-    """Installers read a file's name, so the hash names its folder."""
-    return cache_folder("downloads", sha256) / PurePosixPath(filename).name
-
-
-def _ignore(_: int) -> None:
-    pass
-
-
-def download(
-    http: requests.Session, url: str, partial: Path, size: int, on_bytes: Callable[[int], None]
+def _download(
+    http: requests.Session, url: str, partial: Path, size: int, on_bytes: _OnBytes
 ) -> str:
     """Complete `partial`, and return its SHA-256. It stops as soon as it has more than `size`."""
     with partial.open("a+b") as stream:
@@ -108,14 +108,14 @@ def download(
 
 
 class _BrokenOffError(Exception):
-    """The answer began and did not end. The session itself retries those that never begin."""
+    """A response broke off midway. The session itself retries those that never begin."""
 
     def __init__(self, cause: requests.RequestException) -> None:
         self.cause = cause
 
 
 class _Transfer:
-    def __init__(self, stream: BinaryIO, size: int, on_bytes: Callable[[int], None]) -> None:
+    def __init__(self, stream: BinaryIO, size: int, on_bytes: _OnBytes) -> None:
         self.stream, self.size, self.on_bytes = stream, size, on_bytes
         self.digest = hashlib.sha256()
         self.furthest = 0
@@ -148,5 +148,6 @@ class _Transfer:
         self.digest.update(block)
         position = self.stream.tell()
         if position > self.furthest:
-            self.on_bytes(position - self.furthest)
+            if self.on_bytes:
+                self.on_bytes(position - self.furthest)
             self.furthest = position

@@ -18,7 +18,7 @@ _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=
 
 
 def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Path:
-    """A tar file with one folder at its top, less submodules. A local path starts at `folder`."""
+    """Return a tar file of a commit, without submodules. A local path starts at `folder`."""
     if not re.fullmatch(r"[0-9a-f]{40}", commit):
         raise InputError(f"{commit[:80]!r} is not a commit.", "Give all 40 digits.")
     if shutil.which("git") is None:
@@ -36,7 +36,7 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
             return run_program(command, env, folder=folder)
 
         def fetch(*arguments: str) -> subprocess.CompletedProcess[str]:
-            """The host's login comes second: it may be a token for that host's package index."""
+            """Try without the host's login first, which may be a token for its package index."""
             result = git("fetch", *arguments)
             if result.returncode and with_login != usual:
                 return git("fetch", *arguments, env=with_login)

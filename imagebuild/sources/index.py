@@ -24,6 +24,7 @@ _CHECK_IT = "Check its address in the site settings."
 
 
 def file_url(file: LockedFile, site: Site) -> str:
+    """Return a locked file's address at this site. Raise NetworkError if its index lacks it."""
     if file.source == CONDA_FORGE:
         return f"{(site.conda_channel or _default_channel()).rstrip('/')}/{file.filename}"
     links = project_links(file.name, file.source, site)
@@ -40,7 +41,7 @@ def file_url(file: LockedFile, site: Site) -> str:
 
 
 def project_links(name: str, source: str, site: Site) -> "dict[str, DistributionPackage]":
-    """A project's files by name, and none if the index does not know the project."""
+    """Return a project's files by name, and none if the index does not know the project."""
     from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, UnsupportedRepoVersionError
 
     index = index_url(source, site)
@@ -60,6 +61,14 @@ def project_links(name: str, source: str, site: Site) -> "dict[str, Distribution
     return {link.filename.rpartition("/")[2]: link for link in page.packages}
 
 
+def open_session(url: str, site: Site) -> requests.Session:
+    """Return a session for `url`. One for the network cannot be redirected to a local file."""
+    opened = session(site)
+    if url.startswith("file:"):
+        opened.mount("file:", _FolderAdapter())
+    return opened
+
+
 @lru_cache(maxsize=1)
 def _default_channel() -> str:
     from rattler import Channel
@@ -67,16 +76,8 @@ def _default_channel() -> str:
     return Channel(CONDA_FORGE).base_url
 
 
-def open_session(url: str, site: Site) -> requests.Session:
-    """A session for `url`. One for the network cannot be redirected to a local file."""
-    opened = session(site)
-    if url.startswith("file:"):
-        opened.mount("file:", _FolderAdapter())
-    return opened
-
-
 class _FolderAdapter(BaseAdapter):
-    """Answers as a plain web server would, but always with the whole file."""
+    """Serves `file:` addresses as a plain web server would, but always with the whole file."""
 
     def send(self, request: requests.PreparedRequest, *_: Any, **__: Any) -> requests.Response:
         response = requests.Response()

@@ -24,7 +24,7 @@ _PATTERNS: Final = {
 
 
 def checked_file(file: LockedFile) -> LockedFile:
-    """The same file, or ValueError."""
+    """Return the file, or raise ValueError if one of its fields is not safe to use."""
     for field, pattern in _PATTERNS.items():
         value = getattr(file, field)
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
@@ -37,7 +37,7 @@ def checked_file(file: LockedFile) -> LockedFile:
 def served_file(
     *, name: str, version: str, filename: str, sha256: str, size: int, source: str
 ) -> LockedFile:
-    """A file as an index or a channel describes it."""
+    """Return a file as an index describes it. Raise NetworkError if the description is invalid."""
     try:
         return checked_file(LockedFile(name, version, filename, sha256, size, source))
     except ValueError as error:
@@ -48,7 +48,7 @@ def served_file(
 
 
 def version_of(text: str | None) -> Version | None:
-    """None for what is no version by PEP 440, as old files and `setup.py` scripts may hold."""
+    """Parse a version, or return None if it is not PEP 440's, as in old files and `setup.py`."""
     try:
         return Version(text) if isinstance(text, str) else None
     except InvalidVersion:
@@ -56,6 +56,7 @@ def version_of(text: str | None) -> Version | None:
 
 
 def is_source(name: str) -> bool:
+    """Return True if this names PyPI, conda-forge or a vendor's index."""
     try:
         return name in (PYPI, CONDA_FORGE) or bool(index_address(name))
     except KeyError:
@@ -63,6 +64,7 @@ def is_source(name: str) -> bool:
 
 
 def index_url(source: str, site: Site) -> str:
+    """Return the address of an index at this site, which may be a mirror's."""
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
     if source == PYPI:
@@ -71,5 +73,5 @@ def index_url(source: str, site: Site) -> str:
 
 
 def is_flat(url: str) -> bool:
-    """Whether this is one page of links to every file, as pip's `--find-links` reads."""
+    """Return True if this is one page of links to every file, as pip's `--find-links` reads."""
     return url.endswith(".html")

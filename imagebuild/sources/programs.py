@@ -1,4 +1,4 @@
-"""Running the clients that do the work for us: uv, rattler and git."""
+"""Runs uv, rattler and git as child processes that can be cancelled."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ def run_program(
     folder: Path | None = None,
     stdin: str = "",
 ) -> subprocess.CompletedProcess[str]:
-    """The result, with standard error fit to show. Only a full disk is raised from here."""
+    """Run a program, and remove credentials from its standard error. Only a full disk raises."""
     with subprocess.Popen(
         command,
         cwd=folder,

@@ -20,14 +20,14 @@ _READ_AHEAD = 1 << 18
 
 
 def remote_size(url: str, filename: str, site: Site) -> int | None:
-    """None if the server does not say."""
+    """Return the size of a file on an index, or None if the server does not say."""
     with network_errors(filename), open_session(url, site) as http:
         return _first_byte(http, url)[0]
 
 
 @contextmanager
 def remote_wheel(url: str, filename: str, site: Site) -> Iterator[zipfile.ZipFile]:
-    """Only the parts that are read are fetched, unless the server gives all or nothing."""
+    """Open a wheel on an index. Only the parts read are fetched, if the server serves ranges."""
     with network_errors(filename), open_session(url, site) as http:
         size, has_ranges = _first_byte(http, url)
         if size is not None and has_ranges:
@@ -45,7 +45,7 @@ def remote_wheel(url: str, filename: str, site: Site) -> Iterator[zipfile.ZipFil
 
 
 def _first_byte(http: requests.Session, url: str) -> tuple[int | None, bool]:
-    """The size, and whether ranges are served. Some indexes refuse HEAD, so this is a GET."""
+    """Return the size, and whether ranges are served. Some indexes refuse HEAD, so this GETs."""
     with http.get(url, headers=_UNCOMPRESSED | {"Range": "bytes=0-0"}, stream=True) as response:
         response.raise_for_status()
         has_ranges = response.status_code == requests.codes.partial_content
