@@ -1,92 +1,25 @@
-"""Reading users' text files, writing files atomically, and where the cache is."""
+"""Reads users' text files, writes files atomically, and finds the user's folders."""
 
-import codecs
 import os
+import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import BinaryIO, Final, Literal
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import MIB, human_size
 
 SIZE_LIMIT: Final = 4 * MIB
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What Windows editors write in China, then in the West. Latin-1 reads any bytes at all.
-_UNMARKED = ("utf-8", "gb18030", "cp1252", "latin-1")
-
-
-def cache_folder(*parts: str) -> Path:
-    """A folder of ours under `XDG_CACHE_HOME`, made if it is missing."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = root.absolute().joinpath("imagebuild", *parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-@contextmanager
-def atomic_writer(path: Path, *, executable: bool = False) -> Iterator[BinaryIO]:
-    """A stream that becomes `path` if the block ends well, and leaves no trace if it does not."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".imagebuild-", suffix=".tmp")
-    temporary = Path(name)
-    try:
-        with os.fdopen(descriptor, "wb") as stream:
-            yield stream
-        temporary.chmod(0o755 if executable else 0o644)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, data: str | bytes, *, executable: bool = False) -> None:
-    with atomic_writer(path, executable=executable) as stream:
-        stream.write(data.encode() if isinstance(data, str) else data)
-
-
-def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a file's first bytes give away, by a BOM or by UTF-16's zero bytes."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:4096:2], head[1:4096:2]
-    if odd.count(0) > len(odd) / 3 + even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 3 + odd.count(0):
-        return "utf-16-be"
-    return None
-
-
-def decode_unmarked(data: bytes) -> str:
-    for encoding in _UNMARKED[:-1]:
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode(_UNMARKED[-1])
-
-
-def decode(data: bytes) -> str:
-    """The text, with `\\n` for each line ending. ValueError if the bytes are not text."""
-    encoding = marked_encoding(data)
-    try:
-        text = data.decode(encoding) if encoding else decode_unmarked(data)
-    except UnicodeDecodeError:
-        raise ValueError(f"it starts as {encoding}, but is cut short or damaged") from None
-    if "\0" in text:
-        raise ValueError("it is not a text file")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+NARROW_ENCODINGS: Final = ("utf_8", "gb18030", "cp1252")
+WIDE_ENCODINGS: Final = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
+# The inside of a run of ASCII, four bytes at a time so that UTF-16 and UTF-32 stay aligned.
+_ASCII_FILLER = re.compile(rb"(?<=[\t-~]{4})[\t-~]{4}(?=[\t-~]{4})")
 
 
 def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
-    """A user's file as text. InputError if it is missing, too large or not text."""
+    """Return a user's file as text. Raise InputError if it is missing, too large or not text."""
     try:
         with path.open("rb") as stream:
             data = stream.read(limit + 1)
@@ -103,3 +36,71 @@ def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
         return decode(data)
     except ValueError as error:
         raise InputError(f"Cannot read {path}: {error}.", "Save it as UTF-8 text.") from error
+
+
+def decode(data: bytes) -> str:
+    """Return the text, with `\\n` for each line ending. Raise ValueError if it is not text."""
+    encoding = encoding_of(data, NARROW_ENCODINGS + WIDE_ENCODINGS)
+    if encoding is None or "\0" in (text := data.decode(encoding)):
+        raise ValueError("it is not a text file, or is cut short or damaged")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
+    """Return the likeliest of these encodings, or None if the bytes fit none."""
+    # Valid UTF-8 is never put to a guess, which would read `Acme™` as Chinese. Zero bytes are
+    # valid too, but they are how UTF-16 without a BOM looks.
+    with suppress(UnicodeDecodeError):
+        if "\0" not in data.decode():
+            return "utf_8"
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(
+        _ASCII_FILLER.sub(b"", data),  # or a long file would drown its one accented word
+        cp_isolation=list(among),
+        threshold=10,  # symbols and colour codes are no reason to rule an encoding out
+        language_threshold=1,  # English keys say nothing about the language of a value
+    )
+    # Almost any bytes decode as UTF-16, but text that is not UTF-16 loses its spaces and lines.
+    blanks = sum(map(data.count, b" \n"))
+    for match in matches:  # the best first
+        if match.bom or 2 * sum(map(data.decode(match.encoding).count, " \n")) >= blanks:
+            return match.encoding
+    return None
+
+
+@contextmanager
+def atomic_writer(path: Path, *, executable: bool = False) -> Iterator[BinaryIO]:
+    """Yield a stream that replaces `path` if the block succeeds, and leaves no trace if not."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".imagebuild-", suffix=".tmp")
+    temporary = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as stream:
+            yield stream
+        temporary.chmod(0o755 if executable else 0o644)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: str | bytes, *, executable: bool = False) -> None:
+    """Write a file so that no reader ever sees a part of it."""
+    with atomic_writer(path, executable=executable) as stream:
+        stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def cache_folder(*parts: str) -> Path:
+    """Return a folder in imagebuild's cache, and create it if it is missing."""
+    folder = user_folder("cache").joinpath("imagebuild", *parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def user_folder(kind: Literal["cache", "config"]) -> Path:
+    """Return the user's XDG folder of this kind, which is the same on every platform."""
+    from platformdirs.unix import Unix
+
+    # platformdirs ignores a relative path, with which a CI job keeps the cache in its workspace.
+    named = os.environ.get(f"XDG_{kind.upper()}_HOME")
+    return Path(named or getattr(Unix(), f"user_{kind}_dir")).absolute()

@@ -8,8 +8,9 @@ from pathlib import Path
 from imagebuild.model.errors import InputError
 from imagebuild.site import addresses
 from imagebuild.site.certificates import ca_bundle
+from imagebuild.site.files import user_folder
 from imagebuild.site.logins import Login, host_of, read_netrc, split_login, write_netrc
-from imagebuild.site.tool_settings import SettingsSource, config_home, home_netrc, tool_sources
+from imagebuild.site.tool_settings import SettingsSource, home_netrc, tool_sources
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "registry_mirror")
@@ -17,7 +18,7 @@ _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "regi
 
 @dataclass(frozen=True)
 class Site:
-    """No address here holds credentials, so any of them may be shown or be an argument."""
+    """The site's settings. No address holds credentials, so any may be shown or be an argument."""
 
     repository: str | None = None  # where `run torch` looks
     python_index: str | None = None
@@ -34,17 +35,18 @@ class Site:
 
 
 def load_site() -> Site:
+    """Read the site's settings. Raise InputError if one that is used is invalid."""
     sources = [*_own_sources(), *tool_sources()]
     mirrors = _Mirrors(sources)
     proxies, proxy_logins = _proxies(sources)
     return Site(
-        repository=_first(sources, "repository", addresses.repository),
-        python_index=mirrors.one("python_index", addresses.mirror),
-        vendor_indexes=mirrors.each("vendor_indexes"),
-        conda_channel=mirrors.one("conda_channel", addresses.mirror),
-        apt_mirror=mirrors.one("apt_mirror", addresses.mirror),
-        registry_mirror=mirrors.one("registry_mirror", addresses.registry),
-        git_mirrors=mirrors.each("git_mirrors"),
+        repository=_strongest(sources, "repository", addresses.repository),
+        python_index=mirrors.address("python_index", addresses.mirror),
+        vendor_indexes=mirrors.address_table("vendor_indexes"),
+        conda_channel=mirrors.address("conda_channel", addresses.mirror),
+        apt_mirror=mirrors.address("apt_mirror", addresses.mirror),
+        registry_mirror=mirrors.address("registry_mirror", addresses.registry),
+        git_mirrors=mirrors.address_table("git_mirrors"),
         proxies=proxies,
         ca_bundle=ca_bundle(path for source in sources for path in source.authorities),
         netrc=mirrors.netrc(),
@@ -53,9 +55,10 @@ def load_site() -> Site:
 
 
 def settings_file() -> Path | None:
+    """Return the path of imagebuild's settings file, or None if there is none."""
     if named := os.environ.get("IMAGEBUILD_SETTINGS"):
         return None if named == os.devnull else Path(named)
-    usual = (config_home() / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
+    usual = (user_folder("config") / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
     return next((path for path in usual if os.access(path, os.F_OK)), None)
 
 
@@ -70,10 +73,10 @@ def _own_sources() -> Iterator[SettingsSource]:
         yield read_settings(path)
 
 
-def _first(
+def _strongest(
     sources: Sequence[SettingsSource], name: str, reader: Callable[[str], str]
 ) -> str | None:
-    """The strongest source's value. Weaker ones are not checked, since they are not used."""
+    """Return the strongest source's value. Weaker ones are not used, so they are not checked."""
     for source in sources:
         if value := getattr(source, name):
             try:
@@ -89,11 +92,11 @@ def _first(
 def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[str, Login]]:
     proxies, logins = {}, {}
     for name in ("http_proxy", "https_proxy"):
-        if address := _first(sources, name, addresses.proxy):
+        if address := _strongest(sources, name, addresses.proxy):
             proxies[name], login = split_login(address)
             if login:
                 logins[name] = login
-    if proxies and (exempt := _first(sources, "no_proxy", str)):
+    if proxies and (exempt := _strongest(sources, "no_proxy", str)):
         proxies["no_proxy"] = exempt
     return proxies, logins
 
@@ -106,16 +109,16 @@ class _Mirrors:
         self._hosts: set[str] = set()
         self._logins: dict[str, Login] = {}
 
-    def one(self, name: str, reader: Callable[[str], str]) -> str | None:
-        address = _first(self._sources, name, reader)
-        return self._bare(address).rstrip("/") if address else None
+    def address(self, name: str, reader: Callable[[str], str]) -> str | None:
+        address = _strongest(self._sources, name, reader)
+        return self._take_login(address).rstrip("/") if address else None
 
-    def each(self, name: str) -> dict[str, str]:
+    def address_table(self, name: str) -> dict[str, str]:
         given = (pair for source in self._sources for pair in getattr(source, name).items())
-        return {key: self._bare(address) for key, address in given}
+        return {key: self._take_login(address) for key, address in given}
 
     def netrc(self) -> Path | None:
-        """Builds can read it, so of the user's own netrc it has only the mirrors' logins."""
+        """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
         if (hosts := self._hosts - set(self._logins)) and (own := home_netrc()):
             logins = {host: login for host, login in read_netrc(own).items() if host in hosts}
@@ -125,7 +128,7 @@ class _Mirrors:
         logins |= self._logins
         return write_netrc(logins) if logins else None
 
-    def _bare(self, address: str) -> str:
+    def _take_login(self, address: str) -> str:
         bare, login = split_login(address)
         self._hosts.add(host_of(bare))
         if login is None or address.startswith("ssh://"):  # its user name is no secret

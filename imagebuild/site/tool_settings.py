@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import read_text
+from imagebuild.site.files import read_text, user_folder
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 _CHANNEL = "conda-forge"
@@ -20,6 +20,8 @@ _CHANNEL = "conda-forge"
 
 @dataclass(frozen=True, repr=False)
 class SettingsSource:
+    """The settings that one variable or file gives, not yet validated."""
+
     origin: str  # for messages
     repository: str | None = None
     python_index: str | None = None
@@ -35,20 +37,17 @@ class SettingsSource:
     netrc: Path | None = None
 
 
-def config_home() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-
-
 def home_netrc() -> Path | None:
+    """Return the path of `~/.netrc`, or None if there is none."""
     return next(iter(_existing("~/.netrc")), None)
 
 
 def tool_sources() -> Iterator[SettingsSource]:
-    """The strongest first: the tools' variables, then their files."""
+    """Yield the other tools' settings, the strongest first: their variables, then their files."""
     for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"):
-        yield SettingsSource(name, python_index=_unnamed(_variable(name)))
+        yield SettingsSource(name, python_index=_without_index_name(_variable(name)))
     yield SettingsSource(
-        "CONDA_CHANNEL_ALIAS", conda_channel=_under(_variable("CONDA_CHANNEL_ALIAS"))
+        "CONDA_CHANNEL_ALIAS", conda_channel=_channel_under(_variable("CONDA_CHANNEL_ALIAS"))
     )
     yield SettingsSource(
         "the proxy variables",
@@ -61,15 +60,15 @@ def tool_sources() -> Iterator[SettingsSource]:
         authorities=_existing(*map(_variable, CA_VARIABLES)),
         netrc=next(iter(_existing(_variable("NETRC"))), None),
     )
-    for reader, path in _files():
+    for reader, path in _config_files():
         try:
             yield reader(str(path), read_text(path))
         except (InputError, ValueError, TypeError, AttributeError, LookupError):
             continue
 
 
-def _files() -> Iterator[tuple[Callable[[str, str], SettingsSource], Path]]:
-    config = config_home()
+def _config_files() -> Iterator[tuple[Callable[[str, str], SettingsSource], Path]]:
+    config = user_folder("config")
     uv = [_variable("UV_CONFIG_FILE")]
     if not uv[0] and not _variable("UV_NO_CONFIG"):
         uv = [f"{config}/uv/uv.toml", "/etc/uv/uv.toml"]
@@ -81,11 +80,12 @@ def _files() -> Iterator[tuple[Callable[[str, str], SettingsSource], Path]]:
     conda = [_variable("CONDARC"), "~/.mambarc", "~/.condarc", "~/.conda/.condarc"]
     conda += [f"{config}/conda/.condarc", "/etc/conda/.condarc"]
     docker: list[str | None] = [f"{_variable('DOCKER_CONFIG') or '~/.docker'}/config.json"]
-    for reader, names in ((_uv, uv), (_pip, pip), (_conda, conda), (_docker, docker)):
+    readers = {_read_uv: uv, _read_pip: pip, _read_conda: conda, _read_docker: docker}
+    for reader, names in readers.items():
         yield from ((reader, path) for path in _existing(*names))
 
 
-def _uv(origin: str, text: str) -> SettingsSource:
+def _read_uv(origin: str, text: str) -> SettingsSource:
     import tomllib
 
     settings = tomllib.loads(text)
@@ -94,7 +94,7 @@ def _uv(origin: str, text: str) -> SettingsSource:
     return SettingsSource(origin, python_index=_text(defaults[0] if defaults else older))
 
 
-def _pip(origin: str, text: str) -> SettingsSource:
+def _read_pip(origin: str, text: str) -> SettingsSource:
     import configparser
 
     parser = configparser.RawConfigParser()
@@ -117,7 +117,7 @@ def _pip(origin: str, text: str) -> SettingsSource:
     )
 
 
-def _conda(origin: str, text: str) -> SettingsSource:
+def _read_conda(origin: str, text: str) -> SettingsSource:
     from imagebuild.site.yaml_tree import parse_yaml
 
     settings: Any = parse_yaml(text).root
@@ -130,14 +130,14 @@ def _conda(origin: str, text: str) -> SettingsSource:
     proxies = settings.get("proxy_servers") or {}
     return SettingsSource(
         origin,
-        conda_channel=_text(mirrors[0]) if mirrors else _under(parent),
+        conda_channel=_text(mirrors[0]) if mirrors else _channel_under(parent),
         http_proxy=_text(proxies.get("http")),
         https_proxy=_text(proxies.get("https")),
         authorities=_existing(settings.get("ssl_verify")),
     )
 
 
-def _docker(origin: str, text: str) -> SettingsSource:
+def _read_docker(origin: str, text: str) -> SettingsSource:
     proxies = json.loads(text)["proxies"]["default"]
     return SettingsSource(
         origin,
@@ -161,11 +161,11 @@ def _existing(*names: str | None) -> tuple[Path, ...]:
     return tuple(Path(path) for path in paths if os.path.isfile(path))  # noqa: PTH113
 
 
-def _unnamed(index: str | None) -> str | None:
-    """uv lets an index be written `name=address`."""
+def _without_index_name(index: str | None) -> str | None:
+    """Return the address of an index that uv lets be written `name=address`."""
     name, _, address = (index or "").partition("=")
     return address if address and "://" not in name else index
 
 
-def _under(parent: str | None) -> str | None:
+def _channel_under(parent: str | None) -> str | None:
     return f"{parent.rstrip('/')}/{_CHANNEL}" if parent else None

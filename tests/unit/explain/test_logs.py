@@ -43,6 +43,20 @@ def test_utf16_that_was_appended_to_a_plain_log_is_read():
     assert finding.cause == "gpu-arch-unsupported"
 
 
+@pytest.mark.parametrize(
+    "junk", [b"\0", b"A=1\0B=2\0", b"\0" * 300, b"\0" * 5000, b"\x81\xff\x90 "], ids=range(5)
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_stray_bytes_hide_no_message(junk, encoding):
+    (finding,) = explain(junk + (LOG + "step 2\n" * 900).encode(encoding))
+    assert finding.message.endswith(f"Line 3: [rank3]: 训练失败：{ERROR}，请检查")
+
+
+def test_each_line_may_have_its_own_encoding():
+    (finding,) = explain("开始训练\n".encode("gbk") + f"Müller: {ERROR}".encode("cp1252"))
+    assert finding.message.endswith(f"Line 2: Müller: {ERROR}")
+
+
 def test_a_wrapped_message_is_quoted_on_one_line():
     (finding,) = explain_text(ERROR.replace("image ", "image\n    "))
     assert finding.message.endswith(ERROR)
