@@ -51,8 +51,12 @@ def test_numbers_are_read_as_typed():
         (TEXT.replace('"podman"', '"rm"'), "engine.name"),
         (TEXT.replace("/dev/infiniband/uverbs0", "/dev/sda"), "not an InfiniBand device"),
         ('{"format": 1}', "gpus: field required"),
+        (TEXT.replace('"capability"', '"capabilty"'), "did you mean 'capability'"),
+        (TEXT.replace('"rootless"', '"rootles"'), "did you mean 'rootless'"),
+        (TEXT.replace('"memory": null', '"memory": -1'), "memory: input should be greater"),
+        (TEXT.replace("65536", str(2**63)), "engine.memlock: input should be less"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_bad_profile_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "host.json").write_text(text)

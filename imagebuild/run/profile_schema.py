@@ -1,0 +1,77 @@
+"""What a host profile may hold: the fields of `Host`, with constraints on their values."""
+
+import re
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic_core import ErrorDetails
+
+from imagebuild.model.needs import UNLIMITED
+from imagebuild.run.host import Host, HostEngine, HostGpu
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    """Like `Field(pattern=...)`, but its message gives an example and not the pattern."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text[:40]!r} is not {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+_Size = Annotated[int, Field(ge=0, lt=2**63)]
+_Limit = Annotated[int, Field(ge=UNLIMITED, lt=2**63)]
+_Capability = Annotated[str, _matching(r"[0-9]{1,2}\.[0-9]", "a number such as 9.0")]
+_Device = Annotated[str, _matching(r"/dev/infiniband/\w+", "an InfiniBand device")]
+_Driver = Annotated[
+    str,
+    Field(coerce_numbers_to_str=True),
+    _matching(r"[0-9]{3,4}(\.[0-9]{1,4}){0,2}", "a version such as 535.104.05"),
+]
+
+
+@dataclass(frozen=True)
+class _Gpu(HostGpu):
+    capability: _Capability | None = None
+
+
+@dataclass(frozen=True)
+class _Engine(HostEngine):
+    memlock: _Limit | None = None
+
+
+# A misspelt `driver` would otherwise switch the driver's check off. The nested classes inherit it.
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class _Host(Host):
+    gpus: tuple[Annotated[_Gpu, AfterValidator(lambda gpu: HostGpu(**vars(gpu)))], ...]
+    driver: _Driver | None = None
+    memory: _Size | None = None
+    shm_size: _Size | None = None
+    memlock: _Limit | None = None
+    infiniband: tuple[_Device, ...] = ()  # each becomes a --device
+    disk_free: _Size | None = None
+    engine: Annotated[_Engine, AfterValidator(lambda own: HostEngine(**vars(own)))] | None = None
+
+
+def validate_host(document: dict[str, Any]) -> Host:
+    """Return the host that the document describes. Raise ValueError with each key that is wrong."""
+    try:
+        return Host(**vars(TypeAdapter(_Host).validate_python(document)))
+    except ValidationError as error:
+        raise ValueError("; ".join(map(_message, error.errors()[:5]))) from None
+
+
+def _message(error: ErrorDetails) -> str:
+    path = [str(step)[:40] for step in error["loc"]]
+    if error["type"] == "unexpected_keyword_argument":
+        owner = Host if len(path) == 1 else HostGpu if path[0] == "gpus" else HostEngine
+        close = get_close_matches(path[-1].lower(), [field.name for field in fields(owner)], n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        return f"it has an unknown key {path[-1]!r}{hint}"
+    cause = error["ctx"]["error"] if error["type"] == "value_error" else error["msg"].lower()
+    return f"{'.'.join(path)}: {cause}"
