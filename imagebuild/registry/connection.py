@@ -36,8 +36,22 @@ _WRITE_TIMEOUT = (120, 600)
 _DOCKER_CERTIFICATES = Path("/etc/docker/certs.d")
 
 
+class TransientError(NetworkError):
+    """A fault that may pass: a dropped connection, a 429 or a 5xx."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message, "Run the command again: it goes on from where it stopped.")
+        self.retry_after = retry_after
+
+
+class AccessError(NetworkError):
+    """The registry wants a login, or refused the one that it got."""
+
+
 @dataclass(frozen=True)
 class Response:
+    """A registry's answer, with its whole body in memory."""
+
     url: str = field(repr=False)  # an upload's address holds a signed state
     status: int
     headers: Mapping[str, str]
@@ -46,6 +60,7 @@ class Response:
 
     @classmethod
     def read(cls, response: requests.Response) -> "Response":
+        """Read and close a streamed response. Raise NetworkError if it is too large."""
         body = bytearray()
         with response:
             for chunk in response.iter_content(MIB):
@@ -61,10 +76,12 @@ class Response:
 
     @property
     def ok(self) -> bool:
+        """Whether the status is a success."""
         return 200 <= self.status < 300
 
     @property
     def retry_after(self) -> float:
+        """The seconds that the registry asks us to wait, or 0."""
         seconds = self.headers.get("Retry-After", "")
         return float(seconds) if seconds.isdecimal() else 0.0
 
@@ -77,95 +94,12 @@ class Response:
             return str(self.status)
 
     def json(self) -> Any:
+        """Return the body, parsed as JSON."""
         return json.loads(self.body)
 
 
-@contextmanager
-def parsing(what: str, registry: str) -> Iterator[None]:
-    """Turn the errors of picking a malformed document apart into one of ours."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
-        raise NetworkError(
-            f"{registry} sent something that is not {what}.",
-            "Check that this address is a container registry, and that no proxy answers for it.",
-        ) from None
-
-
-class TransientError(NetworkError):
-    """A dropped connection, a 429 or a 5xx."""
-
-    def __init__(self, message: str, retry_after: float = 0.0) -> None:
-        super().__init__(message, "Run the command again: it goes on from where it stopped.")
-        self.retry_after = retry_after
-
-
-def with_retries(attempt: Callable[[], _Result]) -> _Result:
-    for pause in PAUSES:
-        try:
-            return attempt()
-        except TransientError as error:
-            sleep(min(max(pause, error.retry_after), LONGEST_PAUSE))
-    return attempt()
-
-
-class AccessError(NetworkError):
-    """The registry wants a login, or refused the one that it got."""
-
-
-@dataclass(frozen=True)
-class Authenticator:
-    reference: Reference
-    credentials: Credentials | None
-    actions: str  # pull, or pull,push
-    send: Callable[..., Response]  # a method, an address, an Authorization, the options of requests
-
-    def authorization(self, refusal: Response) -> str:
-        scheme, _, parameters = refusal.headers.get("WWW-Authenticate", "").partition(" ")
-        if scheme.lower() != "bearer":
-            return self._basic()
-        found = _PARAMETER.findall(parameters)
-        return f"Bearer {self._token({key.lower(): quoted or bare for key, quoted, bare in found})}"
-
-    def access_error(self, answer: Response) -> AccessError:
-        action = "push to" if "push" in self.actions else "read"
-        who = "with the stored login" if self.credentials else "without a login"
-        return AccessError(
-            f"The registry refused to let imagebuild {action} {self.reference.name} {who}"
-            f" ({answer.status}).",
-            f"Run `docker login {self.reference.registry}`, as a user who may {action} it.",
-        )
-
-    def _token(self, challenge: Mapping[str, str]) -> str:
-        realm, credentials = challenge.get("realm", ""), self.credentials
-        wanted = {
-            "service": challenge.get("service"),
-            "scope": f"repository:{self.reference.repository}:{self.actions}",
-        }
-        if credentials and credentials.identity_token:
-            grant = {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
-            form = {**wanted, **grant, "client_id": "imagebuild"}
-            answer = self.send("POST", realm, "", data=form, allow_redirects=False)
-        else:
-            answer = self.send("GET", realm, self._basic(), params=wanted)
-        if not answer.ok:
-            raise self.access_error(answer)
-        with parsing("a token", self.reference.registry):
-            issued = answer.json()
-            token: str = issued.get("token") or issued["access_token"]
-            if not (token.isascii() and token.isprintable()):
-                raise ValueError("it would not fit in a header")
-        return token
-
-    def _basic(self) -> str:
-        if self.credentials is None:
-            return ""
-        pair = f"{self.credentials.username}:{self.credentials.password}"
-        return f"Basic {base64.b64encode(pair.encode()).decode()}"
-
-
 class Connection:
-    """Safe to share among threads."""
+    """An HTTP connection to one repository that logs in on demand. Threads may share it."""
 
     def __init__(self, reference: Reference, site: Site, *, to_push: bool) -> None:
         self._reference = reference
@@ -186,7 +120,7 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
     ) -> Response:
-        """`attempt`, repeated after a fault that may pass."""
+        """Send a request as `attempt` does, and repeat it after a transient fault."""
         return with_retries(lambda: self.attempt(method, path, headers, body))
 
     def attempt(
@@ -196,7 +130,7 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         body: Iterable[bytes] | bytes | None = None,
     ) -> Response:
-        """`path` is relative to the repository, or an address that the registry gave."""
+        """Send one request. `path` is relative to the repository, or a URL from the registry."""
         url = urljoin(f"{self._find_origin()}/v2/{self._reference.repository}/", path)
         timeout = _READ_TIMEOUT
         if method not in ("GET", "HEAD"):
@@ -204,34 +138,34 @@ class Connection:
         options = {"headers": headers, "data": body, "timeout": timeout}
         sent = self._authorization_for(url)
         answer = self._send(method, url, sent, **options)
-        if answer.status == 401 and self._is_ours(answer.url):
+        if answer.status == 401 and self._is_same_origin(answer.url):
             self._log_in(answer, stale=sent)
             answer = self._send(method, url, self._authorization_for(url), **options)
         if answer.status in (401, 403):
-            raise self._login().access_error(answer)
+            raise self._access_error(answer)
         return answer
 
     def _find_origin(self) -> str:
-        """The first contact is not repeated, so that an absent registry is reported at once."""
+        """Return the scheme and host. It does not retry, so an absent registry shows at once."""
         with self._lock:
             if not self._origin:
                 host = "registry-1.docker.io" if self._host == DOCKER_HUB else self._host
                 plain = is_loopback(host) and self._speaks_plain_http()
                 origin = f"{'http' if plain else 'https'}://{host}"
                 if not plain:
-                    self._greet(origin)
+                    self._ping(origin)
                 self._origin = origin
             return self._origin
 
     def _speaks_plain_http(self) -> bool:
         try:
-            return self._greet(f"http://{self._host}") != 400  # what a TLS server answers
+            return self._ping(f"http://{self._host}") != 400  # what a TLS server answers
         except NetworkError as error:
             if "timed out" in str(error.__cause__):
                 raise
             return False
 
-    def _greet(self, origin: str) -> int:
+    def _ping(self, origin: str) -> int:
         try:
             return self._exchange("GET", f"{origin}/v2/", "", timeout=_FIRST_TIMEOUT).status
         except requests.exceptions.SSLError as error:
@@ -272,20 +206,82 @@ class Connection:
         response = self._session.request(method, url, headers=headers, stream=True, **options)
         return Response.read(response)
 
-    def _is_ours(self, url: str) -> bool:
+    def _is_same_origin(self, url: str) -> bool:
         return url.startswith((f"{self._origin}/", f"{self._origin}:443/"))
 
     def _authorization_for(self, url: str) -> str:
-        return self._authorization if self._is_ours(url) else ""
+        return self._authorization if self._is_same_origin(url) else ""
 
     @cached_property
     def _credentials(self) -> Credentials | None:
         return find_credentials(self._host)
 
-    def _login(self) -> Authenticator:
-        return Authenticator(self._reference, self._credentials, self._actions, self._send)
-
     def _log_in(self, refusal: Response, stale: str) -> None:
+        scheme, _, parameters = refusal.headers.get("WWW-Authenticate", "").partition(" ")
         with self._lock:
-            if self._authorization == stale:  # or another thread just did
-                self._authorization = self._login().authorization(refusal)
+            if self._authorization != stale:  # another thread has just logged in
+                return
+            if scheme.lower() == "bearer":
+                found = _PARAMETER.findall(parameters)
+                challenge = {key.lower(): quoted or bare for key, quoted, bare in found}
+                self._authorization = f"Bearer {self._fetch_token(challenge)}"
+            else:
+                self._authorization = self._basic_authorization()
+
+    def _access_error(self, answer: Response) -> AccessError:
+        action = "push to" if "push" in self._actions else "read"
+        who = "with the stored login" if self._credentials else "without a login"
+        return AccessError(
+            f"The registry refused to let imagebuild {action} {self._reference.name} {who}"
+            f" ({answer.status}).",
+            f"Run `docker login {self._host}`, as a user who may {action} it.",
+        )
+
+    def _fetch_token(self, challenge: Mapping[str, str]) -> str:
+        realm, credentials = challenge.get("realm", ""), self._credentials
+        wanted = {
+            "service": challenge.get("service"),
+            "scope": f"repository:{self._reference.repository}:{self._actions}",
+        }
+        if credentials and credentials.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
+            form = {**wanted, **grant, "client_id": "imagebuild"}
+            answer = self._send("POST", realm, "", data=form, allow_redirects=False)
+        else:
+            answer = self._send("GET", realm, self._basic_authorization(), params=wanted)
+        if not answer.ok:
+            raise self._access_error(answer)
+        with parsing("a token", self._host):
+            issued = answer.json()
+            token: str = issued.get("token") or issued["access_token"]
+            if not (token.isascii() and token.isprintable()):
+                raise ValueError("it would not fit in a header")
+        return token
+
+    def _basic_authorization(self) -> str:
+        if self._credentials is None:
+            return ""
+        pair = f"{self._credentials.username}:{self._credentials.password}"
+        return f"Basic {base64.b64encode(pair.encode()).decode()}"
+
+
+def with_retries(attempt: Callable[[], _Result]) -> _Result:
+    """Call `attempt`, and again after a growing pause while it raises TransientError."""
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except TransientError as error:
+            sleep(min(max(pause, error.retry_after), LONGEST_PAUSE))
+    return attempt()
+
+
+@contextmanager
+def parsing(what: str, registry: str) -> Iterator[None]:
+    """Raise NetworkError if the block fails on a malformed document. `what` is a noun."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise NetworkError(
+            f"{registry} sent something that is not {what}.",
+            "Check that this address is a container registry, and that no proxy answers for it.",
+        ) from None

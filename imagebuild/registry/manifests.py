@@ -1,4 +1,4 @@
-"""The documents that a registry holds."""
+"""The documents that a registry holds: manifests, indexes and their descriptors."""
 
 import hashlib
 import json
@@ -25,18 +25,23 @@ class Manifest:
 
     @property
     def digest(self) -> str:
+        """The digest by which a registry knows it."""
         return digest_of(self.data)
 
     @property
     def descriptor(self) -> dict[str, Any]:
+        """The OCI descriptor by which another document refers to it."""
         return {"mediaType": self.media_type, "digest": self.digest, "size": len(self.data)}
 
     def json(self) -> Any:
+        """Return the document, parsed as JSON."""
         return json.loads(self.data)
 
 
 @dataclass(frozen=True)
 class RemoteImage:
+    """An image in a registry, described without fetching any layer."""
+
     manifest: Manifest  # of one platform
     config_digest: str
     labels: Mapping[str, str]
@@ -44,34 +49,40 @@ class RemoteImage:
 
     @property
     def digest(self) -> str:
+        """The digest of its manifest."""
         return self.manifest.digest
 
 
 def digest_of(data: bytes) -> str:
+    """Return the digest of the bytes, as `sha256:<hex>`."""
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
 def blob_of(data: bytes, media_type: str) -> Blob:
+    """Return a blob that holds these bytes in memory."""
     return Blob(digest_of(data), len(data), lambda: iter([data]), media_type)
 
 
 def config_blob(image: OciImage) -> Blob:
+    """Return the image's configuration as a blob."""
     return blob_of(image.config, CONFIG_TYPE)
 
 
-def make_manifest(config: Blob, layers: Iterable[Blob], **more: object) -> Manifest:
+def make_manifest(config: Blob, layers: Iterable[Blob], **extra_fields: object) -> Manifest:
+    """Return the OCI manifest of a configuration and its layers."""
     layer_list = [_descriptor(layer) for layer in layers]
-    return _document(MANIFEST_TYPE, config=_descriptor(config), layers=layer_list, **more)
+    return _serialize(MANIFEST_TYPE, config=_descriptor(config), layers=layer_list, **extra_fields)
 
 
 def make_index(descriptors: Iterable[Mapping[str, Any]]) -> Manifest:
-    return _document(INDEX_TYPE, manifests=list(descriptors))
+    """Return an OCI index that lists the descriptors."""
+    return _serialize(INDEX_TYPE, manifests=list(descriptors))
 
 
 def _descriptor(blob: Blob) -> dict[str, object]:
     return {"mediaType": blob.media_type, "digest": blob.digest, "size": blob.size}
 
 
-def _document(media_type: str, **fields: object) -> Manifest:
+def _serialize(media_type: str, **fields: object) -> Manifest:
     document = {"schemaVersion": 2, "mediaType": media_type, **fields}
     return Manifest(json.dumps(document, separators=(",", ":")).encode(), media_type)

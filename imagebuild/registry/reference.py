@@ -17,6 +17,8 @@ _PATH_PART = re.compile(r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*")
 
 @dataclass(frozen=True)
 class Reference:
+    """The name of an image: a registry, a repository, and perhaps a tag and a digest."""
+
     registry: str  # a host, with its port if it has one: docker.io, 127.0.0.1:5000
     repository: str  # library/debian
     tag: str | None = None
@@ -24,7 +26,7 @@ class Reference:
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
-        """Raises ValueError, with the part that is wrong."""
+        """Parse a reference. Raise ValueError, naming the part that is wrong."""
         try:
             return _parse(text)
         except ValueError as error:
@@ -37,11 +39,11 @@ class Reference:
 
     @property
     def version(self) -> str:
-        """What to ask the registry for."""
+        """The digest or tag to ask the registry for."""
         return self.digest or self.tag or "latest"
 
     def through(self, mirror: str | None) -> "Reference":
-        """The same image at a mirror of Docker Hub. Other registries' images stay as they are."""
+        """Return this image's name at a mirror of Docker Hub, or itself if it is not on the Hub."""
         if not mirror or self.registry != DOCKER_HUB:
             return self
         host, _, prefix = mirror.partition("/")
@@ -53,7 +55,7 @@ class Reference:
 
 
 def is_loopback(host: str) -> bool:
-    """`host` may have a port."""
+    """Return True if the host, which may have a port, is this machine's loopback."""
     name = re.sub(r":[0-9]+$", "", host).strip("[]")
     try:
         return ipaddress.ip_address(name).is_loopback

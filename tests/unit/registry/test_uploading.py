@@ -10,7 +10,7 @@ import pytest
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.oci import Blob, OciImage
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry, _Body
+from imagebuild.registry.repository import Registry, _BlobStream
 from imagebuild.site.settings import Site
 
 LEAVE_IN_MID_UPLOAD = """
@@ -51,7 +51,7 @@ def test_a_small_layer_that_fails_stops_a_large_one(monkeypatch):
         if blob.digest == "large":
             begun.set()
             try:
-                for _ in _Body(blob):
+                for _ in _BlobStream(blob):
                     pass
             finally:
                 stopped.set()
