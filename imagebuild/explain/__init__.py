@@ -1,1 +1,1 @@
-"""Naming the cause of a failure from its log."""
+"""Names the cause of a failure from its log."""

@@ -22,11 +22,27 @@ _DIGITS = string.digits.encode()
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
+@dataclass(frozen=True)
+class _SignMatch:
+    diagnosis: Diagnosis
+    strength: Strength
+    line: int
+    quote: str
+
+
+@dataclass(frozen=True)
+class _LogMatches:
+    matches: tuple[_SignMatch, ...]  # the first of each diagnosis and strength
+    circumstances: frozenset[Pattern]
+
+
 def explain_text(text: str) -> tuple[Finding, ...]:
+    """Return the causes of a failure that a log's text shows, the likeliest first."""
     return _explain(io.BytesIO(text.encode(errors="replace")))
 
 
 def explain_file(path: Path) -> tuple[Finding, ...]:
+    """Return the causes that a log file shows. Raise InputError if it cannot be read."""
     try:
         with path.open("rb") as stream:
             return explain_stream(stream)
@@ -37,7 +53,7 @@ def explain_file(path: Path) -> tuple[Finding, ...]:
 
 
 def explain_stream(stream: io.BufferedReader) -> tuple[Finding, ...]:
-    """The log may be gzipped, as rotated ones are."""
+    """Return the causes that a stream of log shows. It may be gzipped, as rotated logs are."""
     if not stream.peek(len(_GZIP)).startswith(_GZIP):
         return _explain(stream)
     try:
@@ -49,84 +65,70 @@ def explain_stream(stream: io.BufferedReader) -> tuple[Finding, ...]:
 
 
 def _explain(stream: io.BufferedIOBase) -> tuple[Finding, ...]:
-    catalogue = load_signs()
-    return rank_causes(find_matches(read_blocks(stream), catalogue), catalogue)
+    table = load_signs()
+    return _rank_causes(_find_matches(read_blocks(stream), table), table)
 
 
-@dataclass(frozen=True)
-class SignMatch:
-    diagnosis: Diagnosis
-    strength: Strength
-    line: int
-    quote: str
-
-
-@dataclass(frozen=True)
-class LogMatches:
-    sightings: tuple[SignMatch, ...]  # the first of each diagnosis and strength
-    circumstances: frozenset[Pattern]
-
-
-def find_matches(blocks: Iterable[Block], catalogue: SignTable) -> LogMatches:
-    sightings: dict[tuple[Diagnosis, Strength], SignMatch] = {}
+def _find_matches(blocks: Iterable[Block], table: SignTable) -> _LogMatches:
+    earliest: dict[tuple[Diagnosis, Strength], _SignMatch] = {}
     circumstances: set[Pattern] = set()
     for block in blocks:
         text = block.data.lower()
-        vocabulary = Vocabulary(text, catalogue.harmless_line)
-        for pattern in catalogue.circumstances - circumstances:
+        vocabulary = Vocabulary(text, table.harmless_line)
+        for pattern in table.circumstances - circumstances:
             if any(vocabulary.matches(pattern)):
                 circumstances.add(pattern)
-        settled = set(sightings)  # in an earlier block, so nothing here can come before them
-        for sign in catalogue.signs:
+        settled = set(earliest)  # in an earlier block, so nothing here can come before them
+        for sign in table.signs:
             if (sign.diagnosis, sign.strength) in settled:
                 continue
-            found = _first_matches(sign, vocabulary.matches(sign.pattern), catalogue)
+            found = _first_matches(sign, vocabulary.matches(sign.pattern), table)
             for (diagnosis, strength), match in found.items():
                 line = block.first_line + text.count(b"\n", 0, match.start())
-                earlier = sightings.get((diagnosis, strength))
+                earlier = earliest.get((diagnosis, strength))
                 if earlier is None or line < earlier.line:
                     quote = _quote(block.data, match)
-                    sightings[diagnosis, strength] = SignMatch(diagnosis, strength, line, quote)
-    return LogMatches(tuple(sightings.values()), frozenset(circumstances))
+                    earliest[diagnosis, strength] = _SignMatch(diagnosis, strength, line, quote)
+    return _LogMatches(tuple(earliest.values()), frozenset(circumstances))
 
 
 def _first_matches(
-    sign: Sign, matches: Iterable[re.Match[bytes]], catalogue: SignTable
+    sign: Sign, matches: Iterable[re.Match[bytes]], table: SignTable
 ) -> dict[tuple[Diagnosis, Strength], re.Match[bytes]]:
-    """What the sign points to, and how strongly, given the rest of each line that it is on."""
+    """Return the sign's first match for each diagnosis and strength, judged by its whole line."""
     found: dict[tuple[Diagnosis, Strength], re.Match[bytes]] = {}
-    weighed = set()
+    seen_shapes = set()
     for match in matches:
         line = match.string[slice(*_line_around(match.string, match))]
         shape = match[0].translate(None, _DIGITS), line.translate(None, _DIGITS)
-        if shape in weighed:
+        if shape in seen_shapes:
             continue
-        weighed.add(shape)
-        diagnosis = sign.diagnosis or catalogue.diagnosis_for(match["library"])
-        if diagnosis is None or _is_excused(line, sign, diagnosis, catalogue):
+        seen_shapes.add(shape)
+        diagnosis = sign.diagnosis or table.diagnosis_for(match["library"])
+        if diagnosis is None or _is_excused(line, sign, diagnosis, table):
             continue
-        strength = Strength.NOTICE if _is_notice(line, sign, catalogue) else sign.strength
+        strength = Strength.NOTICE if _is_notice(line, sign, table) else sign.strength
         found.setdefault((diagnosis, strength), match)
         if sign.diagnosis and strength is sign.strength:
             break
     return found
 
 
-def _is_excused(line: bytes, sign: Sign, diagnosis: Diagnosis, catalogue: SignTable) -> bool:
-    excuses = [catalogue.harmless_line, diagnosis.unless]
+def _is_excused(line: bytes, sign: Sign, diagnosis: Diagnosis, table: SignTable) -> bool:
+    excuses = [table.harmless_line, diagnosis.unless]
     if sign.strength is Strength.POSSIBLE:
-        excuses.append(catalogue.excusing_line)
+        excuses.append(table.excusing_line)
     return any(excuse and excuse.regex.search(line) for excuse in excuses)
 
 
-def _is_notice(line: bytes, sign: Sign, catalogue: SignTable) -> bool:
-    if sign.strength is Strength.POSSIBLE and catalogue.warning_line.regex.search(line):
+def _is_notice(line: bytes, sign: Sign, table: SignTable) -> bool:
+    if sign.strength is Strength.POSSIBLE and table.warning_line.regex.search(line):
         return True
-    return catalogue.notice_line.regex.search(line) is not None
+    return table.notice_line.regex.search(line) is not None
 
 
 def _line_around(data: bytes, match: re.Match[bytes]) -> tuple[int, int]:
-    """A progress bar's carriage return ends a line too."""
+    """Return where the match's line starts and ends. A carriage return ends a line too."""
     lowest, highest = max(match.start() - _REACH, 0), match.end() + _REACH
     starts = [data.rfind(mark, lowest, match.start()) + 1 for mark in (b"\n", b"\r")]
     ends = [data.find(mark, match.end(), highest) for mark in (b"\n", b"\r")]
@@ -148,37 +150,38 @@ def _quote(data: bytes, match: re.Match[bytes]) -> str:
     return "".join(filter(str.isprintable, " ".join(f"{before}{found}{after}".split())))
 
 
-def rank_causes(evidence: LogMatches, catalogue: SignTable) -> tuple[Finding, ...]:
-    """One finding for each cause: the strongest sign first, and of equals the earliest."""
-    outlived = not evidence.circumstances.isdisjoint(catalogue.other_failures)
-    standing = [
-        sighting
-        for sighting in evidence.sightings
-        if _stands(sighting, evidence) and not (outlived and sighting.strength is Strength.NOTICE)
+def _rank_causes(evidence: _LogMatches, table: SignTable) -> tuple[Finding, ...]:
+    """Return one finding for each cause: the strongest sign first, and of equals the earliest."""
+    failed_otherwise = not evidence.circumstances.isdisjoint(table.other_failures)
+    supported = [
+        match
+        for match in evidence.matches
+        if _is_supported(match, evidence)
+        and not (failed_otherwise and match.strength is Strength.NOTICE)
     ]
-    order = {diagnosis: position for position, diagnosis in enumerate(catalogue.diagnoses)}
-    standing.sort(key=lambda each: (-each.strength, each.line, order[each.diagnosis]))
+    order = {diagnosis: position for position, diagnosis in enumerate(table.diagnoses)}
+    supported.sort(key=lambda each: (-each.strength, each.line, order[each.diagnosis]))
     findings: dict[Cause, Finding] = {}
     explained_lines = set()
-    for sighting in standing:
-        if sighting.strength >= Strength.LIKELY or sighting.line not in explained_lines:
-            findings.setdefault(sighting.diagnosis.cause, _finding(sighting))
-        explained_lines.add(sighting.line)
+    for match in supported:
+        if match.strength >= Strength.LIKELY or match.line not in explained_lines:
+            findings.setdefault(match.diagnosis.cause, _finding(match))
+        explained_lines.add(match.line)
     return tuple(findings.values())
 
 
-def _stands(sighting: SignMatch, evidence: LogMatches) -> bool:
-    diagnosis, seen = sighting.diagnosis, evidence.circumstances
+def _is_supported(match: _SignMatch, evidence: _LogMatches) -> bool:
+    diagnosis, seen = match.diagnosis, evidence.circumstances
     supported = not diagnosis.needs or not seen.isdisjoint(diagnosis.needs)
     return supported and seen.isdisjoint(diagnosis.refuted_by)
 
 
-def _finding(sighting: SignMatch) -> Finding:
-    diagnosis, sure = sighting.diagnosis, sighting.strength >= Strength.LIKELY
+def _finding(match: _SignMatch) -> Finding:
+    diagnosis, sure = match.diagnosis, match.strength >= Strength.LIKELY
     summary = diagnosis.summary if sure else f"Possibly: {diagnosis.summary}"
     return Finding(
         cause=diagnosis.cause,
         severity=Severity.ERROR if sure else Severity.WARNING,
-        message=f"{summary} Line {sighting.line}: {sighting.quote}",
+        message=f"{summary} Line {match.line}: {match.quote}",
         remedy=diagnosis.remedy,
     )

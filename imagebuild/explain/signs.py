@@ -16,6 +16,8 @@ _FRAGMENT = re.compile(r"(?<!\?P)<([a-z_]+)>")
 
 
 class Strength(IntEnum):
+    """How surely a message points to its cause."""
+
     NOTICE = 1  # programs often carry on after it
     POSSIBLE = 2  # a symptom that other causes share
     LIKELY = 3
@@ -24,24 +26,30 @@ class Strength(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
+    """A cause with its explanation and remedy, and the conditions under which it applies."""
+
     cause: Cause
     summary: str
     remedy: str
     unless: Pattern | None  # on the same line, this means that the message is about something else
     needs: tuple[Pattern, ...]  # one of these must be somewhere in the log
     refuted_by: tuple[Pattern, ...]  # and none of these
-    library: Pattern | None  # the names of the libraries whose absence this is
+    library: Pattern | None  # it applies if one of these libraries is missing
 
 
 @dataclass(frozen=True, eq=False)
 class Sign:
+    """A log message that points to a diagnosis."""
+
     pattern: Pattern
     strength: Strength
-    diagnosis: Diagnosis | None  # None: the library that the pattern captures decides
+    diagnosis: Diagnosis | None  # None if it depends on the library that the pattern captures
 
 
 @dataclass(frozen=True)
 class SignTable:
+    """Every sign and diagnosis, and the patterns that weaken or excuse a match."""
+
     diagnoses: tuple[Diagnosis, ...]
     signs: tuple[Sign, ...]
     harmless_line: Pattern
@@ -53,13 +61,14 @@ class SignTable:
 
     @cached_property
     def circumstances(self) -> frozenset[Pattern]:
-        """What is looked for only to weigh the signs."""
+        """The patterns that are searched for only to support or refute a diagnosis."""
         own = (
             each for diagnosis in self.diagnoses for each in diagnosis.needs + diagnosis.refuted_by
         )
         return frozenset((*own, *self.other_failures))
 
     def diagnosis_for(self, library: bytes) -> Diagnosis | None:
+        """Return the diagnosis for a missing library, or None if it is optional or unknown."""
         if self.optional_library.regex.match(library):
             return None
         fitting = (
@@ -70,7 +79,8 @@ class SignTable:
 
 @cache
 def load_signs() -> SignTable:
-    common = _read("common")
+    """Return the table of signs, read once from the data files."""
+    common = _read_data("common")
     fragments: dict[str, str] = common["fragments"]
 
     def pattern(text: str) -> Pattern:
@@ -87,7 +97,7 @@ def load_signs() -> SignTable:
                 yield Sign(pattern(text), strength, diagnosis)
 
     diagnoses, signs = [], list(signs_in(common["missing_library"], None))
-    for table in (table for name in common["files"] for table in _read(name)["diagnosis"]):
+    for table in (table for name in common["files"] for table in _read_data(name)["diagnosis"]):
         diagnosis = Diagnosis(
             cause=Cause(table["cause"]),
             summary=table["summary"],
@@ -111,5 +121,5 @@ def load_signs() -> SignTable:
     )
 
 
-def _read(name: str) -> dict[str, Any]:
+def _read_data(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("data", f"{name}.toml").read_text("utf-8"))

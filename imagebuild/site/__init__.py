@@ -1,1 +1,1 @@
-"""How this site reaches the outside: mirrors, proxies, a CA and credentials."""
+"""The site's settings (mirrors, proxies, a CA, credentials), and reading users' files."""

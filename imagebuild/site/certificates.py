@@ -1,4 +1,4 @@
-"""One file with every certificate authority that this site trusts."""
+"""Gathers every certificate authority that this site trusts into one file."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ from pathlib import Path
 from imagebuild.model.errors import InputError
 from imagebuild.site.files import cache_folder, decode, write_atomically
 
+# No library finds these. `ssl.get_default_verify_paths` names the bundle of Python's own OpenSSL,
+# which in a conda or standalone build lacks the host's authorities. So does certifi's.
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
     "/etc/pki/tls/certs/ca-bundle.crt",  # the dnf family
@@ -18,7 +20,7 @@ _DER_START = b"\x30\x82"
 
 
 def ca_bundle(authorities: Iterable[Path]) -> Path | None:
-    """The host's own bundle, or a copy of it with the further `authorities`."""
+    """Return the host's own bundle, or a copy of it with the further `authorities`."""
     system = next((path for path in map(Path, _SYSTEM_BUNDLES) if path.is_file()), None)
     known = system and system.resolve()
     further = [path for path in dict.fromkeys(authorities) if path.resolve() != known]
@@ -38,7 +40,7 @@ def ca_bundle(authorities: Iterable[Path]) -> Path | None:
 
 
 def certificates_in(path: Path) -> list[str]:
-    """Only the certificates, as PEM: a private key in the same file must go no further."""
+    """Return a file's certificates as PEM, and never a private key that it also holds."""
     import ssl
 
     data = path.read_bytes()

@@ -35,13 +35,45 @@ from imagebuild.site.yaml_tree import (
 )
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Section")
 OWN_KEY_PREFIX = "x_"  # `x-common: &common ...` holds anchors, as in Compose
 _COMMA = re.compile("[,\u3001]")  # with NFKC, this reads the full-width forms of Chinese keyboards
 KeyPath = Sequence[str | int]  # keys and list positions, from the top of the file
 
 
+@dataclass(frozen=True)
+class Form(Generic[S]):
+    """A YAML file's validated content, with the tree that knows its line numbers."""
+
+    content: S
+    root: YamlValue
+
+    def line(self, place: KeyPath) -> int:
+        """Return the line of the deepest part of `place` that the file has."""
+        return _line_of(self.root, place)
+
+
+def read_form(path: Path, schema: type[S], remedy: str = "") -> Form[S]:
+    """Read and validate a YAML file. Raise InputError with every problem and its line."""
+    try:
+        tree = parse_yaml(read_text(path))
+    except YamlSyntaxError as error:
+        raise file_error(path, [error.problem]) from None
+    if tree.root is None:
+        raise file_error(path, [Problem(1, "the file is empty")], remedy)
+    problems = list(tree.problems)
+    try:
+        content = schema.model_validate(tree.root, context=path.absolute().parent)
+    except ValidationError as error:
+        problems += [_problem_of(details, tree.root) for details in error.errors(include_url=False)]
+        raise file_error(path, problems, remedy) from None
+    if problems:
+        raise file_error(path, problems, remedy)
+    return Form(content, tree.root)
+
+
 def normalize_key(key: str) -> str:
-    """`Shm-Size` and `shm size` are `shm_size`."""
+    """Return a key in its one spelling: `Shm-Size` and `shm size` become `shm_size`."""
     return re.sub(r"[\s_-]+", "_", key.strip().lower())
 
 
@@ -66,7 +98,7 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _tidy(cls, given: object) -> object:
+    def _normalize_keys(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
         entries: dict[str, object] = {}
@@ -84,6 +116,7 @@ class Section(BaseModel):
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
+        """Return the advice that ends the message about an unknown key."""
         return suggestion(unknown_key, cls.model_fields)
 
     @classmethod
@@ -97,6 +130,7 @@ class Section(BaseModel):
 
 
 def text_of(value: object) -> str:
+    """Return a YAML scalar's text, stripped. Raise ValueError for any other value."""
     if isinstance(value, dict):
         raise ValueError("expected text, found a mapping; quote text that holds `: `")
     if not isinstance(value, str):
@@ -105,18 +139,19 @@ def text_of(value: object) -> str:
 
 
 def read_with(reader: Callable[[str], object]) -> PlainValidator:
-    """A field whose text `reader` turns into a value, or refuses with a ValueError."""
+    """Return a validator that passes a field's text to `reader`, which may raise ValueError."""
     return PlainValidator(lambda value: reader(text_of(value)), json_schema_input_type=str | float)
 
 
 def read_words(reader: Callable[[str], Hashable], *, pairs: bool = False) -> GetPydanticSchema:
-    """A set of short values: one, a list, or several with commas. Order and repeats do not count.
+    """Return a validator for a set of short values: one, a list, or several with commas.
 
-    With `pairs`, `torch: 2.8` may stand for `torch 2.8`, though YAML makes a mapping of it.
+    Order and repeats do not count. With `pairs`, `torch: 2.8` may stand for `torch 2.8`, though
+    YAML makes a mapping of it.
     """
 
     def read_item(item: object) -> list[Hashable]:
-        texts = _joined(item) if pairs and isinstance(item, dict) else _flattened(item)
+        texts = _pairs_as_words(item) if pairs and isinstance(item, dict) else _texts_of(item)
         words = (word.strip() for text in texts for word in _COMMA.split(normalize("NFKC", text)))
         return [reader(word) for word in words if word]
 
@@ -135,13 +170,25 @@ def read_words(reader: Callable[[str], Hashable], *, pairs: bool = False) -> Get
     )
 
 
-def _flattened(item: object) -> list[str]:
-    """A list inside a list comes from an alias: `[*common, 3.13]`."""
+def one_of(choices: Collection[str], kind: str) -> Callable[[str], str]:
+    """Return a reader of one of `choices`, in any letter case. `kind` is a noun: "an add-on"."""
+    by_key = {normalize_key(choice): choice for choice in choices}
+
+    def read(text: str) -> str:
+        if normalize_key(text) not in by_key:
+            raise ValueError(f"{text!r} is not {kind}; {suggestion(text.lower(), choices)}")
+        return by_key[normalize_key(text)]
+
+    return read
+
+
+def _texts_of(item: object) -> list[str]:
+    """Return an item's texts. It may be a list itself, from an alias: `[*common, 3.13]`."""
     return [text_of(each) for each in _as_list(item)]
 
 
-def _joined(pairs: Mapping[str, object]) -> list[str]:
-    return [f"{key} {text}" for key, value in pairs.items() for text in _flattened(value or "")]
+def _pairs_as_words(pairs: Mapping[str, object]) -> list[str]:
+    return [f"{key} {text}" for key, value in pairs.items() for text in _texts_of(value or "")]
 
 
 def _as_list(value: object) -> list[object]:
@@ -158,18 +205,6 @@ class _OneOrMany:
         return {"anyOf": [schema, schema["items"]]}
 
 
-def one_of(choices: Collection[str], kind: str) -> Callable[[str], str]:
-    """A reader of one of `choices`, in any letter case. `kind` is a noun: "an add-on"."""
-    by_key = {normalize_key(choice): choice for choice in choices}
-
-    def read(text: str) -> str:
-        if normalize_key(text) not in by_key:
-            raise ValueError(f"{text!r} is not {kind}; {suggestion(text.lower(), choices)}")
-        return by_key[normalize_key(text)]
-
-    return read
-
-
 def _format_version(text: str) -> int:
     if text.lower().removeprefix("v") not in ("1", "1.0"):
         raise ValueError(f"this imagebuild reads version 1, not {text!r}; upgrade imagebuild")
@@ -179,68 +214,37 @@ def _format_version(text: str) -> int:
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list), _OneOrMany()]
 FormatVersion = Annotated[int, read_with(_format_version), WithJsonSchema({"const": 1})]
 
-S = TypeVar("S", bound=Section)
 
-
-@dataclass(frozen=True)
-class Form(Generic[S]):
-    content: S
-    root: YamlValue
-
-    def line(self, place: KeyPath) -> int:
-        return _line_of(self.root, place)
-
-
-def read_form(path: Path, schema: type[S], remedy: str = "") -> Form[S]:
-    """InputError, with every problem and its line, if the file does not fit the schema."""
-    try:
-        tree = parse_yaml(read_text(path))
-    except YamlSyntaxError as error:
-        raise file_error(path, [error.problem]) from None
-    if tree.root is None:
-        raise file_error(path, [Problem(1, "the file is empty")], remedy)
-    problems = list(tree.problems)
-    try:
-        content = schema.model_validate(tree.root, context=path.absolute().parent)
-    except ValidationError as error:
-        problems += [_problem(details, tree.root) for details in error.errors(include_url=False)]
-        raise file_error(path, problems, remedy) from None
-    if problems:
-        raise file_error(path, problems, remedy)
-    return Form(content, tree.root)
-
-
-def _problem(details: ErrorDetails, root: YamlValue) -> Problem:
+def _problem_of(details: ErrorDetails, root: YamlValue) -> Problem:
     line = _line_of(root, details["loc"])
     keys = [step.strip() for step in details["loc"] if isinstance(step, str) and step != "[key]"]
     if details["type"] == "stray_key":
-        slip = typo_in(keys[-1])
-        message = f"{keys.pop()!r} " + (f"is not a key: {slip}" if slip else details["msg"])
+        typo = typo_in(keys[-1])
+        message = f"{keys.pop()!r} " + (f"is not a key: {typo}" if typo else details["msg"])
     elif details["type"] == "missing":
         message = f"{keys.pop()!r} is missing or empty"
     elif details["type"] in ("model_type", "dict_type"):
-        slip = typo_in(details["input"][:200]) if isinstance(details["input"], str) else None
-        message = "expected `key: value` entries" + (f"; {slip}" if slip else "")
+        typo = typo_in(details["input"][:200]) if isinstance(details["input"], str) else None
+        message = "expected `key: value` entries" + (f"; {typo}" if typo else "")
     else:
         message = details["msg"].removeprefix("Value error, ")
     return Problem(line, f"{'.'.join(keys)}: {message}" if keys else message)
 
 
 def _line_of(value: YamlValue, place: KeyPath) -> int:
-    """The line of the deepest part of `place` that the file has."""
     line = 1
     for step in place:
         if isinstance(value, YamlList) and isinstance(step, int) and step < len(value):
             line, value = value.lines[step], value[step]
         elif isinstance(value, YamlMapping) and isinstance(step, str):
-            key = step if step in value else _spelling(value, step)
+            key = step if step in value else _key_as_written(value, step)
             if key is None:
                 break
             line, value = value.lines[key], value[key]
     return line
 
 
-def _spelling(entries: YamlMapping, name: str) -> str | None:
+def _key_as_written(entries: YamlMapping, name: str) -> str | None:
     return next(
         (key for key in reversed(entries) if normalize_key(key) == normalize_key(name)), None
     )

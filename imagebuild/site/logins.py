@@ -1,4 +1,4 @@
-"""Credentials, kept apart from the addresses that they were written in."""
+"""Separates credentials from the addresses that they were written in, and keeps them in a netrc."""
 
 import atexit
 import netrc
@@ -21,21 +21,25 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 @dataclass(frozen=True)
 class Login:
+    """A user name and a password, neither of which is ever shown."""
+
     user: str = field(repr=False)  # a token often stands here
     password: str = field(repr=False)
 
 
 def split_login(address: str) -> tuple[str, Login | None]:
-    """The address without its `user:password@`, and those two, with `${NAME}` filled in."""
+    """Return the address without its `user:password@`, and that login with `${NAME}` filled in."""
     match = _WITH_LOGIN.fullmatch(address)
     if match is None:
         return address, None
     user, _, password = match["login"].partition(":")
-    return match["scheme"] + match["rest"], Login(_filled(user), _filled(password))
+    return match["scheme"] + match["rest"], Login(
+        _expand_credential(user), _expand_credential(password)
+    )
 
 
 def check_address(address: str, schemes: tuple[str, ...] = ("https", "http")) -> str:
-    """The address, if it is safe to hand to a tool. The ValueError never quotes it."""
+    """Return the address if it is safe to hand to a tool. The ValueError never quotes it."""
     bare, _ = split_login(address)
     try:
         parts = urlsplit(bare)
@@ -54,11 +58,12 @@ def check_address(address: str, schemes: tuple[str, ...] = ("https", "http")) ->
 
 
 def host_of(address: str) -> str:
+    """Return the host name in an address, which needs no scheme."""
     return urlsplit(address if "://" in address else f"//{address}").hostname or ""
 
 
 def read_netrc(path: Path) -> dict[str, Login]:
-    """Logins by host. A `default` entry is left out: it would go to every source."""
+    """Return a netrc file's logins by host, without `default`, which would go to every source."""
     try:
         hosts = netrc.netrc(path).hosts
     except (netrc.NetrcParseError, OSError, UnicodeError):
@@ -75,7 +80,7 @@ def read_netrc(path: Path) -> dict[str, Login]:
 
 
 def write_netrc(logins: Mapping[str, Login]) -> Path:
-    """A file that only this user can read, until this process ends.
+    """Write a netrc file that only this user can read, and that goes when the process ends.
 
     It is not in the cache, which CI jobs save and share.
     """
@@ -83,18 +88,18 @@ def write_netrc(logins: Mapping[str, Login]) -> Path:
     atexit.register(Path(name).unlink, missing_ok=True)
     with os.fdopen(descriptor, "w", encoding="utf-8") as stream:
         for host, login in logins.items():
-            user, password = _token(login.user), _token(login.password)
+            user, password = _quote_for_netrc(login.user), _quote_for_netrc(login.password)
             stream.write(f"machine {host} login {user} password {password}\n")
     return Path(name)
 
 
-def _token(text: str) -> str:
+def _quote_for_netrc(text: str) -> str:
     if re.fullmatch(r"[^\s\"\\#]+", text):
         return text
     return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
-def _filled(text: str) -> str:
+def _expand_credential(text: str) -> str:
     match = _VARIABLE.fullmatch(text)
     if match is None:
         return unquote(text)

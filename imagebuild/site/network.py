@@ -1,4 +1,4 @@
-"""Reaching the outside as the site's settings say, from this process and from its children."""
+"""Applies the site's settings to this process's requests and to its child processes."""
 
 import os
 import re
@@ -25,21 +25,24 @@ _CHECK_THE_NETWORK = "Check the network. Mirrors, proxies and a CA go in the sit
 def session(
     site: Site, *, retries: int = 3, timeout: tuple[float, float] = (10, 60)
 ) -> requests.Session:
-    """`timeout` is in seconds: to connect, and of silence. A request may name its own."""
-    made = _Session(_logins(site))
-    made.trust_env = False  # the site has read the environment already
-    made.verify = str(site.ca_bundle) if site.ca_bundle else True
-    made.headers["User-Agent"] = "imagebuild"
+    """Return an HTTP session with the site's proxies, CA and logins.
+
+    `timeout` is the seconds to connect and to wait for a byte. A request may name its own.
+    """
+    client = _Session(_logins(site))
+    client.trust_env = False  # the site has read the environment already
+    client.verify = str(site.ca_bundle) if site.ca_bundle else True
+    client.headers["User-Agent"] = "imagebuild"
     adapter = _Adapter(_proxies_with_logins(site), retries, timeout)
-    made.mount("http://", adapter)
-    made.mount("https://", adapter)
-    return made
+    client.mount("http://", adapter)
+    client.mount("https://", adapter)
+    return client
 
 
 def child_environment(site: Site, *, git_repository: str = "") -> dict[str, str]:
-    """This process's environment, with what uv, pip, rattler, git and apt need. It is secret.
+    """Return this process's environment, with what uv, pip, rattler, git and apt need.
 
-    git gets the logins of its mirrors, and that of `git_repository`.
+    It holds secrets: git gets the logins of its mirrors, and that of `git_repository`.
     """
     environment = dict(os.environ, GIT_TERMINAL_PROMPT="0")
     for name, address in _proxies_with_logins(site).items():
@@ -75,7 +78,7 @@ def network_errors(what: str) -> Iterator[None]:
 
 
 def _diagnose(error: Exception) -> tuple[str, str]:
-    """Never the error's whole text, which holds the address, and a signed one is a credential."""
+    """Return a reason and a remedy, never the error's text: a signed address in it is a secret."""
     match = _REASON.search(str(error))
     detail = match[1].strip() if match else None
     if isinstance(error, requests.HTTPError) and error.response is not None:
@@ -99,7 +102,7 @@ def _logins(site: Site) -> dict[str, Login]:
     return read_netrc(site.netrc) if site.netrc else {}
 
 
-def _basic(login: Login) -> str:
+def _basic_authorization(login: Login) -> str:
     return "Basic " + b64encode(f"{login.user}:{login.password}".encode()).decode()
 
 
@@ -119,7 +122,7 @@ def _git_settings(site: Site, repository: str) -> Iterator[tuple[str, str]]:
     addresses = map(urlsplit, (*site.git_mirrors.values(), repository))
     for server in dict.fromkeys(f"{each.scheme}://{each.netloc}" for each in addresses):
         if server.startswith("http") and (login := logins.get(host_of(server))):
-            yield f"http.{server}.extraHeader", f"Authorization: {_basic(login)}"
+            yield f"http.{server}.extraHeader", f"Authorization: {_basic_authorization(login)}"
 
 
 class _Session(requests.Session):
@@ -131,7 +134,7 @@ class _Session(requests.Session):
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         if login := self._logins.get(host_of(request.url or "")):
-            request.headers.setdefault("Authorization", _basic(login))
+            request.headers.setdefault("Authorization", _basic_authorization(login))
         return super().send(request, **options)
 
 

@@ -1,4 +1,4 @@
-"""The settings file."""
+"""The schema of imagebuild's settings file, in a module of its own as pydantic imports slowly."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +10,7 @@ from imagebuild.site.forms import FormatVersion, Many, Section, read_form, read_
 from imagebuild.site.tool_settings import SettingsSource
 
 
-def _file(value: object, info: ValidationInfo) -> Path:
+def _existing_file(value: object, info: ValidationInfo) -> Path:
     assert isinstance(info.context, Path)
     try:
         path = info.context / Path(text_of(value)).expanduser()
@@ -21,7 +21,7 @@ def _file(value: object, info: ValidationInfo) -> Path:
     raise ValueError(f"there is no file {value!r}; a relative path starts beside the settings")
 
 
-File = Annotated[Path, PlainValidator(_file)]
+File = Annotated[Path, PlainValidator(_existing_file)]
 Mirror = Annotated[str, read_with(addresses.mirror)]
 VendorSource = Annotated[str, read_with(addresses.vendor_source)]
 GitPrefix = Annotated[str, read_with(addresses.git_prefix)]
@@ -30,6 +30,8 @@ Proxy = Annotated[str, read_with(addresses.proxy)]
 
 
 class Mirrors(Section):
+    """The `mirrors` section: where each kind of package is fetched from."""
+
     registry: Annotated[str, read_with(addresses.registry)] | None = None
     apt: Mirror | None = None
     python: Mirror | None = None
@@ -39,12 +41,16 @@ class Mirrors(Section):
 
 
 class Proxies(Section):
+    """The `proxies` section."""
+
     http: Proxy | None = None
     https: Proxy | None = None
     no_proxy: Many[Annotated[str, read_with(lambda hosts: "".join(hosts.split()))]] = ()
 
 
 class SettingsFile(Section):
+    """The whole settings file."""
+
     version: FormatVersion = 1
     repository: Annotated[str, read_with(addresses.repository)] | None = None
     mirrors: Mirrors = Mirrors()
@@ -54,6 +60,7 @@ class SettingsFile(Section):
 
 
 def read_settings(path: Path) -> SettingsSource:
+    """Read a settings file. Raise InputError with every problem and its line."""
     settings = read_form(path, SettingsFile).content
     mirrors, proxies = settings.mirrors, settings.proxies
     return SettingsSource(

@@ -15,6 +15,10 @@ import yaml
 
 from imagebuild.model.errors import InputError
 
+DEPTH_LIMIT: Final = 32
+VALUE_LIMIT: Final = 500_000  # counted with every alias expanded
+TEXT_LIMIT: Final = 32_000_000  # characters, likewise
+
 _MOST_SHOWN = 50
 _LONGEST_MESSAGE = 400
 _LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"/:@]+:[^\s/@]+@(?!sha256:)")
@@ -30,9 +34,6 @@ _TYPOS = (
     (re.compile(r"^\s*[\w-]+:[^\s]"), "a key needs a space after its colon"),
     (re.compile(r"^\s*[\w-]+\s*="), "write `key: value`, not `key = value`"),
 )
-DEPTH_LIMIT: Final = 32
-VALUE_LIMIT: Final = 500_000  # counted with every alias expanded
-TEXT_LIMIT: Final = 32_000_000  # characters, likewise
 _TOO_DEEP = f"nested deeper than the limit of {DEPTH_LIMIT}"
 _NULL = re.compile(r"|~|null|Null|NULL")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
@@ -41,12 +42,60 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass(frozen=True, order=True)
 class Problem:
+    """Something that is wrong in a file, with its line."""
+
     line: int
     message: str
 
 
+class YamlMapping(dict[str, "YamlValue"]):
+    """A mapping that knows the line of each key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[str, int] = {}
+
+
+class YamlList(list["YamlValue"]):
+    """A list that knows the line of each item."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[int] = []
+
+
+YamlValue = YamlMapping | YamlList | str | None
+
+
+@dataclass(frozen=True)
+class YamlTree:
+    """A parsed YAML document."""
+
+    root: YamlValue
+    problems: tuple[Problem, ...]  # those that do not stop the reading, such as a repeated key
+
+
+class YamlSyntaxError(ValueError):
+    """The text is not YAML, or is past a limit."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.problem = Problem(line, message)
+
+
+def parse_yaml(text: str) -> YamlTree:
+    """Parse one YAML document. Raise YamlSyntaxError if it is broken or past a limit."""
+    text = _clean_pasted_text(text)
+    try:
+        return _TreeBuilder(yaml.parse(text, Loader=_LOADER)).document()
+    except yaml.YAMLError as error:
+        problem = _syntax_problem(error, text)
+        too_deep = "nesting depth" in str(error)  # libyaml reads ahead, and meets its own limit
+        raise YamlSyntaxError(problem.line, _TOO_DEEP if too_deep else problem.message) from None
+
+
 def file_error(path: Path, problems: Iterable[Problem], remedy: str = "") -> InputError:
-    """One error that lists every problem as `file:line: message`, in the file's order."""
+    """Return one error that lists every problem as `file:line: message`, in the file's order."""
     ordered = sorted(set(problems))
     lines = [f"{path}:{each.line}: {_safe_to_show(each.message)}" for each in ordered[:_MOST_SHOWN]]
     if len(ordered) > _MOST_SHOWN:
@@ -57,14 +106,19 @@ def file_error(path: Path, problems: Iterable[Problem], remedy: str = "") -> Inp
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the likely one, or else all of them."""
+    """Return the advice for an unknown word: the closest known one, or else all of them."""
     choices = list(known)
     close = get_close_matches(word[:100], choices, n=1)
     return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(choices)}"
 
 
+def typo_in(line: str) -> str | None:
+    """Return a description of the common typing mistake in a line, or None."""
+    return next((message for pattern, message in _TYPOS if pattern.search(line)), None)
+
+
 def _safe_to_show(message: str) -> str:
-    """A message may quote a value, which can be huge and can hold a password."""
+    """Shorten a message and hide its passwords, since it may quote any value."""
     if len(message) > _LONGEST_MESSAGE:
         # Whole words only, so that no cut falls between a password and its `@`.
         half = _LONGEST_MESSAGE // 2
@@ -72,7 +126,7 @@ def _safe_to_show(message: str) -> str:
     return _LOGIN.sub("***@", message)
 
 
-def clean_pasted_text(text: str) -> str:
+def _clean_pasted_text(text: str) -> str:
     """Mend what pasting leaves behind, where it has one meaning. Every line keeps its number."""
     text = _BLANK_LINE.sub("", text).removesuffix("\x1a")
     if "\xa0" in text:  # a web page's indentation
@@ -80,12 +134,8 @@ def clean_pasted_text(text: str) -> str:
     return text
 
 
-def typo_in(line: str) -> str | None:
-    return next((message for pattern, message in _TYPOS if pattern.search(line)), None)
-
-
-def syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
-    """The line is never quoted: it may hold a password."""
+def _syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
+    """Describe a parser's error without quoting the line, which may hold a password."""
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         bad = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line = text.count("\n", 0, bad.start() if bad else 0) + 1
@@ -93,10 +143,10 @@ def syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
     lines = text.rstrip("\n").split("\n")
     found = min(error.problem_mark.line, len(lines) - 1)
     began = min(error.context_mark.line, found) if error.context_mark else found
-    # The parser often notices a slip only on the line after it.
+    # The parser often notices a typo only on the line after it.
     for number in (found, began, max(found - 1, 0)):
-        if slip := typo_in(lines[number][:200]):
-            return Problem(number + 1, f"this line is not YAML: {slip}")
+        if typo := typo_in(lines[number][:200]):
+            return Problem(number + 1, f"this line is not YAML: {typo}")
     context = error.context or ""
     if "flow" in context or "quoted scalar" in context:
         return Problem(
@@ -111,46 +161,8 @@ def syntax_problem(error: yaml.YAMLError, text: str) -> Problem:
     )
 
 
-class YamlMapping(dict[str, "YamlValue"]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: dict[str, int] = {}
-
-
-class YamlList(list["YamlValue"]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: list[int] = []
-
-
-YamlValue = YamlMapping | YamlList | str | None
-
-
 @dataclass(frozen=True)
-class YamlTree:
-    root: YamlValue
-    problems: tuple[Problem, ...]  # those that do not stop the reading, such as a repeated key
-
-
-class YamlSyntaxError(ValueError):
-    def __init__(self, line: int, message: str) -> None:
-        super().__init__(message)
-        self.problem = Problem(line, message)
-
-
-def parse_yaml(text: str) -> YamlTree:
-    """Read one YAML document. UnreadableError if it is broken or past a limit."""
-    text = clean_pasted_text(text)
-    try:
-        return _TreeBuilder(yaml.parse(text, Loader=_LOADER)).document()
-    except yaml.YAMLError as error:
-        problem = syntax_problem(error, text)
-        too_deep = "nesting depth" in str(error)  # libyaml reads ahead, and meets its own limit
-        raise YamlSyntaxError(problem.line, _TOO_DEEP if too_deep else problem.message) from None
-
-
-@dataclass(frozen=True)
-class _Anchored:
+class _Anchor:
     value: YamlValue
     values: int
     characters: int
@@ -159,7 +171,7 @@ class _Anchored:
 class _TreeBuilder:
     def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
-        self._anchors: dict[str, _Anchored] = {}
+        self._anchors: dict[str, _Anchor] = {}
         self._problems: list[Problem] = []
         self._values = 0
         self._characters = 0
@@ -197,7 +209,7 @@ class _TreeBuilder:
             is_list = isinstance(event, yaml.SequenceStartEvent)
             value = self._items(depth + 1) if is_list else self._entries(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchored(
+            self._anchors[event.anchor] = _Anchor(
                 value, self._values - values, self._characters - characters
             )
         return value

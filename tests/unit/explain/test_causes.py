@@ -118,8 +118,8 @@ def test_a_symptom_is_marked_as_only_possible():
 
 
 def test_the_prefilter_passes_whatever_a_pattern_matches():
-    catalogue, nothing = load_signs(), Pattern("nothing is harmless")
-    patterns = [sign.pattern for sign in catalogue.signs] + list(catalogue.circumstances)
+    table, nothing = load_signs(), Pattern("nothing is harmless")
+    patterns = [sign.pattern for sign in table.signs] + list(table.circumstances)
     for text in [report["log"].lower().encode() for report in REPORTS + WORDINGS]:
         vocabulary = Vocabulary(text, nothing)
         matching = [pattern for pattern in patterns if pattern.regex.search(text)]
@@ -127,9 +127,9 @@ def test_the_prefilter_passes_whatever_a_pattern_matches():
 
 
 def test_every_pattern_is_in_lower_case_and_is_kept_from_a_plain_training_log():
-    catalogue = load_signs()
-    vocabulary = Vocabulary(b"[rank0]: epoch 1 step 20 loss 0.5 on cuda:0", catalogue.harmless_line)
-    for pattern in (sign.pattern for sign in catalogue.signs):
+    table = load_signs()
+    vocabulary = Vocabulary(b"[rank0]: epoch 1 step 20 loss 0.5 on cuda:0", table.harmless_line)
+    for pattern in (sign.pattern for sign in table.signs):
         plain = pattern.source.replace("\\S", "").replace("\\W", "").replace("?P<", "")
         assert plain == plain.lower()
         assert not vocabulary.allows(pattern), pattern.source
