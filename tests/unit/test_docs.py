@@ -1,15 +1,18 @@
 """The manual's examples load, its command lines parse, and its links lead somewhere."""
 
+import os
 import re
 import shlex
+from pathlib import Path
 
+import certifi
 import pytest
 import typer.main
 import yaml
 
 from imagebuild.cli.app import COMMANDS, create_app
 from imagebuild.matrix.plan import load_plan
-from imagebuild.site.schema import read_settings
+from imagebuild.site.settings import load_site
 from tests.support.cli import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,11 +47,28 @@ def test_an_example_file_loads(text, tmp_path, monkeypatch):
     if {"matrix", "include"} & set(yaml.safe_load(text)):
         assert load_plan(file).images
         return
+    for name in [name for name in os.environ if name.startswith(("IMAGEBUILD_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", str(file))
     for name in re.findall(r"\$\{(\w+)\}", text):
         monkeypatch.setenv(name, "secret")
-    for name in re.findall(r"^(?:ca|netrc): *(\S+)", text, re.MULTILINE):
-        (tmp_path / name).touch()
-    assert read_settings(file)
+    for key, name in re.findall(r"^(ca|netrc): *(\S+)", text, re.MULTILINE):
+        path = tmp_path / Path(name).expanduser()
+        assert path.is_relative_to(tmp_path), "an example's path is relative, or starts with ~"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(Path(certifi.where()).read_bytes() if key == "ca" else b"")
+    with_example = load_site()
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", os.devnull)
+    assert with_example != load_site()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_fence_hides_an_example_from_loading(page):
+    fences = re.findall(
+        r"^.*(?:```|~~~) *ya?ml\b.*", page.read_text(), re.MULTILINE | re.IGNORECASE
+    )
+    assert set(fences) <= {"```yaml"}
 
 
 @pytest.mark.parametrize("script", blocks("sh"))
