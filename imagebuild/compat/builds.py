@@ -9,7 +9,7 @@ from typing import Any
 from imagebuild.compat.datafiles import load_data, within
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed
-from imagebuild.frameworks.nvidia import library_of
+from imagebuild.frameworks.nvidia import library_name, library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import PYPI
@@ -76,7 +76,11 @@ def build_of(reading: WheelFacts) -> Build | None:
         gpu_code=GpuCode.parse(reading.gpu_code),
         numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
         undeclared=tuple(note.get("requires", ())),
-        declared=reading.declared,
+        # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
+        declared={
+            library_name(library, cuda) if (library := library_of(name)) else name: specifier
+            for name, specifier in reading.declared.items()
+        },
         unconfirmed=frozenset(note.get("unconfirmed", ())),
     )
 
