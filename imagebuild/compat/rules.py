@@ -132,7 +132,7 @@ def addon_findings(
                 f"The add-on {addon.name} is for {titles}, not {FRAMEWORKS[framework].title}.",
                 "Name it in an `include` entry, or exclude this framework.",
             )
-        elif addon.needs_builds_cuda and build and minor_of(cuda) != build.cuda:
+        elif addon.exact_cuda and build and minor_of(cuda) != build.cuda:
             yield error(
                 Cause.COMPILER_UNSUPPORTED,
                 f"The add-on {addon.name} needs nvcc {build.cuda}, which compiled"

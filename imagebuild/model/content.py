@@ -69,6 +69,6 @@ class Addon:
     system_packages: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     frameworks: tuple[str, ...] = ()  # empty: any
     keeps_nvcc: bool = False  # nvcc is in the final image, not only in a builder stage
-    needs_builds_cuda: bool = False  # nvcc's minor must be the one that compiled the framework
+    exact_cuda: bool = False  # nvcc's minor must be the one that compiled the framework
     scripts: Pairs = ()  # the name and the text of each program for `layout.SCRIPTS`
     entrypoint: str = ""  # shell text that the entry point runs before the command

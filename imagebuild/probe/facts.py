@@ -11,7 +11,7 @@ DRIVER_LIBRARY = "libcuda.so.1"
 STARTED, DONE, FAILED, SKIPPED = "started", "done", "failed", "skipped"
 NEEDS_DRIVER = "needs-driver"  # the step cannot run without the user-mode driver
 # Each line that starts with this holds some fields of `Facts`, as JSON.
-MARK = "imagebuild-facts "
+FACTS_PREFIX = "imagebuild-facts "
 REQUEST_VARIABLE = "IMAGEBUILD_PROBE_REQUEST"
 
 # The names of steps, as keys of `Facts.outcomes`. Extra steps and commands add their own.
@@ -90,7 +90,7 @@ class LoadedLibrary:
 
 
 @dataclass(frozen=True)
-class LibraryNeed:
+class NativeDependency:
     """A native library that a file or a package needs."""
 
     user: str  # the file or the package that needs it
@@ -103,9 +103,11 @@ class LinkReport:
     """The missing and altered libraries found by examining the framework's and NVIDIA's files."""
 
     examined: int
-    unmet: list[LibraryNeed] = field(default_factory=list)
-    deleted: list[LibraryNeed] = field(default_factory=list)  # listed in a RECORD, but absent
-    replaced: list[LibraryNeed] = field(default_factory=list)  # NVIDIA's, not of the listed size
+    unmet: list[NativeDependency] = field(default_factory=list)
+    deleted: list[NativeDependency] = field(default_factory=list)  # listed in a RECORD, but absent
+    replaced: list[NativeDependency] = field(
+        default_factory=list
+    )  # NVIDIA's, not of the listed size
 
 
 @dataclass(frozen=True)

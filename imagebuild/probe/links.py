@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
-from .facts import LibraryNeed, LinkReport
+from .facts import LinkReport, NativeDependency
 from .libraries import LoadResult, library_files, mapped_files
 from .packages import Distribution, is_library
 
@@ -32,7 +32,7 @@ class LoaderTrace(NamedTuple):
 
     examined: list[Path]
     found: list[str]
-    unmet: list[LibraryNeed]
+    unmet: list[NativeDependency]
 
 
 def native_libraries(
@@ -56,7 +56,7 @@ def trace(libraries: list[Path]) -> LoaderTrace:
     """Resolve the dependencies of each library, as `ldd` does."""
     loader = next(path for path in mapped_files() if re.search(r"/ld-[^/]*$", path))
     found: list[str] = []
-    unmet: list[LibraryNeed] = []
+    unmet: list[NativeDependency] = []
     for library in libraries:
         answer = subprocess.run(
             [loader, str(library)],
@@ -66,9 +66,11 @@ def trace(libraries: list[Path]) -> LoaderTrace:
         )
         text = os.fsdecode(answer.stdout + answer.stderr)
         found += _FOUND.findall(text)
-        unmet += [LibraryNeed(str(library), name) for name in _NOT_FOUND.findall(text)]
-        unmet += [LibraryNeed(user, old, version) for old, version, user in _TOO_OLD.findall(text)]
-        unmet += [LibraryNeed(str(library), reason) for reason in _UNREADABLE.findall(text)]
+        unmet += [NativeDependency(str(library), name) for name in _NOT_FOUND.findall(text)]
+        unmet += [
+            NativeDependency(user, old, version) for old, version, user in _TOO_OLD.findall(text)
+        ]
+        unmet += [NativeDependency(str(library), reason) for reason in _UNREADABLE.findall(text)]
     real = dict.fromkeys(os.path.realpath(path) for path in dict.fromkeys(found))
     return LoaderTrace(libraries, list(real), list(dict.fromkeys(unmet)))
 
@@ -95,16 +97,16 @@ def describe_links(
     ]
     if loaded:
         unopened = (kind for kind in loaded.opens if not library_files(loaded.files, kind))
-        unmet += [LibraryNeed(name, f"lib{kind}.so") for kind in unopened]
+        unmet += [NativeDependency(name, f"lib{kind}.so") for kind in unopened]
     deleted, replaced = [], []
     for installed in packages:
         package = installed.package.name
         libraries = installed.libraries() if package.startswith(("nvidia-", name)) else {}
         for path, size in libraries.items():
             if not path.exists():
-                deleted.append(LibraryNeed(package, str(path)))
+                deleted.append(NativeDependency(package, str(path)))
             elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
-                replaced.append(LibraryNeed(package, str(path)))
+                replaced.append(NativeDependency(package, str(path)))
     return LinkReport(len(traced.examined), unmet, deleted, replaced)
 
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .facts import REQUEST_VARIABLE, ProbeRequest
-from .frameworks import NAMES, framework_probe
+from .frameworks import FRAMEWORK_NAMES, framework_probe
 from .steps import HostChannel
 
 _GRACE_SECONDS = 10  # the host enforces the time limit; this covers a connection that hangs
@@ -20,7 +20,7 @@ _GRACE_SECONDS = 10  # the host enforces the time limit; this covers a connectio
 def main() -> None:
     """Run the requested tier. With `--detect`, only exit with 0 if this Python has a framework."""
     request = ProbeRequest(**json.loads(os.environ.pop(REQUEST_VARIABLE)))
-    found = _find_framework([request.framework] if request.framework else list(NAMES))
+    found = _find_framework([request.framework] if request.framework else list(FRAMEWORK_NAMES))
     if sys.argv[1:] == ["--detect"]:
         sys.exit(found is None)
 

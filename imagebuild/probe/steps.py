@@ -13,7 +13,7 @@ import tempfile
 import traceback
 from typing import IO, Callable, Generic, TypeVar
 
-from .facts import DONE, FAILED, MARK, NEEDS_DRIVER, SKIPPED, STARTED, StepOutcome
+from .facts import DONE, FACTS_PREFIX, FAILED, NEEDS_DRIVER, SKIPPED, STARTED, StepOutcome
 
 _Result = TypeVar("_Result")
 _LOG_BYTES = 6000
@@ -42,7 +42,7 @@ class HostChannel:
         """Send fields of `Facts` to the host, as one line of JSON."""
         line = json.dumps(facts, default=dataclasses.asdict)
         fcntl.lockf(self._lock, fcntl.LOCK_EX)
-        self._stream.write(f"\n{MARK}{line}\n")
+        self._stream.write(f"\n{FACTS_PREFIX}{line}\n")
         self._stream.flush()
         fcntl.lockf(self._lock, fcntl.LOCK_UN)
 

@@ -222,11 +222,11 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     variables += [variable for variable in options.variables if "=" in variable]
     if options.gpu_ids:
         variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
-    foreign = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in options.variables]
+    unset = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in options.variables]
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
     return [
         *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
-        *("env", *_pairs("-u", *foreign), *(f"APPTAINERENV_{v}" for v in variables)),
+        *("env", *_pairs("-u", *unset), *(f"APPTAINERENV_{v}" for v in variables)),
         *("apptainer", "run", *apptainer.flags(Launch(image, "run", needs, mounts=options.mounts))),
         *(["--no-https"] if plain_http else []),
         *([] if options.workspace else ["--no-mount", "cwd"]),

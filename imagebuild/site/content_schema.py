@@ -216,7 +216,7 @@ class UserContent(Section):
         )
 
 
-class SystemPackages(Section):
+class PackagesByManager(Section):
     """System packages whose names differ between package managers."""
 
     apt: SystemPackageNames = Field(default=(), description="For Debian and Ubuntu bases.")
@@ -228,7 +228,7 @@ class AddonDefinition(UserContent):
 
     check: Command = Field(description="A shell command that verification runs.")
     frameworks: Annotated[tuple[str, ...], read_words(str.lower)] = ()
-    system_packages: SystemPackages = SystemPackages()
+    system_packages: PackagesByManager = PackagesByManager()
     nvcc: Switch = Field(default=False, description="Whether nvcc stays in the final image.")
     exact_cuda: Switch = Field(
         default=False, description="Whether CUDA must be the minor that compiled the framework."
@@ -249,7 +249,7 @@ class AddonDefinition(UserContent):
             system_packages={manager: names for manager, names in self.system_packages if names},
             frameworks=self.frameworks,
             keeps_nvcc=self.nvcc,
-            needs_builds_cuda=self.exact_cuda,
+            exact_cuda=self.exact_cuda,
             scripts=tuple(sorted(self.scripts.items())),
             entrypoint=self.entrypoint,
         )

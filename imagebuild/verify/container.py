@@ -18,7 +18,7 @@ from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image
 from imagebuild.engine.sandbox import NotStartedError, Sandbox, run_sandboxed
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.probe.facts import MARK, REQUEST_VARIABLE, Facts, ProbeRequest
+from imagebuild.probe.facts import FACTS_PREFIX, REQUEST_VARIABLE, Facts, ProbeRequest
 from imagebuild.verify.driver import DRIVER_FOLDER
 from imagebuild.verify.evidence import ANY_UID, ProbeResult
 
@@ -67,11 +67,11 @@ def run_probe(engine: Engine, container: ProbeContainer, request: ProbeRequest) 
             output = run_sandboxed(engine, spec, sandbox)
             return ProbeResult(read_facts(output.stdout), output.stderr, output.timed_out)
         except ValueError as error:
-            return ProbeResult(trouble=f"Its answer cannot be read: {error}")
+            return ProbeResult(error_output=f"Its answer cannot be read: {error}")
         except NotStartedError as refusal:
             if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
                 raise
-    return ProbeResult(trouble="There is no python3 or python on the image's PATH.")
+    return ProbeResult(error_output="There is no python3 or python on the image's PATH.")
 
 
 def probe_arguments() -> list[str]:
@@ -101,8 +101,8 @@ def read_facts(output: str) -> Facts:
     fields: dict[str, Any] = {name: {} for name in _SENT_IN_PARTS}
     try:
         for line in output.split("\n")[:-1]:
-            if line.startswith(MARK):
-                for name, value in json.loads(line.removeprefix(MARK)).items():
+            if line.startswith(FACTS_PREFIX):
+                for name, value in json.loads(line.removeprefix(FACTS_PREFIX)).items():
                     fields[name] = fields[name] | value if name in _SENT_IN_PARTS else value
     except (AttributeError, TypeError, RecursionError) as error:
         raise ValueError(f"the facts have the wrong shape: {error}") from error

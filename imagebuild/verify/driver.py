@@ -21,7 +21,7 @@ from imagebuild.sources import conda
 # In the container. It is a volume, so nothing of it reaches the image.
 DRIVER_FOLDER: Final = "/opt/imagebuild-driver"
 # By the image's architecture.
-PACKAGES: Final = {
+DRIVER_PACKAGES: Final = {
     "amd64": LockedFile(
         name="cuda-compat-impl",
         version="595.45.04",
@@ -38,9 +38,9 @@ def driver_archive(architecture: str, site: Site) -> Path:
 
     Raise ImagebuildError if the package is unknown or cannot be fetched.
     """
-    if architecture not in PACKAGES:
+    if architecture not in DRIVER_PACKAGES:
         raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
-    package = PACKAGES[architecture]
+    package = DRIVER_PACKAGES[architecture]
     archive = cache_folder("tools") / f"driver-{package.sha256[:16]}.tar"
     with FileLock(archive.with_suffix(".lock")):
         if not archive.exists():

@@ -43,7 +43,7 @@ class ProbeResult:
     """What one run of the probe returned."""
 
     facts: Facts = Facts()
-    trouble: str = ""  # standard error, or our own message: why the probe did not finish
+    error_output: str = ""  # standard error, or our own message: why the probe did not finish
     timed_out: bool = False
 
 
@@ -151,15 +151,15 @@ def unfinished_checks(answer: ProbeResult, name: str = "probe") -> list[Check]:
             "Verification did not finish within the time limit.",
             "Raise --timeout, or look at the step that was still running.",
         )
-    elif answer.facts.system is None and "SyntaxError" in answer.trouble:
+    elif answer.facts.system is None and "SyntaxError" in answer.error_output:
         finding = error(
             Cause.PYTHON_UNSUPPORTED,
             "The image's Python is too old to run the tests.",
             "They need Python 3.7 or later.",
         )
     else:
-        last_line = answer.trouble.rpartition("\n")[2] or "it was stopped from outside"
-        finding = failure_finding("The test program", last_line, answer.trouble)
+        last_line = answer.error_output.rpartition("\n")[2] or "it was stopped from outside"
+        finding = failure_finding("The test program", last_line, answer.error_output)
     return [make_check(name, "", [finding])]
 
 

@@ -11,7 +11,7 @@ from imagebuild.model.layout import NVIDIA_TARGET
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Check, Status
 from imagebuild.model.versions import numbers
-from imagebuild.probe.facts import CUDART, CUDNN, DONE, LOAD, NCCL, LibraryNeed, LoadedLibrary
+from imagebuild.probe.facts import CUDART, CUDNN, DONE, LOAD, NCCL, LoadedLibrary, NativeDependency
 from imagebuild.probe.libraries import library_files
 from imagebuild.verify.evidence import (
     REBUILD,
@@ -62,7 +62,7 @@ def native_libraries_check(evidence: Evidence) -> Check:
     if evidence.claims is None:  # removing libraries that go unused is a common way to save space
         changed = [as_warning(finding) for finding in changed]
         # If only the framework opens NCCL, at run time, one GPU works without it.
-        nccl = LibraryNeed(evidence.facts.framework or "", "libnccl.so")
+        nccl = NativeDependency(evidence.facts.framework or "", "libnccl.so")
         optional = _unmet_error(nccl, 1, system.glibc)
         unmet = [as_warning(finding) if finding == optional else finding for finding in unmet]
     if not links.examined and not unmet and not changed:
@@ -99,15 +99,15 @@ def _loaded_library_check(evidence: Evidence, rule: _Rule) -> Check:
     return make_check(rule.check, "; ".join(map(_describe_copy, libraries)), findings)
 
 
-def _group_needs(needs: Iterable[LibraryNeed]) -> list[tuple[LibraryNeed, int]]:
+def _group_needs(needs: Iterable[NativeDependency]) -> list[tuple[NativeDependency, int]]:
     """Return one need for each missing library or symbol version, and how many files share it."""
-    users: dict[tuple[str, str], list[LibraryNeed]] = {}
+    users: dict[tuple[str, str], list[NativeDependency]] = {}
     for need in needs:
         users.setdefault((_name(need.library), need.symbol_version), []).append(need)
     return [(alike[0], len(alike)) for alike in users.values()]
 
 
-def _unmet_error(need: LibraryNeed, users: int, glibc: str) -> Finding:
+def _unmet_error(need: NativeDependency, users: int, glibc: str) -> Finding:
     who = f"{_name(need.user)} needs" if users == 1 else f"{_name(need.user)} and others need"
     if not need.symbol_version:
         cause = _library_cause(_name(need.library))
@@ -120,7 +120,7 @@ def _unmet_error(need: LibraryNeed, users: int, glibc: str) -> Finding:
     return error(cause, f"{message}.", REMEDIES[cause])
 
 
-def _altered_error(file: LibraryNeed, *, deleted: bool) -> Finding:
+def _altered_error(file: NativeDependency, *, deleted: bool) -> Finding:
     name, fate = _name(file.library), "deleted" if deleted else "replaced"
     cause = _library_cause(name, missing=deleted)
     return error(cause, f"{name} of {file.user} has been {fate}.", REMEDIES[cause])

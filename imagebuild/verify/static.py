@@ -11,7 +11,7 @@ from imagebuild.model.report import Check, Status
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
-from imagebuild.probe.frameworks import NAMES, framework_probe
+from imagebuild.probe.frameworks import FRAMEWORK_NAMES, framework_probe
 from imagebuild.verify.architectures import architectures_check, compiled_package_checks
 from imagebuild.verify.dependencies import requirements_check
 from imagebuild.verify.evidence import (
@@ -49,11 +49,12 @@ def static_checks(evidence: Evidence) -> list[Check]:
     ]
 
 
-def commands_of(claims: Claims | None) -> dict[str, str]:
+def check_commands(claims: Claims | None) -> dict[str, str]:
     """Return the shell commands of the image's add-on checks and tests, by check name."""
     if claims is None:
         return {}
-    addons = {f"addon:{name}": ADDONS[name].check for name in claims.addons if name in ADDONS}
+    known = {n: ADDONS[n].check for n in claims.addons if n in ADDONS} | dict(claims.addon_checks)
+    addons = {f"addon:{name}": known[name] for name in claims.addons if name in known}
     return addons | {f"test:{n}": command for n, command in enumerate(claims.tests, start=1)}
 
 
@@ -71,7 +72,7 @@ def _python_check(evidence: Evidence) -> Check:
 def _framework_check(evidence: Evidence) -> Check:
     facts, claims = evidence.facts, evidence.claims
     if facts.system and facts.framework is None:
-        sought = claims.stack.framework if claims else f"framework ({', '.join(NAMES)})"
+        sought = claims.stack.framework if claims else f"framework ({', '.join(FRAMEWORK_NAMES)})"
         message = f"No Python on the image's PATH has {'' if claims else 'a '}{sought}."
         remedy = REBUILD if claims else "Put the framework's environment on the PATH with ENV."
         return make_check("framework", "", [error(Cause.CHECK_FAILED, message, remedy)])
@@ -127,7 +128,7 @@ def _numpy_check(evidence: Evidence) -> Check:
 def _extra_step_checks(evidence: Evidence) -> list[Check]:
     """Check steps such as torch.compile. A third-party image need not have their compiler."""
     name = evidence.facts.framework
-    steps = framework_probe(name).EXTRA_STEPS if name in NAMES else ()
+    steps = framework_probe(name).EXTRA_STEPS if name in FRAMEWORK_NAMES else ()
     checks = [step_check(evidence, step, step) for step in steps]
     return [
         skipped_check(check.name, check.detail, map(as_warning, check.findings))
@@ -186,18 +187,16 @@ def _memlock_check(evidence: Evidence) -> Check:
 
 
 def _command_checks(evidence: Evidence) -> list[Check]:
-    checks = []
-    for name, command in commands_of(evidence.claims).items():
+    checks, commands = [], check_commands(evidence.claims)
+    for name, command in commands.items():
         kind, _, which = name.partition(":")
         what = f"`{' '.join(command.split())}`" if kind == "test" else f"The check of {which}"
         check = step_check(evidence, name, what)
         passed = check.status is Status.PASSED
         checks.append(replace(check, detail=f"{what} succeeded") if passed else check)
-    addons = evidence.claims.addons if evidence.claims else ()
+    addons = [f"addon:{name}" for name in evidence.claims.addons] if evidence.claims else []
     unknown = "this imagebuild does not know that add-on"
-    return checks + [
-        skipped_check(f"addon:{name}", unknown) for name in addons if name not in ADDONS
-    ]
+    return checks + [skipped_check(name, unknown) for name in addons if name not in commands]
 
 
 def _limit_fault(what: str, limit: MemoryLimit, asked: int) -> str | None:

@@ -15,13 +15,13 @@ from imagebuild.model.errors import EngineError, FailedError, InputError, Outsid
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Report
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
-from imagebuild.probe.frameworks import NAMES
+from imagebuild.probe.frameworks import FRAMEWORK_NAMES
 from imagebuild.site.settings import Site, load_site
 from imagebuild.verify.container import ProbeContainer, run_probe
 from imagebuild.verify.driver import driver_archive
 from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.gpu import gpu_checks, skipped_gpu_checks
-from imagebuild.verify.static import commands_of, static_checks
+from imagebuild.verify.static import check_commands, static_checks
 
 DEFAULT_TIMEOUT: Final = 600.0
 
@@ -75,7 +75,7 @@ def verify_image(
     request = ProbeRequest(
         timeout,
         framework=framework,
-        commands=commands_of(claims),
+        commands=check_commands(claims),
         compiled=dict(claims.compiled) if claims else {},
     )
     tiers = _Tiers(engine, request, deadline=time.monotonic() + timeout)
@@ -100,7 +100,7 @@ def _framework_to_test(claims: Claims | None, wanted: str | None) -> str | None:
     if claims is None:
         return wanted
     claimed = claims.stack.framework
-    if claimed not in NAMES:
+    if claimed not in FRAMEWORK_NAMES:
         raise InputError(
             f"This image's labels name the framework {claimed!r}, which is not known.",
             "Upgrade imagebuild.",

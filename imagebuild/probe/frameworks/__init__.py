@@ -45,9 +45,15 @@ if TYPE_CHECKING:
             """Run the framework's own test for a GPU, and say what passed. Raise if it fails."""
 
 
-NAMES = ("torch", "tensorflow", "paddle", "jax", "onnxruntime")  # each is also its import name
+FRAMEWORK_NAMES = (
+    "torch",
+    "tensorflow",
+    "paddle",
+    "jax",
+    "onnxruntime",
+)  # each is also its import name
 
 
 def framework_probe(name: str) -> FrameworkProbe:
-    """Return the probe module of a framework in NAMES."""
+    """Return the probe module of a framework in FRAMEWORK_NAMES."""
     return cast("FrameworkProbe", import_module(f"{__name__}.{name}"))

@@ -18,7 +18,7 @@ class Recorder(imagebuild.Reporter):
 def test_each_step_returns_its_result_and_prints_nothing(workspace, engine, monkeypatch, capfd):
     for name, value in workspace.env.items():
         monkeypatch.setenv(name, value)
-    with running_registry(engine) as registry:
+    with running_registry() as registry:
         workspace.repository = f"{registry.host}/api"
         file, reporter = workspace.write() / "matrix.yaml", Recorder()
         capfd.readouterr()

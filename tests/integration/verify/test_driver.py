@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from imagebuild.model.layout import site_packages
-from imagebuild.verify.driver import DRIVER_FOLDER, PACKAGES
+from imagebuild.verify.driver import DRIVER_FOLDER, DRIVER_PACKAGES
 from tests.support.cli import imagebuild
 from tests.support.containers import output_in
 from tests.support.fake_torch import PACKAGE
@@ -66,7 +66,7 @@ def test_it_comes_through_a_mirror_once_and_reaches_a_remote_engine(engine, imag
             checks = static_checks(image, XDG_CACHE_HOME=str(tmp_path), **env)
             assert {check["status"] for check in checks.values()} == {"passed"}
     asked = [path for _, path, _ in mirror.requests]
-    assert asked == [f"/conda-forge/{PACKAGES['amd64'].filename}"]
+    assert asked == [f"/conda-forge/{DRIVER_PACKAGES['amd64'].filename}"]
     assert output_in(image, "sh", "-c", f"test -e {DRIVER_FOLDER} || echo absent") == "absent"
     assert engine.api.volumes()["Volumes"] == volumes
 
@@ -74,7 +74,7 @@ def test_it_comes_through_a_mirror_once_and_reaches_a_remote_engine(engine, imag
 @pytest.mark.parametrize(("content", "reason"), [(None, "404"), (b"another file", "has the hash")])
 def test_without_it_what_needs_it_is_skipped_and_says_why(image, tmp_path, content, reason):
     if content:
-        served = tmp_path / "channel" / PACKAGES["amd64"].filename
+        served = tmp_path / "channel" / DRIVER_PACKAGES["amd64"].filename
         served.parent.mkdir(parents=True)
         served.write_bytes(content)
     channel = (tmp_path / "channel").as_uri()

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from imagebuild.engine.buildx import BuildRequest, build_failure
-from imagebuild.engine.client import our_records
+from imagebuild.engine.client import _our_records
 
 STEP_FAILED = ["#7 ERROR: process did not complete successfully", "ERROR: failed to solve"]
 
@@ -42,4 +42,4 @@ def test_only_our_build_cache_is_chosen_and_from_the_top_down():
         {"ID": "theirs", "Parent": "base", "Description": "exec make"},
         {"ID": "derived", "Parent": "ours", "Description": "exec pip install"},
     ]
-    assert our_records(records) == ["ours", "copy", "base"]
+    assert _our_records(records) == ["ours", "copy", "base"]

@@ -10,7 +10,7 @@ import pytest
 from imagebuild import probe
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.probe import libraries, workload
-from imagebuild.probe.frameworks import NAMES
+from imagebuild.probe.frameworks import FRAMEWORK_NAMES
 from imagebuild.probe.steps import StepError, run_forked
 from tests.support.native import compile_library
 
@@ -25,11 +25,11 @@ def test_it_needs_only_python_3_7_and_what_an_image_is_tested_for():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names == {"numpy", *NAMES}
+    assert imported - sys.stdlib_module_names == {"numpy", *FRAMEWORK_NAMES}
 
 
 def test_every_framework_has_a_probe():
-    assert set(NAMES) == set(FRAMEWORKS)
+    assert set(FRAMEWORK_NAMES) == set(FRAMEWORKS)
 
 
 @pytest.mark.parametrize(

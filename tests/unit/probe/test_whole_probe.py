@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import DeviceInfo, LibraryNeed, LoadedLibrary, ProbeRequest
+from imagebuild.probe.facts import DeviceInfo, LoadedLibrary, NativeDependency, ProbeRequest
 from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
 from tests.support import fake_driver, fake_torch
 from tests.support.native import compile_library, fatbin
@@ -101,7 +101,7 @@ def test_only_needs_that_nothing_meets_are_reported(site, tmp_path):
     needing("torch/lib/libpreloaded_user.so", "libcublas.so.12")
     needing("nvidia/cufile/lib/libcufile_rdma.so.1", "libmlx5.so.99")
     broken = needing("torch/lib/libbroken.so", "libgomp.so.99")
-    assert probe(site).links.unmet == [LibraryNeed(str(broken), "libgomp.so.99")]
+    assert probe(site).links.unmet == [NativeDependency(str(broken), "libgomp.so.99")]
 
 
 def test_nvidias_files_are_held_to_their_records(site):
@@ -156,7 +156,7 @@ print(driver.nccl_all_reduce(loaded, [[1, 2], [10, 20]]))
 def test_nvidias_libraries_outside_its_namespace_are_traced_too(site, tmp_path):
     absent = compile_library(tmp_path / "away/libabsent.so.1")
     broken = compile_library(site / "cusparselt/lib/libextra.so", needs=[absent])
-    assert probe(site).links.unmet == [LibraryNeed(str(broken), "libabsent.so.1")]
+    assert probe(site).links.unmet == [NativeDependency(str(broken), "libabsent.so.1")]
 
 
 MADE_UP_ONNXRUNTIME = """

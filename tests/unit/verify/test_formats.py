@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.probe.facts import MARK, Facts, ProbeRequest
+from imagebuild.probe.facts import FACTS_PREFIX, Facts, ProbeRequest
 from imagebuild.verify.container import probe_environment, read_facts
 from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.junit import junit_xml
@@ -23,11 +23,11 @@ JSON = st.recursive(
 
 
 def line(value):
-    return f"{MARK}{json.dumps(value)}\n"
+    return f"{FACTS_PREFIX}{json.dumps(value)}\n"
 
 
 def test_facts_survive_the_journey_among_other_output():
-    assert read_facts(f'a banner\n{line(asdict(FACTS))}{MARK}{{"cut') == FACTS
+    assert read_facts(f'a banner\n{line(asdict(FACTS))}{FACTS_PREFIX}{{"cut') == FACTS
 
 
 def test_later_outcomes_add_to_earlier_ones_and_replace_their_own():

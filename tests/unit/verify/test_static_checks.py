@@ -10,14 +10,14 @@ from imagebuild.probe.facts import (
     BuildInfo,
     Facts,
     KernelTargets,
-    LibraryNeed,
     LinkReport,
     LoadedLibrary,
     MemoryLimit,
+    NativeDependency,
     StepOutcome,
 )
 from imagebuild.verify.evidence import Evidence, ProbeResult
-from imagebuild.verify.static import static_checks
+from imagebuild.verify.static import check_commands, static_checks
 from tests.support.evidence import CLAIMS, CUDNN_PATH, FACTS, claiming, evidence
 from tests.support.sabotage import by_name, failures
 
@@ -59,17 +59,17 @@ def test_each_label_is_held_to_the_facts(stack, check, cause):
 @pytest.mark.parametrize(
     ("need", "cause"),
     [
-        (LibraryNeed("/a.so", "libcudnn_ops.so.9"), "cudnn-mismatch"),
-        (LibraryNeed("/a.so", "/x/libcudnn.so.9", "libcudnn.so.9"), "cudnn-mismatch"),
-        (LibraryNeed("paddle", "libnccl.so"), "nccl-mismatch"),
-        (LibraryNeed("/a.so", "libcublasLt.so.12"), "cuda-library-missing"),
-        (LibraryNeed("/a.so", "libgomp.so.1"), "native-library-path"),
+        (NativeDependency("/a.so", "libcudnn_ops.so.9"), "cudnn-mismatch"),
+        (NativeDependency("/a.so", "/x/libcudnn.so.9", "libcudnn.so.9"), "cudnn-mismatch"),
+        (NativeDependency("paddle", "libnccl.so"), "nccl-mismatch"),
+        (NativeDependency("/a.so", "libcublasLt.so.12"), "cuda-library-missing"),
+        (NativeDependency("/a.so", "libgomp.so.1"), "native-library-path"),
         (
-            LibraryNeed("/a.so", "/x/libnvJitLink.so.12", "libnvJitLink.so.12"),
+            NativeDependency("/a.so", "/x/libnvJitLink.so.12", "libnvJitLink.so.12"),
             "native-library-path",
         ),
-        (LibraryNeed("/a.so", "/lib/libc.so.6", "GLIBC_2.38"), "glibc-too-old"),
-        (LibraryNeed("/a.so", "/lib/libstdc++.so.6", "GLIBCXX_3.4.32"), "glibc-too-old"),
+        (NativeDependency("/a.so", "/lib/libc.so.6", "GLIBC_2.38"), "glibc-too-old"),
+        (NativeDependency("/a.so", "/lib/libstdc++.so.6", "GLIBCXX_3.4.32"), "glibc-too-old"),
     ],
 )
 def test_an_unmet_need_has_its_cause(need, cause):
@@ -90,19 +90,23 @@ def test_an_unknown_framework_is_held_to_the_labelled_cuda_minor():
 
 
 def test_one_missing_library_is_one_finding():
-    needs = [LibraryNeed(f"/{n}.so", "libgomp.so.1") for n in range(30)]
+    needs = [NativeDependency(f"/{n}.so", "libgomp.so.1") for n in range(30)]
     assert len(checks(links=LinkReport(40, needs))["native-libraries"].findings) == 1
 
 
 def test_a_deleted_file_fails_only_our_images():
-    links = LinkReport(40, deleted=[LibraryNeed("nvidia-cudnn-cu12", "/x/libcudnn_cnn.so.9")])
+    links = LinkReport(40, deleted=[NativeDependency("nvidia-cudnn-cu12", "/x/libcudnn_cnn.so.9")])
     assert failed(links=links) == {"native-libraries": {"cudnn-mismatch"}}
     assert warnings(checks(links=links, claims=None)["native-libraries"]) == ["cudnn-mismatch"]
 
 
 def test_a_foreign_image_may_lack_an_nccl_that_nothing_links_to():
-    assert failed(links=LinkReport(40, [LibraryNeed("torch", "libnccl.so")]), claims=None) == {}
-    assert failed(links=LinkReport(40, [LibraryNeed("/a.so", "libnccl.so.2")]), claims=None) != {}
+    assert (
+        failed(links=LinkReport(40, [NativeDependency("torch", "libnccl.so")]), claims=None) == {}
+    )
+    assert (
+        failed(links=LinkReport(40, [NativeDependency("/a.so", "libnccl.so.2")]), claims=None) != {}
+    )
 
 
 def test_a_second_copy_warns_and_fails_once_it_is_the_one_loaded():
@@ -132,7 +136,7 @@ def test_a_library_that_is_not_loaded_or_hides_its_version_fails():
 
 
 def test_a_library_is_not_blamed_for_another_that_kept_it_from_loading():
-    links = LinkReport(40, [LibraryNeed("/libprovider.so", "libcudnn.so.9")])
+    links = LinkReport(40, [NativeDependency("/libprovider.so", "libcudnn.so.9")])
     assert set(failed(links=links, loaded={"cudart": [], "cudnn": []})) == {
         "native-libraries",
         "cudnn",
@@ -238,6 +242,13 @@ def test_addons_and_tests_report_their_commands():
     names = ["addon:jupyter", "addon:future", "test:1", "test:2"]
     assert [result[name].status for name in names] == ["passed", "skipped", "passed", "failed"]
     assert result["test:2"].detail == "`make check` failed: exit status 2, after: no rule for check"
+
+
+def test_an_addon_of_the_users_is_checked_by_the_command_in_its_label():
+    claims = replace(CLAIMS, addons=("viewer",), addon_checks={"viewer": "viewer --version"})
+    assert check_commands(claims)["addon:viewer"] == "viewer --version"
+    result = checks(claims=claims, outcomes={"addon:viewer": StepOutcome("failed", "status 127")})
+    assert result["addon:viewer"].status == "failed"
 
 
 @pytest.mark.parametrize(
