@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imagebuild.build.base import obtain_base
+from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
 from imagebuild.layers.archive import archive_chunks
 from imagebuild.layers.transfer import exported_image

@@ -13,7 +13,7 @@ from read_index import DefaultIndex
 from imagebuild.compat.builds import TOOLKIT, lower_bound
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT
 from imagebuild.compat.wheels import applicable, glibc_of, wheels_for
-from imagebuild.frameworks.nvidia import library_name, library_of
+from imagebuild.frameworks.framework import library_name, library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.site.files import write_atomically

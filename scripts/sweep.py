@@ -23,11 +23,10 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.compat.builds import releases
+from imagebuild.compat.builds import SWEEP_FILE, SweepResult, SweepStatus, release_line, releases
+from imagebuild.compat.cuda import library_releases, toolkits
 from imagebuild.compat.datafiles import FORMAT
 from imagebuild.compat.judge import Verdict, judge
-from imagebuild.compat.sweep import FILENAME, SweepResult, SweepStatus, release_line
-from imagebuild.compat.toolkits import library_releases, toolkits
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
@@ -37,7 +36,7 @@ from imagebuild.model.versions import minor_of, numbers
 from imagebuild.site.files import cache_folder, write_atomically
 
 CHECKOUT = Path(__file__).parents[1]
-RESULTS = Path("imagebuild/compat/data", FILENAME)
+RESULTS = Path("imagebuild/compat/data", SWEEP_FILE)
 STATUS_PAGE = Path("docs/status.md")
 TABLE = re.compile(r"(?<=<!-- sweep -->\n).*?(?=<!-- /sweep -->)", re.DOTALL)
 VARIED_AXES = ("cuda", "cudnn", "nccl")

@@ -17,9 +17,8 @@ import atheris
 from tests.support.native import compile_library, fatbin
 
 with atheris.instrument_imports(include=["imagebuild", "installer"]):
-    from imagebuild.layers.splicer import splice
+    from imagebuild.layers.splicer import InstallScheme, splice
     from imagebuild.layers.store import read_pieces
-    from imagebuild.layers.wheel import InstallScheme
     from imagebuild.model.sizes import flag_size, parse_size
     from imagebuild.probe.fatbin import read_gpu_code
     from imagebuild.registry.reference import Reference

@@ -5,9 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final
 
-from imagebuild.model.cell import Cell
-from imagebuild.model.content import Addon as Addon
-from imagebuild.model.content import Content
+from imagebuild.model.cell import Addon as Addon
+from imagebuild.model.cell import Cell, Content
 
 
 class _BuiltinAddons(Mapping[str, Addon]):

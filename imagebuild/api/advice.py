@@ -11,7 +11,7 @@ from imagebuild.model.finding import Finding
 
 if TYPE_CHECKING:
     from imagebuild.compat.advice import Advice
-    from imagebuild.run.fitness import HostReport
+    from imagebuild.run.diagnosis import HostReport
 
 _Value = TypeVar("_Value")
 
@@ -60,8 +60,7 @@ def check(
 
 def doctor(*, host: str | Path | None = None, file: str | Path = DEFAULT_MATRIX) -> "HostReport":
     """Check this host, or the one that the profile `host` describes, against the matrix if any."""
-    from imagebuild.run.diagnosis import diagnose
-    from imagebuild.run.fitness import HostReport, judge_for_host
+    from imagebuild.run.diagnosis import HostReport, diagnose, judge_for_host
     from imagebuild.run.host import read_host
     from imagebuild.run.naming import has_matrix
     from imagebuild.run.profile import read_profile

@@ -2,20 +2,18 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 
+from imagebuild.build.bases import SystemImages
 from imagebuild.build.session import BuildLog, BuildSession, open_log
-from imagebuild.build.system import SystemImages
-from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
-from imagebuild.engine.reports import find_report
+from imagebuild.engine.ledger import find_report
 from imagebuild.explain.reader import explain_file
 from imagebuild.layers.archive import manifest_blob, write_layout
 from imagebuild.layers.pipeline import spliced_stack
@@ -28,8 +26,10 @@ from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
-from imagebuild.site.settings import Site
+from imagebuild.site.programs import capture
 from imagebuild.verify.verification import verify_image
+
+_HEAD = ("git", "rev-parse", "--verify", "--quiet", "HEAD")
 
 
 class BuildStatus(StrEnum):
@@ -171,12 +171,60 @@ class ImageBuilder:
 
     def _build(self, log: BuildLog) -> tuple[Image, Report]:
         log.step("starting")
-        labels = _provenance_labels(self.plan.folder)
-        with _untagged_image(self.recipe, labels, self.session, self.systems, log) as image:
+        with ExitStack() as uploads:  # of the spliced layers, which go on during verification
+            remote = self.session.options.builder
+            image = self._build_on_builder(log) if remote else self._build_here(log, uploads)
             self.when_built()
             report = self._verify(image, log)
         self.session.engine.tag(image.id, self.reference)
         return image, report
+
+    def _build_here(self, log: BuildLog, scope: ExitStack) -> Image:
+        """Build the image on spliced layers or, failing that, from the Dockerfile alone."""
+        recipe, labels = self.recipe, _provenance_labels(self.plan.folder)
+        stack = self._splice(log, scope) if self.session.options.splice else None
+        system = self.systems.reference(recipe, log)
+        log.step("final" if stack else "stack and final")
+        # An unused BASE is still looked up by older builders, so it too names a local image.
+        arguments = {"BASE": system, "SYSTEM": system, **({"STACK": stack} if stack else {})}
+        return self.session.build_stage(
+            recipe, "final", log, start=system, arguments=arguments, labels=labels
+        )
+
+    def _splice(self, log: BuildLog, scope: ExitStack) -> str | None:
+        def system() -> str:
+            reference = self.systems.reference(self.recipe, log)
+            log.step("stack")
+            return reference
+
+        session = self.session
+        upload = session.publisher.upload_early if session.publisher else None
+        stack = spliced_stack(
+            self.recipe, system, session.engine, session.site, notify=log.line, on_blob=upload
+        )
+        try:
+            return scope.enter_context(stack)
+        except CannotSpliceError as reason:
+            log.message(f"{self.recipe.id}: building from the Dockerfile alone. {reason}")
+            return None
+
+    def _build_on_builder(self, log: BuildLog) -> Image:
+        session, base = self.session, self.systems.base(self.recipe, log)
+        log.step(f"on {session.options.builder}")
+        # The builder may not reach the base's registry, and a bootstrapped base has none.
+        exported = exported_image(session.engine, base.id, session.site)
+        with tempfile.TemporaryDirectory(prefix="imagebuild-") as folder:
+            write_layout(exported, Path(folder))
+            return session.build_stage(
+                self.recipe,
+                "final",
+                log,
+                start=base.id,
+                arguments={"BASE": "base"},
+                labels={**_provenance_labels(self.plan.folder), BASE_ORIGIN_LABEL: base.origin},
+                named_contexts={"base": f"oci-layout://{folder}@{manifest_blob(exported).digest}"},
+                no_cache=session.options.refresh,
+            )
 
     def _earlier_report(self, image: Image) -> Report | None:
         report = find_report(image.id)
@@ -221,98 +269,13 @@ def _pushed(result: BuildResult, published: Published) -> BuildResult:
     return replace(result, digest=published.digest, pushed_tags=tags, uploaded=published.uploaded)
 
 
-@contextmanager
-def _untagged_image(
-    recipe: Recipe,
-    labels: Mapping[str, str],
-    session: BuildSession,
-    systems: SystemImages,
-    log: BuildLog,
-) -> Iterator[Image]:
-    """Build the image: from spliced layers, from the Dockerfile alone, or on another builder.
-
-    Uploads of the spliced layers go on during the block, which waits for them at its end.
-    """
-    if session.options.builder:
-        yield _on_builder(recipe, labels, session, systems, log)
-        return
-    with ExitStack() as scope:
-        stack = _splice(recipe, session, systems, log, scope) if session.options.splice else None
-        system = systems.reference(recipe, log)
-        log.step("final" if stack else "stack and final")
-        # An unused BASE is still looked up by older builders, so it too names a local image.
-        arguments = {"BASE": system, "SYSTEM": system, **({"STACK": stack} if stack else {})}
-        yield session.build_stage(
-            recipe, "final", log, start=system, arguments=arguments, labels=labels
-        )
-
-
-def _splice(
-    recipe: Recipe, session: BuildSession, systems: SystemImages, log: BuildLog, scope: ExitStack
-) -> str | None:
-    def system() -> str:
-        reference = systems.reference(recipe, log)
-        log.step("stack")
-        return reference
-
-    upload = session.publisher.upload_early if session.publisher else None
-    try:
-        return scope.enter_context(
-            spliced_stack(
-                recipe, system, session.engine, session.site, notify=log.line, on_blob=upload
-            )
-        )
-    except CannotSpliceError as reason:
-        log.message(f"{recipe.id}: building from the Dockerfile alone. {reason}")
-        return None
-
-
-def _on_builder(
-    recipe: Recipe,
-    labels: Mapping[str, str],
-    session: BuildSession,
-    systems: SystemImages,
-    log: BuildLog,
-) -> Image:
-    base = systems.base(recipe, log)
-    log.step(f"on {session.options.builder}")
-    # The builder may not reach the base's registry, and a bootstrapped base has none.
-    with _as_build_context(base.id, session.engine, session.site) as place:
-        return session.build_stage(
-            recipe,
-            "final",
-            log,
-            start=base.id,
-            arguments={"BASE": "base"},
-            labels={**labels, BASE_ORIGIN_LABEL: base.origin},
-            named_contexts={"base": place},
-            no_cache=session.options.refresh,
-        )
-
-
-@contextmanager
-def _as_build_context(image_id: str, engine: Engine, site: Site) -> Iterator[str]:
-    """Offer a local image to a builder that cannot see the engine's, as an OCI layout."""
-    image = exported_image(engine, image_id, site)
-    with tempfile.TemporaryDirectory(prefix="imagebuild-") as folder:
-        write_layout(image, Path(folder))
-        yield f"oci-layout://{folder}@{manifest_blob(image).digest}"
-
-
 def _provenance_labels(folder: Path) -> dict[str, str]:
     """Return the standard labels that depend on the run, which no Dockerfile can hold."""
     server, repository = os.environ.get("GITHUB_SERVER_URL"), os.environ.get("GITHUB_REPOSITORY")
     values = {
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        "revision": _git_revision(folder),
+        "revision": capture(_HEAD, cwd=folder).stdout.strip() if shutil.which("git") else "",
         # A remote's address is not used: it may hold a login.
         "source": f"{server}/{repository}" if server and repository else "",
     }
     return {OCI + name: value for name, value in values.items() if value}
-
-
-def _git_revision(folder: Path) -> str:
-    if shutil.which("git") is None:
-        return ""
-    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()

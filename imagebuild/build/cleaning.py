@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.build.base import BOOTSTRAP_REPOSITORY
-from imagebuild.build.system import SYSTEM_REPOSITORY
+from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, SYSTEM_REPOSITORY
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image

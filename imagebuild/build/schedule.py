@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+from imagebuild.build.bases import SystemImages
 from imagebuild.build.builder import BuildResult, ImageBuilder
 from imagebuild.build.cleaning import free_image
 from imagebuild.build.session import BuildSession
-from imagebuild.build.system import SystemImages
 from imagebuild.engine.ledger import build_lock
 from imagebuild.layers.disk import disk_needed, free_disk
 from imagebuild.layers.pipeline import making_layers

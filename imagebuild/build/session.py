@@ -18,12 +18,12 @@ from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import EngineError
 from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.changes import Freshness
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.reference import Reference, is_loopback
-from imagebuild.render.stack import index_argument
+from imagebuild.render.stages import index_argument
+from imagebuild.site.addresses import host_of
 from imagebuild.site.files import write_atomically
-from imagebuild.site.logins import host_of
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint

@@ -1,4 +1,4 @@
-"""The command line's entry: it finds the command, and catches every fatal error once."""
+"""The command line's entry, and the options that its commands share."""
 
 import errno
 import os
@@ -6,7 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -20,6 +21,35 @@ COMMANDS = {
     "Publish": ("push", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
 }
+MatrixFile = Annotated[
+    Path, typer.Option("--file", "-f", help="The matrix file. Results are written beside it.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
+Patterns = Annotated[
+    list[str] | None,
+    typer.Argument(
+        help="Globs over image ids, such as 'torch*'.", metavar="[PATTERN]...", show_default=False
+    ),
+]
+HostFile = Annotated[
+    Path | None,
+    typer.Option("--host", help="Judge for the host that `doctor --json` described in this file."),
+]
+
+
+def option(help: str, *flags: str, default: object = None, panel: str = "", **more: Any) -> Any:
+    """Declare a command's option. Its flag is the parameter's name, unless `flags` are given."""
+    return typer.Option(default, *flags, help=help, rich_help_panel=panel or None, **more)
+
+
+def switch(flag: str, help: str) -> Any:
+    """Declare an option that is off unless it is given."""
+    return option(help, flag, default=False)
+
+
+def argument(help: str, default: object = ..., metavar: str | None = None) -> Any:
+    """Declare a command's argument, which is required unless it has a default."""
+    return typer.Argument(default, help=help, metavar=metavar, show_default=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,9 +61,7 @@ def _show_version(wanted: bool) -> None:
 
 
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    version: bool = option("Print the version.", "--version", callback=_show_version),
 ) -> None:
     """Build, verify, publish and run GPU container images from a version matrix.
 

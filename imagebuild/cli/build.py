@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 import imagebuild
-from imagebuild.cli.options import AsJson, MatrixFile, Patterns
+from imagebuild.cli.app import AsJson, MatrixFile, Patterns, argument, option, switch
 from imagebuild.cli.output import (
     TERMINAL,
     finding_lines,
@@ -30,21 +30,11 @@ if TYPE_CHECKING:
 _MOST_STALE_SHOWN = 10
 
 
-def _switch(name: str, help: str) -> object:
-    return typer.Option(name, help=help)
-
-
 def lock(
     file: MatrixFile = DEFAULT_MATRIX,
-    check: Annotated[
-        bool, typer.Option("--check", help="Only say, offline, whether the lock is current.")
-    ] = False,
-    upgrade: Annotated[
-        bool, typer.Option("--upgrade", help="Forget every pin, and take the newest that fit.")
-    ] = False,
-    refresh_base: Annotated[
-        bool, typer.Option("--refresh-base", help="Pin each base's newest digest.")
-    ] = False,
+    check: bool = switch("--check", "Only say, offline, whether the lock is current."),
+    upgrade: bool = switch("--upgrade", "Forget every pin, and take the newest that fit."),
+    refresh_base: bool = switch("--refresh-base", "Pin each base's newest digest."),
 ) -> None:
     """Pin every file of every image, by hash, in a lock file beside the matrix.
 
@@ -82,9 +72,7 @@ def lock(
 
 def render(
     file: MatrixFile = DEFAULT_MATRIX,
-    check: Annotated[
-        bool, typer.Option("--check", help="Write nothing, and fail if a file is stale. Offline.")
-    ] = False,
+    check: bool = switch("--check", "Write nothing, and fail if a file is stale. Offline."),
 ) -> None:
     """Write each image's Dockerfile and launchers in dockerfiles/<id>/.
 
@@ -102,26 +90,18 @@ def render(
 def build(
     patterns: Patterns = None,
     file: MatrixFile = DEFAULT_MATRIX,
-    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Images to build at once.")] = 1,
-    push: Annotated[bool, _switch("--push", "Publish each image that passes.")] = False,
-    hold: Annotated[
-        bool, _switch("--hold", "With --push: leave the public tags to a later `push`.")
-    ] = False,
-    free: Annotated[bool, _switch("--free", "Remove each image once it is done.")] = False,
-    force: Annotated[bool, _switch("--force", "Build images that are up to date too.")] = False,
-    refresh: Annotated[
-        bool, _switch("--refresh", "Build all again on a fresh base and system packages.")
-    ] = False,
-    splice: Annotated[
-        bool, _switch("--splice/--no-splice", "Make the stack's layers from the wheels directly.")
-    ] = True,
-    builder: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Hand the Dockerfiles to a buildx builder.")
-    ] = None,
-    require_gpu: Annotated[
-        bool, _switch("--require-gpu", "Fail an image if the GPU tier cannot run.")
-    ] = False,
-    verbose: Annotated[bool, _switch("--verbose", "Show each line of the logs.")] = False,
+    jobs: int = option("Images to build at once.", "--jobs", "-j", default=1, min=1),
+    push: bool = switch("--push", "Publish each image that passes."),
+    hold: bool = switch("--hold", "With --push: leave the public tags to a later `push`."),
+    free: bool = switch("--free", "Remove each image once it is done."),
+    force: bool = switch("--force", "Build images that are up to date too."),
+    refresh: bool = switch("--refresh", "Build all again on a fresh base and system packages."),
+    splice: bool = option(
+        "Make the stack's layers from the wheels directly.", "--splice/--no-splice", default=True
+    ),
+    builder: str | None = option("Hand the Dockerfiles to a buildx builder.", metavar="NAME"),
+    require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
+    verbose: bool = switch("--verbose", "Show each line of the logs."),
     as_json: AsJson = False,
 ) -> None:
     """Lock if needed, render, build and verify. An image gets its tag once it has passed.
@@ -154,26 +134,16 @@ def build(
 
 
 def verify(
-    image: Annotated[
-        str, typer.Argument(help="An id of the matrix, or any image.", show_default=False)
-    ],
-    gpu: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A card that it must have code for. May be repeated."),
-    ] = None,
-    require_gpu: Annotated[
-        bool, typer.Option("--require-gpu", help="Fail if the GPU tier cannot run.")
-    ] = False,
-    framework: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The one to test, in a foreign image that has several."),
-    ] = None,
-    timeout: Annotated[
-        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="The time limit.")
-    ] = 600,
-    junit: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the report as JUnit XML.")
-    ] = None,
+    image: str = argument("An id of the matrix, or any image."),
+    gpu: list[str] | None = option(
+        "A card that it must have code for. May be repeated.", metavar="NAME"
+    ),
+    require_gpu: bool = switch("--require-gpu", "Fail if the GPU tier cannot run."),
+    framework: str | None = option(
+        "The one to test, in a foreign image that has several.", metavar="NAME"
+    ),
+    timeout: int = option("The time limit.", default=600, metavar="SECONDS", min=1, max=86400),
+    junit: Path | None = option("Also write the report as JUnit XML.", metavar="FILE"),
     as_json: AsJson = False,
     file: MatrixFile = DEFAULT_MATRIX,
 ) -> None:
@@ -210,10 +180,8 @@ def verify(
 def clean(
     patterns: Patterns = None,
     file: MatrixFile = DEFAULT_MATRIX,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Other matrices' images, bases and fetched tools too.")
-    ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    everything: bool = switch("--all", "Other matrices' images, bases and fetched tools too."),
+    dry_run: bool = switch("--dry-run", "Only list what would go."),
 ) -> None:
     """Remove this matrix's images, failed builds and cached downloads.
 

@@ -3,59 +3,68 @@
 import gc
 import json
 import shlex
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
 import typer
 
 import imagebuild
-from imagebuild.cli.options import AsJson, HostFile, MatrixFile, Pattern
-from imagebuild.cli.output import TERMINAL, print_json, print_table, say, warn
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, DEFAULT_MATRIX
+from imagebuild.cli.app import AsJson, HostFile, MatrixFile, argument, option, switch
+from imagebuild.cli.output import (
+    TERMINAL,
+    finding_lines,
+    print_json,
+    print_table,
+    printable,
+    say,
+    warn,
+)
+from imagebuild.compat.advice import AXES, changed_axes, nearest
+from imagebuild.compat.builds import sweep_result
+from imagebuild.compat.judge import Judgement, Verdict
+from imagebuild.frameworks.framework import Build
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, DEFAULT_MATRIX, Cell
 from imagebuild.model.errors import InputError
+from imagebuild.model.finding import Finding
+from imagebuild.model.locked import PYPI
 from imagebuild.model.sizes import parse_size
 
 if TYPE_CHECKING:
     from imagebuild.matrix.plan import Plan
 
 _BEST = "Left out, the best is chosen."
-Everything = Annotated[
-    bool, typer.Option("--all", help="Show every reason and every dropped cell, not a summary.")
-]
+MOST_REASONS = 12
+MOST_IDS = 3
 
 
 def init(
     file: MatrixFile = DEFAULT_MATRIX,
-    ci: Annotated[
-        Literal["github"] | None,
-        typer.Option(help="Also write workflows that publish the images. A matrix may exist."),
-    ] = None,
+    ci: Literal["github"] | None = option(
+        "Also write workflows that publish the images. A matrix may exist."
+    ),
 ) -> None:
     """Write a starter matrix: PyTorch 2.8.0, CUDA 12.8 and Python 3.12. It never overwrites.
 
     Example: imagebuild init && imagebuild build
     """
     imagebuild.Project.init(file, ci=ci, reporter=TERMINAL)
-    option = "" if file == DEFAULT_MATRIX else f" -f {shlex.quote(str(file))}"
+    flag = "" if file == DEFAULT_MATRIX else f" -f {shlex.quote(str(file))}"
     if ci:
-        say(f"Next: `imagebuild render{option}`, then commit it all.")
+        say(f"Next: `imagebuild render{flag}`, then commit it all.")
     else:
-        say(f"Next: `imagebuild plan{option}`, then `imagebuild build{option}`.")
+        say(f"Next: `imagebuild plan{flag}`, then `imagebuild build{flag}`.")
 
 
 def plan(
-    pattern: Pattern = None,
+    pattern: str | None = argument("A glob over image ids, such as 'torch*'.", None),
     file: MatrixFile = DEFAULT_MATRIX,
     as_json: AsJson = False,
-    everything: Everything = False,
-    changed: Annotated[
-        bool,
-        typer.Option("--changed", help="Only what the engine and the registry lack, and why."),
-    ] = False,
-    form: Annotated[
-        Literal["text", "json", "github"],
-        typer.Option("--format", help="`github` prints a job matrix for GitHub Actions."),
-    ] = "text",
-    disk: Annotated[str, typer.Option(metavar="SIZE", help="Each job's disk budget.")] = "13g",
+    everything: bool = switch("--all", "Show every reason and every dropped cell, not a summary."),
+    changed: bool = switch("--changed", "Only what the engine and the registry lack, and why."),
+    form: Literal["text", "json", "github"] = option(
+        "`github` prints a job matrix for GitHub Actions.", "--format", default="text"
+    ),
+    disk: str = option("Each job's disk budget.", default="13g", metavar="SIZE"),
 ) -> None:
     """Expand the matrix and judge each cell, offline: what will be built, and what cannot work.
 
@@ -84,22 +93,18 @@ def plan(
 
 
 def check(
-    framework: Annotated[
-        str, typer.Option(help="A framework, with a release or without: torch==2.8.0, torch.")
-    ],
-    cuda: Annotated[str | None, typer.Option(help=f"Such as 12.8, cu128 or 12. {_BEST}")] = None,
-    python: Annotated[str | None, typer.Option(help=f"Such as 3.12. {_BEST}")] = None,
-    cudnn: Annotated[str, typer.Option(help="Such as 9.12.")] = AUTO,
-    nccl: Annotated[str, typer.Option(help="Such as 2.28.")] = AUTO,
-    gpu: Annotated[
-        list[str] | None, typer.Option(help="A card to serve: H800, 'RTX 4090', sm_90. Repeatable.")
-    ] = None,
-    driver: Annotated[str | None, typer.Option(help="The host's: 535.104.05, or 535.")] = None,
-    base: Annotated[str, typer.Option(help="The base image.")] = DEFAULT_BASE,
-    platform: Annotated[str, typer.Option(help="linux/amd64 or linux/arm64.")] = "linux/amd64",
-    addon: Annotated[
-        list[str] | None, typer.Option(help="An add-on, such as devel. Repeatable.")
-    ] = None,
+    framework: str = option(
+        "A framework, with a release or without: torch==2.8.0, torch.", default=...
+    ),
+    cuda: str | None = option(f"Such as 12.8, cu128 or 12. {_BEST}"),
+    python: str | None = option(f"Such as 3.12. {_BEST}"),
+    cudnn: str = option("Such as 9.12.", default=AUTO),
+    nccl: str = option("Such as 2.28.", default=AUTO),
+    gpu: list[str] | None = option("A card to serve: H800, 'RTX 4090', sm_90. Repeatable."),
+    driver: str | None = option("The host's: 535.104.05, or 535."),
+    base: str = option("The base image.", default=DEFAULT_BASE),
+    platform: str = option("linux/amd64 or linux/arm64.", default="linux/amd64"),
+    addon: list[str] | None = option("An add-on, such as devel. Repeatable."),
     host: HostFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -112,8 +117,6 @@ def check(
       imagebuild check --framework torch==2.8.0 --cuda 12.8 --python 3.12 --gpu 'RTX 4090'
       imagebuild check --framework torch --gpu H800 --driver 535
     """
-    from imagebuild.cli.judgements import show_alternatives, show_judgement
-
     advice = imagebuild.check(
         framework,
         cuda=cuda,
@@ -149,8 +152,6 @@ def schema() -> None:
 
 
 def _show_plan(plan: "Plan", as_json: bool, everything: bool) -> None:
-    from imagebuild.cli.judgements import show_dropped, show_images
-
     if as_json:  # a line for each cell: `indent` would take several times as long
         images, dropped = (
             ",".join(f"\n  {json.dumps(judgement.as_json())}" for judgement in judgements)
@@ -178,3 +179,104 @@ def _show_changes(reasons: dict[str, tuple[str, ...]], plan: "Plan", as_json: bo
         print_table(["IMAGE", "WHY"], ([name, "; ".join(why)] for name, why in changed.items()))
         print()
     print(f"{len(changed)} to build, {len(reasons) - len(changed)} up to date.")
+
+
+def show_judgement(judgement: Judgement) -> None:
+    """Print one cell in full: its verdict, what it would hold, and every finding."""
+    print(printable(f"{judgement.cell.id}: {judgement.verdict}"))
+    build = judgement.build
+    if build and judgement.verdict is not Verdict.REFUSED:
+        origin = "PyPI" if build.source == PYPI else f"{build.source} (known from its documents)"
+        rows = {
+            "build": f"for CUDA {build.cuda}, from {origin}",
+            "cuDNN": judgement.cudnn,
+            "NCCL": judgement.nccl,
+            "GPU code": str(build.gpu_code),
+            "driver": judgement.lowest_driver and f"{judgement.lowest_driver} or later",
+            "sweep": _sweep(build),
+        }
+        print("\n".join(f"  {title:<9}{text}" for title, text in rows.items() if text))
+    for finding in judgement.findings:
+        print(_finding(finding, "  "))
+
+
+def show_alternatives(title: str, cell: Cell, others: Sequence[Judgement]) -> None:
+    """Print other cells under a title, each with what differs from `cell`."""
+    if others:
+        print(f"\n{title}")
+    for other in others:
+        causes = ", ".join(dict.fromkeys(finding.cause for finding in other.findings))
+        print(
+            printable(f"  {_alternative(cell, other)}" + (f"; warns of {causes}" if causes else ""))
+        )
+
+
+def _alternative(cell: Cell, other: Judgement) -> str:
+    """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
+    changed = changed_axes(cell, other.cell)
+    changes = ", ".join(
+        f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
+        for axis in AXES
+        if axis in changed
+    )
+    return f"{other.cell.id} ({changes or 'on the build that this CUDA chooses'})"
+
+
+def show_images(images: Sequence[Judgement], *, everything: bool = False) -> None:
+    """Print a table of the cells that will be built, then each distinct warning once."""
+    print_table(
+        ("IMAGE", "VERDICT", "BUILD", "CUDNN", "NCCL", "DRIVER", "SWEEP"), map(_row, images)
+    )
+    groups: dict[Finding, list[Judgement]] = {}
+    for image in images:
+        for finding in image.findings:
+            groups.setdefault(finding, []).append(image)
+    _show_groups("Warnings:", groups, everything)
+
+
+def show_dropped(dropped: Sequence[Judgement], *, everything: bool = False) -> None:
+    """Print the refused cells grouped by their first reason, so that hundreds fit a screen."""
+    groups: dict[Finding, list[Judgement]] = {}
+    for judgement in dropped:
+        groups.setdefault(judgement.findings[0], []).append(judgement)
+    _show_groups(f"Dropped {_cells(len(dropped))}:", groups, everything)
+
+
+def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything: bool) -> None:
+    if groups:
+        print(f"\n{title}")
+    ordered = sorted(groups, key=lambda finding: -len(groups[finding]))
+    shown = ordered if everything else ordered[:MOST_REASONS]
+    for finding in shown:
+        members = groups[finding]
+        ids = [member.cell.id for member in (members if everything else members[:MOST_IDS])]
+        more = f" and {len(members) - len(ids)} more" if len(members) > len(ids) else ""
+        print(finding_lines(finding, "  "))
+        print(printable(f"    {', '.join(ids)}{more}"))
+        for other in nearest(members[0].cell, limit=1):
+            of = " to the first" if len(members) > 1 else ""
+            print(printable(f"    Nearest{of}: {_alternative(members[0].cell, other)}"))
+    if rest := ordered[len(shown) :]:
+        cells = {member.cell.id for finding in rest for member in groups[finding]}
+        causes = ", ".join(sorted({finding.cause for finding in rest}))
+        print(f"  {len(rest)} more reasons, for {_cells(len(cells))}: {causes}. --all shows them.")
+
+
+def _sweep(build: Build) -> str:
+    if result := sweep_result(build):
+        return f"{result.status}: {result.id}, on {result.date}"
+    return "untested: no image of this release line has been built"
+
+
+def _row(image: Judgement) -> tuple[str, ...]:
+    build = f"{image.build.source} (CUDA {image.build.cuda})" if image.build else None
+    values = (build, image.cudnn, image.nccl, image.lowest_driver, image.sweep.value)
+    return (image.cell.id, image.verdict.value, *(value or "-" for value in values))
+
+
+def _finding(finding: Finding, indent: str) -> str:
+    return f"{indent}{finding.severity}, {finding_lines(finding, indent).lstrip()}"
+
+
+def _cells(count: int) -> str:
+    return f"{count} cell{'' if count == 1 else 's'}"

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import imagebuild
-from imagebuild.cli.options import AsJson, MatrixFile, Patterns
+from imagebuild.cli.app import AsJson, MatrixFile, Patterns, argument, option, switch
 from imagebuild.cli.output import TERMINAL, print_json, print_table, say
 from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, InputError
@@ -26,19 +26,12 @@ class Format(StrEnum):
 def push(
     patterns: Patterns = None,
     file: MatrixFile = DEFAULT_MATRIX,
-    require_gpu: Annotated[
-        bool, typer.Option("--require-gpu", help="Move no tag until the GPU tier has passed.")
-    ] = False,
-    hold: Annotated[
-        bool, typer.Option("--hold", help="Set only candidate-<id>. A later push moves the tags.")
-    ] = False,
-    release: Annotated[
-        str | None,
-        typer.Option(metavar="VERSION", help="Default: the matrix's. `none` sets no release tags."),
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Push the local image even if its recipe is published.")
-    ] = False,
+    require_gpu: bool = switch("--require-gpu", "Move no tag until the GPU tier has passed."),
+    hold: bool = switch("--hold", "Set only candidate-<id>. A later push moves the tags."),
+    release: str | None = option(
+        "Default: the matrix's. `none` sets no release tags.", metavar="VERSION"
+    ),
+    force: bool = switch("--force", "Push the local image even if its recipe is published."),
     as_json: AsJson = False,
 ) -> None:
     """Publish verified images, each with its report and its SBOM. Tags move last.
@@ -62,10 +55,9 @@ def push(
 
 def catalog(
     file: MatrixFile = DEFAULT_MATRIX,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="The folder. Default: catalog/ beside the matrix."),
-    ] = None,
+    output: Path | None = option(
+        "The folder. Default: catalog/ beside the matrix.", "--output", "-o"
+    ),
     as_json: AsJson = False,
 ) -> None:
     """Write a page where people find the image for their GPU, and the same as JSON.
@@ -78,18 +70,13 @@ def catalog(
 
 
 def export(
-    image: Annotated[
-        str, typer.Argument(help="An id of the matrix, or a local image.", show_default=False)
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            help="The file to write, or - for standard output.",
-            show_default="TAG.tar or TAG.sif",
-        ),
-    ] = None,
+    image: str = argument("An id of the matrix, or a local image."),
+    output: Path | None = option(
+        "The file to write, or - for standard output.",
+        "--output",
+        "-o",
+        show_default="TAG.tar or TAG.sif",
+    ),
     kind: Annotated[
         Format | None,
         typer.Option("--format", case_sensitive=False, show_default="sif for *.sif, else oci"),

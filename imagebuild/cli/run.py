@@ -13,7 +13,7 @@ from typing import Annotated, Literal, NoReturn
 import typer
 
 import imagebuild
-from imagebuild.cli.options import AsJson, HostFile, MatrixFile
+from imagebuild.cli.app import AsJson, HostFile, MatrixFile, argument, option, switch
 from imagebuild.cli.output import (
     TERMINAL,
     finding_lines,
@@ -25,7 +25,8 @@ from imagebuild.launchers import RUNTIMES
 from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import errors_among
-from imagebuild.model.needs import DeviceNeed
+from imagebuild.model.needs import DeviceNeed, Ipc
+from imagebuild.run.host import EngineName
 
 _NEEDS = "The image's needs"
 _SLURM = "Slurm"
@@ -44,70 +45,49 @@ ShmSize = Annotated[
 ]
 Memlock = Annotated[str | None, typer.Option(help="A size, or unlimited.", rich_help_panel=_NEEDS)]
 IpcOption = Annotated[
-    Literal["private", "host"] | None,
+    Ipc | None,
     typer.Option(
         help="host shares the host's /dev/shm, whatever its size.", rich_help_panel=_NEEDS
     ),
 ]
 Infiniband = Annotated[
-    Literal["auto", "required", "none"] | None,
+    DeviceNeed | None,
     typer.Option(help="auto uses the devices if there are any.", rich_help_panel=_NEEDS),
-]
-Log = Annotated[
-    Path | None, typer.Argument(help="A log file. Default: standard input.", show_default=False)
 ]
 
 
 def run(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[IMAGE] [-- COMMAND]",
-            help="An id, a reference, or a framework such as torch to choose an image of.",
-            show_default=False,
-        ),
-    ] = None,
-    gpus: Annotated[
-        str | None, typer.Option(help="all, none, or indexes such as 0,2. Default: any there are.")
-    ] = None,
-    ports: Annotated[
-        list[str] | None,
-        typer.Option("--port", "--publish", "-p", help="PORT on loopback, or HOST:CONTAINER."),
-    ] = None,
+    words: list[str] | None = argument(
+        "An id, a reference, or a framework such as torch to choose an image of.",
+        default=None,
+        metavar="[IMAGE] [-- COMMAND]",
+    ),
+    gpus: str | None = option("all, none, or indexes such as 0,2. Default: any there are."),
+    ports: list[str] | None = option(
+        "PORT on loopback, or HOST:CONTAINER.", "--port", "--publish", "-p"
+    ),
     mounts: Mounts = None,
-    variables: Annotated[
-        list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE, or NAME to pass yours.")
-    ] = None,
-    workspace: Annotated[
-        bool, typer.Option(help="Mount the current folder as the working folder, /workspace.")
-    ] = True,
-    user: Annotated[str | None, typer.Option(help="UID:GID to run as, in place of you.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Run in the background.")] = False,
-    name: Annotated[str | None, typer.Option(help="The container's name.")] = None,
-    restart: Annotated[
-        str | None, typer.Option(help="A policy such as unless-stopped. The container is kept.")
-    ] = None,
-    engine: Annotated[
-        Literal["docker", "podman", "apptainer"] | None,
-        typer.Option(envvar="IMAGEBUILD_ENGINE", help="Default: the first that answers."),
-    ] = None,
-    engine_flags: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--engine-flag", "-X", help="One more argument for the engine: -X --read-only"
-        ),
-    ] = None,
+    variables: list[str] | None = option("NAME=VALUE, or NAME to pass yours.", "--env", "-e"),
+    workspace: bool = option(
+        "Mount the current folder as the working folder, /workspace.", default=True
+    ),
+    user: str | None = option("UID:GID to run as, in place of you."),
+    detach: bool = option("Run in the background.", "--detach", "-d", default=False),
+    name: str | None = option("The container's name."),
+    restart: str | None = option("A policy such as unless-stopped. The container is kept."),
+    engine: EngineName | None = option(
+        "Default: the first that answers.", envvar="IMAGEBUILD_ENGINE"
+    ),
+    engine_flags: list[str] | None = option(
+        "One more argument for the engine: -X --read-only", "--engine-flag", "-X"
+    ),
     shm_size: ShmSize = None,
     memlock: Memlock = None,
     ipc: IpcOption = None,
     infiniband: Infiniband = None,
     host_file: HostFile = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Start an image that this driver or GPU cannot run.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the command. Nothing is pulled.")
-    ] = False,
+    force: bool = switch("--force", "Start an image that this driver or GPU cannot run."),
+    dry_run: bool = switch("--dry-run", "Print the command. Nothing is pulled."),
     file: MatrixFile = DEFAULT_MATRIX,
 ) -> None:
     """Start an image with the shared memory, limits and GPUs that it needs.
@@ -154,44 +134,29 @@ def run(
 
 
 def launcher(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="IMAGE [-- COMMAND]", help="An id, a reference or a framework."),
-    ],
-    runtime: Annotated[
-        str,
-        typer.Option(
-            "--for", help=f"One of: {', '.join(RUNTIMES)}.", autocompletion=lambda: list(RUNTIMES)
-        ),
-    ],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the files into this folder.")
-    ] = None,
-    gpus: Annotated[
-        str | None, typer.Option(help="How many on each node, or all, or none.")
-    ] = None,
+    words: list[str] = argument("An id, a reference or a framework.", metavar="IMAGE [-- COMMAND]"),
+    runtime: str = option(
+        f"One of: {', '.join(RUNTIMES)}.",
+        "--for",
+        default=...,
+        autocompletion=lambda: list(RUNTIMES),
+    ),
+    output: Path | None = option("Write the files into this folder.", "--output", "-o"),
+    gpus: str | None = option("How many on each node, or all, or none."),
     mounts: Mounts = None,
-    variables: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
-    name: Annotated[str | None, typer.Option(help="The name of the job or the module.")] = None,
-    location: Annotated[
-        str | None,
-        typer.Option("--image", help="The image's name where it will run, or a SIF file there."),
-    ] = None,
-    nodes: Annotated[int, typer.Option(min=1, help="How many.", rich_help_panel=_SLURM)] = 1,
-    torchrun: Annotated[
-        bool | None,
-        typer.Option(
-            help="One process for each GPU. Default: for PyTorch on several nodes.",
-            rich_help_panel=_SLURM,
-        ),
-    ] = None,
-    srun: Annotated[
-        str, typer.Option(help="The site's name for it, such as yhrun.", rich_help_panel=_SLURM)
-    ] = "srun",
-    through: Annotated[
-        Literal["apptainer", "pyxis"],
-        typer.Option(help="What starts the container.", rich_help_panel=_SLURM),
-    ] = "apptainer",
+    variables: list[str] | None = option("NAME=VALUE.", "--env", "-e"),
+    name: str | None = option("The name of the job or the module."),
+    location: str | None = option(
+        "The image's name where it will run, or a SIF file there.", "--image"
+    ),
+    nodes: int = option("How many.", default=1, min=1, panel=_SLURM),
+    torchrun: bool | None = option(
+        "One process for each GPU. Default: for PyTorch on several nodes.", panel=_SLURM
+    ),
+    srun: str = option("The site's name for it, such as yhrun.", default="srun", panel=_SLURM),
+    through: Literal["apptainer", "pyxis"] = option(
+        "What starts the container.", default="apptainer", panel=_SLURM
+    ),
     shm_size: ShmSize = None,
     memlock: Memlock = None,
     ipc: IpcOption = None,
@@ -267,7 +232,10 @@ def doctor(
     raise typer.Exit(1 if errors_among(report.findings) else 0)
 
 
-def explain(log: Log = None, as_json: AsJson = False) -> None:
+def explain(
+    log: Path | None = argument("A log file. Default: standard input.", None),
+    as_json: AsJson = False,
+) -> None:
     """Name the cause of a failure from its log, with the telling line and the remedy.
 
     Example: python train.py 2>&1 | imagebuild explain

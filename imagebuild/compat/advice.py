@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from imagebuild.compat.bases import base_for, describe_base, devel_base
-from imagebuild.compat.builds import accepts, cuda_position, releases
+from imagebuild.compat.builds import SweepStatus, accepts, cuda_position, releases
+from imagebuild.compat.cuda import toolkits
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.compat.rules import OLDEST_PYTHON
-from imagebuild.compat.sweep import SweepStatus
-from imagebuild.compat.toolkits import toolkits
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell
 from imagebuild.model.finding import Cause

@@ -1,21 +1,22 @@
-"""Every build of a framework that the data knows, and the choice among a release's builds."""
+"""Every build of a framework that the data knows, and which of them the sweep has proved."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from enum import StrEnum
+from functools import cache, lru_cache
+from typing import Any, Final
 
 from imagebuild.compat.datafiles import load_data, within
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, LibraryNeed
-from imagebuild.frameworks.nvidia import library_name, library_of
+from imagebuild.frameworks.framework import Build, LibraryNeed, library_name, library_of
 from imagebuild.model.cell import Platform
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import PYPI
+from imagebuild.model.finding import Cause, Finding, warning
+from imagebuild.model.locked import PYPI, GpuCode
 from imagebuild.model.versions import minor_of, numbers
 
 TOOLKIT = "cuda-toolkit"
+SWEEP_FILE: Final = "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -192,3 +193,54 @@ def _vendor_build(name: str, version: str, row: Mapping[str, Any]) -> Build:
         unconfirmed=frozenset([*row.get("unconfirmed", ()), *note.get("unconfirmed", ())]),
         evidence="; ".join(sources[key] for key in row.get("source", "").split()) or "no source",
     )
+
+
+class SweepStatus(StrEnum):
+    """How the image of a release line fared in the sweep."""
+
+    PASSED = "passed"
+    FAILED = "failed"
+    REFUSED = "refused"  # by `plan`, so it was not built
+    UNTESTED = "untested"
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """What happened to the one cell that stands for a release line."""
+
+    line: str
+    id: str
+    status: str  # a SweepStatus
+    date: str
+    detail: str = ""  # why it failed or was refused, or which checks of a pass were skipped
+
+
+def release_line(build: Build) -> str | None:
+    """Name a build's minor release and CUDA major, as in `torch 2.8, CUDA 12`.
+
+    Returns None for a build that the sweep does not cover: a vendor's, or one for Arm.
+    """
+    if build.source != PYPI or build.platform is not Platform.AMD64:
+        return None
+    return f"{build.framework} {minor_of(build.version)}, CUDA {numbers(build.cuda)[0]}"
+
+
+@cache
+def sweep_results() -> dict[str, SweepResult]:
+    """Return the recorded results by release line."""
+    return {row["line"]: SweepResult(**row) for row in load_data(SWEEP_FILE)["results"]}
+
+
+@lru_cache(maxsize=1024)
+def sweep_result(build: Build | None) -> SweepResult | None:
+    """Return the result of the build's release line, or None if that has not been swept."""
+    return sweep_results().get(release_line(build) or "") if build else None
+
+
+def sweep_findings(build: Build | None) -> tuple[Finding, ...]:
+    """Warn of a release line whose image failed. A cause that is understood refuses instead."""
+    result = sweep_result(build)
+    if result is None or result.status != SweepStatus.FAILED:
+        return ()
+    message = f"An image of this release line, {result.id}, failed: {result.detail}"
+    return (warning(Cause.CHECK_FAILED, message, "Use a release line that has passed."),)

@@ -12,33 +12,34 @@ from typing import Any
 from imagebuild.addons import addons_of, needs_nvcc
 from imagebuild.compat.bases import (
     base_findings,
+    compiler_findings,
     describe_base,
     forward_compatibility,
     gate_findings,
 )
-from imagebuild.compat.compilers import compiler_findings
-from imagebuild.compat.cuda import architectures, lowest_driver
-from imagebuild.compat.gpus import find_gpu
-from imagebuild.compat.hardware import driver_findings, hardware_findings
-from imagebuild.compat.libraries import CUDNN, NCCL, select_library
+from imagebuild.compat.builds import SweepStatus, sweep_findings, sweep_result
+from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
+from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
 from imagebuild.compat.messages import DataGap, release_title
 from imagebuild.compat.rules import (
+    CUDNN,
+    NCCL,
     addon_findings,
     choose_among,
     choose_known,
     known_failure_findings,
     numpy_findings,
     python_findings,
+    select_library,
     toolkit_findings,
 )
-from imagebuild.compat.sweep import SweepStatus, sweep_findings, sweep_result
-from imagebuild.compat.toolkits import find_toolkit
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Platform, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.versions import minor_of, numbers
+
+_OVERRULED = "`allow` overrules this."
 
 
 class Verdict(StrEnum):
@@ -67,7 +68,7 @@ class Judgement:
     @property
     def errors(self) -> tuple[Finding, ...]:
         """The findings that refuse the cell."""
-        return tuple(f for f in self.findings if f.severity is Severity.ERROR)
+        return tuple(f for f in self.findings if f.is_error)
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
@@ -138,13 +139,14 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     if cell.allow:
         # With nothing to install there is nothing to overrule.
         fixed = () if choice.usable else choice.findings
-        findings = tuple(f if f in fixed else _overruled(f, cell.allow) for f in findings)
+        allowed = [f for f in findings if f.cause in cell.allow and f not in fixed]
+        findings = tuple(f.as_warning(_OVERRULED) if f in allowed else f for f in findings)
     if (cudnn.axis, nccl.axis) != (cell.cudnn, cell.nccl):
         cell = replace(cell, cudnn=cudnn.axis, nccl=nccl.axis)
     return Judgement(
         cell=cell,
         verdict=_verdict(findings),
-        findings=tuple(sorted(findings, key=lambda f: f.severity is not Severity.ERROR)),
+        findings=tuple(sorted(findings, key=lambda f: not f.is_error)),
         build=usable,
         cudnn_specifier=cudnn.specifier,
         nccl_specifier=nccl.specifier,
@@ -162,18 +164,11 @@ def cudnn_limit(gpus: tuple[str, ...]) -> str:
 
 
 def _verdict(findings: Sequence[Finding]) -> Verdict:
-    if any(finding.severity is Severity.ERROR for finding in findings):
+    if any(finding.is_error for finding in findings):
         return Verdict.REFUSED
     if any(isinstance(finding, DataGap) for finding in findings):
         return Verdict.UNKNOWN
     return Verdict.WARN if findings else Verdict.OK
-
-
-def _overruled(finding: Finding, allow: frozenset[Cause]) -> Finding:
-    if finding.cause not in allow or finding.severity is not Severity.ERROR:
-        return finding
-    message = f"{finding.message} `allow` overrules this."
-    return replace(finding, severity=Severity.WARNING, message=message)
 
 
 @lru_cache(maxsize=16384)

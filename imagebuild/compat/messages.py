@@ -1,7 +1,7 @@
 """Helpers for the wording of findings."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -9,10 +9,7 @@ from imagebuild.model.finding import Cause, Finding, Severity
 
 def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
     """Turn an error into a warning if no source confirms it."""
-    if confirmed or finding.severity is not Severity.ERROR:
-        return finding
-    message = f"{finding.message} No source confirms this."
-    return replace(finding, severity=Severity.WARNING, message=message)
+    return finding if confirmed else finding.as_warning("No source confirms this.")
 
 
 def join_words(items: Iterable[str], last_word: str = "and") -> str:

@@ -13,10 +13,9 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from imagebuild.compat.builds import TOOLKIT, WheelFacts, build_of
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, Packaging
-from imagebuild.frameworks.nvidia import library_of
+from imagebuild.frameworks.framework import Build, Packaging, library_of
 from imagebuild.model.cell import Platform
-from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.locked import GpuCode
 from imagebuild.model.versions import numbers
 from imagebuild.probe.fatbin import read_gpu_code
 from imagebuild.probe.frameworks import framework_probe

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, FailedError
+from imagebuild.site.programs import capture
 
 
 def find_apptainer() -> Path | None:
@@ -22,7 +23,7 @@ def sif_labels(path: str) -> dict[str, str]:
     """Return the labels of an image file, or none if they cannot be read here."""
     if Path(path).exists() and shutil.which("apptainer"):
         command = ["apptainer", "inspect", "--json", "--labels", path]
-        printed = subprocess.run(command, capture_output=True).stdout
+        printed = capture(command).stdout
         with suppress(ValueError, KeyError):
             return json.loads(printed)["data"]["attributes"]["labels"] or {}
     return {}
@@ -34,16 +35,12 @@ def build_sif(program: Path, layout: Path, path: Path) -> None:
     search_path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"  # mksquashfs
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".imagebuild-") as beside:
         unfinished = Path(beside, "image.sif").absolute()
-        done = subprocess.run(
+        done = capture(
             [program, "build", "--disable-cache", unfinished, f"oci:{layout.name}"],
             cwd=layout.parent,  # Apptainer reads a colon in the layout's path as the start of a tag
             # The whole image is unpacked there, and /tmp is often small.
             env={"APPTAINER_TMPDIR": str(layout.parent), **os.environ, "PATH": search_path},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
         )
         if done.returncode and is_full_disk(done.stdout):
             raise DiskError(

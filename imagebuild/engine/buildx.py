@@ -17,6 +17,7 @@ from imagebuild.engine.client import full_disk
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, NetworkError
 from imagebuild.site.files import cache_folder
+from imagebuild.site.programs import capture
 
 _TAIL = 80
 _DIGEST_KEYS = ("containerimage.digest", "containerimage.config.digest")
@@ -128,10 +129,7 @@ def find_buildx(
     The user's selected builder is not the default, because it may not see the engine's images.
     """
     program: tuple[str, ...] = ("docker", "buildx")
-    installed = shutil.which("docker") and subprocess.run(
-        [*program, "version"], capture_output=True
-    )
-    if not installed or installed.returncode:
+    if not shutil.which("docker") or capture([*program, "version"]).returncode:
         program = (str(install()),)
         if builder is None:  # buildx keeps state, and ours stays out of the user's home
             environment = {"BUILDX_CONFIG": str(cache_folder("buildx")), **environment}

@@ -1,18 +1,18 @@
-"""Records which images imagebuild made here, and holds the locks that let runs share a machine.
+"""What imagebuild records about local images: which it made, their reports, and shared locks.
 
 Labels cannot tell which images are ours: a user's image inherits them from its base.
 """
 
 import fcntl
+import json
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from imagebuild.model.errors import FailedError
-from imagebuild.site.files import cache_folder
+from imagebuild.model.report import Report
+from imagebuild.site.files import cache_folder, write_atomically
 
 
 def record(image_id: str) -> None:
@@ -35,8 +35,10 @@ def temporary_repository() -> str:
     return f"imagebuild-stack-{zlib.crc32(bytes(cache_folder())):08x}"
 
 
-def named_lock(job: str) -> FileLock:
+def named_lock(job: str) -> AbstractContextManager[object]:
     """Return a lock, across threads and processes, for making something that builds share."""
+    from filelock import FileLock  # `run` reads reports, and starts sooner without it
+
     return FileLock(cache_folder("locks") / job)
 
 
@@ -61,3 +63,20 @@ def clean_lock() -> Iterator[None]:
 
 def _entry(image_id: str) -> Path:
     return cache_folder("made") / image_id.removeprefix("sha256:")
+
+
+def save_report(report: Report) -> None:
+    """Record a report as the latest for its image."""
+    write_atomically(_path(report.image), json.dumps(report.as_json()))
+
+
+def find_report(image_id: str) -> Report | None:
+    """Return the latest report on an image, if there is one that can be read."""
+    try:
+        return Report.from_json(json.loads(_path(image_id).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _path(image_id: str) -> Path:
+    return cache_folder("reports") / f"{image_id.removeprefix('sha256:')}.json"

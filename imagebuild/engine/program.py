@@ -10,6 +10,7 @@ from typing import Any
 
 from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image, no_engine_error
 from imagebuild.model.errors import EngineError
+from imagebuild.site.programs import capture
 
 _TIMEOUT_SECONDS = 60
 _ALL_GPUS = {GpuRoute.HOOK: "--gpus=all", GpuRoute.CDI: "--device=nvidia.com/gpu=all"}
@@ -94,15 +95,7 @@ class EngineProgram:
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         try:
-            return subprocess.run(
-                [self.name, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=_TIMEOUT_SECONDS,
-                check=False,
-            )
+            return capture([self.name, *arguments], timeout=_TIMEOUT_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise self._no_answer("") from error
 

@@ -1,14 +1,23 @@
-"""What each framework's module declares, and one GPU build of a framework."""
+"""What each framework's module declares, one GPU build, and the names of NVIDIA's wheels."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Final
 
-from imagebuild.frameworks.nvidia import library_name
 from imagebuild.model.cell import Platform
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import PYPI
+from imagebuild.model.locked import PYPI, GpuCode
 from imagebuild.model.versions import minor_of, numbers
+
+# CUDA's own components lost their `-cu12` suffix in CUDA 13. These kept it.
+SEPARATE: Final = ("cudnn", "nccl", "cusparselt", "nvshmem")
+COMPONENTS: Final = (
+    *("cublas", "cufft", "cufile", "curand", "cusolver", "cusparse", "npp", "nvjpeg", "nvtx"),
+    *("cuda-cccl", "cuda-crt", "cuda-culibos", "cuda-cupti", "cuda-nvcc", "cuda-nvrtc"),
+    *("cuda-profiler-api", "cuda-runtime", "nvfatbin", "nvjitlink", "nvptxcompiler", "nvvm"),
+)
+HEADERS_ONLY: Final = ("cuda-profiler-api",)  # only images that compile CUDA code get these
+_NAME = re.compile(r"nvidia-(.+?)(?:-cu\d\d)?")
 
 
 @dataclass(frozen=True)
@@ -141,3 +150,16 @@ def _specifier(need: LibraryNeed, declared: str) -> str:
         return declared
     bounds = declared or f">={minor_of(need.lowest)}"
     return bounds if "<" in bounds else f"{bounds},<{numbers(need.lowest)[0] + 1}"
+
+
+def library_name(library: str, cuda: str) -> str:
+    """Return the name of a library's wheel: `cudnn` on CUDA 12.8 is `nvidia-cudnn-cu12`."""
+    major = numbers(cuda)[0]
+    suffix = f"-cu{major}" if major < 13 or library in SEPARATE else ""
+    return f"nvidia-{library}{suffix}"
+
+
+def library_of(name: str) -> str | None:
+    """Return the NVIDIA library that a wheel of this name holds, or None for any other wheel."""
+    match = _NAME.fullmatch(name)
+    return match[1] if match and match[1] in (*SEPARATE, *COMPONENTS) else None

@@ -1,7 +1,6 @@
-"""One module for each runtime. Each has `files(launch)`, a pure function of the launch."""
+"""The launchers. For each runtime there is `RUNTIME_files(launch)`, a pure function."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import TYPE_CHECKING, Final
 
 if TYPE_CHECKING:
@@ -16,5 +15,6 @@ RUNTIMES: Final = (
 
 def launcher_files(runtime: str, launch: "Launch") -> Mapping[str, "ContextFile"]:
     """Return a runtime's launcher files by path, the main one first. No two runtimes share one."""
-    files: Mapping[str, ContextFile] = import_module(f"{__name__}.{runtime}").files(launch)
-    return files
+    from imagebuild.launchers import orchestrators, scripts  # `run` does without their templates
+
+    return dict((vars(scripts) | vars(orchestrators))[f"{runtime}_files"](launch))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.sizes import flag_size
 
 WORKSPACE = "/workspace"  # where the current folder appears
 HOME = "/tmp"  # the one folder that every image lets any uid write in
-
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _IMAGE_FILES = (".sif", ".sqsh")
@@ -80,6 +80,23 @@ class Launch:
 def is_image_file(image: str) -> bool:
     """Return True if the image is a SIF or squashfs file, and not a reference."""
     return image.endswith(_IMAGE_FILES)
+
+
+def memory_flags(needs: RuntimeNeeds) -> list[str]:
+    """Return the flags for shared memory, locked memory and the stack."""
+    shared = ["--ipc", "host"] if needs.ipc == "host" else ["--shm-size", flag_size(needs.shm_size)]
+    return [*shared, "--ulimit", f"memlock={needs.memlock}", "--ulimit", f"stack={needs.stack}"]
+
+
+def apptainer_source(image: str) -> str:
+    """Return the image as Apptainer names it: a file's path, or a `docker://` reference."""
+    return image if is_image_file(image) else f"docker://{image}"
+
+
+def apptainer_flags(launch: Launch) -> list[str]:
+    """Return Apptainer's flags. `--no-eval` stops a shell from expanding the user's text again."""
+    gpus = [] if launch.needs.gpus == "none" else ["--nv"]
+    return ["--no-eval", *gpus, *(word for m in launch.mounts for word in ("--mount", m.option))]
 
 
 def _csv_field(text: str) -> str:

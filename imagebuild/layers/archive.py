@@ -7,8 +7,15 @@ from pathlib import Path
 from imagebuild.engine.apptainer import build_sif, find_apptainer
 from imagebuild.layers import store, tars
 from imagebuild.layers.streams import coalesced, hex_of
-from imagebuild.model.oci import Blob, OciImage
-from imagebuild.registry.manifests import Manifest, blob_of, config_blob, make_index, make_manifest
+from imagebuild.registry.manifests import (
+    Blob,
+    Manifest,
+    OciImage,
+    blob_of,
+    config_blob,
+    make_index,
+    make_manifest,
+)
 from imagebuild.registry.reference import Reference
 from imagebuild.site.settings import Site
 from imagebuild.sources.conda import conda_tool

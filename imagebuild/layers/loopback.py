@@ -20,7 +20,7 @@ from imagebuild.engine.ledger import temporary_repository
 from imagebuild.layers import store
 from imagebuild.layers.streams import read_exactly
 from imagebuild.model.errors import ImagebuildError
-from imagebuild.model.oci import Blob
+from imagebuild.registry.manifests import Blob
 
 _TLS_HANDSHAKE: Final = b"\x16"
 _UNKNOWN: Final = b'{"errors":[{"code":"BLOB_UNKNOWN","message":"blob unknown to registry"}]}'

@@ -13,21 +13,19 @@ from filelock import FileLock
 
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
-from imagebuild.layers.splicer import splice
+from imagebuild.layers.splicer import InstallScheme, splice
 from imagebuild.layers.store import CachedLayer, as_blob, find_layer, save_layer
 from imagebuild.layers.streams import Hasher, compressed, hex_of
 from imagebuild.layers.tars import tree_tar
 from imagebuild.layers.transfer import Feeder, cached_image
-from imagebuild.layers.wheel import InstallScheme
 from imagebuild.model import layout
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.oci import Blob
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
-from imagebuild.registry.manifests import digest_of
+from imagebuild.registry.manifests import Blob, digest_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 from imagebuild.sources import conda

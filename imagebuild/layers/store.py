@@ -12,7 +12,7 @@ from typing import Final
 
 from imagebuild.layers.streams import Hasher, coalesced, hex_of, inflated, read_exactly
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.oci import LAYER_TYPE, Blob
+from imagebuild.registry.manifests import LAYER_TYPE, Blob
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file

@@ -32,8 +32,7 @@ from imagebuild.layers.store import (
 from imagebuild.layers.streams import CHUNK, Hasher, as_stream, chunks_of, compressed, hex_of
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import EngineError, ImagebuildError, InputError
-from imagebuild.model.oci import LAYER_TYPE, Blob, OciImage
-from imagebuild.registry.manifests import config_blob, digest_of
+from imagebuild.registry.manifests import LAYER_TYPE, Blob, OciImage, config_blob, digest_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 

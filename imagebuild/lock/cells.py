@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from imagebuild.compat.judge import Judgement, Verdict
-from imagebuild.frameworks.nvidia import library_of
+from imagebuild.frameworks.framework import library_of
 from imagebuild.lock.image import SharedParts, lock_image
 from imagebuild.lock.newer import judge_from_wheels
 from imagebuild.lock.resolver import Resolver
@@ -79,20 +79,18 @@ def pin_bases(
     return digests
 
 
+@dataclass
 class _MatrixResolver:
     """Resolves groups of cells side by side, and the cells of one group in order."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        inputs: Mapping[str, Inputs],
-        previous: Lock,
-        images: dict[str, LockedImage],
-        resolver: Resolver,
-    ) -> None:
-        self._plan, self._inputs, self._previous = plan, inputs, previous
-        self._images, self._resolver = images, resolver
-        self._parts = SharedParts(previous, resolver.site)
+    _plan: Plan
+    _inputs: Mapping[str, Inputs]
+    _previous: Lock
+    _images: dict[str, LockedImage]
+    _resolver: Resolver
+
+    def __post_init__(self) -> None:
+        self._parts = SharedParts(self._previous, self._resolver.site)
         self._failures: dict[str, FailedError] = {}
 
     def run(self, groups: Sequence[Sequence[Judgement]]) -> None:
@@ -112,11 +110,7 @@ class _MatrixResolver:
     def _resolve(self, judgement: Judgement, group: Sequence[Judgement]) -> LockedImage:
         cell = judgement.cell
         self._resolver.notify(f"Resolving {cell.id}")
-        done = [
-            (each.cell, self._images[each.cell.id])
-            for each in group
-            if each.cell.id in self._images
-        ]
+        done = [(j.cell, self._images[j.cell.id]) for j in group if j.cell.id in self._images]
         return lock_image(
             judgement,
             self._parts.of(cell, self._inputs[cell.id]),

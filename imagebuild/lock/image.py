@@ -9,16 +9,13 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imagebuild.compat.bases import describe_base
-from imagebuild.compat.compilers import header_wheels
+from imagebuild.compat.bases import describe_base, header_wheels
+from imagebuild.compat.cuda import find_toolkit, toolkit_for
 from imagebuild.compat.judge import Judgement
-from imagebuild.compat.toolkits import find_toolkit, toolkit_for
 from imagebuild.compat.wheels import read_stamps
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, LibraryNeed
-from imagebuild.frameworks.nvidia import library_name
-from imagebuild.lock import uv
-from imagebuild.lock.inputs import compiler_specs, python_specs
+from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
+from imagebuild.lock.checksums import compiler_specs, python_specs
 from imagebuild.lock.newer import cuda_libraries
 from imagebuild.lock.packages import add_packages
 from imagebuild.lock.request import (
@@ -28,7 +25,7 @@ from imagebuild.lock.request import (
     UnsolvableError,
     by_name,
 )
-from imagebuild.lock.resolver import Resolver, name_of
+from imagebuild.lock.resolver import Resolver, name_of, resolve
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -36,8 +33,8 @@ from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage,
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda
+from imagebuild.sources.downloads import remote_wheel
 from imagebuild.sources.index import file_url
-from imagebuild.sources.remote import remote_wheel
 
 # What a Dockerfile's fetch stage installs with. They are the releases that imagebuild itself uses.
 FETCH_TOOLS = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
@@ -93,7 +90,7 @@ class SharedParts:
     def _fetch_tools(self, system: TargetSystem) -> _Files:
         try:
             request = ResolveRequest(system, FETCH_TOOLS, preferred=self._tool_pins)
-            return by_name(uv.resolve(request, self._site))
+            return by_name(resolve(request, self._site))
         except UnsolvableError as error:
             raise FailedError(
                 f"The package index lacks what a Dockerfile installs with. {error.explanation}",

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from imagebuild.model.content import SourcePackage
+from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.gpu_code import GpuCode
 from imagebuild.model.locked import (
     CONDA_FORGE,
+    GpuCode,
     Inputs,
     Lock,
     LockedFile,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from imagebuild.addons import content_of
-from imagebuild.lock.inputs import inputs_of
+from imagebuild.lock.checksums import inputs_of
 from imagebuild.lock.lockfile import describe_changes, format_lock, read_lock
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan

@@ -10,8 +10,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imagebuild.compat.builds import TOOLKIT, exact_pin, lower_bound
+from imagebuild.compat.cuda import cuda_pins, find_toolkit, toolkit_for
 from imagebuild.compat.judge import Judgement, judge
-from imagebuild.compat.toolkits import cuda_pins, find_toolkit, toolkit_for
 from imagebuild.compat.wheels import read_builds
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build
@@ -21,9 +21,9 @@ from imagebuild.model.locked import PYPI
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.site.settings import Site
+from imagebuild.sources.downloads import remote_wheel
 from imagebuild.sources.index import project_links
 from imagebuild.sources.names import version_of
-from imagebuild.sources.remote import remote_wheel
 
 
 def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], None]) -> Judgement:

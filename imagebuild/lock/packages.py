@@ -1,8 +1,8 @@
 """Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -10,36 +10,24 @@ from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.nvidia import library_of
-from imagebuild.lock import uv
+from imagebuild.frameworks.framework import library_of
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, pins_of
-from imagebuild.lock.resolver import Resolver, name_of, with_archives
+from imagebuild.lock.resolver import Resolver, name_of, origin, resolve, with_archives
 from imagebuild.lock.source_metadata import (
     SourceMetadata,
     archive_files,
     folder_files,
     read_source_metadata,
 )
-from imagebuild.model.cell import Cell
-from imagebuild.model.content import SourcePackage
+from imagebuild.model.cell import Cell, SourcePackage
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.finding import Cause, Finding, Severity
+from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.versions import numbers
 from imagebuild.sources.git import commit_archive
 
 _MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
 _FIRST_WITHOUT_SUFFIX = 13
-
-
-@dataclass(frozen=True)
-class Conflict:
-    """A package that would replace or duplicate a part of the stack."""
-
-    package: str
-    cause: Cause
-    problem: str  # a sentence that starts with the package
-    remedy: str
 
 
 def add_packages(
@@ -54,7 +42,7 @@ def add_packages(
         if library_of(name) or name in stack.only_wheels
     }
     pip = [line for line in content.pip if stack.system.needs(Requirement(line))]
-    _refuse(replacements(pip, declared, fixed))
+    _refuse(list(replacements(pip, declared, fixed)))
 
     trees = {
         name: _tree_metadata(source, folder, resolver)
@@ -75,8 +63,8 @@ def add_packages(
         archives = [*map(name_of, indexed), *_without_wheels(pip, request, resolver)]
         request, resolution = resolver.settle(with_archives(request, archives))
     # A second CUDA is a dozen wheels with one origin.
-    first = {each.cause: each for each in reversed(list(duplicate_stacks(resolution, cell.cuda)))}
-    _refuse(_with_origin(conflict, request, resolver) for conflict in first.values())
+    first = {f.cause: (name, f) for name, f in [*duplicate_stacks(resolution, cell.cuda)][::-1]}
+    _refuse([_with_origin(name, finding, request, resolver) for name, finding in first.values()])
 
     wheels = {name: file for name, file in resolution.items() if name not in request.archives}
     archived = {name: file for name, file in resolution.items() if name not in wheels}
@@ -95,40 +83,34 @@ def add_packages(
 
 def replacements(
     requirements: Iterable[str], compiled: Iterable[str], fixed: Mapping[str, str]
-) -> Iterator[Conflict]:
-    """Yield a conflict for each package asked for that would replace one that the axes fix."""
+) -> Iterator[Finding]:
+    """Yield an error for each package asked for that would replace one that the axes fix."""
     for name in compiled:
         if name in fixed or library_of(name):
             problem = f"{name}, compiled from source, would replace the image's own."
-            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+            yield error(Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
     for requirement in map(Requirement, requirements):
         name = canonicalize_name(requirement.name)
         if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
             problem = f"{requirement} would replace the image's {name} {fixed[name]}."
-            yield Conflict(name, Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+            yield error(Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
 
 
-def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[Conflict]:
-    """Yield a conflict for each CPU twin or package of another CUDA major. uv cannot see these."""
+def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[tuple[str, Finding]]:
+    """Yield each CPU twin or package of another CUDA major, with its error. uv cannot see these."""
     major = numbers(cuda)[0]
     installed = [each for each in FRAMEWORKS.values() if each.project in resolution]
     for name, file in resolution.items():
         for framework in installed:
             # A twin holds the same modules as the GPU build, so whichever is installed last wins.
             if re.fullmatch(framework.cpu_twins, name):
-                yield Conflict(
-                    name,
-                    Cause.CPU_BUILD,
-                    f"{name} would overwrite the files of {framework.project}.",
-                    "Leave it out, or take a release or an extra that does not ask for it.",
-                )
+                problem = f"{name} would overwrite the files of {framework.project}."
+                remedy = "Leave it out, or take a release or an extra that does not ask for it."
+                yield name, error(Cause.CPU_BUILD, problem, remedy)
         if (other := _cuda_major(name, major)) != major:
-            yield Conflict(
-                name,
-                Cause.CUDA_MISMATCH,
-                f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}.",
-                f"Under `packages`, name a release for CUDA {major} of the package that brings it.",
-            )
+            problem = f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}."
+            remedy = f"Under `packages`, name a release for CUDA {major} of the package that"
+            yield name, error(Cause.CUDA_MISMATCH, problem, f"{remedy} brings it.")
 
 
 def _without_wheels(
@@ -153,12 +135,12 @@ def _tree_metadata(source: SourcePackage, folder: Path, resolver: Resolver) -> S
             metadata = read_source_metadata(archive_files(archive))
         else:
             metadata = read_source_metadata(folder_files(folder / (source.path or "")))
-    except ValueError as error:
+    except ValueError as fault:
         raise InputError(
             f"The source package {source.name} at {source.git or source.path} cannot be used:"
-            f" {error}.",
+            f" {fault}.",
             "Name the folder, or a repository, that has the package at its top.",
-        ) from error
+        ) from fault
     if metadata.requires is None:
         resolver.notify(
             f"warning: {source.name} computes its requirements in setup.py, which `lock` does not"
@@ -191,24 +173,21 @@ def _build_wheels(
     )
     try:
         try:  # the framework's bound on setuptools holds while it compiles extensions, if it can
-            resolution = uv.resolve(replace(request, constraints=tuple(kept)), resolver.site)
+            resolution = resolve(replace(request, constraints=tuple(kept)), resolver.site)
         except UnsolvableError:
-            resolution = uv.resolve(request, resolver.site)
-    except UnsolvableError as error:
-        raise UnsolvableError(f"{name} cannot be built: {error.explanation}") from error
+            resolution = resolve(request, resolver.site)
+    except UnsolvableError as fault:
+        raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
     return tuple(file for file in by_name(resolution) if wheels.get(file.name) != file)
 
 
-def _with_origin(conflict: Conflict, request: ResolveRequest, resolver: Resolver) -> Conflict:
-    chain = uv.origin(conflict.package, request, resolver.site)
-    origin = f" It comes through {' > '.join(chain[:-1])}." if len(chain) > 1 else ""
-    return replace(conflict, problem=conflict.problem + origin)
+def _with_origin(name: str, found: Finding, request: ResolveRequest, resolver: Resolver) -> Finding:
+    *through, _ = origin(name, request, resolver.site)
+    path = f" It comes through {' > '.join(through)}." if through else ""
+    return replace(found, message=found.message + path)
 
 
-def _refuse(conflicts: Iterable[Conflict]) -> None:
-    findings = [
-        Finding(each.cause, Severity.ERROR, each.problem, each.remedy) for each in conflicts
-    ]
+def _refuse(findings: Sequence[Finding]) -> None:
     if findings:
         raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 

@@ -1,25 +1,43 @@
-"""Resolving in rounds, since an answer can reveal source archives and a vendor's companions."""
+"""Resolves requests with uv, which sees only the request and never runs a package's code."""
 
+import re
+import sys
+import tempfile
+import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
+import tomli_w
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
+from uv import find_uv_bin
 
-from imagebuild.frameworks.nvidia import library_of
-from imagebuild.lock import uv
+from imagebuild.frameworks.framework import library_of
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
 from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
+from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.sizes import human_size
+from imagebuild.site.files import cache_folder
+from imagebuild.site.network import child_environment
+from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.downloads import fetch_file
+from imagebuild.sources.downloads import fetch_file, fetch_unpinned, remote_size
 from imagebuild.sources.index import project_links
-from imagebuild.sources.names import version_of
+from imagebuild.sources.names import index_url, is_flat, served_file, version_of
 
 _MOST_ROUNDS = 25
+_PROJECT = "this-image"  # uv's explanations read "Because this-image depends on ..."
+# The rest of uv's variables would make the lock depend on the host.
+_KEPT_VARIABLES = re.compile(r"UV_(HTTP_|CONCURRENT_|INSECURE_HOST|NATIVE_TLS|SYSTEM_CERTS)")
+_NO_SOLUTION = "No solution found when resolving dependencies"
+_NOT_ANSWERED = re.compile(r"could not be queried|returned a 40[13]")
+_WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class Resolver:
         """
         for _ in range(_MOST_ROUNDS):
             try:
-                resolution = uv.resolve(request, self.site)
+                resolution = resolve(request, self.site)
             except UnsolvableError as error:
                 completed = with_archives(request, _may_compile(error.without_wheels, request))
                 if completed == request:
@@ -108,3 +126,141 @@ def with_archives(request: ResolveRequest, names: Iterable[str]) -> ResolveReque
 
 def _may_compile(names: Iterable[str], request: ResolveRequest) -> list[str]:
     return [name for name in names if not library_of(name) and name not in request.only_wheels]
+
+
+def resolve(request: ResolveRequest, site: Site) -> Resolution:
+    """Return one file for each package that the request needs. Raises UnsolvableError."""
+    packages = tomllib.loads(_compile(request, site, "pylock.toml")).get("packages", [])
+    return {package["name"]: _chosen_file(package, request, site) for package in packages}
+
+
+def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
+    """Return the shortest chain of packages from one that was asked for to `name`."""
+    listing = _compile(request, site, "requirements.txt", "--annotation-style", "line")
+    needed_by = {
+        package: [part.split()[0] for part in via.split(", ")]
+        for package, via in re.findall(r"^([\w.-]+)==.*# via (.*)$", listing, re.MULTILINE)
+    }
+    chains = [[name]]
+    for chain in chains:  # which grows
+        parents = needed_by.pop(chain[0], [])
+        if _PROJECT in parents:
+            return chain
+        chains += [[parent, *chain] for parent in parents]
+    return [name]
+
+
+def _compile(request: ResolveRequest, site: Site, output: str, *options: str) -> str:
+    environment = {
+        name: value
+        for name, value in child_environment(site).items()
+        if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in _input_files(request, site).items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
+        result = run_program(command, environment, folder=Path(folder))
+    if result.returncode:
+        raise _failure(result.stderr)
+    return result.stdout
+
+
+def _arguments(request: ResolveRequest, site: Site) -> list[str]:
+    options = {
+        "--config-file": "uv.toml",
+        "--constraints": "constraints.txt",
+        "--overrides": "overrides.txt",
+        "--excludes": "excludes.txt",
+        "--default-index": index_url(PYPI, site),
+        "--python": sys.executable,
+        "--python-version": request.system.python,
+        "--python-platform": request.system.uv_platform,
+        "--only-binary": ":all:",
+        "--cache-dir": str(cache_folder("uv")),
+        "--color": "never",
+    }
+    return [
+        *("pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"),
+        *(f"{option}={value}" for option, value in options.items()),
+        *(f"--no-binary={name}" for name in request.archives),
+    ]
+
+
+def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
+    project = {"name": _PROJECT, "version": "0", "dependencies": request.requirements}
+    preferred = [{"name": name, "version": version} for name, version in request.preferred]
+    settings: dict[str, Any] = {}
+    if request.vendor != PYPI:
+        url = index_url(request.vendor, site)
+        shape = "flat" if is_flat(url) else "simple"
+        settings["index"] = [{"name": "vendor", "url": url, "explicit": True, "format": shape}]
+        settings["sources"] = {name: {"index": "vendor"} for name in request.from_vendor}
+        preferred += [
+            pin | {"index": url} for pin in preferred if pin["name"] in request.from_vendor
+        ]
+    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives] + [
+        {"name": name, "version": version, "requires-dist": requirements}
+        for name, versions in request.archives.items()
+        for version, requirements in versions.items()
+    ]
+    return {
+        "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
+        "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
+        "constraints.txt": _as_lines(request.constraints),
+        "overrides.txt": _as_lines(request.overrides),
+        "excludes.txt": _as_lines(request.excluded),
+        # uv prefers the versions that its output file already holds.
+        "pylock.toml": tomli_w.dumps(
+            {"lock-version": "1.0", "created-by": "uv", "packages": preferred}
+        ),
+        "requirements.txt": _as_lines(f"{name}=={version}" for name, version in request.preferred),
+    }
+
+
+def _as_lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _failure(stderr: str) -> Exception:
+    said = stderr[max(stderr.find("error: "), 0) :].removeprefix("error: ")
+    lines = [line.strip().removeprefix("cause: ") for line in said.splitlines() if line.strip()]
+    if _NO_SOLUTION in said and not _NOT_ANSWERED.search(said):
+        explanation = " ".join(line for line in lines[1:] if "--no-build" not in line)
+        names = map(canonicalize_name, _WITHOUT_WHEELS.findall(said))
+        return UnsolvableError(explanation.replace(_PROJECT, "the image"), tuple(names))
+    if _NO_SOLUTION in said:
+        lines = [line.removeprefix("hint: ") for line in lines if _NOT_ANSWERED.search(line)]
+    elif len(lines) > 2:
+        lines = [next((line for line in lines if "Failed to" in line), lines[0]), lines[-1]]
+    return NetworkError(
+        f"A package index could not be read: {': '.join(lines)}",
+        "Check the network. Mirrors, credentials, proxies and a CA go in the site settings.",
+    )
+
+
+def _chosen_file(package: dict[str, Any], request: ResolveRequest, site: Site) -> LockedFile:
+    name = package["name"]
+    offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
+    by_filename = {
+        unquote(urlsplit(file.get("url", "")).path.rpartition("/")[2]): file for file in offered
+    }
+    filename = (
+        min(by_filename) if name in request.archives else request.system.best_wheel(by_filename)
+    )
+    if not filename or "version" not in package:
+        raise UnsolvableError(f"{name} has no wheel on an index for this image.", (name,))
+    file = by_filename[filename]
+    sha256, size = file.get("hashes", {}).get("sha256"), file.get("size")
+    if sha256 and size is None:
+        size = remote_size(file["url"], filename, site)
+    if not sha256 or size is None:
+        sha256, size = fetch_unpinned(file["url"], filename, site)
+    return served_file(
+        name=name,
+        version=package["version"],
+        filename=filename,
+        sha256=sha256.lower(),
+        size=size,
+        source=request.source_of(name),
+    )

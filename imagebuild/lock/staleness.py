@@ -12,16 +12,19 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import addons_of, content_of
-from imagebuild.compat.bases import describe_base
+from imagebuild.compat.bases import describe_base, header_wheels
 from imagebuild.compat.builds import notes_on
-from imagebuild.compat.compilers import header_wheels
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.judge import Judgement, cudnn_limit
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build
-from imagebuild.frameworks.nvidia import library_name
-from imagebuild.lock.inputs import compiler_specs, inputs_of, is_built_in, same_inputs
-from imagebuild.lock.legacy import same_legacy_inputs
+from imagebuild.frameworks.framework import Build, library_name
+from imagebuild.lock.checksums import (
+    compiler_specs,
+    inputs_of,
+    is_built_in,
+    same_inputs,
+    same_legacy_inputs,
+)
 from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import AUTO, Cell

@@ -15,8 +15,7 @@ from typing import Any, Final, TypeVar
 
 from imagebuild.compat.bases import base_for
 from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Targets
-from imagebuild.model.content import Content
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, Targets
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RuntimeNeeds
@@ -38,8 +37,8 @@ class Matrix:
     repository: str
     release: str | None
     launchers: tuple[str, ...]
-    cells: tuple[Cell, ...]  # sorted by id, and not yet judged
-    warnings: tuple[str, ...] = ()
+    cells: tuple[Cell, ...] = ()  # sorted by id, and not yet judged
+    warnings: tuple[str, ...] = ()  # about the file, not about a cell
 
     @property
     def folder(self) -> Path:

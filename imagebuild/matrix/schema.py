@@ -37,6 +37,7 @@ from imagebuild.site.forms import (
     Section,
     normalize_key,
     one_of,
+    optional,
     read_with,
     read_words,
 )
@@ -188,32 +189,26 @@ _stack = _size(
 class Runtime(Section):
     """What the image needs from whatever starts it."""
 
-    shm_size: Annotated[int, read_with(_shm_size)] | None = Field(
-        default=None, description="The size of /dev/shm. Default: 8g."
+    shm_size: Annotated[int, read_with(_shm_size)] | None = optional(
+        "The size of /dev/shm. Default: 8g.", None
     )
-    memlock: Annotated[int, read_with(_memlock)] | None = Field(
-        default=None, description="A size, or unlimited (the default)."
+    memlock: Annotated[int, read_with(_memlock)] | None = optional(
+        "A size, or unlimited (the default).", None
     )
-    stack: Annotated[int, read_with(_stack)] | None = Field(
-        default=None, description="Default: 64m."
-    )
-    ipc: IpcChoice | None = Field(
-        default=None, description="Default: private. host makes shm_size void."
-    )
-    gpus: Need | None = Field(default=None, description="Default: auto, which goes on without one.")
-    infiniband: Need | None = Field(
-        default=None, description="Default: auto, which goes on without it."
-    )
+    stack: Annotated[int, read_with(_stack)] | None = optional("Default: 64m.", None)
+    ipc: IpcChoice | None = optional("Default: private. host makes shm_size void.", None)
+    gpus: Need | None = optional("Default: auto, which goes on without one.", None)
+    infiniband: Need | None = optional("Default: auto, which goes on without it.", None)
 
 
 class Hardware(Section):
     """The hardware that the image must serve."""
 
-    gpus: Annotated[tuple[str, ...], read_words(_parse_gpu)] = Field(
-        default=(), description="Names such as H800, RTX 4090 or sm_90."
+    gpus: Annotated[tuple[str, ...], read_words(_parse_gpu)] = optional(
+        "Names such as H800, RTX 4090 or sm_90."
     )
-    driver: Annotated[str, read_with(parse_driver)] | None = Field(
-        default=None, description="The oldest driver among the hosts, such as 535.104.05."
+    driver: Annotated[str, read_with(parse_driver)] | None = optional(
+        "The oldest driver among the hosts, such as 535.104.05.", None
     )
 
 
@@ -223,15 +218,9 @@ class Axes(Section):
     cuda: Cuda = Field(description="The release of the CUDA libraries, such as 12.8 or 12.8.1.")
     framework: Releases = Field(description="Releases such as torch==2.8.0.")
     python: Python = Field(description="Such as 3.12. It is read as typed: 3.10 is never 3.1.")
-    cudnn: Cudnn = Field(
-        default=(AUTO,), description="auto, or a version that replaces the framework's."
-    )
-    nccl: Nccl = Field(
-        default=(AUTO,), description="auto, or a version that replaces the framework's."
-    )
-    platform: Platforms = Field(
-        default=(Platform.AMD64,), description="linux/amd64 or linux/arm64."
-    )
+    cudnn: Cudnn = optional("auto, or a version that replaces the framework's.", (AUTO,))
+    nccl: Nccl = optional("auto, or a version that replaces the framework's.", (AUTO,))
+    platform: Platforms = optional("linux/amd64 or linux/arm64.", (Platform.AMD64,))
 
     @field_validator("framework")
     @classmethod
@@ -257,15 +246,13 @@ class Axes(Section):
 class Selector(Section):
     """The cells that match every key. A list matches any of its values."""
 
-    framework: Frameworks = Field(
-        default=(), description="A name, or a release such as torch==2.8.0."
-    )
+    framework: Frameworks = optional("A name, or a release such as torch==2.8.0.")
     cuda: Cuda = ()
     python: Python = ()
     cudnn: Cudnn = ()
     nccl: Nccl = ()
     platform: Platforms = ()
-    id: Annotated[tuple[str, ...], read_words(str.lower)] = Field(default=(), description="A glob.")
+    id: Annotated[tuple[str, ...], read_words(str.lower)] = optional("A glob.")
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -286,16 +273,13 @@ SelectorEntry = Annotated[
 class Options(UserContent):
     """What may be said of all cells, of some, or of one."""
 
-    base: Annotated[str, read_with(_parse_base)] | None = Field(
-        default=None,
-        description="Default: debian:12-slim. {cuda} stands for the cell's CUDA release.",
+    base: Annotated[str, read_with(_parse_base)] | None = optional(
+        "Default: debian:12-slim. {cuda} stands for the cell's CUDA release.", None
     )
     addons: Addons = ()
     targets: Hardware = Hardware()
     runtime: Runtime = Runtime()
-    allow: Causes = Field(
-        default=(), description="Causes of refusal to overrule. The labels say so."
-    )
+    allow: Causes = optional("Causes of refusal to overrule. The labels say so.")
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
@@ -312,8 +296,8 @@ class Options(UserContent):
 class Include(Options, Axes):
     """An image named outright: it is an error if it cannot work."""
 
-    name: Annotated[str, read_with(_parse_image_name)] | None = Field(
-        default=None, description="A suffix for the id."
+    name: Annotated[str, read_with(_parse_image_name)] | None = optional(
+        "A suffix for the id.", None
     )
 
 
@@ -328,33 +312,28 @@ class Override(Options):
 class UserAddon(AddonDefinition):
     """An add-on of your own. Name it under `addons`, like a built-in one."""
 
-    frameworks: Annotated[tuple[str, ...], read_words(_parse_framework_name)] = Field(
-        default=(), description="The frameworks that it works with. Default: all."
+    frameworks: Annotated[tuple[str, ...], read_words(_parse_framework_name)] = optional(
+        "The frameworks that it works with. Default: all."
     )
 
 
 class MatrixFile(Options):
     """A matrix of GPU container images, for imagebuild."""
 
-    version: FormatVersion = Field(default=1, description="The version of this file's format.")
-    repository: Annotated[str, read_with(_parse_repository)] = Field(
-        default=DEFAULT_REPOSITORY,
-        description="Where the images are tagged, such as ghcr.io/acme/ml.",
+    version: FormatVersion = optional("The version of this file's format.", 1)
+    repository: Annotated[str, read_with(_parse_repository)] = optional(
+        "Where the images are tagged, such as ghcr.io/acme/ml.", DEFAULT_REPOSITORY
     )
-    release: Annotated[str, read_with(_parse_release)] | None = Field(
-        default=None, description="The semantic version of this set of images."
+    release: Annotated[str, read_with(_parse_release)] | None = optional(
+        "The semantic version of this set of images.", None
     )
     matrix: Axes | None = None
-    exclude: Many[SelectorEntry] = Field(default=(), description="Cells of `matrix` to leave out.")
-    include: Many[Include] = Field(default=(), description="Further images, each named outright.")
-    overrides: Many[Override] = Field(
-        default=(), description="Options for some cells. Later ones win."
-    )
-    launchers: Runtimes = Field(
-        default=("docker",), description="The launchers that `render` writes."
-    )
-    define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = Field(
-        default_factory=dict, description="Add-ons of your own, by name."
+    exclude: Many[SelectorEntry] = optional("Cells of `matrix` to leave out.")
+    include: Many[Include] = optional("Further images, each named outright.")
+    overrides: Many[Override] = optional("Options for some cells. Later ones win.")
+    launchers: Runtimes = optional("The launchers that `render` writes.", ("docker",))
+    define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = optional(
+        "Add-ons of your own, by name.", {}
     )
 
     @model_validator(mode="wrap")

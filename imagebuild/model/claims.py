@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar, get_args
 
 from imagebuild.model.errors import InputError
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
 from imagebuild.model.sizes import flag_size, parse_size
 

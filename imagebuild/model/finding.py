@@ -1,6 +1,7 @@
 """Findings: the problems that `check`, `plan`, `verify`, `doctor` and `explain` report."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 
@@ -50,6 +51,17 @@ class Finding:
     message: str
     remedy: str
 
+    @property
+    def is_error(self) -> bool:
+        """Whether it refuses a cell or fails a check."""
+        return self.severity is Severity.ERROR
+
+    def as_warning(self, why: str = "") -> "Finding":
+        """Return an error as a warning, with `why` after its message. Others stay as they are."""
+        if not self.is_error:
+            return self
+        return replace(self, severity=Severity.WARNING, message=f"{self.message} {why}".strip())
+
     def as_text(self, indent: str = "") -> str:
         """Return the cause and the message on one line, and the remedy on the next."""
         head = f"{indent}{self.cause.value}: {self.message}"
@@ -70,6 +82,6 @@ def warning(cause: Cause, message: str, remedy: str) -> Finding:
     return Finding(cause, Severity.WARNING, message, remedy)
 
 
-def errors_among(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+def errors_among(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Return the findings whose severity is error."""
-    return tuple(finding for finding in findings if finding.severity is Severity.ERROR)
+    return tuple(finding for finding in findings if finding.is_error)

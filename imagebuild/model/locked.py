@@ -4,13 +4,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-from imagebuild.model.content import SourcePackage
+from imagebuild.model.cell import SourcePackage
 from imagebuild.model.finding import Finding
-from imagebuild.model.gpu_code import GpuCode
 
 PYPI: Final = "pypi"
 CONDA_FORGE: Final = "conda-forge"
 VENDORS: Final = ("pytorch", "paddle", "onnxruntime")  # those with an index for each CUDA
+
+
+@dataclass(frozen=True)
+class GpuCode:
+    """The targets of machine code and of PTX, in rising order and with no prefix: `80`, `90a`."""
+
+    sass: tuple[str, ...] = ()
+    ptx: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "GpuCode":
+        """Parse text such as `sm_80 sm_90 compute_90`, which is what `str` returns."""
+        words = text.split()
+        return cls(
+            sass=tuple(word.removeprefix("sm_") for word in words if word.startswith("sm_")),
+            ptx=tuple(w.removeprefix("compute_") for w in words if w.startswith("compute_")),
+        )
+
+    def __str__(self) -> str:
+        return " ".join([*(f"sm_{t}" for t in self.sass), *(f"compute_{t}" for t in self.ptx)])
+
+    def __bool__(self) -> bool:
+        return bool(self.sass or self.ptx)
 
 
 @dataclass(frozen=True)

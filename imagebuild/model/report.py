@@ -71,13 +71,7 @@ class Report:
             "passed": self.passed,
             "tiers": [tier.value for tier in self.tiers_passed],
             "checks": [
-                {
-                    "name": check.name,
-                    "status": check.status.value,
-                    "detail": check.detail,
-                    "tier": check.tier.value,
-                    "findings": [finding.as_json() for finding in check.findings],
-                }
+                {**vars(check), "findings": [finding.as_json() for finding in check.findings]}
                 for check in self.checks
             ],
         }

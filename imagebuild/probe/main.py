@@ -24,14 +24,14 @@ def main() -> None:
     if sys.argv[1:] == ["--detect"]:
         sys.exit(found is None)
 
-    from . import gpu_tier, static_tier
+    from .tiers import gpu_tier, static_tier
 
     threading.Thread(target=_exit_with_host, args=[request.seconds], daemon=True).start()
     channel = HostChannel()
     if not request.gpu:
-        static_tier.gather(channel, request, found)
+        static_tier(channel, request, found)
     elif found:
-        gpu_tier.gather(channel, found[0])
+        gpu_tier(channel, found[0])
     channel.send(finished=True)
     os._exit(0)
 

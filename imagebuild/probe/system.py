@@ -1,20 +1,25 @@
-"""Gathers facts about the image's Python and user, and about shared and locked memory."""
+"""Gathers facts about the image's Python, packages and user, and about shared and locked memory."""
 
 from __future__ import annotations
 
+import csv
 import ctypes
 import mmap
 import os
 import platform
+import re
 import resource
 import sys
 import tempfile
-from typing import Callable
+from email.parser import HeaderParser
+from pathlib import Path
+from typing import Callable, NamedTuple
 
-from .facts import MemoryLimit, SystemInfo
+from .facts import MemoryLimit, PackageInfo, SystemInfo
 from .steps import StepError, run_forked
 
 _MAX_TRIED_BYTES = 128 * 1024**2  # twice Docker's default size of /dev/shm
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 
 
 def describe_system() -> SystemInfo:
@@ -73,3 +78,48 @@ def _lock_memory(size: int) -> None:
     memory = ctypes.c_char.from_buffer(mmap.mmap(-1, size))
     if ctypes.CDLL(None, use_errno=True).mlock(ctypes.byref(memory), ctypes.c_size_t(size)) != 0:
         raise StepError(f"mlock: {os.strerror(ctypes.get_errno())}")
+
+
+class Distribution(NamedTuple):
+    """An installed package and the folder of its metadata."""
+
+    package: PackageInfo
+    folder: Path  # its dist-info or egg-info
+
+    def libraries(self) -> dict[Path, str]:
+        """Return the native libraries in its RECORD, present or not, with their recorded sizes."""
+        rows = csv.reader(_read(self.folder / "RECORD").splitlines())
+        return {self.folder.parent / row[0]: row[-1] for row in rows if row and is_library(row[0])}
+
+
+def installed_packages() -> dict[str, Distribution]:
+    """Return the packages by normalised name. Of two with one name, the first on sys.path wins."""
+    found: dict[str, Distribution] = {}
+    for site in (Path(entry) for entry in sys.path if os.access(entry, os.R_OK)):
+        for folder in sorted([*site.glob("*.dist-info"), *site.glob("*.egg-info")]):
+            text = _read(folder / "METADATA") or _read(folder / "PKG-INFO") or _read(folder)
+            headers = HeaderParser().parsestr(text.partition("\n\n")[0])
+            if headers["Name"] and headers["Version"]:
+                name = normalise_name(headers["Name"])
+                requires = headers.get_all("Requires-Dist", [])
+                package = PackageInfo(name, headers["Version"], requires)
+                found.setdefault(name, Distribution(package, folder))
+    return found
+
+
+def is_library(name: str) -> bool:
+    """Return True for the file name of a shared library, such as `libz.so.1`."""
+    return _LIBRARY.search(name) is not None
+
+
+def normalise_name(name: str) -> str:
+    """Return a package name in the normal form of PEP 503."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _read(path: Path) -> str:
+    """Return a file's text, or an empty string if it cannot be read."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

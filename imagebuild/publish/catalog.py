@@ -13,24 +13,23 @@ from typing import Any, Final, Literal
 
 import jinja2
 
+from imagebuild.compat.builds import SweepStatus
 from imagebuild.compat.cuda import branch, cuda_releases
-from imagebuild.compat.gpus import Gpu, known_gpus
-from imagebuild.compat.hardware import hardware_findings
-from imagebuild.compat.sweep import SweepStatus
-from imagebuild.engine.reports import find_report
+from imagebuild.compat.gpus import Gpu, hardware_findings, known_gpus
+from imagebuild.engine.ledger import find_report
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.launchers.flags import memory_flags
+from imagebuild.launchers.launch import memory_flags
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import InputError
-from imagebuild.model.finding import Finding, Severity
+from imagebuild.model.finding import Finding
 from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import numbers
-from imagebuild.publish.publisher import (
+from imagebuild.publish.changes import (
     PARALLEL_READS,
     find_destination,
     local_images,
@@ -145,7 +144,7 @@ class HardwareVerdicts:
             "findings": [finding.as_json() for finding in self._findings],
             "outcomes": [
                 {
-                    "works": all(finding.severity is not Severity.ERROR for finding in findings),
+                    "works": all(not finding.is_error for finding in findings),
                     "findings": [self._findings[finding] for finding in findings],
                 }
                 for findings in self._outcomes
@@ -153,7 +152,7 @@ class HardwareVerdicts:
         }
 
     def _index(self, findings: tuple[Finding, ...]) -> int:
-        errors = tuple(finding for finding in findings if finding.severity is Severity.ERROR)
+        errors = tuple(finding for finding in findings if finding.is_error)
         for finding in errors or findings:
             self._findings.setdefault(finding, len(self._findings))
         return self._outcomes.setdefault(errors or findings, len(self._outcomes))
@@ -196,11 +195,7 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
     rows: dict[str, dict[str, list[GridCell]]] = defaultdict(lambda: defaultdict(list))
     judgements = sorted(
         (*plan.images, *plan.dropped),
-        key=lambda each: (
-            each.cell.framework,
-            numbers(each.cell.version),
-            numbers(each.cell.python),
-        ),
+        key=lambda j: (j.cell.framework, numbers(j.cell.version), numbers(j.cell.python)),
     )
     for judgement in judgements:
         cell = judgement.cell
@@ -208,7 +203,7 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
             id=cell.id,
             label=cell.id.partition(f"-cuda{cell.cuda}-")[2],
             state="dropped" if cell.id in dropped else "listed" if cell.id in listed else "missing",
-            reasons=tuple(f for f in judgement.findings if f.severity is Severity.ERROR),
+            reasons=judgement.errors,
             sweep=judgement.sweep,
         )
         rows[f"{FRAMEWORKS[cell.framework].title} {cell.version}"][cell.cuda].append(square)

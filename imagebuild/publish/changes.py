@@ -1,17 +1,29 @@
-"""Finds out which images must be built, and why."""
+"""Finds the images that exist, here and in the registry, and says which are out of date and why."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.claims import Claims, from_labels
-from imagebuild.model.errors import InputError
+from imagebuild.model.cell import Cell
+from imagebuild.model.claims import (
+    BASE_ORIGIN_LABEL,
+    BOOTSTRAPPED,
+    RECIPE_LABEL,
+    Claims,
+    from_labels,
+)
+from imagebuild.model.errors import EngineError, InputError, NetworkError
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.freshness import Freshness
-from imagebuild.publish.publisher import find_destination, local_images, published_images
 from imagebuild.registry.connection import AccessError
+from imagebuild.registry.manifests import RemoteImage
+from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
+from imagebuild.site.tasks import run_all
 
+PARALLEL_READS = 8
 _VERSIONS = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "python": "Python"}
 _PARTS = {
     "base": "the base image",
@@ -23,6 +35,30 @@ _PARTS = {
     "runtime": "the runtime needs",
     "targets": "the target GPUs",
 }
+
+
+class Freshness:
+    """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
+
+    def __init__(self, site: Site) -> None:
+        self._can_pull = cache(lambda base: can_pull(base, site))
+
+    def is_up_to_date(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
+        """Return True if the image with these labels need not be built again."""
+        return labels.get(RECIPE_LABEL) == recipe.hash and self.has_right_base(labels, recipe)
+
+    def has_right_base(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
+        """Return False for an image on a bootstrapped base, where the real one can be pulled."""
+        return labels.get(BASE_ORIGIN_LABEL) != BOOTSTRAPPED or not self._can_pull(recipe.base)
+
+
+def can_pull(base: str, site: Site) -> bool:
+    """Return True if the base's registry, or the site's mirror of it, has that image."""
+    reference = Reference.parse(base).through(site.registry_mirror)
+    try:
+        return Registry(reference, site).digest(reference.version) is not None
+    except NetworkError:
+        return False
 
 
 def find_changes(
@@ -83,3 +119,42 @@ def unpublished(
         warn(f"{error.message} Every image counts as changed.")
         return recipes
     return [recipe for recipe in recipes if recipe.id in changes]
+
+
+def find_destination(plan: Plan, site: Site) -> Reference | None:
+    """Return the matrix's repository or, if that is only a local name, the site's."""
+    for name in (plan.repository, site.repository):
+        if name and "/" in name:
+            try:
+                return Reference.parse(name.lower())  # GitHub's owners may have capitals
+            except ValueError as error:
+                raise InputError(f"The repository {error}.") from error
+    return None
+
+
+def require_destination(plan: Plan, site: Site) -> Reference:
+    """Return the repository to publish to. Raises InputError if there is none."""
+    destination = find_destination(plan, site)
+    if destination is None:
+        raise InputError(
+            f"The repository {plan.repository!r} is only a local name.",
+            f"Write one such as `repository: ghcr.io/acme/ml` in {plan.file.name},"
+            " or set IMAGEBUILD_REPOSITORY.",
+        )
+    return destination
+
+
+def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
+    """Return the engine's images of these cells, by id. With no engine there are none."""
+    try:
+        engine = Engine.connect()
+        found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
+    except EngineError:
+        return {}
+    return {image_id: image for image_id, image in found.items() if image}
+
+
+def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
+    """Return the registry's images of these cells, by id."""
+    found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
+    return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

@@ -2,33 +2,26 @@
 
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import Image
-from imagebuild.engine.reports import find_report
+from imagebuild.engine.ledger import find_report
 from imagebuild.layers.transfer import exported_image
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.cell import Cell
 from imagebuild.model.claims import RECIPE_LABEL
-from imagebuild.model.errors import EngineError, FailedError, InputError
-from imagebuild.model.oci import Blob
+from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.changes import Freshness, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
-from imagebuild.registry.manifests import Manifest, RemoteImage, digest_of
-from imagebuild.registry.reference import Reference
+from imagebuild.registry.manifests import Blob, Manifest, RemoteImage, digest_of
 from imagebuild.registry.repository import CREATED, REPORT_TYPE, SBOM_TYPE, Registry, attach
 from imagebuild.site.settings import Site
-from imagebuild.site.tasks import run_all
 from imagebuild.verify.verification import verify_image
-
-PARALLEL_READS = 8
 
 
 @dataclass(frozen=True)
@@ -292,42 +285,3 @@ class Pusher:
     def _verify(self, recipe: Recipe, image: str) -> Report:
         self.notify(f"{recipe.id}: verifying")
         return verify_image(self.connect(), image, require_gpu=self.require_gpu, notify=self.notify)
-
-
-def find_destination(plan: Plan, site: Site) -> Reference | None:
-    """Return the matrix's repository or, if that is only a local name, the site's."""
-    for name in (plan.repository, site.repository):
-        if name and "/" in name:
-            try:
-                return Reference.parse(name.lower())  # GitHub's owners may have capitals
-            except ValueError as error:
-                raise InputError(f"The repository {error}.") from error
-    return None
-
-
-def require_destination(plan: Plan, site: Site) -> Reference:
-    """Return the repository to publish to. Raises InputError if there is none."""
-    destination = find_destination(plan, site)
-    if destination is None:
-        raise InputError(
-            f"The repository {plan.repository!r} is only a local name.",
-            f"Write one such as `repository: ghcr.io/acme/ml` in {plan.file.name},"
-            " or set IMAGEBUILD_REPOSITORY.",
-        )
-    return destination
-
-
-def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
-    """Return the engine's images of these cells, by id. With no engine there are none."""
-    try:
-        engine = Engine.connect()
-        found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
-    except EngineError:
-        return {}
-    return {image_id: image for image_id, image in found.items() if image}
-
-
-def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
-    """Return the registry's images of these cells, by id."""
-    found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
-    return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

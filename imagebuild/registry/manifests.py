@@ -1,19 +1,39 @@
-"""The documents that a registry holds: manifests, indexes and their descriptors."""
+"""An image as a registry or an archive holds it: blobs, manifests and indexes."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Final
 
-from imagebuild.model.oci import CONFIG_TYPE, INDEX_TYPE, MANIFEST_TYPE, Blob, OciImage
-
+MANIFEST_TYPE: Final = "application/vnd.oci.image.manifest.v1+json"
+INDEX_TYPE: Final = "application/vnd.oci.image.index.v1+json"
+CONFIG_TYPE: Final = "application/vnd.oci.image.config.v1+json"
+LAYER_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+gzip"
 ACCEPTED_TYPES: Final = (
     MANIFEST_TYPE,
     INDEX_TYPE,
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 )
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A layer or another object of an image, which is read as a stream."""
+
+    digest: str  # sha256:…
+    size: int
+    read: Callable[[], Iterator[bytes]] = field(compare=False)  # each call starts from the top
+    media_type: str = LAYER_TYPE
+
+
+@dataclass(frozen=True)
+class OciImage:
+    """An image's configuration and its layers, lowest first."""
+
+    config: bytes  # exactly as the engine has it: its digest is the image's identity
+    layers: tuple[Blob, ...]
 
 
 @dataclass(frozen=True)

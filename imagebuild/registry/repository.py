@@ -14,12 +14,13 @@ from urllib.parse import urljoin
 
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.oci import Blob, OciImage
 from imagebuild.model.report import Report
 from imagebuild.registry.connection import Connection, Response, parsing, with_retries
 from imagebuild.registry.manifests import (
     ACCEPTED_TYPES,
+    Blob,
     Manifest,
+    OciImage,
     RemoteImage,
     blob_of,
     config_blob,

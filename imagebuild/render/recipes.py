@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from imagebuild.addons import addons_of, content_of
-from imagebuild.compat.toolkits import is_nvidia_library
 from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import library_of
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
@@ -15,11 +15,22 @@ from imagebuild.model.layout import site_packages
 from imagebuild.model.locked import Lock, LockedImage, Stack
 from imagebuild.model.recipe import ContextFile, Layer, Recipe
 from imagebuild.model.versions import numbers
-from imagebuild.render.context import copies_of, scripts_used_by, user_files
-from imagebuild.render.hashes import digest, part_hashes, shell_code
-from imagebuild.render.stack import pin_files, plan_layers, vendor_indexes
+from imagebuild.render.context import (
+    copies_of,
+    digest,
+    part_hashes,
+    scripts_used_by,
+    shell_code,
+    user_files,
+)
+from imagebuild.render.stages import (
+    compiler_settings,
+    pin_files,
+    plan_layers,
+    system_packages,
+    vendor_indexes,
+)
 from imagebuild.render.templating import render_dockerfile, render_template
-from imagebuild.render.toolchain import compiler_settings, system_packages
 
 OCI = "org.opencontainers.image."
 _SHORT = 12
@@ -120,7 +131,7 @@ def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
         libraries={
             wheel.name: wheel.version
             for wheel in sorted(locked.wheels, key=lambda wheel: wheel.name)
-            if is_nvidia_library(wheel.name)
+            if library_of(wheel.name)
         },
         overrides=locked.overrides,
         allowed=tuple(sorted(cause.value for cause in cell.allow)),

@@ -1,6 +1,8 @@
-"""Renders our Jinja templates, with the user's templates overriding their blocks."""
+"""Renders our templates and the user's overrides, quoting a user's text so that it stays text."""
 
+import json
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -19,11 +21,14 @@ from imagebuild.model import layout
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
 from imagebuild.render.context import path_inside
-from imagebuild.render.quoting import FILTERS
+from imagebuild.render.stages import stage_name
 from imagebuild.site.files import read_text
 
 _DOCKERFILE = "Dockerfile.j2"
 _COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` or `# syntax=`
+_PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
 
 
 def render_template(name: str, values: Mapping[str, object]) -> str:
@@ -81,3 +86,47 @@ def _environment() -> SandboxedEnvironment:
     environment.filters.update(FILTERS, flag_size=flag_size)
     environment.globals["layout"] = layout
     return environment
+
+
+def quote_word(text: str) -> str:
+    """Quote text as one word of an instruction such as `ENV`, `LABEL` or `COPY`."""
+    if _PLAIN.fullmatch(text):
+        return text
+    return '"' + re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text)) + '"'
+
+
+def quote_shell(text: str) -> str:
+    """Quote text as one word of a `RUN` in shell form."""
+    return shlex.quote(_one_line(text))
+
+
+def exec_form(arguments: list[str]) -> str:
+    """Return the arguments as the JSON list of an instruction's exec form."""
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+def instruction(keyword: str, values: Mapping[str, str]) -> str:
+    """Return an `ENV` or a `LABEL` instruction, with one pair on each line."""
+    for name in values:
+        if not _NAME.fullmatch(name):
+            raise InputError(f"{name!r} cannot be a name in {keyword}.", "Use letters, digits, _.")
+    pairs = (f"{name}={quote_word(value)}" for name, value in values.items())
+    return f"{keyword} " + f" \\\n{' ' * len(keyword)} ".join(pairs)
+
+
+def _one_line(text: str) -> str:
+    if _CONTROL.search(text):
+        raise InputError(
+            f"A Dockerfile cannot hold the line break or control character in {text!r}.",
+            "Put the text in a file, and copy that with `files`.",
+        )
+    return text
+
+
+FILTERS: Mapping[str, Callable[..., str]] = {
+    "word": quote_word,
+    "shell": quote_shell,
+    "json": exec_form,
+    "instruction": instruction,
+    "stage": stage_name,
+}

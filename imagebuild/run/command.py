@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from imagebuild.engine.interface import GpuRoute
+from imagebuild.engine.ledger import save_report
 from imagebuild.engine.program import EngineProgram
-from imagebuild.engine.reports import save_report
-from imagebuild.launchers.flags import memory_flags
-from imagebuild.launchers.launch import HOME, WORKSPACE, Launch, Mount, is_image_file
+from imagebuild.launchers.launch import (
+    HOME,
+    WORKSPACE,
+    Launch,
+    Mount,
+    apptainer_flags,
+    apptainer_source,
+    is_image_file,
+    memory_flags,
+)
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.layout import LAUNCHED_VARIABLE
@@ -216,8 +224,6 @@ def shares_network(options: RunOptions, engine: HostEngine) -> bool:
 
 def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> list[str]:
     """Return the command for Apptainer, whose containers inherit the caller's limits."""
-    from imagebuild.launchers import apptainer
-
     variables = [f"{LAUNCHED_VARIABLE}=1", "PYTHONNOUSERSITE=1"]
     variables += [variable for variable in options.variables if "=" in variable]
     if options.gpu_ids:
@@ -227,11 +233,11 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     return [
         *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
         *("env", *_pairs("-u", *unset), *(f"APPTAINERENV_{v}" for v in variables)),
-        *("apptainer", "run", *apptainer.flags(Launch(image, "run", needs, mounts=options.mounts))),
+        *("apptainer", "run", *apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))),
         *(["--no-https"] if plain_http else []),
         *([] if options.workspace else ["--no-mount", "cwd"]),
         *options.engine_flags,
-        apptainer.source(image),
+        apptainer_source(image),
         *options.command,
     ]
 

@@ -1,12 +1,18 @@
-"""Checks a host topic by topic, for `doctor`."""
+"""What `doctor` finds out: the state of a host, and which images of a matrix it can run."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from imagebuild.model.finding import Cause, Finding, Severity, warning
+from imagebuild.model.cell import Cell, Targets
+from imagebuild.model.errors import FailedError
+from imagebuild.model.finding import Cause, Finding, Severity, error, errors_among, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import GIB, human_size
-from imagebuild.run.host import Host
+from imagebuild.run.host import Host, describe_gpus
+from imagebuild.run.search import findings_on, gpus_of
+
+if TYPE_CHECKING:
+    from imagebuild.matrix.plan import Plan
 
 _ROOM_FOR_AN_IMAGE = 20 * GIB  # about 7 GiB, with its download beside it, and one to spare
 TOOLKIT_REMEDY = (
@@ -32,19 +38,82 @@ class Topic:
         """One of `ok`, `unknown`, `warn` and `failed`."""
         if self.finding is None:
             return "unknown" if self.summary.startswith("unknown") else "ok"
-        return "failed" if self.finding.severity is Severity.ERROR else "warn"
+        return "failed" if self.finding.is_error else "warn"
+
+
+@dataclass(frozen=True)
+class HostFit:
+    """How well one image suits a host."""
+
+    id: str
+    findings: tuple[Finding, ...]
+
+    @property
+    def verdict(self) -> str:
+        """One of `ok`, `warn` and `refused`."""
+        return "refused" if errors_among(self.findings) else "warn" if self.findings else "ok"
+
+    @property
+    def reason(self) -> str:
+        """The messages of its worst findings."""
+        return " ".join(each.message for each in errors_among(self.findings) or self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as `doctor --json` prints it."""
+        findings = [finding.as_json() for finding in self.findings]
+        return {"id": self.id, "verdict": self.verdict, "findings": findings}
+
+
+@dataclass(frozen=True)
+class HostReport:
+    """What `doctor` found out about a host."""
+
+    host: Host
+    topics: tuple[Topic, ...]
+    images: tuple[HostFit, ...] = ()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """The findings of all the topics, each once."""
+        return tuple(dict.fromkeys(topic.finding for topic in self.topics if topic.finding))
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as a host profile, which `--host` can read."""
+        return self.host.as_profile() | {
+            "findings": [finding.as_json() for finding in self.findings],
+            "images": [image.as_json() for image in self.images],
+        }
+
+
+def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
+    """Judge each image by its lock or, with none, as if it were built for this host."""
+    from imagebuild.compat.judge import judge
+    from imagebuild.lock.locking import current_lock
+
+    try:
+        locked = current_lock(plan).images
+    except FailedError:
+        locked = {}
+
+    def findings(cell: Cell) -> tuple[Finding, ...]:
+        if cell.platform is not host.platform:
+            message = f"It is for {cell.platform}, and the host is {host.platform}."
+            return (error(Cause.NO_SOURCE, message, "Use the host's platform."),)
+        if not host.gpus:
+            message = "With no GPU, it runs on the CPU only."
+            return (warning(Cause.NO_GPU_ACCESS, message, ""),)
+        if cell.id in locked:
+            return findings_on(host, locked[cell.id].stack)
+        targets = Targets(tuple(f"sm_{gpu.target}" for gpu in gpus_of(host)), host.driver)
+        return judge(replace(cell, targets=targets, allow=frozenset())).findings
+
+    return [HostFit(each.cell.id, findings(each.cell)) for each in plan.images]
 
 
 def diagnose(host: Host) -> tuple[Topic, ...]:
     """Check the host's engine, driver, GPUs, limits, network and disk."""
     topics = (_engine, _gpu_access, _driver, _gpus, _fabric, _shm, _memlock, _infiniband, _disk)
     return tuple(topic(host) for topic in topics)
-
-
-def describe_gpus(host: Host) -> str:
-    """Summarise the host's GPUs, as in `8 x H800 (9.0)`."""
-    kinds = Counter((gpu.name, gpu.capability or "unknown") for gpu in host.gpus)
-    return ", ".join(f"{count} x {name} ({code})" for (name, code), count in kinds.items())
 
 
 def _engine(host: Host) -> Topic:
@@ -77,7 +146,7 @@ def _driver(host: Host) -> Topic:
         else "Check that the `nvidia` kernel module is loaded. In a batch job, ask for a GPU."
     )
     message = f"nvidia-smi fails: {host.driver_problem}"
-    return Topic("driver", "failing", Finding(Cause.NO_GPU_ACCESS, Severity.ERROR, message, remedy))
+    return Topic("driver", "failing", error(Cause.NO_GPU_ACCESS, message, remedy))
 
 
 def _gpus(host: Host) -> Topic:
@@ -94,7 +163,7 @@ def _fabric(host: Host) -> Topic:
         return Topic(name, (host.fabric_manager or "unknown").replace("-", " "))
     message = "These GPUs are joined by NVSwitch, and CUDA cannot start without the fabric manager."
     remedy = "Install the driver's own version of it, then: systemctl start nvidia-fabricmanager"
-    return Topic(name, "stopped", Finding(Cause.FABRIC_MANAGER, Severity.ERROR, message, remedy))
+    return Topic(name, "stopped", error(Cause.FABRIC_MANAGER, message, remedy))
 
 
 def _shm(host: Host) -> Topic:

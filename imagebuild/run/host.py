@@ -5,10 +5,11 @@ import re
 import resource
 import shutil
 import subprocess
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from imagebuild.engine import abilities
 from imagebuild.engine.interface import GpuRoute
@@ -17,7 +18,9 @@ from imagebuild.model.cell import Platform
 from imagebuild.model.claims import FORMAT_LABEL
 from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
+from imagebuild.site.programs import capture
 
+PROFILE_FORMAT = 1
 EngineName = Literal["docker", "podman", "apptainer"]
 # GPUs joined by NVSwitch do not initialise until this service runs.
 FabricManager = Literal["not-needed", "running", "stopped"]
@@ -71,6 +74,10 @@ class Host:
     engine: HostEngine | None = None
     engine_problem: str | None = None
 
+    def as_profile(self) -> dict[str, Any]:
+        """Return the host as the JSON document that `--host` reads."""
+        return {"format": PROFILE_FORMAT, **asdict(self)}
+
 
 @dataclass(frozen=True)
 class GpuListing:
@@ -109,15 +116,7 @@ def fabric_states() -> set[str]:
 
 def _nvidia_smi(*arguments: str) -> str:
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-            check=False,
-        )
+        answer = capture(["nvidia-smi", *arguments], timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return f"nvidia-smi did not answer in {_TIMEOUT_SECONDS} seconds"
     except OSError as error:
@@ -220,3 +219,9 @@ def _free_space(folder: str) -> int | None:
         with suppress(OSError):
             return shutil.disk_usage(place).free
     return None
+
+
+def describe_gpus(host: Host) -> str:
+    """Summarise the host's GPUs, as in `8 x H800 (9.0)`."""
+    kinds = Counter((gpu.name, gpu.capability or "unknown") for gpu in host.gpus)
+    return ", ".join(f"{count} x {name} ({code})" for (name, code), count in kinds.items())

@@ -92,7 +92,7 @@ class ImageFinder:
     def _choose(
         self, what: str, wanted: Callable[[str], object], repository: str | None
     ) -> FoundImage:
-        from imagebuild.run.choice import choose_image
+        from imagebuild.run.search import choose_image
 
         local = search.local_images(self.engine) if self.engine else []
         images = [each for each in local if each.claims and wanted(each.claims.id)]

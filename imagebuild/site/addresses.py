@@ -1,11 +1,24 @@
-"""Validates each kind of address. No ValueError here quotes one, since it may hold a password."""
+"""Addresses and the logins written in them. No error quotes one, since it may hold a password."""
 
+import atexit
+import netrc
+import os
 import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
+from imagebuild.model.errors import InputError
 from imagebuild.model.locked import VENDORS
-from imagebuild.site.logins import check_address, split_login
 
 _REGISTRY = re.compile(r"[A-Za-z0-9][\w.-]*(:\d{1,5})?(/[a-z0-9][a-z0-9._-]*)*", re.ASCII)
+_WITH_LOGIN = re.compile(r"(?P<scheme>(?:\w[\w+]*://)?)(?P<login>[^/]*)@(?P<rest>.*)", re.DOTALL)
+_ADDRESS = re.compile(r"[\w.~%+:/@=,\[\]-]+", re.ASCII)
+# `https://ci:12/34@a.example` parses, as the host `ci` with half of the password in its path.
+_HOST_IN_PATH = re.compile(r"@[\w.-]+(\.[A-Za-z]{2,}|:\d+)(/|$)")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 def mirror(text: str) -> str:
@@ -59,3 +72,92 @@ def vendor_source(text: str) -> str:
             " as in pytorch-cu126"
         )
     return text.lower()
+
+
+@dataclass(frozen=True)
+class Login:
+    """A user name and a password, neither of which is ever shown."""
+
+    user: str = field(repr=False)  # a token often stands here
+    password: str = field(repr=False)
+
+
+def split_login(address: str) -> tuple[str, Login | None]:
+    """Return the address without its `user:password@`, and that login with `${NAME}` filled in."""
+    match = _WITH_LOGIN.fullmatch(address)
+    if match is None:
+        return address, None
+    user, _, password = match["login"].partition(":")
+    return match["scheme"] + match["rest"], Login(
+        _expand_credential(user), _expand_credential(password)
+    )
+
+
+def check_address(address: str, schemes: tuple[str, ...] = ("https", "http")) -> str:
+    """Return the address if it is safe to hand to a tool. The ValueError never quotes it."""
+    bare, _ = split_login(address)
+    try:
+        parts = urlsplit(bare)
+        _ = parts.port
+    except ValueError:
+        raise ValueError(
+            "this is not an address; in a password, write / as %2F, ? as %3F and # as %23"
+        ) from None
+    if parts.scheme not in schemes or not (parts.hostname or parts.scheme == "file"):
+        raise ValueError(f"expected an address that starts with {schemes[0]}://")
+    if parts.scheme != "file" and _HOST_IN_PATH.search(parts.path):
+        raise ValueError("in a password, write / as %2F; in a path, write @ as %40")
+    if not _ADDRESS.fullmatch(bare):
+        raise ValueError("an address may hold no spaces, quotes, query or other symbols")
+    return address
+
+
+def host_of(address: str) -> str:
+    """Return the host name in an address, which needs no scheme."""
+    return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+
+
+def read_netrc(path: Path) -> dict[str, Login]:
+    """Return a netrc file's logins by host, without `default`, which would go to every source."""
+    try:
+        hosts = netrc.netrc(path).hosts
+    except (netrc.NetrcParseError, OSError, UnicodeError):
+        # The parser's own message quotes the token that it met, which may be a password.
+        raise InputError(
+            f"Cannot read {path} as a netrc file.",
+            "Each entry is `machine HOST login USER password PASSWORD`.",
+        ) from None
+    return {
+        host.lower(): Login(user, password)
+        for host, (user, _, password) in hosts.items()
+        if host != "default"
+    }
+
+
+def write_netrc(logins: Mapping[str, Login]) -> Path:
+    """Write a netrc file that only this user can read, and that goes when the process ends.
+
+    It is not in the cache, which CI jobs save and share.
+    """
+    descriptor, name = tempfile.mkstemp(prefix="imagebuild-", suffix=".netrc")
+    atexit.register(Path(name).unlink, missing_ok=True)
+    with os.fdopen(descriptor, "w", encoding="utf-8") as stream:
+        for host, login in logins.items():
+            user, password = _quote_for_netrc(login.user), _quote_for_netrc(login.password)
+            stream.write(f"machine {host} login {user} password {password}\n")
+    return Path(name)
+
+
+def _quote_for_netrc(text: str) -> str:
+    if re.fullmatch(r"[^\s\"\\#]+", text):
+        return text
+    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def _expand_credential(text: str) -> str:
+    match = _VARIABLE.fullmatch(text)
+    if match is None:
+        return unquote(text)
+    if not os.environ.get(match[1]):
+        raise ValueError(f"the variable {match[1]} is not set")
+    return os.environ[match[1]].strip()

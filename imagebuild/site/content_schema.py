@@ -16,11 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from imagebuild.model.content import Addon, Content, FileCopy, SourcePackage
-from imagebuild.site.forms import Many, Section, one_of, read_with, read_words, text_of
-from imagebuild.site.requirements import normalize_requirement, parse_requirement, read_requirements
+from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage
+from imagebuild.site.forms import Many, Section, one_of, optional, read_with, read_words, text_of
 from imagebuild.site.values import (
     PathKind,
+    normalize_requirement,
     one_line,
     parse_command,
     parse_commit,
@@ -28,10 +28,12 @@ from imagebuild.site.values import (
     parse_image_path,
     parse_local_path,
     parse_module,
+    parse_requirement,
     parse_script,
     parse_script_name,
     parse_system_package,
     parse_variable,
+    read_requirements,
 )
 
 _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
@@ -100,20 +102,17 @@ class Source(Section):
     name: Annotated[str, read_with(normalize_requirement)] = Field(
         description="The package's name. For an index, with a version if you like: name==1.2."
     )
-    git: Annotated[str, _in_folder(parse_git_address)] | None = Field(
-        default=None, description="A repository's address, without credentials."
+    git: Annotated[str, _in_folder(parse_git_address)] | None = optional(
+        "A repository's address, without credentials.", None
     )
-    commit: Annotated[str, read_with(parse_commit)] | None = Field(
-        default=None, description="All 40 digits."
+    commit: Annotated[str, read_with(parse_commit)] | None = optional("All 40 digits.", None)
+    path: Annotated[str, _local("folder")] | None = optional(
+        "A folder, relative to this file.", None
     )
-    path: Annotated[str, _local("folder")] | None = Field(
-        default=None, description="A folder, relative to this file."
-    )
-    cuda: Switch = Field(default=True, description="Whether compiling it needs nvcc.")
-    env: Variables = Field(default_factory=dict, description="Variables set while it compiles.")
-    imports: Annotated[tuple[str, ...], read_words(parse_module)] = Field(
-        default=(),
-        description="Modules that verification imports. Default: its compiled extensions.",
+    cuda: Switch = optional("Whether compiling it needs nvcc.", True)
+    env: Variables = optional("Variables set while it compiles.", {})
+    imports: Annotated[tuple[str, ...], read_words(parse_module)] = optional(
+        "Modules that verification imports. Default: its compiled extensions."
     )
 
     @model_validator(mode="after")
@@ -156,16 +155,14 @@ SourceEntry = Annotated[
 class Packages(Section):
     """The packages to install."""
 
-    apt: SystemPackageNames = Field(
-        default=(), description="System packages, for the base's own package manager."
+    apt: SystemPackageNames = optional("System packages, for the base's own package manager.")
+    pip: Many[Annotated[str, read_with(normalize_requirement)]] = optional(
+        "Python requirements, by name."
     )
-    pip: Many[Annotated[str, read_with(normalize_requirement)]] = Field(
-        default=(), description="Python requirements, by name."
+    requirements: Many[Annotated[tuple[str, ...], _in_folder(read_requirements)]] = optional(
+        "Requirements files, relative to this file."
     )
-    requirements: Many[Annotated[tuple[str, ...], _in_folder(read_requirements)]] = Field(
-        default=(), description="Requirements files, relative to this file."
-    )
-    source: Many[SourceEntry] = Field(default=(), description="Packages to compile.")
+    source: Many[SourceEntry] = optional("Packages to compile.")
 
     @field_validator("source")
     @classmethod
@@ -190,15 +187,13 @@ class UserContent(Section):
     """The keys that add content to an image, in a matrix and in an add-on alike."""
 
     packages: Packages = Packages()
-    env: Variables = Field(default_factory=dict, description="Variables. `$` stays literal.")
-    files: Many[File] = Field(default=(), description="Files and folders to copy into the image.")
-    steps: Many[Command] = Field(
-        default=(), description="Shell commands, run as root after the rest."
+    env: Variables = optional("Variables. `$` stays literal.", {})
+    files: Many[File] = optional("Files and folders to copy into the image.")
+    steps: Many[Command] = optional("Shell commands, run as root after the rest.")
+    templates: Many[Annotated[str, _local("file")]] = optional(
+        "Jinja files that override blocks of the Dockerfile."
     )
-    templates: Many[Annotated[str, _local("file")]] = Field(
-        default=(), description="Jinja files that override blocks of the Dockerfile."
-    )
-    tests: Many[Command] = Field(default=(), description="Shell commands that verification runs.")
+    tests: Many[Command] = optional("Shell commands that verification runs.")
 
     def as_content(self) -> Content:
         """Return the content, with requirements and variables sorted."""
@@ -219,8 +214,8 @@ class UserContent(Section):
 class PackagesByManager(Section):
     """System packages whose names differ between package managers."""
 
-    apt: SystemPackageNames = Field(default=(), description="For Debian and Ubuntu bases.")
-    dnf: SystemPackageNames = Field(default=(), description="For Rocky Linux and similar bases.")
+    apt: SystemPackageNames = optional("For Debian and Ubuntu bases.")
+    dnf: SystemPackageNames = optional("For Rocky Linux and similar bases.")
 
 
 class AddonDefinition(UserContent):
@@ -229,16 +224,12 @@ class AddonDefinition(UserContent):
     check: Command = Field(description="A shell command that verification runs.")
     frameworks: Annotated[tuple[str, ...], read_words(str.lower)] = ()
     system_packages: PackagesByManager = PackagesByManager()
-    nvcc: Switch = Field(default=False, description="Whether nvcc stays in the final image.")
-    exact_cuda: Switch = Field(
-        default=False, description="Whether CUDA must be the minor that compiled the framework."
+    nvcc: Switch = optional("Whether nvcc stays in the final image.", False)
+    exact_cuda: Switch = optional(
+        "Whether CUDA must be the minor that compiled the framework.", False
     )
-    scripts: Scripts = Field(
-        default_factory=dict, description="Programs for /usr/local/bin: each name, with its text."
-    )
-    entrypoint: Command = Field(
-        default="", description="Shell text that the entry point runs before the command."
-    )
+    scripts: Scripts = optional("Programs for /usr/local/bin: each name, with its text.", {})
+    entrypoint: Command = optional("Shell text that the entry point runs before the command.", "")
 
     def as_addon(self, name: str) -> Addon:
         """Return the add-on. Its variables keep the order in which they were written."""

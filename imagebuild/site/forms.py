@@ -129,6 +129,11 @@ class Section(BaseModel):
         return reference
 
 
+def optional(description: str, default: object = ()) -> Any:
+    """Return a key of a section that may be left out, with its description for editors."""
+    return Field(default=default, description=description)
+
+
 def text_of(value: object) -> str:
     """Return a YAML scalar's text, stripped. Raise ValueError for any other value."""
     if isinstance(value, dict):

@@ -14,7 +14,7 @@ from requests.adapters import HTTPAdapter
 from requests.utils import should_bypass_proxies
 
 from imagebuild.model.errors import NetworkError
-from imagebuild.site.logins import Login, host_of, read_netrc
+from imagebuild.site.addresses import Login, host_of, read_netrc
 from imagebuild.site.settings import Site
 from imagebuild.site.tool_settings import CA_VARIABLES
 

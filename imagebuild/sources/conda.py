@@ -15,11 +15,11 @@ from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
 from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
+from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
 from imagebuild.sources.downloads import fetch_file
 from imagebuild.sources.names import served_file
-from imagebuild.sources.programs import run_program
 
 INSTALL_SCRIPT = Path(__file__).with_name("conda_install.py")
 _SOLVE_SCRIPT = Path(__file__).with_name("conda_solve.py")

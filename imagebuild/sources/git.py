@@ -11,8 +11,8 @@ from filelock import FileLock
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
+from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.programs import run_program
 
 _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
 

@@ -1,13 +1,13 @@
 """The evidence that the checks judge, and the functions that turn it into checks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Final
 
 from imagebuild.compat.gpus import Gpu
 from imagebuild.explain.reader import explain_text
 from imagebuild.model.claims import Claims
-from imagebuild.model.finding import Cause, Finding, Severity, error
+from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Check, Status
 from imagebuild.probe.facts import (
@@ -94,23 +94,17 @@ class Evidence:
         return "an earlier step failed"
 
 
-def as_warning(finding: Finding) -> Finding:
-    """Return an error as a warning, and any other finding as it is."""
-    is_error = finding.severity is Severity.ERROR
-    return replace(finding, severity=Severity.WARNING) if is_error else finding
-
-
 def unless_allowed(evidence: Evidence, findings: Iterable[Finding]) -> list[Finding]:
     """Return the findings, with those whose cause the matrix allows lowered to warnings."""
     allowed = evidence.claims.allowed if evidence.claims else ()
-    return [as_warning(finding) if finding.cause in allowed else finding for finding in findings]
+    return [finding.as_warning() if finding.cause in allowed else finding for finding in findings]
 
 
 def make_check(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
     """Return a check that failed with the first error in `findings`, or passed with `detail`."""
     findings = tuple(dict.fromkeys(findings))
     for finding in findings:
-        if finding.severity is Severity.ERROR:
+        if finding.is_error:
             return Check(name, Status.FAILED, finding.message, findings=findings)
     return Check(name, Status.PASSED, detail, findings=findings)
 
@@ -173,6 +167,6 @@ def failure_finding(what: str, reason: str, log: str = "") -> Finding:
         said += ", after: " + " | ".join(log.splitlines()[-3:])[-_MAX_QUOTED:]
     message = f"{what} failed: {said}"
     for explained in (*explain_text(reason), *explain_text(f"{log}\n{reason}")):
-        if explained.severity is Severity.ERROR:
+        if explained.is_error:
             return error(explained.cause, message, explained.remedy)
     return error(Cause.CHECK_FAILED, message, REMEDIES[Cause.CHECK_FAILED])

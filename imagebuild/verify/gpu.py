@@ -3,17 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from imagebuild.compat.gpus import Gpu
-from imagebuild.compat.hardware import hardware_findings
+from imagebuild.compat.gpus import Gpu, hardware_findings
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.model.finding import Cause, Finding, Severity, error
+from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.report import Check, Status, Tier
 from imagebuild.probe.facts import GPU_STEPS, NCCL, DriverInfo
 from imagebuild.verify.evidence import (
     REMEDIES,
     Evidence,
     ProbeResult,
-    as_warning,
     failure_finding,
     make_check,
     skipped_check,
@@ -48,7 +46,7 @@ def skipped_gpu_checks(
     """Return every GPU check as skipped for `reason`, or as failed if a GPU is `required`."""
     names = [name for name, _ in _steps(static)]
     if not required:
-        warnings = [as_warning(finding) for finding in findings]
+        warnings = [finding.as_warning() for finding in findings]
         return _in_gpu_tier(skipped_check(name, reason, warnings) for name in names)
     message = f"A GPU is required, and {reason.rstrip('.')}."
     errors = findings or [error(Cause.NO_GPU_ACCESS, message, REMEDIES[Cause.NO_GPU_ACCESS])]
@@ -78,8 +76,7 @@ def _hardware_errors(static: Evidence, driver: DriverInfo) -> list[Finding]:
     if static.claims is None:
         return []
     gpus = list(dict.fromkeys(Gpu(device.name, device.capability) for device in driver.devices))
-    findings = hardware_findings(static.claims.stack, gpus, driver.version or None)
-    return [finding for finding in findings if finding.severity is Severity.ERROR]
+    return [f for f in hardware_findings(static.claims.stack, gpus, driver.version) if f.is_error]
 
 
 def _fail_skipped(step: Check) -> Check:

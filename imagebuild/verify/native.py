@@ -1,25 +1,37 @@
-"""The checks on native libraries: what they link to, and which copies the framework loads."""
+"""The checks of an image's native code: the libraries that it loads, and the GPUs it serves."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Final
 
+from imagebuild.compat.gpus import Coverage, Gpu, coverage, hardware_findings
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.layout import NVIDIA_TARGET
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.report import Check, Status
 from imagebuild.model.versions import numbers
-from imagebuild.probe.facts import CUDART, CUDNN, DONE, LOAD, NCCL, LoadedLibrary, NativeDependency
+from imagebuild.probe.facts import (
+    COMPILED,
+    CUDART,
+    CUDNN,
+    DONE,
+    LOAD,
+    NCCL,
+    BuildInfo,
+    KernelTargets,
+    LoadedLibrary,
+    NativeDependency,
+)
 from imagebuild.probe.libraries import library_files
 from imagebuild.verify.evidence import (
     REBUILD,
     REMEDIES,
     Evidence,
-    as_warning,
     make_check,
     skipped_check,
+    step_check,
     unless_allowed,
 )
 
@@ -30,6 +42,7 @@ _CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas|cufft|cufile|cupti|curand|cusolver|cusparse|npp"
     r"|nvJitLink|nvjpeg|nvrtc|nvshmem|nvToolsExt)"
 )
+_GPU_CODE_CHECK: Final = "gpu-architectures"
 
 
 @dataclass(frozen=True)
@@ -60,11 +73,11 @@ def native_libraries_check(evidence: Evidence) -> Check:
     changed = [_altered_error(file, deleted=True) for file in links.deleted]
     changed += [_altered_error(file, deleted=False) for file in links.replaced]
     if evidence.claims is None:  # removing libraries that go unused is a common way to save space
-        changed = [as_warning(finding) for finding in changed]
+        changed = [finding.as_warning() for finding in changed]
         # If only the framework opens NCCL, at run time, one GPU works without it.
         nccl = NativeDependency(evidence.facts.framework or "", "libnccl.so")
         optional = _unmet_error(nccl, 1, system.glibc)
-        unmet = [as_warning(finding) if finding == optional else finding for finding in unmet]
+        unmet = [finding.as_warning() if finding == optional else finding for finding in unmet]
     if not links.examined and not unmet and not changed:
         return skipped_check(_LINKS_CHECK, "the framework has no native library")
     return make_check(_LINKS_CHECK, f"all {links.examined} find what they need", unmet + changed)
@@ -197,3 +210,99 @@ def _describe_copy(library: LoadedLibrary) -> str:
 
 def _name(path: str) -> str:
     return PurePosixPath(path).name
+
+
+def architectures_check(evidence: Evidence) -> Check:
+    """Check that the framework has code for the target GPUs, and the code that its labels list."""
+    kernels, claims = evidence.facts.kernels, evidence.claims
+    if kernels is None:
+        return skipped_check(_GPU_CODE_CHECK, evidence.skip_reason)
+    code = _gpu_code(kernels)
+    claimed = claims.stack.gpu_code if claims else GpuCode()
+    if not code:
+        reason = (
+            f"{_name(kernels.library)}: {kernels.error}"
+            if kernels.error
+            else "no GPU code was found"
+        )
+        if evidence.cpu_build or not (claims or evidence.gpus):
+            return skipped_check(_GPU_CODE_CHECK, reason)
+        message = f"The GPU architectures cannot be read: {reason}."
+        return make_check(
+            _GPU_CODE_CHECK, "", [error(Cause.GPU_ARCH_UNSUPPORTED, message, REBUILD)]
+        )
+    measured = _measured_stack(evidence, code)
+    findings = unless_allowed(evidence, hardware_findings(measured, evidence.gpus, None))
+    if claimed and set(str(claimed).split()) != set(str(code).split()):
+        message = f"{_name(kernels.library)} has {code}, but the labels say {claimed}."
+        findings.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
+    return make_check(_GPU_CODE_CHECK, f"{code}, in {_name(kernels.library)}", findings)
+
+
+def compiled_package_checks(evidence: Evidence) -> list[Check]:
+    """Check that each package compiled in the image imports, and has code for the target GPUs."""
+    packages = evidence.claims.compiled if evidence.claims else ()
+    return [_compiled_package_check(evidence, package) for package in packages]
+
+
+def _measured_stack(evidence: Evidence, code: GpuCode) -> Stack:
+    """Return the image's stack, with the GPU code that was read from its binaries."""
+    if evidence.claims:  # other checks compare the versions with the labels
+        return replace(evidence.claims.stack, gpu_code=code)
+    facts = evidence.facts
+    build = facts.build or BuildInfo("", "")
+    loaded = {kind: found[0].version for kind, found in facts.loaded.items() if found}
+    return Stack(
+        framework=facts.framework or "",
+        version=build.version,
+        variant=build.cuda or "",
+        cuda=loaded.get(CUDART) or build.cuda or "",
+        cudnn=loaded.get(CUDNN, ""),
+        nccl=None,
+        python="",
+        gpu_code=code,
+    )
+
+
+def _compiled_package_check(evidence: Evidence, package: str) -> Check:
+    name = COMPILED + package
+    imported = step_check(evidence, name, f"Importing the extensions of {package}")
+    libraries = evidence.facts.extensions.get(package, [])
+    findings = [
+        error(
+            Cause.CHECK_FAILED,
+            f"{_name(library.library)} cannot be read: {library.error}.",
+            REBUILD,
+        )
+        for library in libraries
+        if library.error
+    ]
+    if codes := list(dict.fromkeys(filter(None, map(_gpu_code, libraries)))):
+        findings += unless_allowed(evidence, _coverage_gaps(package, codes, evidence.gpus))
+    has = f"it has {'; '.join(map(str, codes)) or 'no GPU code'}"
+    if any(finding.cause is Cause.NO_GPU_ACCESS for finding in imported.findings):
+        imported = skipped_check(name, f"it imports only where there is a driver; {has}")
+    check = make_check(name, f"{imported.detail}; {has}", [*imported.findings, *findings])
+    if imported.status is Status.SKIPPED and check.status is Status.PASSED:
+        return skipped_check(name, imported.detail, check.findings)
+    return check
+
+
+def _coverage_gaps(package: str, codes: list[GpuCode], gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Yield a finding for each GPU that none of the package's libraries has SASS for.
+
+    One library is enough, since a package may keep each generation's kernels in its own.
+    """
+    remedy = "Name that GPU in `targets.gpus`, and see that the package obeys the list."
+    for gpu in gpus:
+        kinds = {coverage(code, gpu) for code in codes}
+        if kinds == {Coverage.NONE}:
+            message = f"{package} has no code for the {gpu}: it has {'; '.join(map(str, codes))}."
+            yield error(Cause.GPU_ARCH_UNSUPPORTED, message, remedy)
+        elif Coverage.SASS not in kinds:
+            message = f"{package} reaches the {gpu} only through PTX, which the driver compiles."
+            yield warning(Cause.GPU_ARCH_UNSUPPORTED, message, remedy)
+
+
+def _gpu_code(kernels: KernelTargets) -> GpuCode:
+    return GpuCode(tuple(kernels.sass), tuple(kernels.ptx))

@@ -1,30 +1,43 @@
 """The checks of the static tier. Each is a pure function of the evidence."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Final
+
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
 
 from imagebuild.addons import ADDONS
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.claims import Claims
-from imagebuild.model.finding import Cause, error, warning
+from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Status
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import minor_of, numbers, starts_with
-from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
+from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit, PackageInfo
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES, framework_probe
-from imagebuild.verify.architectures import architectures_check, compiled_package_checks
-from imagebuild.verify.dependencies import requirements_check
 from imagebuild.verify.evidence import (
     ANY_UID,
     REBUILD,
     Evidence,
-    as_warning,
     make_check,
     skipped_check,
     step_check,
     unfinished_checks,
 )
-from imagebuild.verify.native import loaded_library_checks, native_libraries_check
+from imagebuild.verify.native import (
+    architectures_check,
+    compiled_package_checks,
+    loaded_library_checks,
+    native_libraries_check,
+)
+
+_REQUIREMENTS_CHECK: Final = "requirements"
+_CAUSES: Final = {"nvidia-cudnn": Cause.CUDNN_MISMATCH, "nvidia-nccl": Cause.NCCL_MISMATCH}
+_UNREADABLE = (InvalidRequirement, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName)
 
 
 def static_checks(evidence: Evidence) -> list[Check]:
@@ -108,7 +121,7 @@ def _cuda_build_check(evidence: Evidence) -> Check:
         framework = FRAMEWORKS.get(facts.framework or "")
         same_major = starts_with(cuda, claims.stack.variant.split(".")[0])
         guess = framework and not framework.declares_cuda_minor and same_major
-        findings.append(as_warning(mismatch) if guess else mismatch)
+        findings.append(mismatch.as_warning() if guess else mismatch)
     loading = step_check(evidence, "cuda-build", "Loading the CUDA libraries", LOAD)
     check = make_check("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
     if loading.status is Status.SKIPPED and check.status is Status.FAILED:
@@ -131,7 +144,7 @@ def _extra_step_checks(evidence: Evidence) -> list[Check]:
     steps = framework_probe(name).EXTRA_STEPS if name in FRAMEWORK_NAMES else ()
     checks = [step_check(evidence, step, step) for step in steps]
     return [
-        skipped_check(check.name, check.detail, map(as_warning, check.findings))
+        skipped_check(check.name, check.detail, map(Finding.as_warning, check.findings))
         if evidence.claims is None and "no C++ compiler" in check.detail
         else check
         for check in checks
@@ -213,3 +226,77 @@ def _is_below(granted: int, wanted: int) -> bool:
 
 def _size(size: int) -> str:
     return "unlimited" if size == UNLIMITED else human_size(size)
+
+
+def requirements_check(evidence: Evidence) -> Check:
+    """Check that every installed package's requirements are met, as `pip check` does."""
+    facts, claims = evidence.facts, evidence.claims
+    if facts.packages is None or facts.system is None:
+        return skipped_check(_REQUIREMENTS_CHECK, evidence.skip_reason)
+    installed = {package.name: package for package in facts.packages}
+    overrides = claims.overrides if claims else ()
+    findings = list(_lock_mismatches(claims, installed)) if claims else []
+    for package, requirement in _requirements(installed, facts.system.markers):
+        name = canonicalize_name(requirement.name)
+        if name in overrides and name in installed:
+            continue
+        if finding := _requirement_error(package, requirement, installed.get(name)):
+            # A third-party image may take NVIDIA's libraries from the system, and conflicts
+            # between its other packages do not stop its framework.
+            vital = package.name.startswith(facts.framework or "-") and "nvidia" not in name
+            findings.append(finding if claims or vital else finding.as_warning())
+    detail = f"{len(installed)} packages"
+    detail += f", with {len(findings)} unmet" if findings else " agree"
+    detail += f", apart from the override of {', '.join(overrides)}" if overrides else ""
+    return make_check(_REQUIREMENTS_CHECK, detail, findings)
+
+
+def _requirements(
+    installed: Mapping[str, PackageInfo], markers: Mapping[str, str]
+) -> Iterator[tuple[PackageInfo, Requirement]]:
+    """Yield the requirements that apply, with those of extras that another package asks for."""
+    waiting = [(name, "") for name in installed]
+    seen = set(waiting)
+    for name, extra in waiting:
+        for text in installed[name].requires:
+            try:
+                requirement = Requirement(text)
+                marker = requirement.marker
+                if not (marker.evaluate({**markers, "extra": extra}) if marker else not extra):
+                    continue
+            except _UNREADABLE:
+                continue  # pip ignores these too
+            yield installed[name], requirement
+            needed = canonicalize_name(requirement.name)
+            asked = {(needed, e) for e in requirement.extras if needed in installed} - seen
+            waiting += sorted(asked)
+            seen |= asked
+
+
+def _requirement_error(
+    package: PackageInfo, requirement: Requirement, present: PackageInfo | None
+) -> Finding | None:
+    try:
+        if present and requirement.specifier.contains(present.version, prereleases=True):
+            return None
+    except InvalidVersion:
+        return None
+    state = f"{present.version} is installed" if present else "it is not installed"
+    wanted = f"{requirement.name}{requirement.specifier}"
+    return error(
+        _cause(requirement.name),
+        f"{package.name} {package.version} needs {wanted}, and {state}.",
+        "Name packages under `packages.pip`, not in a step, so that they are resolved together.",
+    )
+
+
+def _lock_mismatches(claims: Claims, installed: Mapping[str, PackageInfo]) -> Iterator[Finding]:
+    for name, version in claims.libraries.items():
+        present = installed[name].version if name in installed else "missing"
+        if present != version:
+            message = f"{name} was locked at {version}, and is {present}."
+            yield error(_cause(name), message, REBUILD)
+
+
+def _cause(name: str) -> Cause:
+    return _CAUSES.get(canonicalize_name(name).rpartition("-")[0], Cause.PACKAGE_CONFLICT)

@@ -7,9 +7,8 @@ from typing import Final
 
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
-from imagebuild.engine.client import Engine
-from imagebuild.engine.reports import save_report
-from imagebuild.engine.sandbox import NotStartedError
+from imagebuild.engine.client import Engine, NotStartedError
+from imagebuild.engine.ledger import save_report
 from imagebuild.model.claims import Claims, from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
@@ -17,14 +16,12 @@ from imagebuild.model.report import Check, Report
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES
 from imagebuild.site.settings import Site, load_site
-from imagebuild.verify.container import ProbeContainer, run_probe
-from imagebuild.verify.driver import driver_archive
+from imagebuild.verify.container import ProbeContainer, driver_archive, run_probe
 from imagebuild.verify.evidence import Evidence, ProbeResult
 from imagebuild.verify.gpu import gpu_checks, skipped_gpu_checks
 from imagebuild.verify.static import check_commands, static_checks
 
 DEFAULT_TIMEOUT: Final = 600.0
-
 _NO_GPU: Final = {
     "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime
     "CUDA_VISIBLE_DEVICES": "",  # or Paddle takes a driver with no device for a fault

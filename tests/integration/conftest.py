@@ -2,7 +2,7 @@
 
 import pytest
 
-from imagebuild.build.base import obtain_base
+from imagebuild.build.bases import obtain_base
 from imagebuild.model.cell import DEFAULT_BASE, Platform
 from imagebuild.site.settings import load_site
 from tests.support.fake_torch import write_stack

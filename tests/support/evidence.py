@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.model.claims import Claims
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.sizes import GIB, MIB
 from imagebuild.probe import facts
 from imagebuild.probe.facts import LoadedLibrary, PackageInfo, StepOutcome

@@ -4,8 +4,7 @@ import os
 import sys
 
 from imagebuild.model.claims import Claims
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import RuntimeNeeds
 
 # As `nvidia-smi --query-gpu=index,name,driver_version,compute_cap --format=csv,noheader` prints.

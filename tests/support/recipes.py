@@ -4,8 +4,7 @@ from hashlib import sha256
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import LockedFile, LockedImage, Stack
+from imagebuild.model.locked import GpuCode, LockedFile, LockedImage, Stack
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import GIB
 

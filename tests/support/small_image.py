@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from imagebuild.model.claims import to_labels
-from imagebuild.model.oci import LAYER_TYPE, OciImage
-from imagebuild.registry.manifests import blob_of, digest_of
+from imagebuild.registry.manifests import LAYER_TYPE, OciImage, blob_of, digest_of
 from tests.support.tools import debian_files
 
 _REPORT = r"""#!/bin/sh

@@ -45,13 +45,7 @@ if TYPE_CHECKING:
             """Run the framework's own test for a GPU, and say what passed. Raise if it fails."""
 
 
-FRAMEWORK_NAMES = (
-    "torch",
-    "tensorflow",
-    "paddle",
-    "jax",
-    "onnxruntime",
-)  # each is also its import name
+FRAMEWORK_NAMES = ("torch", "tensorflow", "paddle", "jax", "onnxruntime")  # as they are imported
 
 
 def framework_probe(name: str) -> FrameworkProbe:

@@ -10,10 +10,9 @@ import pytest
 from uv import find_uv_bin
 
 from imagebuild.build.session import site_buildx
-from imagebuild.layers.splicer import splice
+from imagebuild.layers.splicer import InstallScheme, splice
 from imagebuild.layers.store import read_pieces
 from imagebuild.layers.tars import tree_tar
-from imagebuild.layers.wheel import InstallScheme
 from imagebuild.site.settings import load_site
 from tests.support.containers import output_in
 from tests.support.layers import tar_files

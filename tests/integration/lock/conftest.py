@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from imagebuild.compat.toolkits import toolkit
+from imagebuild.compat.cuda import toolkit
 from imagebuild.lock.locking import current_lock, update_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.site.settings import load_site

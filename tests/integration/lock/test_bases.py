@@ -1,4 +1,4 @@
-from imagebuild.model.oci import OciImage
+from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site

@@ -1,6 +1,6 @@
 import pytest
 
-from imagebuild.compat.toolkits import is_nvidia_library, toolkit
+from imagebuild.compat.cuda import is_nvidia_library, toolkit
 from imagebuild.model.errors import FailedError
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH_ID

@@ -10,11 +10,11 @@ from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status, Tier
 from imagebuild.publish.changes import unpublished
 from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
+from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.repository import CREATED
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.compat.gpus import find_gpu
-from imagebuild.compat.hardware import hardware_findings
+from imagebuild.compat.gpus import find_gpu, hardware_findings
 from imagebuild.model.claims import Claims, to_labels
 from imagebuild.model.finding import Severity
-from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.locked import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status
+from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import CREATED, REPORT_TYPE, Registry, attach
 from imagebuild.site.settings import Site

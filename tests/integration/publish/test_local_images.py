@@ -2,7 +2,7 @@
 
 import json
 
-from imagebuild.engine.reports import find_report, save_report
+from imagebuild.engine.ledger import find_report, save_report
 from imagebuild.model.report import Check, Report, Status
 from tests.support.registry import running_registry
 from tests.support.workspace import TORCH_ID

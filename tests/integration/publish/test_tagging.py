@@ -7,8 +7,8 @@ import pytest
 
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.oci import OciImage
 from imagebuild.publish.tags import Tagger
+from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site

@@ -11,12 +11,11 @@ import pytest
 
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import InputError, NetworkError
-from imagebuild.model.oci import LAYER_TYPE, Blob, OciImage
 from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.sizes import MIB
 from imagebuild.registry import connection
 from imagebuild.registry.connection import AccessError
-from imagebuild.registry.manifests import blob_of, digest_of, make_index
+from imagebuild.registry.manifests import LAYER_TYPE, Blob, OciImage, blob_of, digest_of, make_index
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import REPORT_TYPE, SBOM_TYPE, Registry, attach, read_attachment
 from imagebuild.site.settings import Site

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from imagebuild.model.errors import NetworkError
-from imagebuild.site.logins import Login, write_netrc
+from imagebuild.site.addresses import Login, write_netrc
 from imagebuild.site.network import network_errors, session
 from imagebuild.site.settings import Site, load_site
 from tests.support.index import USER, serve_index

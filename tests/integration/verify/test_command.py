@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from imagebuild.engine.reports import find_report
-from imagebuild.engine.sandbox import LABEL
+from imagebuild.engine.client import LABEL
+from imagebuild.engine.ledger import find_report
 from tests.support.cli import COMMAND, imagebuild
 from tests.support.sabotage import altered
 from tests.support.workspace import TORCH_ID

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from imagebuild.cli.app import create_app
-from imagebuild.cli.judgements import show_dropped, show_images
+from imagebuild.cli.describe import show_dropped, show_images
 from imagebuild.model.errors import InputError
 from tests.support.cli import imagebuild
 

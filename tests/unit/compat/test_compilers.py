@@ -1,6 +1,6 @@
 import pytest
 
-from imagebuild.compat.compilers import nvcc_targets
+from imagebuild.compat.bases import nvcc_targets
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,15 @@
 import pytest
 
 from imagebuild.compat.builds import releases
-from imagebuild.compat.cuda import cuda_release
-from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
-from imagebuild.compat.toolkits import (
+from imagebuild.compat.cuda import (
     cuda_pins,
+    cuda_release,
     is_nvidia_library,
     library_releases,
     toolkit,
     toolkits,
 )
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
 from imagebuild.frameworks import FRAMEWORKS, index_address
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import starts_with

@@ -1,9 +1,7 @@
 import pytest
 
-from imagebuild.compat.gpus import coverage, find_gpu
-from imagebuild.compat.hardware import hardware_findings
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.compat.gpus import coverage, find_gpu, hardware_findings
+from imagebuild.model.locked import GpuCode, Stack
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 import pytest
 
+from imagebuild.compat.bases import compiler_for
 from imagebuild.compat.builds import releases
-from imagebuild.compat.compilers import compiler_for
 from imagebuild.compat.judge import Verdict, judge
-from imagebuild.model.cell import Platform
-from imagebuild.model.content import Content, SourcePackage
+from imagebuild.model.cell import Content, Platform, SourcePackage
 from imagebuild.model.finding import Cause
 
 ARM = Platform.ARM64

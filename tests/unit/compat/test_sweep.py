@@ -10,8 +10,8 @@ import pytest
 
 from imagebuild.compat import sweep as records
 from imagebuild.compat.advice import OPEN, advise, nearest
+from imagebuild.compat.builds import release_line, sweep_results
 from imagebuild.compat.judge import judge
-from imagebuild.compat.sweep import release_line, sweep_results
 from imagebuild.model.cell import Cell
 from tests.support.cli import ROOT, imagebuild
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.explain.pattern import Pattern, Vocabulary
 from imagebuild.explain.reader import explain_text
-from imagebuild.explain.signs import load_signs
+from imagebuild.explain.signs import Pattern, Vocabulary, load_signs
 
 HERE = Path(__file__).parent
 REPORTS, WORDINGS = (

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.explain.blocks import BLOCK_SIZE
-from imagebuild.explain.reader import explain_file, explain_stream, explain_text
+from imagebuild.explain.reader import BLOCK_SIZE, explain_file, explain_stream, explain_text
 from imagebuild.model.errors import InputError
 from tests.support.cli import imagebuild
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imagebuild.model.cell import Targets
-from imagebuild.model.content import Content, FileCopy, SourcePackage
+from imagebuild.model.cell import Content, FileCopy, SourcePackage, Targets
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import GIB
 

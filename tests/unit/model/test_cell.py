@@ -1,7 +1,6 @@
 from dataclasses import replace
 
-from imagebuild.model.cell import Cell, Platform
-from imagebuild.model.content import Content
+from imagebuild.model.cell import Cell, Content, Platform
 from imagebuild.model.report import Check, Report, Status, Tier
 
 CELL = Cell("torch", "2.8.0", "12.8", "3.12")

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from imagebuild.model.claims import Claims, from_labels, to_labels
 from imagebuild.model.errors import InputError
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import RuntimeNeeds
 
 CLAIMS = Claims(

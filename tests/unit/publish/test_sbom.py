@@ -5,7 +5,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
-from imagebuild.model.content import SourcePackage
+from imagebuild.model.cell import SourcePackage
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
 from imagebuild.publish.sbom import make_sbom, parse_packages
 from tests.support.recipes import made_up_recipe, wheel

@@ -8,14 +8,14 @@ from itertools import repeat
 import pytest
 
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.oci import Blob, OciImage
+from imagebuild.registry.manifests import Blob, OciImage
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry, _BlobStream
 from imagebuild.site.settings import Site
 
 LEAVE_IN_MID_UPLOAD = """
 import threading
-from imagebuild.model.oci import Blob, OciImage
+from imagebuild.registry.manifests import Blob, OciImage
 from imagebuild.registry.repository import Registry
 from imagebuild.registry.reference import Reference
 from imagebuild.site.settings import Site

@@ -8,8 +8,8 @@ from dataclasses import make_dataclass
 import pytest
 
 from imagebuild.addons import ADDONS
-from imagebuild.model.content import Content, FileCopy
-from imagebuild.render.hashes import digest, python_code, shell_code
+from imagebuild.model.cell import Content, FileCopy
+from imagebuild.render.context import digest, python_code, shell_code
 from tests.support.cli import ROOT
 
 PRINT_HASHES = """

@@ -12,8 +12,7 @@ from imagebuild.frameworks import commands_for
 from imagebuild.layers.disk import disk_needed
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
-from imagebuild.model.cell import Targets
-from imagebuild.model.content import Addon, Content, FileCopy, SourcePackage
+from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage, Targets
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedSource
 from imagebuild.model.needs import RuntimeNeeds

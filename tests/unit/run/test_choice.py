@@ -4,9 +4,8 @@ import pytest
 
 from imagebuild.model.errors import FailedError
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.run.choice import choose_image
 from imagebuild.run.host import Host, parse_listing
-from imagebuild.run.search import FoundImage
+from imagebuild.run.search import FoundImage, choose_image
 from tests.support.hosts import H800, MIDDLE, NEW, OLD, RTX_5090, V100, torch_claims
 
 
@@ -21,13 +20,13 @@ def candidate(claims, *, local=False, status=Status.PASSED):
 
 
 def best(text, *candidates, **options):
-    return choose_image("torch", candidates, host(text), **options).candidate
+    return choose_image("torch", candidates, host(text), **options).image
 
 
 def test_the_newest_that_runs_is_chosen_and_the_others_explained():
     choice = choose_image("torch", map(candidate, (NEW, OLD, MIDDLE)), host(H800))
 
-    assert choice.candidate.claims == MIDDLE
+    assert choice.image.claims == MIDDLE
     assert "8 x NVIDIA H800 (9.0) with driver 535.104.05" in choice.reason
     assert f"Not {NEW.id}: driver-too-old" in choice.reason
     assert OLD.id not in choice.reason

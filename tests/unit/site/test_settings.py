@@ -10,9 +10,8 @@ import certifi
 import pytest
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.certificates import certificates_in
 from imagebuild.site.network import child_environment
-from imagebuild.site.settings import load_site
+from imagebuild.site.settings import certificates_in, load_site
 
 SETTINGS = """\
 version: 1

@@ -6,8 +6,8 @@ from concurrent.futures import CancelledError
 
 import pytest
 
+from imagebuild.site.programs import run_program
 from imagebuild.site.tasks import TaskGroup, checkpoint, run_all
-from imagebuild.sources.programs import run_program
 
 
 def until_cancelled(started):

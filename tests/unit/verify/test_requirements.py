@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from imagebuild.probe.facts import PackageInfo
-from imagebuild.verify.dependencies import requirements_check
+from imagebuild.verify.static import requirements_check
 from tests.support.evidence import CLAIMS, FACTS, evidence
 from tests.support.sabotage import causes
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.locked import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Report, Status
 from imagebuild.model.sizes import MIB

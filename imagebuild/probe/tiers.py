@@ -1,4 +1,4 @@
-"""Gathers the facts that need no GPU. A child imports the framework while files are read."""
+"""Gathers the facts of each tier. A child process runs the framework, since that may crash."""
 
 from __future__ import annotations
 
@@ -10,22 +10,34 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Iterable
+from typing import TYPE_CHECKING, Any, Callable, Iterable
 
-from . import facts, links, steps, system, workload
-from .driver import has_driver
-from .facts import DONE, FAILED, STARTED, KernelTargets, LoadedLibrary, ProbeRequest, StepOutcome
+from . import facts, libraries, steps, system, workload
+from .driver import describe_driver, has_driver
+from .facts import (
+    CRASH,
+    DONE,
+    FAILED,
+    GPU_STEPS,
+    STARTED,
+    KernelTargets,
+    LoadedLibrary,
+    ProbeRequest,
+    StepOutcome,
+)
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
 from .libraries import LoadResult, findable_libraries, identify_library, library_files
-from .packages import Distribution, installed_packages, normalise_name
-from .steps import HostChannel, NeedsDriverError, NotApplicableError, StepError
+from .steps import HostChannel, NeedsDriverError, NotApplicableError, StepError, run_forked
+from .system import Distribution, installed_packages, normalise_name
 
 if TYPE_CHECKING:
     from .frameworks import FrameworkProbe
 
 
-def gather(channel: HostChannel, request: ProbeRequest, found: tuple[str, Path] | None) -> None:
+def static_tier(
+    channel: HostChannel, request: ProbeRequest, found: tuple[str, Path] | None
+) -> None:
     """Send the static tier's facts. `found` is the framework's name and site-packages, if any."""
     packages = installed_packages()
     channel.send(
@@ -59,14 +71,14 @@ def _examine_framework(
         installed = packages.get(normalise_name(package))
         kernels = _read_kernels(installed.libraries() if installed else [])
         channel.send(extensions={package: kernels})
-    traced = links.trace(links.native_libraries(framework, site, packages.values()))
+    traced = libraries.trace(libraries.native_libraries(framework, site, packages.values()))
 
     try:
         child.result()
     except StepError as error:
         channel.outcome(facts.CRASH, StepOutcome(FAILED, str(error)))
     loaded = pickle.loads(saved.read_bytes()) if saved.exists() else None
-    channel.send(links=links.describe_links(name, site, traced, loaded, [*packages.values()]))
+    channel.send(links=libraries.describe_links(name, site, traced, loaded, [*packages.values()]))
     # If the framework did not load, the libraries that the loader would choose may show why.
     _send_libraries(channel, loaded or LoadResult(traced.found), site)
 
@@ -193,3 +205,39 @@ def _import_extension(module: str) -> None:
         # A library of operators defines no Python module, but this error means that it loaded.
         if "does not define module export function" not in str(error):
             raise StepError(f"import {module}: {error}") from error
+
+
+def gpu_tier(channel: HostChannel, name: str) -> None:
+    """Send what the driver reports and, if it has a GPU, the outcomes of the GPU steps."""
+    driver = describe_driver()
+    channel.send(framework=name, driver=driver)
+    if not driver.devices:
+        return
+    try:
+        run_forked(partial(_run_gpu_steps, channel, name, len(driver.devices)))
+    except StepError as error:
+        channel.outcome(CRASH, StepOutcome(FAILED, str(error)))
+
+
+def _run_gpu_steps(channel: HostChannel, name: str, count: int) -> None:
+    framework = framework_probe(name)
+    gpus = "1 GPU" if count == 1 else f"{count} GPUs"
+
+    def on_each_gpu(compute: Callable[[int], Any], expected: Any) -> str:
+        for gpu in range(count):
+            workload.expect(compute(gpu), expected)
+        return f"the right result on {gpus}"
+
+    def all_reduce() -> str:
+        given, expected = workload.all_reduce_vectors(count)
+        workload.expect(framework.all_reduce(given), expected)
+        return f"the right sum over {gpus}"
+
+    steps: tuple[Callable[[], str], ...] = (
+        framework.check_gpu,
+        partial(on_each_gpu, framework.product, workload.PRODUCT),
+        partial(on_each_gpu, framework.convolution, workload.CONVOLUTION),
+        all_reduce,
+    )
+    for step_name, step in zip(GPU_STEPS, steps):
+        channel.attempt(step_name, step)

@@ -1,4 +1,4 @@
-"""Runs uv, rattler and git as child processes that can be cancelled."""
+"""Runs other programs, and reads what they print."""
 
 import errno
 import os
@@ -6,12 +6,18 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from imagebuild.model.errors import DiskError
-from imagebuild.site.tasks import checkpoint
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _POLL_SECONDS = 0.1
+
+
+def capture(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a program that has no input, and return its output as text. `options` are Popen's."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.run(command, encoding="utf-8", errors="replace", **streams | options)
 
 
 def run_program(
@@ -21,7 +27,7 @@ def run_program(
     folder: Path | None = None,
     stdin: str = "",
 ) -> subprocess.CompletedProcess[str]:
-    """Run a program, and remove credentials from its standard error. Only a full disk raises."""
+    """Run a program that can be cancelled, and hide logins in its errors. A full disk raises."""
     with subprocess.Popen(
         command,
         cwd=folder,
@@ -43,6 +49,8 @@ def run_program(
 
 
 def _communicate(child: subprocess.Popen[str], stdin: str | None) -> tuple[str, str]:
+    from imagebuild.site.tasks import checkpoint  # `run` starts sooner without its imports
+
     while True:
         try:
             return child.communicate(stdin, _POLL_SECONDS)

@@ -1,27 +1,37 @@
-"""Gets the base image: from the engine, from its registry, or by bootstrapping Debian."""
+"""What images are built on: the base, pulled or bootstrapped, and the system image above it.
+
+It is made once and reused, because images with different bottom layers share nothing in an engine.
+"""
 
 import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeVar
 
+from imagebuild.build.session import BuildLog, BuildSession
 from imagebuild.compat.bases import describe_base
 from imagebuild.engine.client import Engine, PullError
-from imagebuild.engine.interface import is_full_disk
+from imagebuild.engine.interface import Image, is_full_disk
 from imagebuild.engine.ledger import named_lock, record
 from imagebuild.model.cell import Platform
-from imagebuild.model.claims import BOOTSTRAPPED, MADE_LABEL, PULLED
-from imagebuild.model.errors import DiskError, NetworkError, OutsideError
-from imagebuild.publish.freshness import can_pull
+from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED
+from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, OutsideError
+from imagebuild.model.recipe import Recipe
+from imagebuild.publish.changes import can_pull
 from imagebuild.registry.reference import Reference
 from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
+from imagebuild.site.programs import capture
 from imagebuild.site.settings import Site
 
+SYSTEM_REPOSITORY: Final = "imagebuild-system"
+_Made = TypeVar("_Made")
 BOOTSTRAP_REPOSITORY: Final = "imagebuild-bootstrap"
 _IMPORT_SETTINGS = [
     "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -56,6 +66,100 @@ class BaseImage:
     reference: str  # the engine has it under this name
     id: str
     origin: str
+
+
+class SystemImages:
+    """The bases and system images of one run. Each is tried once, whichever thread asks."""
+
+    def __init__(self, session: BuildSession) -> None:
+        self._session = session
+        self._bases: dict[str, BaseImage | ImagebuildError] = {}
+        self._references: dict[str, str | ImagebuildError] = {}
+        self._published: set[str] = set()
+
+    def base(self, recipe: Recipe, log: BuildLog) -> BaseImage:
+        """Return the recipe's base image, pulling or bootstrapping it if need be."""
+        engine, site, options = self._session.engine, self._session.site, self._session.options
+        obtain = partial(obtain_base, recipe.base, recipe.cell.platform, engine, site)
+        obtain = partial(obtain, refresh=options.refresh, notify=log.message)
+        return _make_once(self._bases, f"base-{recipe.system_hash}", obtain)
+
+    def reference(self, recipe: Recipe, log: BuildLog) -> str:
+        """Return the local name of the recipe's system image, pulling or building it first."""
+        return _make_once(
+            self._references,
+            _public_tag(recipe),
+            lambda: self._pull(recipe, log) or self._build(recipe, log),
+        )
+
+    def publish(self, recipe: Recipe) -> None:
+        """Push the recipe's system image for other machines, once an image on it has passed."""
+        tag, publisher = _public_tag(recipe), self._session.publisher
+        reference = self._references.get(tag)
+        if publisher and isinstance(reference, str) and tag not in self._published:
+            publisher.publish_system(self._session.engine.image(reference).id, tag)
+            self._published.add(tag)
+
+    def _pull(self, recipe: Recipe, log: BuildLog) -> str | None:
+        session = self._session
+        if session.publisher is None or session.options.refresh:
+            return None
+        published = f"{session.publisher.repository}:{_public_tag(recipe)}"
+        with suppress(PullError):
+            image = session.engine.pull(published, recipe.cell.platform)
+            record(image.id)
+            reference = self._tag(image, recipe, image.id)
+            session.engine.remove_image(published)
+            if session.freshness.has_right_base(image.labels, recipe):
+                log.line(f"Reusing {published}")
+                self._published.add(_public_tag(recipe))
+                return reference
+        return None
+
+    def _build(self, recipe: Recipe, log: BuildLog) -> str:
+        session = self._session
+        base = self.base(recipe, log)
+        if not session.options.refresh and session.engine.find_image(_local_name(recipe, base.id)):
+            return _local_name(recipe, base.id)
+        log.step("system")
+        image = session.build_stage(
+            recipe,
+            "system",
+            log,
+            start=base.id,
+            arguments={"BASE": base.reference},
+            labels={BASE_ORIGIN_LABEL: base.origin},
+            no_cache=session.options.refresh,
+        )
+        return self._tag(image, recipe, base.id)
+
+    def _tag(self, image: Image, recipe: Recipe, origin_id: str) -> str:
+        self._session.engine.tag(image.id, _local_name(recipe, origin_id))
+        return _local_name(recipe, origin_id)
+
+
+def _public_tag(recipe: Recipe) -> str:
+    return f"system-{recipe.system_hash}"
+
+
+def _local_name(recipe: Recipe, origin_id: str) -> str:
+    return f"{SYSTEM_REPOSITORY}:{recipe.system_hash}-{origin_id.removeprefix('sha256:')[:8]}"
+
+
+def _make_once(
+    known: dict[str, _Made | ImagebuildError], key: str, make: Callable[[], _Made]
+) -> _Made:
+    """Return what `make` gave for this key the first time, or raise its error again."""
+    with named_lock(key):
+        if key not in known:
+            try:
+                known[key] = make()
+            except ImagebuildError as error:
+                known[key] = error
+    outcome = known[key]
+    if isinstance(outcome, ImagebuildError):
+        raise outcome
+    return outcome
 
 
 def obtain_base(
@@ -93,7 +197,10 @@ def obtain_base(
     )
     with named_lock("bootstrap"):
         if refresh or engine.find_image(reference) is None:
-            _bootstrap(suite, reference, engine, site, notify)
+            with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+                archive = Path(scratch, "base.tar")
+                _bootstrap_debian(suite, archive, site, notify)
+                record(engine.import_root(archive, reference, _IMPORT_SETTINGS).id)
     return BaseImage(reference, engine.image(reference).id, BOOTSTRAPPED)
 
 
@@ -103,15 +210,6 @@ def _find_local(engine: Engine, references: list[str], platform: Platform) -> Ba
         if image and image.architecture == platform.architecture:
             return BaseImage(reference, image.id, PULLED)
     return None
-
-
-def _bootstrap(
-    suite: str, reference: str, engine: Engine, site: Site, notify: Callable[[str], None]
-) -> None:
-    with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
-        archive = Path(scratch, "base.tar")
-        _bootstrap_debian(suite, archive, site, notify)
-        record(engine.import_root(archive, reference, _IMPORT_SETTINGS).id)
 
 
 def _bootstrap_debian(suite: str, archive: Path, site: Site, notify: Callable[[str], None]) -> None:
@@ -171,16 +269,8 @@ def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
 def _run_tool(
     command: Sequence[str], site: Site, *, folder: Path | None = None, check: bool = True
 ) -> None:
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        env={**child_environment(site), "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
+    environment = {**child_environment(site), "LC_ALL": "C"}
+    done = capture(command, cwd=folder, env=environment, stderr=subprocess.STDOUT)
     if is_full_disk(done.stdout):
         raise DiskError("The disk is full: the base could not be bootstrapped.", "Free some space.")
     if check and done.returncode:

@@ -1,0 +1,226 @@
+"""The launchers that are settings for an orchestrator: Compose, Kubernetes and Spark."""
+
+import re
+from collections.abc import Iterator
+
+from imagebuild.launchers.launch import HOME, WORKSPACE, Launch, Mount
+from imagebuild.launchers.text import from_template, yaml_file
+from imagebuild.model.errors import InputError
+from imagebuild.model.layout import LAUNCHED_VARIABLE, NATIVE_LIBRARIES, PYTHON, SCRIPTS
+from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.recipe import ContextFile
+from imagebuild.model.sizes import flag_size
+
+_COMPOSE_COMMENT = """\
+Starts {name} with what it needs. Written by imagebuild.
+
+  IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm main COMMAND
+
+Compose cannot ask the engine what it allows. If the start fails with
+  "error setting rlimit type 8": lower memlock to the engine's ceiling, in bytes
+  "could not select device driver": install the NVIDIA Container Toolkit, or remove `deploy`
+  an error about the network: add `network_mode: host`
+"""
+_INFINIBAND_COMMENT = "For InfiniBand, add `devices: [/dev/infiniband]` and `cap_add: [IPC_LOCK]`."
+_GPU = "nvidia.com/gpu"
+_LONGEST_NAME = 63
+_JOB_COMMENT = """\
+A Job that runs {name}. Written by imagebuild.
+
+  kubectl apply -f kubernetes.yaml
+
+What /dev/shm holds counts toward the pod's memory. A pod cannot set ulimits, so the site must
+put these in containerd's systemd unit on each node:
+  LimitMEMLOCK={memlock}
+  LimitSTACK={stack}
+Add `runtimeClassName: nvidia` where that is not the default runtime.
+For InfiniBand, add the site's device resource to `limits`, such as rdma/hca_shared_devices_a.
+"""
+_GPU_SCRIPT = f"{SCRIPTS}/spark-find-gpus"  # from the spark add-on
+_ROLES = ("driver", "executor")
+# The job runs under its owner's uid, and Hadoop looks the name up.
+_YARN_MOUNTS = ("/etc/passwd:/etc/passwd:ro", "/etc/group:/etc/group:ro")
+Settings = Iterator[tuple[str, str]]
+
+
+def compose_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `compose.yaml`, with one service."""
+    comment = _COMPOSE_COMMENT.format(name=launch.name)
+    if launch.needs.infiniband == "auto":
+        comment += _INFINIBAND_COMMENT
+    return {"compose.yaml": yaml_file(comment, {"services": {"main": _compose_service(launch)}})}
+
+
+def _compose_service(launch: Launch) -> dict[str, object]:
+    needs = launch.needs
+    variables = {"HOME": HOME, "USER": "user", LAUNCHED_VARIABLE: "1"}
+    if needs.gpus == "none":
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+    service: dict[str, object] = {"image": _for_compose(launch.image)}
+    if launch.command:
+        service["command"] = [_for_compose(word) for word in launch.command]
+    service |= {
+        "init": True,
+        "user": "${IMAGEBUILD_USER:-}",
+        "working_dir": WORKSPACE,
+        "environment": variables | {name: _for_compose(value) for name, value in launch.variables},
+        "volumes": [
+            {"type": "bind", "source": "${PWD:-.}", "target": WORKSPACE},
+            *map(_compose_volume, launch.mounts),
+        ],
+        **({"ipc": "host"} if needs.ipc == "host" else {"shm_size": flag_size(needs.shm_size)}),
+        "ulimits": {"memlock": needs.memlock, "stack": needs.stack},
+    }
+    if needs.infiniband == "required":
+        service |= {"devices": ["/dev/infiniband"], "cap_add": ["IPC_LOCK"]}
+    if needs.gpus != "none":
+        gpus = {"driver": "nvidia", "count": launch.gpu_count or "all", "capabilities": ["gpu"]}
+        service["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
+    return service
+
+
+def _compose_volume(mount: Mount) -> dict[str, object]:
+    return {
+        "type": "bind",
+        "source": _for_compose(mount.source),
+        "target": _for_compose(mount.target),
+        "read_only": mount.read_only,
+    }
+
+
+def _for_compose(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def kubernetes_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `kubernetes.yaml`: a Job, with a memory volume on /dev/shm."""
+    needs = launch.needs
+    memlock = "infinity" if needs.memlock == UNLIMITED else needs.memlock
+    job = {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": _dns_label(launch.name)},
+        "spec": {"backoffLimit": 0, "template": {"spec": _pod(launch)}},
+    }
+    comment = _JOB_COMMENT.format(name=launch.name, memlock=memlock, stack=needs.stack)
+    return {"kubernetes.yaml": yaml_file(comment, job)}
+
+
+def _quantity(size: int) -> str:
+    """Return a size in Kubernetes' units, such as `8Gi`. It would read `8m` as thousandths."""
+    return re.sub("[gmk]", lambda unit: f"{unit[0].upper()}i", flag_size(size))
+
+
+def _pod(launch: Launch) -> dict[str, object]:
+    pod: dict[str, object] = {"restartPolicy": "Never"}
+    volumes: list[dict[str, object]] = []
+    mounts: list[dict[str, object]] = []
+    if launch.needs.ipc == "host":
+        pod["hostIPC"] = True
+    else:
+        memory = {"medium": "Memory", "sizeLimit": _quantity(launch.needs.shm_size)}
+        volumes.append({"name": "shm", "emptyDir": memory})
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    for number, mount in enumerate(launch.mounts, start=1):
+        name = f"mount-{number}"
+        volumes.append({"name": name, "hostPath": {"path": mount.source}})
+        mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
+    if launch.scheduled_gpus:
+        pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    return pod | {"containers": [_container(launch) | {"volumeMounts": mounts}], "volumes": volumes}
+
+
+def _container(launch: Launch) -> dict[str, object]:
+    container: dict[str, object] = {"name": "main", "image": launch.image}
+    variables = {"HOME": HOME, "USER": "user"}
+    if launch.command:
+        container["args"] = [_for_kubelet(word) for word in launch.command]
+    if launch.scheduled_gpus:
+        container["resources"] = {"limits": {_GPU: launch.scheduled_gpus}}
+    else:  # or the image's own setting would show it every GPU of the node
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+    if launch.needs.infiniband == "required":  # not by default: the baseline profile refuses it
+        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+    variables |= launch.variables
+    container["env"] = [
+        {"name": name, "value": _for_kubelet(text)} for name, text in variables.items()
+    ]
+    return container
+
+
+def _for_kubelet(text: str) -> str:
+    """Escape `$(NAME)` and `$$`, which the kubelet would expand. It leaves any other `$` alone."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
+
+
+def _dns_label(name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", name.lower())[:_LONGEST_NAME].strip("-") or "job"
+
+
+def spark_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `spark.conf`, for both YARN and Kubernetes: each ignores the other's settings."""
+    sections = {
+        "common": _spark_common,
+        "gpus": _spark_gpus,
+        "yarn": _spark_on_yarn,
+        "kubernetes": _spark_on_kubernetes,
+    }
+    texts = {
+        name: "\n".join(f"{key}={_property_value(value)}" for key, value in settings(launch))
+        for name, settings in sections.items()
+    }
+    return {"spark.conf": from_template("spark.conf", launch, **texts)}
+
+
+def _spark_common(launch: Launch) -> Settings:
+    yield "spark.pyspark.python", PYTHON
+    for role in _ROLES:
+        yield f"spark.{role}.extraJavaOptions", f"-Djava.library.path={NATIVE_LIBRARIES}"
+        yield f"spark.{role}.extraLibraryPath", NATIVE_LIBRARIES
+    for name, value in launch.variables:
+        for prefix in ("executorEnv", "yarn.appMasterEnv", "kubernetes.driverEnv"):
+            yield f"spark.{prefix}.{name}", value
+
+
+def _spark_gpus(launch: Launch) -> Settings:
+    if launch.scheduled_gpus:
+        yield "spark.executor.resource.gpu.amount", str(launch.scheduled_gpus)
+        yield "spark.executor.resource.gpu.vendor", "nvidia.com"
+        yield "spark.executor.resource.gpu.discoveryScript", _GPU_SCRIPT
+    if launch.needs.gpus == "required":  # a local job would wait for its GPU for ever
+        yield "spark.task.resource.gpu.amount", "1"
+
+
+def _spark_on_yarn(launch: Launch) -> Settings:
+    mounts = [*_YARN_MOUNTS, *(["/dev/shm:/dev/shm:rw"] if launch.needs.ipc == "host" else [])]
+    for mount in launch.mounts:
+        if re.search("[,:]", mount.source + mount.target):
+            raise InputError(
+                f"YARN cannot mount {mount.source!r}: it has no way to quote a comma or a colon.",
+                "Mount a folder with a plainer name.",
+            )
+        mounts.append(f"{mount.source}:{mount.target}:{'ro' if mount.read_only else 'rw'}")
+    for role in ("yarn.appMasterEnv", "executorEnv"):
+        prefix = f"spark.{role}.YARN_CONTAINER_RUNTIME"
+        yield f"{prefix}_TYPE", "docker"
+        yield f"{prefix}_DOCKER_IMAGE", launch.image
+        yield f"{prefix}_DOCKER_MOUNTS", ",".join(mounts)
+
+
+def _spark_on_kubernetes(launch: Launch) -> Settings:
+    yield "spark.kubernetes.container.image", launch.image
+    for role in _ROLES:
+        volumes = f"spark.kubernetes.{role}.volumes"
+        yield f"{volumes}.emptyDir.shm.mount.path", "/dev/shm"
+        yield f"{volumes}.emptyDir.shm.options.medium", "Memory"
+        yield f"{volumes}.emptyDir.shm.options.sizeLimit", _quantity(launch.needs.shm_size)
+        for number, mount in enumerate(launch.mounts, start=1):
+            volume = f"{volumes}.hostPath.mount-{number}"
+            yield f"{volume}.mount.path", mount.target
+            yield f"{volume}.mount.readOnly", str(mount.read_only).lower()
+            yield f"{volume}.options.path", mount.source
+
+
+def _property_value(text: str) -> str:
+    """Escape text for a Java properties file, which Spark reads as UTF-8."""
+    return re.sub(r"[\\\x00-\x1f]|^ ", lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -1,0 +1,77 @@
+"""The launchers that are shell scripts: for Docker, Podman, Apptainer, Slurm and modules."""
+
+import re
+
+from imagebuild.launchers.launch import (
+    Launch,
+    Mount,
+    apptainer_flags,
+    apptainer_source,
+    is_image_file,
+)
+from imagebuild.launchers.text import from_template
+from imagebuild.model.errors import InputError
+from imagebuild.model.recipe import ContextFile
+
+_COMMANDS = ("python", "python3", "pip")
+
+
+def docker_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `run.sh`, which needs Docker and nothing else."""
+    return {"run.sh": from_template("run.sh", launch, engine="docker")}
+
+
+def podman_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `run-podman.sh`, which takes GPUs through CDI and keeps the uid in its own way."""
+    return {"run-podman.sh": from_template("run.sh", launch, engine="podman")}
+
+
+def apptainer_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `run-apptainer.sh`. Apptainer's containers inherit the caller's limits."""
+    return {"run-apptainer.sh": _through_apptainer("apptainer.sh", launch)}
+
+
+def slurm_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return `job.sbatch`, which starts the image on each node through Apptainer or Pyxis."""
+    if not launch.pyxis:
+        return {"job.sbatch": _through_apptainer("slurm.sh", launch)}
+    source, mounts = _enroot_name(launch.image), "".join(map(_pyxis_mount, launch.mounts))
+    return {"job.sbatch": from_template("slurm.sh", launch, source=source, mounts=mounts)}
+
+
+def _through_apptainer(template: str, launch: Launch) -> ContextFile:
+    source, flags = apptainer_source(launch.image), apptainer_flags(launch)
+    return from_template(template, launch, source=source, flags=flags)
+
+
+def _enroot_name(image: str) -> str:
+    """Put `#` between the registry and the repository, as Enroot before 4.0 requires."""
+    if is_image_file(image):
+        return image
+    return re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
+
+
+def _pyxis_mount(mount: Mount) -> str:
+    for path in (mount.source, mount.target):
+        if re.search(r"[,:\s]", path):
+            raise InputError(
+                f"Pyxis cannot mount {path!r}: it has no way to quote a comma, a colon or a space.",
+                "Mount a link with a plainer name, or use Apptainer.",
+            )
+    return f",{mount.source}:{mount.target}{':ro' if mount.read_only else ''}"
+
+
+def module_files(launch: Launch) -> dict[str, ContextFile]:
+    """Return the module files, and a script for each command: `srun` cannot start a function."""
+    commands = (*_COMMANDS, *launch.extra_commands)
+    module, folder = f"modulefiles/{launch.name}", f"wrappers/{launch.name}"
+    return {
+        module: from_template("modulefile.tcl", launch, commands=commands),
+        # Lmod reads Tcl too, but not from a path with a space.
+        f"{module}.lua": from_template("modulefile.lua", launch, commands=commands),
+        f"{folder}/in-image": _through_apptainer("apptainer.sh", launch),
+        **{
+            f"{folder}/{command}": from_template("wrapper.sh", launch, command=command)
+            for command in commands
+        },
+    }
