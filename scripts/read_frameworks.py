@@ -9,19 +9,28 @@ read is cached, so a stopped run goes on where it was.
 
 import argparse
 import json
+import shutil
 import sys
+import tempfile
 import zipfile
 from dataclasses import asdict, dataclass, replace
+from fnmatch import filter as matching
 from itertools import product
+from typing import BinaryIO, cast
+from zipfile import ZipFile
 
 from isal import isal_zlib
 from read_index import DefaultIndex, remembered
 
 from imagebuild.compat.builds import WheelFacts, build_of
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data, within
-from imagebuild.compat.wheels import read_kernels, read_metadata, read_stamps, wheels_for
+from imagebuild.compat.wheels import read_metadata, read_stamps, wheels_for
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Platform
+from imagebuild.model.locked import GpuCode
+from imagebuild.probe.fatbin import read_gpu_code
+from imagebuild.probe.frameworks import framework_probe
+from imagebuild.probe.libraries import linked_in_nccl
 from imagebuild.site.files import write_atomically
 from imagebuild.site.tasks import run_all
 
@@ -36,6 +45,19 @@ class Found:
     reading: WheelFacts
     project: str
     wheel: str
+
+
+def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
+    """Return the wheel's GPU code, as verification reads it, and the version of its own NCCL."""
+    for pattern in framework_probe(framework).KERNEL_LIBRARIES:
+        for name in matching(wheel.namelist(), pattern):
+            with wheel.open(name) as packed, tempfile.TemporaryFile() as library:
+                shutil.copyfileobj(packed, library, 1 << 20)
+                library.flush()
+                sass, ptx = read_gpu_code(cast(BinaryIO, library))
+                if sass or ptx:
+                    return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
+    return GpuCode(), ""
 
 
 def find(name: str, version: str, platform: Platform) -> list[Found]:

@@ -65,7 +65,7 @@ def try_wheel(data, folder):
 
 def try_listing(data, _):
     listing = parse_listing(data.decode(errors="replace"))
-    assert bool(listing.gpus) != bool(listing.problem)
+    assert bool(listing.gpus) != bool(listing.driver_problem)
 
 
 def round_trip(parse, write):

@@ -38,7 +38,10 @@ def verify(
 
     # Bad usage is told before the engine is asked anything.
     cards = [name for name in split_gpus(gpus) if find_gpu(name)]
-    framework = framework and _framework_name(framework)
+    known = find_framework(framework) if framework else None
+    if framework and not known:
+        remedy = f"Use one of {', '.join(FRAMEWORKS)}."
+        raise InputError(f"{framework!r} is not a framework.", remedy)
     reference = resolve_image(image, Path(file)).reference
     if is_image_file(reference):
         raise InputError(f"{image} is a file.", "Verify the image that it was exported from.")
@@ -53,7 +56,7 @@ def verify(
         gpus=cards,
         require_gpu=require_gpu,
         timeout=timeout,
-        framework=framework,
+        framework=known.name if known else None,
         notify=reporter.message,
     )
 
@@ -130,12 +133,3 @@ def clean(
                 names.remove(reference)
             reporter.message(f"Freed {human_size(max(0, free_disk(engine) - before))}.")
     return names
-
-
-def _framework_name(spelling: str) -> str:
-    framework = find_framework(spelling)
-    if framework is None:
-        raise InputError(
-            f"{spelling!r} is not a framework.", f"Use one of {', '.join(FRAMEWORKS)}."
-        )
-    return framework.name

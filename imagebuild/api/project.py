@@ -105,7 +105,7 @@ class Project:
 
         An image that fails does not stop the others: its result has an `error`.
         """
-        from imagebuild.build.schedule import build_images
+        from imagebuild.build.builder import build_images
         from imagebuild.build.session import BuildOptions, BuildSession
         from imagebuild.engine.client import Engine
         from imagebuild.publish.publisher import Publisher

@@ -116,6 +116,7 @@ class BuildSession:
     ) -> Image:
         """Build one target of the Dockerfile. `start` is a local image to test the network in."""
         buildx = self._find_buildx(log)
+        secrets = {"ca": self.site.ca_bundle, "netrc": self.site.netrc}  # no layer keeps these
         # A copy, so that the image matches its hash even if `dockerfiles/` changes meanwhile.
         with tempfile.TemporaryDirectory(prefix="imagebuild-") as context:
             for name, file in recipe.context.items():
@@ -128,7 +129,7 @@ class BuildSession:
                 platform=recipe.cell.platform,
                 arguments={**build_arguments(self.site), **arguments},
                 labels={MADE_LABEL: target, **labels},
-                secrets=build_secrets(self.site),
+                secrets={name: path for name, path in secrets.items() if path},
                 named_contexts=named_contexts or {},
                 host_network=self._needs_host_network(start, log),
                 no_cache=no_cache,
@@ -183,11 +184,6 @@ def build_arguments(site: Site) -> dict[str, str | None]:
     # The engine keeps these out of the history and the cache's keys.
     proxies = dict.fromkeys(site.proxies)
     return {name: value for name, value in mirrors.items() if value} | proxies
-
-
-def build_secrets(site: Site) -> dict[str, Path]:
-    """Return the site's CA bundle and credentials as build secrets, which no layer keeps."""
-    return {name: path for name, path in [("ca", site.ca_bundle), ("netrc", site.netrc)] if path}
 
 
 def uses_loopback(site: Site) -> bool:

@@ -6,12 +6,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from imagebuild.cli.output import show_error
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 
 # Each panel of the help is a module of this package, with a function for each command.
@@ -21,20 +21,6 @@ COMMANDS = {
     "Publish": ("push", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
 }
-MatrixFile = Annotated[
-    Path, typer.Option("--file", "-f", help="The matrix file. Results are written beside it.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
-Patterns = Annotated[
-    list[str] | None,
-    typer.Argument(
-        help="Globs over image ids, such as 'torch*'.", metavar="[PATTERN]...", show_default=False
-    ),
-]
-HostFile = Annotated[
-    Path | None,
-    typer.Option("--host", help="Judge for the host that `doctor --json` described in this file."),
-]
 
 
 def option(help: str, *flags: str, default: object = None, panel: str = "", **more: Any) -> Any:
@@ -50,6 +36,14 @@ def switch(flag: str, help: str) -> Any:
 def argument(help: str, default: object = ..., metavar: str | None = None) -> Any:
     """Declare a command's argument, which is required unless it has a default."""
     return typer.Argument(default, help=help, metavar=metavar, show_default=False)
+
+
+FILE = option(
+    "The matrix file. Results are written beside it.", "--file", "-f", default=DEFAULT_MATRIX
+)
+AS_JSON = switch("--json", "Print JSON on standard output.")
+HOST = option("Judge for the host that `doctor --json` described in this file.", "--host")
+PATTERNS = argument("Globs over image ids, such as 'torch*'.", None, "[PATTERN]...")
 
 
 def _show_version(wanted: bool) -> None:

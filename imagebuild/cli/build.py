@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AsJson, MatrixFile, Patterns, argument, option, switch
+from imagebuild.cli.app import AS_JSON, FILE, PATTERNS, argument, option, switch
 from imagebuild.cli.output import (
     TERMINAL,
     finding_lines,
@@ -17,7 +17,6 @@ from imagebuild.cli.output import (
     show_error,
     warn,
 )
-from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.claims import BOOTSTRAPPED
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.report import Report, Tier
@@ -31,7 +30,7 @@ _MOST_STALE_SHOWN = 10
 
 
 def lock(
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
     check: bool = switch("--check", "Only say, offline, whether the lock is current."),
     upgrade: bool = switch("--upgrade", "Forget every pin, and take the newest that fit."),
     refresh_base: bool = switch("--refresh-base", "Pin each base's newest digest."),
@@ -71,7 +70,7 @@ def lock(
 
 
 def render(
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
     check: bool = switch("--check", "Write nothing, and fail if a file is stale. Offline."),
 ) -> None:
     """Write each image's Dockerfile and launchers in dockerfiles/<id>/.
@@ -88,8 +87,8 @@ def render(
 
 
 def build(
-    patterns: Patterns = None,
-    file: MatrixFile = DEFAULT_MATRIX,
+    patterns: list[str] | None = PATTERNS,
+    file: Path = FILE,
     jobs: int = option("Images to build at once.", "--jobs", "-j", default=1, min=1),
     push: bool = switch("--push", "Publish each image that passes."),
     hold: bool = switch("--hold", "With --push: leave the public tags to a later `push`."),
@@ -102,7 +101,7 @@ def build(
     builder: str | None = option("Hand the Dockerfiles to a buildx builder.", metavar="NAME"),
     require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
     verbose: bool = switch("--verbose", "Show each line of the logs."),
-    as_json: AsJson = False,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Lock if needed, render, build and verify. An image gets its tag once it has passed.
 
@@ -144,8 +143,8 @@ def verify(
     ),
     timeout: int = option("The time limit.", default=600, metavar="SECONDS", min=1, max=86400),
     junit: Path | None = option("Also write the report as JUnit XML.", metavar="FILE"),
-    as_json: AsJson = False,
-    file: MatrixFile = DEFAULT_MATRIX,
+    as_json: bool = AS_JSON,
+    file: Path = FILE,
 ) -> None:
     """Test an image in a container: what it really loads, and which GPUs it has code for.
 
@@ -178,8 +177,8 @@ def verify(
 
 
 def clean(
-    patterns: Patterns = None,
-    file: MatrixFile = DEFAULT_MATRIX,
+    patterns: list[str] | None = PATTERNS,
+    file: Path = FILE,
     everything: bool = switch("--all", "Other matrices' images, bases and fetched tools too."),
     dry_run: bool = switch("--dry-run", "Only list what would go."),
 ) -> None:

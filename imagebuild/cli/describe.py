@@ -4,12 +4,13 @@ import gc
 import json
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AsJson, HostFile, MatrixFile, argument, option, switch
+from imagebuild.cli.app import AS_JSON, FILE, HOST, argument, option, switch
 from imagebuild.cli.output import (
     TERMINAL,
     finding_lines,
@@ -38,7 +39,7 @@ MOST_IDS = 3
 
 
 def init(
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
     ci: Literal["github"] | None = option(
         "Also write workflows that publish the images. A matrix may exist."
     ),
@@ -57,8 +58,8 @@ def init(
 
 def plan(
     pattern: str | None = argument("A glob over image ids, such as 'torch*'.", None),
-    file: MatrixFile = DEFAULT_MATRIX,
-    as_json: AsJson = False,
+    file: Path = FILE,
+    as_json: bool = AS_JSON,
     everything: bool = switch("--all", "Show every reason and every dropped cell, not a summary."),
     changed: bool = switch("--changed", "Only what the engine and the registry lack, and why."),
     form: Literal["text", "json", "github"] = option(
@@ -105,8 +106,8 @@ def check(
     base: str = option("The base image.", default=DEFAULT_BASE),
     platform: str = option("linux/amd64 or linux/arm64.", default="linux/amd64"),
     addon: list[str] | None = option("An add-on, such as devel. Repeatable."),
-    host: HostFile = None,
-    as_json: AsJson = False,
+    host: Path | None = HOST,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Say whether one combination can work, and if not, the nearest that can.
 

@@ -2,37 +2,28 @@
 
 import shlex
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AsJson, MatrixFile, Patterns, argument, option, switch
+from imagebuild.cli.app import AS_JSON, FILE, PATTERNS, argument, option, switch
 from imagebuild.cli.output import TERMINAL, print_json, print_table, say
-from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.sizes import human_size
 
 
-class Format(StrEnum):
-    """The kinds of file that `export` writes."""
-
-    OCI = "oci"
-    SIF = "sif"
-
-
 def push(
-    patterns: Patterns = None,
-    file: MatrixFile = DEFAULT_MATRIX,
+    patterns: list[str] | None = PATTERNS,
+    file: Path = FILE,
     require_gpu: bool = switch("--require-gpu", "Move no tag until the GPU tier has passed."),
     hold: bool = switch("--hold", "Set only candidate-<id>. A later push moves the tags."),
     release: str | None = option(
         "Default: the matrix's. `none` sets no release tags.", metavar="VERSION"
     ),
     force: bool = switch("--force", "Push the local image even if its recipe is published."),
-    as_json: AsJson = False,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Publish verified images, each with its report and its SBOM. Tags move last.
 
@@ -54,11 +45,11 @@ def push(
 
 
 def catalog(
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
     output: Path | None = option(
         "The folder. Default: catalog/ beside the matrix.", "--output", "-o"
     ),
-    as_json: AsJson = False,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Write a page where people find the image for their GPU, and the same as JSON.
 
@@ -78,10 +69,10 @@ def export(
         show_default="TAG.tar or TAG.sif",
     ),
     kind: Annotated[
-        Format | None,
+        Literal["oci", "sif"] | None,
         typer.Option("--format", case_sensitive=False, show_default="sif for *.sif, else oci"),
     ] = None,
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
 ) -> None:
     """Write an image to one file, for a host with no network.
 
@@ -89,7 +80,7 @@ def export(
 
     Example: imagebuild export torch2.8.0-cuda12.8-py3.12 -o torch.sif
     """
-    is_sif = kind is Format.SIF if kind else bool(output and output.suffix.lower() == ".sif")
+    is_sif = kind == "sif" if kind else bool(output and output.suffix.lower() == ".sif")
     to_stdout = output == Path("-")
     if to_stdout and not is_sif and sys.stdout.isatty():
         raise InputError("Standard output is a terminal.", "Name a file, or add `| docker load`.")

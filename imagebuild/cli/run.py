@@ -8,21 +8,14 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Literal, NoReturn
 
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AsJson, HostFile, MatrixFile, argument, option, switch
-from imagebuild.cli.output import (
-    TERMINAL,
-    finding_lines,
-    print_json,
-    print_table,
-    warn,
-)
+from imagebuild.cli.app import AS_JSON, FILE, HOST, argument, option, switch
+from imagebuild.cli.output import TERMINAL, finding_lines, print_json, print_table, warn
 from imagebuild.launchers import RUNTIMES
-from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import errors_among
 from imagebuild.model.needs import DeviceNeed, Ipc
@@ -30,30 +23,12 @@ from imagebuild.run.host import EngineName
 
 _NEEDS = "The image's needs"
 _SLURM = "Slurm"
-_GPU_NEEDS: dict[str | None, DeviceNeed | None] = {
-    None: None,
-    "auto": "auto",
-    "all": "required",
-    "none": "none",
-}
-Mounts = Annotated[
-    list[str] | None,
-    typer.Option("--mount", "--volume", "-v", help="SOURCE:/TARGET, with :ro for read-only."),
-]
-ShmSize = Annotated[
-    str | None, typer.Option(help="The size of /dev/shm, such as 16g.", rich_help_panel=_NEEDS)
-]
-Memlock = Annotated[str | None, typer.Option(help="A size, or unlimited.", rich_help_panel=_NEEDS)]
-IpcOption = Annotated[
-    Ipc | None,
-    typer.Option(
-        help="host shares the host's /dev/shm, whatever its size.", rich_help_panel=_NEEDS
-    ),
-]
-Infiniband = Annotated[
-    DeviceNeed | None,
-    typer.Option(help="auto uses the devices if there are any.", rich_help_panel=_NEEDS),
-]
+_GPU_NEEDS: dict[str, DeviceNeed] = {"auto": "auto", "all": "required", "none": "none"}
+_MOUNTS = option("SOURCE:/TARGET, with :ro for read-only.", "--mount", "--volume", "-v")
+_SHM_SIZE = option("The size of /dev/shm, such as 16g.", panel=_NEEDS)
+_MEMLOCK = option("A size, or unlimited.", panel=_NEEDS)
+_IPC = option("host shares the host's /dev/shm, whatever its size.", panel=_NEEDS)
+_INFINIBAND = option("auto uses the devices if there are any.", panel=_NEEDS)
 
 
 def run(
@@ -66,7 +41,7 @@ def run(
     ports: list[str] | None = option(
         "PORT on loopback, or HOST:CONTAINER.", "--port", "--publish", "-p"
     ),
-    mounts: Mounts = None,
+    mounts: list[str] | None = _MOUNTS,
     variables: list[str] | None = option("NAME=VALUE, or NAME to pass yours.", "--env", "-e"),
     workspace: bool = option(
         "Mount the current folder as the working folder, /workspace.", default=True
@@ -81,14 +56,14 @@ def run(
     engine_flags: list[str] | None = option(
         "One more argument for the engine: -X --read-only", "--engine-flag", "-X"
     ),
-    shm_size: ShmSize = None,
-    memlock: Memlock = None,
-    ipc: IpcOption = None,
-    infiniband: Infiniband = None,
-    host_file: HostFile = None,
+    shm_size: str | None = _SHM_SIZE,
+    memlock: str | None = _MEMLOCK,
+    ipc: Ipc | None = _IPC,
+    infiniband: DeviceNeed | None = _INFINIBAND,
+    host_file: Path | None = HOST,
     force: bool = switch("--force", "Start an image that this driver or GPU cannot run."),
     dry_run: bool = switch("--dry-run", "Print the command. Nothing is pulled."),
-    file: MatrixFile = DEFAULT_MATRIX,
+    file: Path = FILE,
 ) -> None:
     """Start an image with the shared memory, limits and GPUs that it needs.
 
@@ -114,7 +89,7 @@ def run(
         restart=restart,
         engine_flags=tuple(flag.removeprefix("=") for flag in engine_flags or ()),
     )
-    gpu_need = _GPU_NEEDS.get(gpus, "required")
+    gpu_need = None if gpus is None else _GPU_NEEDS.get(gpus, "required")
     arguments = imagebuild.run_command(
         image,
         options,
@@ -143,7 +118,7 @@ def launcher(
     ),
     output: Path | None = option("Write the files into this folder.", "--output", "-o"),
     gpus: str | None = option("How many on each node, or all, or none."),
-    mounts: Mounts = None,
+    mounts: list[str] | None = _MOUNTS,
     variables: list[str] | None = option("NAME=VALUE.", "--env", "-e"),
     name: str | None = option("The name of the job or the module."),
     location: str | None = option(
@@ -157,12 +132,12 @@ def launcher(
     through: Literal["apptainer", "pyxis"] = option(
         "What starts the container.", default="apptainer", panel=_SLURM
     ),
-    shm_size: ShmSize = None,
-    memlock: Memlock = None,
-    ipc: IpcOption = None,
-    infiniband: Infiniband = None,
-    host_file: HostFile = None,
-    file: MatrixFile = DEFAULT_MATRIX,
+    shm_size: str | None = _SHM_SIZE,
+    memlock: str | None = _MEMLOCK,
+    ipc: Ipc | None = _IPC,
+    infiniband: DeviceNeed | None = _INFINIBAND,
+    host_file: Path | None = HOST,
+    file: Path = FILE,
 ) -> None:
     """Print a launcher that starts an image right in another runtime.
 
@@ -205,9 +180,7 @@ def launcher(
             )
 
 
-def doctor(
-    host_file: HostFile = None, as_json: AsJson = False, file: MatrixFile = DEFAULT_MATRIX
-) -> None:
+def doctor(host_file: Path | None = HOST, as_json: bool = AS_JSON, file: Path = FILE) -> None:
     """Describe and check this host, and say which images of the matrix it can run.
 
     It needs no engine and no root. It exits with 1 if the host's GPUs cannot work.
@@ -234,7 +207,7 @@ def doctor(
 
 def explain(
     log: Path | None = argument("A log file. Default: standard input.", None),
-    as_json: AsJson = False,
+    as_json: bool = AS_JSON,
 ) -> None:
     """Name the cause of a failure from its log, with the telling line and the remedy.
 

@@ -10,29 +10,11 @@ from functools import lru_cache
 from typing import Any
 
 from imagebuild.addons import addons_of, needs_nvcc
-from imagebuild.compat.bases import (
-    base_findings,
-    compiler_findings,
-    describe_base,
-    forward_compatibility,
-    gate_findings,
-)
+from imagebuild.compat import bases, rules
 from imagebuild.compat.builds import SweepStatus, sweep_findings, sweep_result
 from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
 from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
 from imagebuild.compat.messages import DataGap, release_title
-from imagebuild.compat.rules import (
-    CUDNN,
-    NCCL,
-    addon_findings,
-    choose_among,
-    choose_known,
-    known_failure_findings,
-    numpy_findings,
-    python_findings,
-    select_library,
-    toolkit_findings,
-)
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Platform, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -114,12 +96,12 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     """Apply every rule to a cell. `builds`, if given, replace the data's builds of its release."""
     cuda, platform, gpus = cell.cuda, cell.platform, cell.targets.gpus
     if builds is None:
-        choice = choose_known(cell.framework, cell.version, cuda, platform)
+        choice = rules.choose_known(cell.framework, cell.version, cuda, platform)
     else:
-        choice = choose_among(cell.framework, cell.version, builds, cuda, platform)
+        choice = rules.choose_among(cell.framework, cell.version, builds, cuda, platform)
     build, major = choice.build, str(numbers(cuda)[0])
-    cudnn = select_library(CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
-    nccl = select_library(NCCL, cell.nccl, build, major, platform, "")
+    cudnn = rules.select_library(rules.CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
+    nccl = rules.select_library(rules.NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     usable = build if choice.usable else None
     findings = (
@@ -127,14 +109,18 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         *_hardware_findings(build, cuda, cudnn.used or "", cell.base, cell.targets),
         *cudnn.findings,
         *nccl.findings,
-        *python_findings(build, cell.python),
+        *rules.python_findings(build, cell.python),
         *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
-        *(known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
+        *(
+            rules.known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc)
+            if build
+            else ()
+        ),
         *sweep_findings(usable),
-        *toolkit_findings(cuda, platform),
-        *(numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
-        *addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
-        *(compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
+        *rules.toolkit_findings(cuda, platform),
+        *(rules.numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
+        *rules.addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
+        *(bases.compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
     )
     if cell.allow:
         # With nothing to install there is nothing to overrule.
@@ -176,12 +162,12 @@ def _hardware_findings(
     build: Build | None, cuda: str, cudnn: str, base_name: str, targets: Targets
 ) -> tuple[Finding, ...]:
     gpus, driver = [find_gpu(name) for name in targets.gpus], targets.driver
-    stack, base = _stack(build, cuda, cudnn), describe_base(base_name)
-    forward = forward_compatibility(base, cuda, gpus, driver) if driver else None
+    stack, base = _stack(build, cuda, cudnn), bases.describe_base(base_name)
+    forward = bases.forward_compatibility(base, cuda, gpus, driver) if driver else None
     if forward and driver and any(driver_findings(stack, driver)):
         found, driver = [forward], None
     else:
-        found = list(gate_findings(base_name, base, gpus, driver)) if driver else []
+        found = list(bases.gate_findings(base_name, base, gpus, driver)) if driver else []
     likely = build.likely_code if build else GpuCode()
     found += hardware_findings(stack, gpus, driver, likely_code=likely)
     # Without a build, that its GPU code is not known goes without saying.
@@ -209,4 +195,4 @@ def _base_findings(
     if toolkit := find_toolkit(cuda, platform):
         floors[f"CUDA {cuda}"] = toolkit.glibc
     floors |= {"This cuDNN": cudnn, "This NCCL": nccl}
-    return tuple(base_findings(base, describe_base(base), cuda, floors, guesses))
+    return tuple(bases.base_findings(base, bases.describe_base(base), cuda, floors, guesses))

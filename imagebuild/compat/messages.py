@@ -1,4 +1,4 @@
-"""Helpers for the wording of findings."""
+"""The wording that findings share."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,11 +1,9 @@
 """Reads a framework's builds from its wheels: their names, metadata and contents."""
 
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import filter as matching
-from typing import BinaryIO, Protocol, cast
+from typing import Protocol
 from zipfile import ZipFile
 
 from packaging.requirements import Requirement
@@ -15,11 +13,7 @@ from imagebuild.compat.builds import TOOLKIT, WheelFacts, build_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, Packaging, library_of
 from imagebuild.model.cell import Platform
-from imagebuild.model.locked import GpuCode
 from imagebuild.model.versions import numbers
-from imagebuild.probe.fatbin import read_gpu_code
-from imagebuild.probe.frameworks import framework_probe
-from imagebuild.probe.libraries import linked_in_nccl
 
 _OLD_TAGS = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17", "linux": "2.5"}
 
@@ -91,14 +85,7 @@ def applicable(
     lines: Iterable[str], platform: Platform, python: str, extras: Sequence[str]
 ) -> dict[str, str]:
     """Map the name of each requirement that holds in an image to its specifier."""
-    environment = {
-        "os_name": "posix",
-        "sys_platform": "linux",
-        "platform_system": "Linux",
-        "platform_machine": platform.machine,
-        "python_version": python,
-        "python_full_version": f"{python}.0",
-    }
+    environment = platform.markers(f"{python}.0")
     found: dict[str, set[str]] = {}
     for requirement in map(Requirement, lines):
         marker = requirement.marker
@@ -111,24 +98,11 @@ def applicable(
 def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
     """Return the CUDA and cuDNN that the wheel says it was compiled with, from small files only."""
     return {
-        library: ".".join(match.groups())
-        for library, stamp in FRAMEWORKS[framework].stamps.items()
+        stamp.library: ".".join(match.groups())
+        for stamp in FRAMEWORKS[framework].stamps
         for name in matching(wheel.namelist(), stamp.file)
         if (match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")))
     }
-
-
-def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
-    """Return the wheel's GPU code, as verification reads it, and the version of its own NCCL."""
-    for pattern in framework_probe(framework).KERNEL_LIBRARIES:
-        for name in matching(wheel.namelist(), pattern):
-            with wheel.open(name) as packed, tempfile.TemporaryFile() as library:
-                shutil.copyfileobj(packed, library, 1 << 20)
-                library.flush()
-                sass, ptx = read_gpu_code(cast(BinaryIO, library))
-                if sass or ptx:
-                    return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
-    return GpuCode(), ""
 
 
 def _pythons_of(wheel: str) -> set[str]:

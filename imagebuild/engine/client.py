@@ -63,18 +63,7 @@ def engine_errors() -> Iterator[None]:
             raise full_disk() from error
         raise EngineError(f"The container engine refused: {reason}") from error
     except _BROKEN_CONNECTION as error:
-        raise _unreachable(str(error)) from error
-
-
-def _unreachable(reason: str) -> EngineError:
-    if "paramiko" in reason:
-        return EngineError("An engine over SSH needs one more package.", "pip install paramiko")
-    if "Credentials store" in reason or "docker-credential-" in reason:
-        return EngineError(
-            "Docker's credential helper is missing, or failed.",
-            "Check `credsStore` and `credHelpers` in Docker's config.json.",
-        )
-    return no_engine_error(reason)
+        raise no_engine_error(str(error)) from error
 
 
 class Engine:

@@ -93,6 +93,11 @@ class ContainerEngine(Protocol):
 
 def no_engine_error(reason: str) -> EngineError:
     """Make the error for an engine that does not answer, given what its client said."""
+    if "paramiko" in reason:
+        return EngineError("An engine over SSH needs one more package.", "pip install paramiko")
+    if "Credentials store" in reason or "docker-credential-" in reason:
+        remedy = "Check `credsStore` and `credHelpers` in Docker's config.json."
+        return EngineError("Docker's credential helper is missing, or failed.", remedy)
     if "permission denied" in reason.lower():
         return EngineError(
             "This user may not use the container engine.",

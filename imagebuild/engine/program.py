@@ -40,9 +40,8 @@ class EngineProgram:
     @property
     def version(self) -> str:
         """The engine's version."""
-        return str(
-            self.info["version"]["Version"] if self.is_podman else self.info["ServerVersion"]
-        )
+        info = self.info
+        return str(info["version"]["Version"] if self.is_podman else info["ServerVersion"])
 
     @property
     def is_rootless(self) -> bool:
@@ -61,9 +60,8 @@ class EngineProgram:
     @property
     def storage_folder(self) -> str:
         """The folder in which the engine keeps its images."""
-        return str(
-            self.info["store"]["graphRoot"] if self.is_podman else self.info["DockerRootDir"]
-        )
+        info = self.info
+        return str(info["store"]["graphRoot"] if self.is_podman else info["DockerRootDir"])
 
     def find_image(self, reference: str) -> Image | None:
         return next(iter(self._inspect(reference)), None)

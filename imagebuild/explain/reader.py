@@ -26,7 +26,7 @@ from imagebuild.explain.signs import (
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.sizes import KIB, MIB
-from imagebuild.site.files import NARROW_ENCODINGS, WIDE_ENCODINGS, encoding_of
+from imagebuild.site.files import NARROW_ENCODINGS, WIDE_ENCODINGS, encoding_of, open_input
 
 _GZIP = b"\x1f\x8b"
 _REACH = 400  # how much of a line, on each side of a match, is read for its meaning
@@ -69,12 +69,6 @@ class _SignMatch:
     quote: str
 
 
-@dataclass(frozen=True)
-class _LogMatches:
-    matches: tuple[_SignMatch, ...]  # the first of each diagnosis and strength
-    circumstances: frozenset[Pattern]
-
-
 def explain_text(text: str) -> tuple[Finding, ...]:
     """Return the causes of a failure that a log's text shows, the likeliest first."""
     return _explain(io.BytesIO(text.encode(errors="replace")))
@@ -82,13 +76,8 @@ def explain_text(text: str) -> tuple[Finding, ...]:
 
 def explain_file(path: Path) -> tuple[Finding, ...]:
     """Return the causes that a log file shows. Raise InputError if it cannot be read."""
-    try:
-        with path.open("rb") as stream:
-            return explain_stream(stream)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}.", "Check the path and its owner."
-        ) from error
+    with open_input(path) as stream:
+        return explain_stream(stream)
 
 
 def explain_stream(stream: io.BufferedReader) -> tuple[Finding, ...]:
@@ -103,15 +92,12 @@ def explain_stream(stream: io.BufferedReader) -> tuple[Finding, ...]:
         ) from error
 
 
-def _explain(stream: io.BufferedIOBase) -> tuple[Finding, ...]:
+def _explain(stream: BufferedIOBase) -> tuple[Finding, ...]:
+    """Rank the first match of each diagnosis and strength."""
     table = load_signs()
-    return _rank_causes(_find_matches(read_blocks(stream), table), table)
-
-
-def _find_matches(blocks: Iterable[Block], table: SignTable) -> _LogMatches:
     earliest: dict[tuple[Diagnosis, Strength], _SignMatch] = {}
     circumstances: set[Pattern] = set()
-    for block in blocks:
+    for block in read_blocks(stream):
         text = block.data.lower()
         vocabulary = Vocabulary(text, table.harmless_line)
         for pattern in table.circumstances - circumstances:
@@ -128,7 +114,7 @@ def _find_matches(blocks: Iterable[Block], table: SignTable) -> _LogMatches:
                 if earlier is None or line < earlier.line:
                     quote = _quote(block.data, match)
                     earliest[diagnosis, strength] = _SignMatch(diagnosis, strength, line, quote)
-    return _LogMatches(tuple(earliest.values()), frozenset(circumstances))
+    return _rank_causes(earliest.values(), circumstances, table)
 
 
 def _first_matches(
@@ -189,13 +175,16 @@ def _quote(data: bytes, match: re.Match[bytes]) -> str:
     return "".join(filter(str.isprintable, " ".join(f"{before}{found}{after}".split())))
 
 
-def _rank_causes(evidence: _LogMatches, table: SignTable) -> tuple[Finding, ...]:
+def _rank_causes(
+    matches: Iterable[_SignMatch], seen: set[Pattern], table: SignTable
+) -> tuple[Finding, ...]:
     """Return one finding for each cause: the strongest sign first, and of equals the earliest."""
-    failed_otherwise = not evidence.circumstances.isdisjoint(table.other_failures)
+    failed_otherwise = not seen.isdisjoint(table.other_failures)
     supported = [
         match
-        for match in evidence.matches
-        if _is_supported(match, evidence)
+        for match in matches
+        if (not match.diagnosis.needs or not seen.isdisjoint(match.diagnosis.needs))
+        and seen.isdisjoint(match.diagnosis.refuted_by)
         and not (failed_otherwise and match.strength is Strength.NOTICE)
     ]
     order = {diagnosis: position for position, diagnosis in enumerate(table.diagnoses)}
@@ -207,12 +196,6 @@ def _rank_causes(evidence: _LogMatches, table: SignTable) -> tuple[Finding, ...]
             findings.setdefault(match.diagnosis.cause, _finding(match))
         explained_lines.add(match.line)
     return tuple(findings.values())
-
-
-def _is_supported(match: _SignMatch, evidence: _LogMatches) -> bool:
-    diagnosis, seen = match.diagnosis, evidence.circumstances
-    supported = not diagnosis.needs or not seen.isdisjoint(diagnosis.needs)
-    return supported and seen.isdisjoint(diagnosis.refuted_by)
 
 
 def _finding(match: _SignMatch) -> Finding:

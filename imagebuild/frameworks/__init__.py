@@ -1,14 +1,10 @@
-"""The frameworks: one module each, saying how it is packaged and what it needs beside it."""
+"""The registry of frameworks. Other code asks one for a capability, and never tests its name."""
 
 from collections.abc import Mapping
 from typing import Final
 
+from imagebuild.frameworks.builtin import Jax, OnnxRuntime, Paddle, TensorFlow, Torch
 from imagebuild.frameworks.framework import Framework
-from imagebuild.frameworks.jax import Jax
-from imagebuild.frameworks.onnxruntime import OnnxRuntime
-from imagebuild.frameworks.paddle import Paddle
-from imagebuild.frameworks.tensorflow import TensorFlow
-from imagebuild.frameworks.torch import Torch
 
 FRAMEWORKS: Final[Mapping[str, Framework]] = {
     framework.name: framework

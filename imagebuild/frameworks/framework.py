@@ -1,4 +1,4 @@
-"""What each framework's module declares, one GPU build, and the names of NVIDIA's wheels."""
+"""What a framework declares, one GPU build of it, and the names of NVIDIA's wheels."""
 
 import re
 from collections.abc import Mapping
@@ -70,9 +70,10 @@ class Packaging:
 
 
 @dataclass(frozen=True)
-class VersionStamp:
+class Stamp:
     """Where a wheel records a version that it was compiled with."""
 
+    library: str  # cuda or cudnn
     file: str  # a glob
     pattern: str  # its groups are the version, or the version's parts
 
@@ -87,12 +88,11 @@ class Framework:
     oldest: ClassVar[str]  # the first release that the data covers
     platforms: ClassVar[tuple[Platform, ...]] = tuple(Platform)  # any other's wheel is for the CPU
     native_folder: ClassVar[str]  # relative to site-packages
-    system_packages: ClassVar[Mapping[str, tuple[str, ...]]] = {"apt": (), "dnf": ()}
     companions: ClassVar[tuple[str, ...]] = ()  # these come from the build's own index too
     components: ClassVar[tuple[str, ...]] = ()  # of CUDA, that it loads whether declared or not
     uses_nccl: ClassVar[bool] = True
     extras: ClassVar[tuple[str, ...]] = ()
-    stamps: ClassVar[Mapping[str, VersionStamp]] = {}  # for cuda and cudnn
+    stamps: ClassVar[tuple[Stamp, ...]] = ()
     vendor: ClassVar[str] = ""  # a source named VENDOR-cu126 is at `vendor_index`, given 126
     vendor_index: ClassVar[str] = ""
     commands: ClassVar[tuple[str, ...]] = ()  # programs that it installs, for a module to wrap

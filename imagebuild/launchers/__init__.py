@@ -1,4 +1,4 @@
-"""The launchers. For each runtime there is `RUNTIME_files(launch)`, a pure function."""
+"""The launchers: for each runtime, a pure function from a launch to the files that start it."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Final
@@ -17,4 +17,4 @@ def launcher_files(runtime: str, launch: "Launch") -> Mapping[str, "ContextFile"
     """Return a runtime's launcher files by path, the main one first. No two runtimes share one."""
     from imagebuild.launchers import orchestrators, scripts  # `run` does without their templates
 
-    return dict((vars(scripts) | vars(orchestrators))[f"{runtime}_files"](launch))
+    return (scripts.LAUNCHERS | orchestrators.LAUNCHERS)[runtime](launch)

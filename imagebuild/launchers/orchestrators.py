@@ -43,7 +43,7 @@ _YARN_MOUNTS = ("/etc/passwd:/etc/passwd:ro", "/etc/group:/etc/group:ro")
 Settings = Iterator[tuple[str, str]]
 
 
-def compose_files(launch: Launch) -> dict[str, ContextFile]:
+def _compose(launch: Launch) -> dict[str, ContextFile]:
     """Return `compose.yaml`, with one service."""
     comment = _COMPOSE_COMMENT.format(name=launch.name)
     if launch.needs.infiniband == "auto":
@@ -92,7 +92,7 @@ def _for_compose(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def kubernetes_files(launch: Launch) -> dict[str, ContextFile]:
+def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
     """Return `kubernetes.yaml`: a Job, with a memory volume on /dev/shm."""
     needs = launch.needs
     memlock = "infinity" if needs.memlock == UNLIMITED else needs.memlock
@@ -157,7 +157,7 @@ def _dns_label(name: str) -> str:
     return re.sub("[^a-z0-9]+", "-", name.lower())[:_LONGEST_NAME].strip("-") or "job"
 
 
-def spark_files(launch: Launch) -> dict[str, ContextFile]:
+def _spark(launch: Launch) -> dict[str, ContextFile]:
     """Return `spark.conf`, for both YARN and Kubernetes: each ignores the other's settings."""
     sections = {
         "common": _spark_common,
@@ -224,3 +224,6 @@ def _spark_on_kubernetes(launch: Launch) -> Settings:
 def _property_value(text: str) -> str:
     """Escape text for a Java properties file, which Spark reads as UTF-8."""
     return re.sub(r"[\\\x00-\x1f]|^ ", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+LAUNCHERS = {"compose": _compose, "kubernetes": _kubernetes, "spark": _spark}

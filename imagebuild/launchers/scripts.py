@@ -16,22 +16,22 @@ from imagebuild.model.recipe import ContextFile
 _COMMANDS = ("python", "python3", "pip")
 
 
-def docker_files(launch: Launch) -> dict[str, ContextFile]:
+def _docker(launch: Launch) -> dict[str, ContextFile]:
     """Return `run.sh`, which needs Docker and nothing else."""
     return {"run.sh": from_template("run.sh", launch, engine="docker")}
 
 
-def podman_files(launch: Launch) -> dict[str, ContextFile]:
+def _podman(launch: Launch) -> dict[str, ContextFile]:
     """Return `run-podman.sh`, which takes GPUs through CDI and keeps the uid in its own way."""
     return {"run-podman.sh": from_template("run.sh", launch, engine="podman")}
 
 
-def apptainer_files(launch: Launch) -> dict[str, ContextFile]:
+def _apptainer(launch: Launch) -> dict[str, ContextFile]:
     """Return `run-apptainer.sh`. Apptainer's containers inherit the caller's limits."""
     return {"run-apptainer.sh": _through_apptainer("apptainer.sh", launch)}
 
 
-def slurm_files(launch: Launch) -> dict[str, ContextFile]:
+def _slurm(launch: Launch) -> dict[str, ContextFile]:
     """Return `job.sbatch`, which starts the image on each node through Apptainer or Pyxis."""
     if not launch.pyxis:
         return {"job.sbatch": _through_apptainer("slurm.sh", launch)}
@@ -61,7 +61,7 @@ def _pyxis_mount(mount: Mount) -> str:
     return f",{mount.source}:{mount.target}{':ro' if mount.read_only else ''}"
 
 
-def module_files(launch: Launch) -> dict[str, ContextFile]:
+def _module(launch: Launch) -> dict[str, ContextFile]:
     """Return the module files, and a script for each command: `srun` cannot start a function."""
     commands = (*_COMMANDS, *launch.extra_commands)
     module, folder = f"modulefiles/{launch.name}", f"wrappers/{launch.name}"
@@ -75,3 +75,12 @@ def module_files(launch: Launch) -> dict[str, ContextFile]:
             for command in commands
         },
     }
+
+
+LAUNCHERS = {
+    "docker": _docker,
+    "podman": _podman,
+    "apptainer": _apptainer,
+    "slurm": _slurm,
+    "module": _module,
+}

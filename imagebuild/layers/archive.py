@@ -7,28 +7,20 @@ from pathlib import Path
 from imagebuild.engine.apptainer import build_sif, find_apptainer
 from imagebuild.layers import store, tars
 from imagebuild.layers.streams import coalesced, hex_of
-from imagebuild.registry.manifests import (
-    Blob,
-    Manifest,
-    OciImage,
-    blob_of,
-    config_blob,
-    make_index,
-    make_manifest,
-)
+from imagebuild.registry import manifests
 from imagebuild.registry.reference import Reference
 from imagebuild.site.settings import Site
 from imagebuild.sources.conda import conda_tool
 
 
-def manifest_blob(image: OciImage) -> Blob:
+def manifest_blob(image: manifests.OciImage) -> manifests.Blob:
     """Return the image's manifest as a blob."""
-    manifest = _manifest(image)
-    return blob_of(manifest.data, manifest.media_type)
+    manifest = manifests.make_manifest(manifests.config_blob(image), image.layers)
+    return manifests.blob_of(manifest.data, manifest.media_type)
 
 
 def archive_chunks(
-    image: OciImage, name: str | None, without: Collection[str] = ()
+    image: manifests.OciImage, name: str | None, without: Collection[str] = ()
 ) -> Iterator[bytes]:
     """Yield an archive for `docker load`, tagged `name`, less the layers in `without`."""
 
@@ -50,7 +42,7 @@ def archive_name(reference: str, tags: Sequence[str]) -> str | None:
     return asked if asked in loadable else next(iter(same or loadable), None)
 
 
-def write_layout(image: OciImage, folder: Path) -> None:
+def write_layout(image: manifests.OciImage, folder: Path) -> None:
     """Write an image to a folder as an OCI layout."""
     (folder / "blobs/sha256").mkdir(parents=True)
     for path, blob in _files(image, None).items():
@@ -58,8 +50,9 @@ def write_layout(image: OciImage, folder: Path) -> None:
             stream.writelines(blob.read())
 
 
-def _files(image: OciImage, name: str | None) -> dict[str, Blob]:
-    config, descriptor = config_blob(image), _manifest(image).descriptor
+def _files(image: manifests.OciImage, name: str | None) -> dict[str, manifests.Blob]:
+    config = manifests.config_blob(image)
+    descriptor = manifests.make_manifest(config, image.layers).descriptor
     if name:  # containerd finds an image only by its name in full
         keys = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
         descriptor["annotations"] = dict.fromkeys(keys, str(Reference.parse(name)))
@@ -70,24 +63,22 @@ def _files(image: OciImage, name: str | None) -> dict[str, Blob]:
     }
     listings = {
         "oci-layout": json.dumps({"imageLayoutVersion": "1.0.0"}).encode(),
-        "index.json": make_index([descriptor]).data,
+        "index.json": manifests.make_index([descriptor]).data,
         "manifest.json": json.dumps([for_docker]).encode(),
     }
     return {
-        **{path: blob_of(data, "application/json") for path, data in listings.items()},
+        **{path: manifests.blob_of(data, "application/json") for path, data in listings.items()},
         **{_path(blob): blob for blob in (manifest_blob(image), config, *image.layers)},
     }
 
 
-def _manifest(image: OciImage) -> Manifest:
-    return make_manifest(config_blob(image), image.layers)
-
-
-def _path(blob: Blob) -> str:
+def _path(blob: manifests.Blob) -> str:
     return f"blobs/sha256/{hex_of(blob.digest)}"
 
 
-def write_sif(image: OciImage, path: Path, site: Site, notify: Callable[[str], None]) -> None:
+def write_sif(
+    image: manifests.OciImage, path: Path, site: Site, notify: Callable[[str], None]
+) -> None:
     """Write an image as a SIF file, fetching Apptainer if this host has none."""
     program = find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
     with store.scratch_folder() as scratch:

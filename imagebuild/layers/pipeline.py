@@ -25,7 +25,7 @@ from imagebuild.model.locked import LockedFile
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
-from imagebuild.registry.manifests import Blob, digest_of
+from imagebuild.registry.manifests import LAYER_TYPE, Blob, digest_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 from imagebuild.sources import conda
@@ -212,4 +212,4 @@ def _python_layer(packages: tuple[LockedFile, ...], scratch: Path, site: Site) -
     tar = Hasher()
     file = store.write_temporary(scratch, compressed(tar.passing(tree_tar(root))))
     store.keep(file)
-    return CachedLayer.of_file(file, tar.digest, tar.size)
+    return CachedLayer.of_file(file, tar.digest, tar.size, LAYER_TYPE)

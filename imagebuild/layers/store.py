@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Final
+from typing import Final, Self
 
 from imagebuild.layers.streams import Hasher, coalesced, hex_of, inflated, read_exactly
 from imagebuild.model.locked import LockedFile
@@ -112,16 +112,10 @@ class CachedLayer:
     media_type: str = LAYER_TYPE
 
     @classmethod
-    def of_file(
-        cls,
-        file: TemporaryFile,
-        diff_id: str,
-        tar_size: int | None = None,
-        media_type: str = LAYER_TYPE,
-    ) -> "CachedLayer":
-        """Describe a layer that is one whole file."""
+    def of_file(cls, file: TemporaryFile, diff_id: str, size: int | None, kind: str) -> Self:
+        """Describe a layer that is one whole file, given its size as a tar and its media type."""
         whole = [(0, 0, file.size)]
-        return cls(diff_id, file.digest, file.size, file.digest, whole, (), tar_size, media_type)
+        return cls(diff_id, file.digest, file.size, file.digest, whole, (), size, kind)
 
 
 def save_layer(layer: CachedLayer, *other_names: str) -> None:

@@ -13,7 +13,6 @@ from imagebuild.model.sizes import MIB
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-
 CHUNK: Final = MIB
 _GZIP_WINDOW: Final = 31
 

@@ -20,15 +20,6 @@ from imagebuild.engine.ledger import temporary_repository
 from imagebuild.layers import store
 from imagebuild.layers.archive import archive_chunks, manifest_blob
 from imagebuild.layers.loopback import loopback_registry
-from imagebuild.layers.store import (
-    TAR_TYPE,
-    ZSTD_TYPE,
-    CachedLayer,
-    as_blob,
-    as_tar_blob,
-    find_layer,
-    save_layer,
-)
 from imagebuild.layers.streams import CHUNK, Hasher, as_stream, chunks_of, compressed, hex_of
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import EngineError, ImagebuildError, InputError
@@ -37,8 +28,8 @@ from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 
 _TRANSFERS: Final = 2  # one being unpacked, and the next arriving
-_COMPRESSIONS: Final = {b"\x1f\x8b\x08": LAYER_TYPE, b"\x28\xb5\x2f": ZSTD_TYPE}
-_Layers = Mapping[str, CachedLayer]  # by diff id
+_COMPRESSIONS: Final = {b"\x1f\x8b\x08": LAYER_TYPE, b"\x28\xb5\x2f": store.ZSTD_TYPE}
+_Layers = Mapping[str, store.CachedLayer]  # by diff id
 
 
 class Feeder:
@@ -65,16 +56,16 @@ class Feeder:
             while self._tags:
                 self._engine.remove_image(self._tags.pop())
 
-    def feed(self, config: bytes, layers: Sequence[CachedLayer]) -> Future[str]:
+    def feed(self, config: bytes, layers: Sequence[store.CachedLayer]) -> Future[str]:
         """Start sending an image that extends the last one. The future gives its tag."""
         self._last = self._transfers.start(self._send, config, layers, self._last, self._depth)
         self._depth = len(layers)
         return self._last
 
     def _send(
-        self, config: bytes, layers: Sequence[CachedLayer], last: Future[str], shared: int
+        self, config: bytes, layers: Sequence[store.CachedLayer], last: Future[str], shared: int
     ) -> str:
-        to_blob = as_tar_blob if self._inflate else as_blob
+        to_blob = store.as_tar_blob if self._inflate else store.as_blob
         image = OciImage(config, tuple(to_blob(layer, self._site) for layer in layers))
         tag = f"{temporary_repository()}:{secrets.token_hex(8)}"
         self._tags.append(tag)
@@ -112,7 +103,7 @@ class _Loader:
     def load(
         self,
         image: OciImage,
-        layers: Sequence[CachedLayer],
+        layers: Sequence[store.CachedLayer],
         tag: str,
         *,
         coming: int,
@@ -143,11 +134,11 @@ class _Loader:
                 if layer.wheels:
                     store.put_record(self._receipt(layer), b"")
 
-    def _receipt(self, layer: CachedLayer) -> str:
+    def _receipt(self, layer: store.CachedLayer) -> str:
         """Return the name of the cache's note that this engine was once given this blob."""
         return "sent-" + hex_of(digest_of(f"{self._engine.info.get('ID')} {layer.digest}".encode()))
 
-    def _held(self, layers: Sequence[CachedLayer]) -> list[bool]:
+    def _held(self, layers: Sequence[store.CachedLayer]) -> list[bool]:
         """Say for each layer whether the engine has it, so that an archive may leave it out."""
         images = self._engine.images_labelled(MADE_LABEL)
         if self._engine.has_containerd_store:
@@ -178,13 +169,13 @@ class CachedImage:
     """An image whose config and layers are all in the cache."""
 
     config: bytes
-    layers: tuple[CachedLayer, ...]
+    layers: tuple[store.CachedLayer, ...]
 
 
 def exported_image(engine: Engine, image_id: str, site: Site) -> OciImage:
     """Return a local image as blobs. A diff id always gives the same blob."""
     image = cached_image(engine, image_id)
-    return OciImage(image.config, tuple(as_blob(layer, site) for layer in image.layers))
+    return OciImage(image.config, tuple(store.as_blob(layer, site) for layer in image.layers))
 
 
 def cached_image(engine: Engine, reference: str) -> CachedImage:
@@ -194,7 +185,9 @@ def cached_image(engine: Engine, reference: str) -> CachedImage:
         raise InputError(f"The engine has no image {reference}.", "Build it, or pull it.")
     name = f"config-{hex_of(image.id)}"
     with FileLock(store.lock_file(name)):
-        known = {diff_id: layer for diff_id in image.diff_ids if (layer := find_layer(diff_id))}
+        known = {
+            diff_id: layer for diff_id in image.diff_ids if (layer := store.find_layer(diff_id))
+        }
         config = store.get_record(name)
         if config is None or known.keys() != set(image.diff_ids):
             # A push skips the spliced layers, but compresses the others far slower than we do.
@@ -233,9 +226,8 @@ def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, 
         try:
             manifest = json.loads(received["image"].path.read_bytes())
             if "manifests" in manifest:  # an index: the image comes before its attestations
-                manifest = json.loads(
-                    received[manifest["manifests"][0]["digest"]].path.read_bytes()
-                )
+                first = manifest["manifests"][0]["digest"]
+                manifest = json.loads(received[first].path.read_bytes())
             config = received[manifest["config"]["digest"]].path.read_bytes()
             taken = {digest: _Received(file) for digest, file in received.items()}
             names = [layer["digest"] for layer in manifest["layers"]]
@@ -294,10 +286,12 @@ def _keep_new(
         if diff_id not in known:
             file = taken[name].file
             with file.path.open("rb") as stream:
-                media_type = _COMPRESSIONS.get(stream.read(3), TAR_TYPE)
+                media_type = _COMPRESSIONS.get(stream.read(3), store.TAR_TYPE)
             store.keep(file)
-            new[diff_id] = CachedLayer.of_file(file, diff_id, taken[name].tar_size, media_type)
-            save_layer(new[diff_id])
+            new[diff_id] = store.CachedLayer.of_file(
+                file, diff_id, taken[name].tar_size, media_type
+            )
+            store.save_layer(new[diff_id])
     return new
 
 

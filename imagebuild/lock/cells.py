@@ -15,7 +15,7 @@ from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
 from imagebuild.model.versions import minor_of, starts_with
-from imagebuild.registry.reference import DIGEST, Reference
+from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint, run_all
@@ -48,7 +48,8 @@ def resolve_matrix(
 
     groups: dict[tuple[str, str], list[Judgement]] = defaultdict(list)
     for judgement in sorted(accepted, key=_resolution_order):
-        groups[_sharing_key(judgement.cell)].append(judgement)
+        # These cells can share the layers of NVIDIA's libraries.
+        groups[minor_of(judgement.cell.cuda), judgement.cell.platform].append(judgement)
     work = _MatrixResolver(plan, inputs, previous, images, Resolver(site, notify))
     work.run(list(groups.values()))
     return Lock(dict(sorted(images.items())), dropped, inputs)
@@ -70,7 +71,10 @@ def pin_bases(
         digest, reference = before.bases.get(base), Reference.parse(base)
         if reference.digest is None and (refresh or (digest is None and base in changed)):
             try:
-                digest = _digest(reference.through(site.registry_mirror), site)
+                reference = reference.through(site.registry_mirror)
+                if not (found := Registry(reference, site).digest(reference.version)):
+                    raise NetworkError(f"{reference.registry} does not have it.")
+                digest = found
             except NetworkError as error:
                 outcome = "keeps its digest" if digest else "is not pinned by digest"
                 notify(f"The base {base} {outcome}. {error.message}")
@@ -143,11 +147,6 @@ def _and_more(count: int) -> str:
     return f" and {count} more" if count else ""
 
 
-def _sharing_key(cell: Cell) -> tuple[str, str]:
-    """Return a key that is equal for cells that can share the layers of NVIDIA's libraries."""
-    return minor_of(cell.cuda), cell.platform
-
-
 def _resolution_order(judgement: Judgement) -> tuple[bool, bool]:
     """Return a sort key that puts the least free cells first, so that others can follow them."""
     build = judgement.build
@@ -155,9 +154,7 @@ def _resolution_order(judgement: Judgement) -> tuple[bool, bool]:
 
 
 def _preferred_versions(
-    cell: Cell,
-    previous: Mapping[str, LockedImage],
-    neighbours: Iterable[tuple[Cell, LockedImage]],
+    cell: Cell, previous: Mapping[str, LockedImage], neighbours: Iterable[tuple[Cell, LockedImage]]
 ) -> tuple[tuple[str, str], ...]:
     """Return the names and versions that a cell should keep, or share with its neighbours.
 
@@ -199,10 +196,3 @@ def _is_shared(library: str | None, neighbour: Cell, cell: Cell) -> bool:
     if library in ("cudnn", "nccl"):
         return getattr(neighbour, library) in (AUTO, getattr(cell, library))
     return library is not None
-
-
-def _digest(reference: Reference, site: Site) -> str:
-    digest = Registry(reference, site).digest(reference.version)
-    if digest is None or not DIGEST.fullmatch(digest):
-        raise NetworkError(f"{reference.registry} does not have it.")
-    return digest

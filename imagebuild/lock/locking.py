@@ -1,4 +1,4 @@
-"""Keeping a matrix's lock file in step with the matrix."""
+"""Keeps a matrix's lock file in step with the matrix."""
 
 import hashlib
 from collections.abc import Callable, Mapping

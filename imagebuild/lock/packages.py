@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import content_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import library_of
-from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, pins_of
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name
 from imagebuild.lock.resolver import Resolver, name_of, origin, resolve, with_archives
 from imagebuild.lock.source_metadata import (
     SourceMetadata,
@@ -164,7 +164,7 @@ def _build_wheels(
     # Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
     usual = ("setuptools", "wheel", "packaging", "ninja")
     kept = [line for line in image.requirements if name_of(line) in usual]
-    preferred = {**dict(image.preferred), **dict(pins_of(wheels))}
+    preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
     request = ResolveRequest(
         image.system,
         requirements=(*metadata.build_requires, *usual),

@@ -10,7 +10,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from imagebuild.model.cell import Platform
 from imagebuild.model.locked import PYPI, LockedFile
-from imagebuild.model.versions import minor_of, numbers
+from imagebuild.model.versions import numbers
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 OLDEST_GLIBC_MINOR = 17  # an older base is resolved for this one
@@ -33,16 +33,7 @@ class TargetSystem:
 
     def needs(self, requirement: Requirement) -> bool:
         """Return True if the requirement has no marker, or one that holds on this system."""
-        environment = {
-            "implementation_name": "cpython",
-            "os_name": "posix",
-            "platform_machine": self.platform.machine,
-            "platform_python_implementation": "CPython",
-            "platform_system": "Linux",
-            "python_full_version": self.python,
-            "python_version": minor_of(self.python),
-            "sys_platform": "linux",
-        }
+        environment = self.platform.markers(self.python)
         try:
             return requirement.marker is None or requirement.marker.evaluate(environment)
         except (ValueError, KeyError):  # a comparison with no meaning: the resolver has a rule
@@ -112,11 +103,6 @@ class UnsolvableError(Exception):
         super().__init__(explanation)
         self.explanation = explanation
         self.without_wheels = without_wheels  # a source archive of these might have served
-
-
-def pins_of(resolution: Resolution) -> tuple[tuple[str, str], ...]:
-    """Return the name and version of each file."""
-    return tuple((name, file.version) for name, file in resolution.items())
 
 
 def by_name(resolution: Resolution) -> tuple[LockedFile, ...]:

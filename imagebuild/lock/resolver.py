@@ -207,19 +207,15 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
     return {
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
         "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
-        "constraints.txt": _as_lines(request.constraints),
-        "overrides.txt": _as_lines(request.overrides),
-        "excludes.txt": _as_lines(request.excluded),
+        "constraints.txt": "\n".join(request.constraints),
+        "overrides.txt": "\n".join(request.overrides),
+        "excludes.txt": "\n".join(request.excluded),
         # uv prefers the versions that its output file already holds.
         "pylock.toml": tomli_w.dumps(
             {"lock-version": "1.0", "created-by": "uv", "packages": preferred}
         ),
-        "requirements.txt": _as_lines(f"{name}=={version}" for name, version in request.preferred),
+        "requirements.txt": "\n".join(f"{name}=={version}" for name, version in request.preferred),
     }
-
-
-def _as_lines(lines: Iterable[str]) -> str:
-    return "".join(f"{line}\n" for line in lines)
 
 
 def _failure(stderr: str) -> Exception:

@@ -106,7 +106,7 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     config.read_string(files.get("setup.cfg", ""))
     setup = _setup_arguments(files.get("setup.py", ""))
 
-    requires = _first_known(
+    answers: tuple[Any, ...] = (
         built.requires if "PKG-INFO" in files else None,
         _declared_in_pyproject(pyproject, files),
         config.get("options", "install_requires", fallback=None),
@@ -115,6 +115,7 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         # An archive's metadata was written by running the script, so its silence counts.
         [] if "PKG-INFO" in files or "install_requires" not in setup else None,
     )
+    requires = next((answer for answer in answers if answer is not None), None)
     build_requires = [
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
@@ -198,10 +199,6 @@ def _literal(node: ast.expr) -> Any:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
         return None
-
-
-def _first_known(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
 
 
 def _split(value: str | Iterable[str]) -> list[str]:

@@ -18,13 +18,7 @@ from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.judge import Judgement, cudnn_limit
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, library_name
-from imagebuild.lock.checksums import (
-    compiler_specs,
-    inputs_of,
-    is_built_in,
-    same_inputs,
-    same_legacy_inputs,
-)
+from imagebuild.lock import checksums
 from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import AUTO, Cell
@@ -40,7 +34,9 @@ def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[st
     reasons: dict[str, str | None] = {}
     for id_ in (id_ for id_ in lock.inputs if id_ not in inputs):
         each = refused.get(id_)
-        if each is None or _changed_inputs(each, lock, inputs_of(each, plan.folder), plan.folder):
+        if each is None or _changed_inputs(
+            each, lock, checksums.inputs_of(each, plan.folder), plan.folder
+        ):
             reasons[id_] = "is no longer in the matrix"
         elif id_ in lock.images:  # else its wheels refused it before the data did
             reasons[id_] = f"is now refused: {each.errors[0].message}"
@@ -61,7 +57,7 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
         *_cudnn_faults(judgement, image),
         *_glibc_faults(cell, image),
     ]
-    if compiler_specs(cell) and not image.compiler:
+    if checksums.compiler_specs(cell) and not image.compiler:
         faults.append("lacks nvcc")
     if driver and judgement.lowest_driver not in ("", driver):
         faults.append(f"records {driver} as its lowest driver, not {judgement.lowest_driver}")
@@ -82,9 +78,9 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
 def _changed_inputs(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> list[str]:
     """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
     locked, image = lock.inputs[judgement.cell.id], lock.images.get(judgement.cell.id)
-    if same_inputs(locked, wanted, judgement):
+    if checksums.same_inputs(locked, wanted, judgement):
         return []
-    if same_legacy_inputs(locked, judgement, image, folder):
+    if checksums.same_legacy_inputs(locked, judgement, image, folder):
         return []
     return [part for part, value in vars(wanted).items() if value != getattr(locked, part)]
 
@@ -132,7 +128,7 @@ def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     else:
         yield from notes_on(cell.framework, cell.version, image.stack.variant).get("requires", ())
     yield from header_wheels(cell)
-    for addon in filter(is_built_in, addons_of(cell)):
+    for addon in filter(checksums.is_built_in, addons_of(cell)):
         yield from addon.content.pip
         declared = {source.name: source for source in content_of(cell).sources}  # the user's wins
         yield from (s.name + s.specifier for s in addon.content.sources if declared[s.name] == s)

@@ -181,8 +181,7 @@ Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _cho
 Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
 _shm_size = _size(MIB, "shared memory needs a size, such as 8g; `ipc: host` uses the host's")
 _stack = _size(
-    MIB,
-    "an unlimited stack leaves each thread only 2 MiB, which can crash NCCL; write 64m",
+    MIB, "an unlimited stack leaves each thread only 2 MiB, which can crash NCCL; write 64m"
 )
 
 

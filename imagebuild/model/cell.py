@@ -100,6 +100,19 @@ class Platform(StrEnum):
         """The CPU's name in `uname` and in wheel tags: `x86_64` or `aarch64`."""
         return "x86_64" if self is Platform.AMD64 else "aarch64"
 
+    def markers(self, python: str) -> dict[str, str]:
+        """Return the environment that a requirement's marker sees in an image with this Python."""
+        return {
+            "implementation_name": "cpython",
+            "os_name": "posix",
+            "platform_machine": self.machine,
+            "platform_python_implementation": "CPython",
+            "platform_system": "Linux",
+            "python_full_version": python,
+            "python_version": ".".join(python.split(".")[:2]),
+            "sys_platform": "linux",
+        }
+
     @property
     def conda_subdir(self) -> str:
         """The platform's folder in a conda channel."""

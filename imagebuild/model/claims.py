@@ -98,6 +98,14 @@ def from_labels(labels: Mapping[str, str]) -> Claims | None:
         ) from error
 
 
+def readable_claims(labels: Mapping[str, str]) -> Claims | None:
+    """Return what `from_labels` does, but None for damaged labels too."""
+    try:
+        return from_labels(labels)
+    except InputError:
+        return None
+
+
 def _json(value: tuple[str, ...] | Mapping[str, object]) -> str:
     return json.dumps(value, ensure_ascii=False) if value else ""
 

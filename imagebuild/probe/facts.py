@@ -105,9 +105,7 @@ class LinkReport:
     examined: int
     unmet: list[NativeDependency] = field(default_factory=list)
     deleted: list[NativeDependency] = field(default_factory=list)  # listed in a RECORD, but absent
-    replaced: list[NativeDependency] = field(
-        default_factory=list
-    )  # NVIDIA's, not of the listed size
+    replaced: list[NativeDependency] = field(default_factory=list)  # NVIDIA's, of another size
 
 
 @dataclass(frozen=True)

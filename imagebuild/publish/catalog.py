@@ -21,7 +21,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.launchers.launch import memory_flags
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
-from imagebuild.model.claims import from_labels
+from imagebuild.model.claims import readable_claims
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Finding
 from imagebuild.model.layout import LAUNCHED_VARIABLE
@@ -29,12 +29,7 @@ from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import numbers
-from imagebuild.publish.changes import (
-    PARALLEL_READS,
-    find_destination,
-    local_images,
-    published_images,
-)
+from imagebuild.publish import changes
 from imagebuild.registry.repository import CREATED, Registry
 from imagebuild.site.files import write_atomically
 from imagebuild.site.settings import Site
@@ -71,15 +66,24 @@ def list_entries(
 ) -> Iterator[CatalogEntry]:
     """Yield the matrix's verified images from its registry or, if it has none, the engine."""
     cells = [judgement.cell for judgement in plan.images]
-    found = _published(registry, cells) if registry else _local(plan, cells)
+    if registry:
+        remote = changes.published_images(registry, cells)
+        digests = [image.digest for image in remote.values()]
+        reports = run_all(registry.report, digests, changes.PARALLEL_READS)
+        found = {
+            id_: _FoundImage(image.labels, image.digest, image.size, report)
+            for (id_, image), report in zip(remote.items(), reports, strict=True)
+        }
+    else:
+        found = {
+            id_: _FoundImage(image.labels, None, image.size, find_report(image.id))
+            for id_, image in changes.local_images(plan, cells).items()
+        }
     repository = registry.reference.name if registry else plan.repository
     for cell in cells:
         if (image := found.get(cell.id)) is None:
             continue
-        try:
-            claims = from_labels(image.labels)
-        except InputError:
-            claims = None
+        claims = readable_claims(image.labels)
         if claims is None:
             notify(f"{cell.id} is left out: its labels cannot be read.")
         elif image.report is None or not image.report.passed:
@@ -94,22 +98,6 @@ def list_entries(
                 created=image.labels.get(CREATED, "")[: len("YYYY-MM-DD")],
                 tiers=image.report.tiers_passed,
             )
-
-
-def _published(registry: Registry, cells: list[Cell]) -> dict[str, _FoundImage]:
-    images = published_images(registry, cells)
-    reports = run_all(registry.report, [image.digest for image in images.values()], PARALLEL_READS)
-    return {
-        image_id: _FoundImage(image.labels, image.digest, image.size, report)
-        for (image_id, image), report in zip(images.items(), reports, strict=True)
-    }
-
-
-def _local(plan: Plan, cells: list[Cell]) -> dict[str, _FoundImage]:
-    return {
-        image_id: _FoundImage(image.labels, None, image.size, find_report(image.id))
-        for image_id, image in local_images(plan, cells).items()
-    }
 
 
 class HardwareVerdicts:
@@ -220,7 +208,7 @@ def write_catalog(
                 f"{path} exists, and imagebuild did not write it.",
                 "Name another folder with --output.",
             )
-    destination = find_destination(plan, site)
+    destination = changes.find_destination(plan, site)
     registry = Registry(destination, site) if destination else None
     entries = list(list_entries(plan, registry, notify))
     document = make_document(plan, destination.name if destination else plan.repository, entries)

@@ -12,7 +12,7 @@ from imagebuild.model.claims import (
     BOOTSTRAPPED,
     RECIPE_LABEL,
     Claims,
-    from_labels,
+    readable_claims,
 )
 from imagebuild.model.errors import EngineError, InputError, NetworkError
 from imagebuild.model.recipe import Recipe
@@ -89,10 +89,7 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
     """Say why the image with these labels is out of date. No labels means that there is none."""
     if labels is None:
         return ("new",)
-    try:
-        before = from_labels(labels)
-    except InputError:
-        before = None
+    before = readable_claims(labels)
     if before is None:
         return ("its tag is on an image whose labels cannot be read",)
     if before.recipe == now.recipe:

@@ -123,8 +123,7 @@ class Publisher:
         image = self.find(recipe, recipe.id)
         if image is None:
             raise FailedError(
-                f"{recipe.id} has just changed in {self.repository}.",
-                "Run the command again.",
+                f"{recipe.id} has just changed in {self.repository}.", "Run the command again."
             )
         if not self.is_public(recipe, image.manifest):
             report = self.registry.report(image.digest)

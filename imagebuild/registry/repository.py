@@ -15,19 +15,8 @@ from urllib.parse import urljoin
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.report import Report
+from imagebuild.registry import manifests
 from imagebuild.registry.connection import Connection, Response, parsing, with_retries
-from imagebuild.registry.manifests import (
-    ACCEPTED_TYPES,
-    Blob,
-    Manifest,
-    OciImage,
-    RemoteImage,
-    blob_of,
-    config_blob,
-    digest_of,
-    make_index,
-    make_manifest,
-)
 from imagebuild.registry.reference import DIGEST, TAG, Reference
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint, run_all
@@ -36,10 +25,10 @@ REPORT_TYPE: Final = "application/vnd.imagebuild.report.v1+json"
 SBOM_TYPE: Final = "application/vnd.cyclonedx+json"
 CREATED: Final = "org.opencontainers.image.created"
 
-_ACCEPT = {"Accept": ", ".join(ACCEPTED_TYPES)}
+_ACCEPT = {"Accept": ", ".join(manifests.ACCEPTED_TYPES)}
 _PAGE_SIZE = 1000
 _MOST_PAGES = 1000
-_NO_CONFIG = blob_of(b"{}", "application/vnd.oci.empty.v1+json")
+_NO_CONFIG = manifests.blob_of(b"{}", "application/vnd.oci.empty.v1+json")
 _PARALLEL_UPLOADS = 4
 
 
@@ -60,7 +49,9 @@ class Registry:
         self._upload_locks: dict[str, threading.Lock] = {}
         self._present: set[str] = set()
 
-    def read_image(self, version: str, platform: Platform = Platform.AMD64) -> RemoteImage | None:
+    def read_image(
+        self, version: str, platform: Platform = Platform.AMD64
+    ) -> manifests.RemoteImage | None:
         """Return the image with this tag or digest, or None. `platform` chooses within an index."""
         with parsing("an image", self.reference.registry):
             manifest = self.manifest(version)
@@ -72,7 +63,7 @@ class Registry:
             document = manifest.json()
             config_digest = document["config"]["digest"]
             settings = json.loads(self.small_blob(config_digest)).get("config") or {}
-            return RemoteImage(
+            return manifests.RemoteImage(
                 manifest=manifest,
                 config_digest=config_digest,
                 labels={name: str(value) for name, value in (settings.get("Labels") or {}).items()},
@@ -87,13 +78,13 @@ class Registry:
         except (ValueError, RecursionError):
             return None
 
-    def upload_image(self, image: OciImage) -> tuple[Manifest, int]:
+    def upload_image(self, image: manifests.OciImage) -> tuple[manifests.Manifest, int]:
         """Store an image by digest, with no tag. Return its manifest and the bytes sent."""
-        config = config_blob(image)
+        config = manifests.config_blob(image)
         sent = self.upload(config)  # alone and first: a refused login then costs one request
         largest_first = sorted(image.layers, key=lambda layer: -layer.size)
         sent += sum(run_all(self.upload, largest_first, _PARALLEL_UPLOADS))
-        manifest = make_manifest(config, image.layers)
+        manifest = manifests.make_manifest(config, image.layers)
         self.put_manifest(manifest)
         return manifest, sent
 
@@ -127,14 +118,16 @@ class Registry:
             path = answer.next_page
         raise NetworkError(f"A list from {self.reference.name} has over {_MOST_PAGES} pages.")
 
-    def manifest(self, version: str) -> Manifest | None:
+    def manifest(self, version: str) -> manifests.Manifest | None:
         """Return the manifest or index with this tag or digest, or None."""
         answer = self._fetch("GET", f"manifests/{self._check_version(version)}")
         if answer is None:
             return None
         if DIGEST.fullmatch(version):
             self._check_content(answer, version)
-        return Manifest(answer.body, answer.headers.get("Content-Type", "").partition(";")[0])
+        return manifests.Manifest(
+            answer.body, answer.headers.get("Content-Type", "").partition(";")[0]
+        )
 
     def small_blob(self, digest: str) -> bytes:
         """Download a blob into memory, and check it against its digest."""
@@ -142,13 +135,13 @@ class Registry:
         self._check_content(self._require_success(answer), digest)
         return answer.body
 
-    def put_manifest(self, manifest: Manifest, tag: str | None = None) -> Response:
+    def put_manifest(self, manifest: manifests.Manifest, tag: str | None = None) -> Response:
         """Store a manifest under a tag, or by its digest alone."""
         path = f"manifests/{self._check_version(tag or manifest.digest)}"
         headers = {"Content-Type": manifest.media_type}
         return self._require_success(self._connection.request("PUT", path, headers, manifest.data))
 
-    def upload(self, blob: Blob) -> int:
+    def upload(self, blob: manifests.Blob) -> int:
         """Send a blob unless the registry has it. Return the bytes sent."""
         with self._upload_locks.setdefault(blob.digest, threading.Lock()):
             if blob.digest in self._present:
@@ -157,7 +150,7 @@ class Registry:
             self._present.add(blob.digest)
             return sent
 
-    def _upload_once(self, blob: Blob) -> int:
+    def _upload_once(self, blob: manifests.Blob) -> int:
         attempt = self._connection.attempt
         if attempt("HEAD", f"blobs/{blob.digest}").ok:
             return 0
@@ -188,29 +181,33 @@ class Registry:
         return version
 
     def _check_content(self, answer: Response, digest: str) -> None:
-        if digest_of(answer.body) != digest:
+        if manifests.digest_of(answer.body) != digest:
             raise NetworkError(
                 f"{self.reference.name} sent other content than {digest}.",
                 "The registry, or a proxy before it, is damaged.",
             )
 
 
-def attach(registry: Registry, subject: Manifest, artifact_type: str, document: bytes) -> int:
+def attach(
+    registry: Registry, subject: manifests.Manifest, artifact_type: str, document: bytes
+) -> int:
     """Attach a document to a manifest, unless it is the latest already. Return the bytes sent."""
     if read_attachment(registry, subject.digest, artifact_type) == document:
         return 0
-    content = blob_of(document, artifact_type)
+    content = manifests.blob_of(document, artifact_type)
     sent = registry.upload(_NO_CONFIG) + registry.upload(content)
     metadata = {
         "artifactType": artifact_type,
         "annotations": {CREATED: datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")},
     }
-    manifest = make_manifest(_NO_CONFIG, [content], subject=subject.descriptor, **metadata)
+    manifest = manifests.make_manifest(
+        _NO_CONFIG, [content], subject=subject.descriptor, **metadata
+    )
     if "OCI-Subject" not in registry.put_manifest(manifest).headers:
         with parsing("a list of referrers", registry.reference.registry):
             listed = _referrers_from_tag(registry, subject.digest)  # signatures are in it too
             others = [entry for entry in listed if entry.get("artifactType") != artifact_type]
-        index = make_index([*others, manifest.descriptor | metadata])
+        index = manifests.make_index([*others, manifest.descriptor | metadata])
         registry.put_manifest(index, _fallback_tag(subject.digest))
     return sent
 
@@ -256,7 +253,7 @@ def _entry_for(platform: Platform, entries: list[Any]) -> Any:
 class _BlobStream:
     """A request body with a length, so that it is sent unchunked, which every registry takes."""
 
-    blob: Blob
+    blob: manifests.Blob
 
     def __iter__(self) -> Iterator[bytes]:
         for chunk in self.blob.read():

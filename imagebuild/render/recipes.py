@@ -15,21 +15,7 @@ from imagebuild.model.layout import site_packages
 from imagebuild.model.locked import Lock, LockedImage, Stack
 from imagebuild.model.recipe import ContextFile, Layer, Recipe
 from imagebuild.model.versions import numbers
-from imagebuild.render.context import (
-    copies_of,
-    digest,
-    part_hashes,
-    scripts_used_by,
-    shell_code,
-    user_files,
-)
-from imagebuild.render.stages import (
-    compiler_settings,
-    pin_files,
-    plan_layers,
-    system_packages,
-    vendor_indexes,
-)
+from imagebuild.render import context, stages
 from imagebuild.render.templating import render_dockerfile, render_template
 
 OCI = "org.opencontainers.image."
@@ -52,20 +38,22 @@ def make_recipe(locked: LockedImage, cell: Cell, folder: Path) -> Recipe:
     """Return the recipe of one locked cell. The user's paths are relative to `folder`."""
     pin_base = locked.base_digest is not None and "@" not in cell.base
     base = f"{cell.base}@{locked.base_digest}" if pin_base else cell.base
-    layers = plan_layers(locked)
+    layers = stages.plan_layers(locked)
     values = _template_values(locked, cell, folder, base, layers)
 
     # The hashes cover the files as they are without our comments, and without the hashes' labels.
     claims = _unhashed_claims(locked, cell)
     code = _generated_files(cell, claims, values, folder, comments=False)
-    pins = pin_files(locked, layers)
-    copied = user_files(folder, content_of(cell).files, locked.sources)
+    pins = stages.pin_files(locked, layers)
+    copied = context.user_files(folder, content_of(cell).files, locked.sources)
     stage = _SYSTEM_STAGE.findall(code["Dockerfile"].data.decode())[0]
-    system = digest(cell.platform, base, stage, scripts_used_by(stage, comments=False))[:_SHORT]
+    system = context.digest(
+        cell.platform, base, stage, context.scripts_used_by(stage, comments=False)
+    )[:_SHORT]
     claims = replace(
         claims,
-        recipe=digest(cell.platform, {**code, **pins, **copied}),
-        inputs=part_hashes(cell, base, system, layers, copied),
+        recipe=context.digest(cell.platform, {**code, **pins, **copied}),
+        inputs=context.part_hashes(cell, base, system, layers, copied),
     )
     generated = _generated_files(cell, claims, values, folder, comments=True)
     return Recipe(cell, locked, base, layers, claims, {**generated, **pins, **copied}, system)
@@ -78,7 +66,7 @@ def _generated_files(
     entrypoint_texts, script_paths, scripts = [], {}, {}
     for addon in addons_of(cell):
         ours = addon not in cell.defined_addons
-        as_wanted = shell_code if ours and not comments else str
+        as_wanted = context.shell_code if ours and not comments else str
         entrypoint_texts += [as_wanted(addon.entrypoint)] if addon.entrypoint else []
         for name, text in addon.scripts:
             # A user's script has a folder of its own, so that no name can replace one of ours.
@@ -96,7 +84,7 @@ def _generated_files(
     return {
         "Dockerfile": ContextFile(dockerfile.encode()),
         "scripts/entrypoint.sh": ContextFile(entrypoint.encode(), executable=True),
-        **scripts_used_by(dockerfile, comments=comments),
+        **context.scripts_used_by(dockerfile, comments=comments),
         **scripts,
     }
 
@@ -105,18 +93,18 @@ def _template_values(
     locked: LockedImage, cell: Cell, folder: Path, base: str, layers: tuple[Layer, ...]
 ) -> Mapping[str, object]:
     content = content_of(cell)
-    compiler = compiler_settings(cell, locked)
+    compiler = stages.compiler_settings(cell, locked)
     return {
         "cell": cell,
         "locked": locked,
         "title": _title(locked.stack),
         "base": base,
         "layers": layers,
-        "vendors": vendor_indexes(locked.wheels),
-        "system": system_packages(cell, compiler.system_packages),
+        "vendors": stages.vendor_indexes(locked.wheels),
+        "system": stages.system_packages(cell, compiler.system_packages),
         "compiler": compiler,
         "content": content,
-        "copies": copies_of(folder, content.files),
+        "copies": context.copies_of(folder, content.files),
         "site_packages": site_packages(locked.stack.python),
         "native_folder": FRAMEWORKS[cell.framework].native_folder,
         "nccl_needs_numa": (2, 24) <= numbers(locked.stack.nccl or "") < (2, 26, 5),

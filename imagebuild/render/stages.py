@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from imagebuild.addons import addons_of, content_of, keeps_nvcc, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base, nvcc_targets
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.frameworks import FRAMEWORKS, index_address
+from imagebuild.frameworks import index_address
 from imagebuild.frameworks.framework import HEADERS_ONLY, library_of
 from imagebuild.model.cell import DEFAULT_BASE, Cell
 from imagebuild.model.layout import CUDA_HOME
@@ -131,7 +131,6 @@ def system_packages(cell: Cell, compilers: tuple[str, ...]) -> SystemPackages:
     family = "apt" if base.package_manager == "apt" else "dnf"
     runs_clients = family == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10)
     wanted = (
-        *FRAMEWORKS[cell.framework].system_packages.get(family, ()),
         *(name for addon in addons_of(cell) for name in addon.system_packages.get(family, ())),
         *compilers,
         *content_of(cell).apt,

@@ -7,14 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from jinja2 import (
-    ChoiceLoader,
-    DictLoader,
-    Environment,
-    PackageLoader,
-    StrictUndefined,
-    TemplateError,
-)
+import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
 from imagebuild.model import layout
@@ -45,13 +38,13 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
-    loader = ChoiceLoader([DictLoader(chain), _Loader("imagebuild.render")])
+    loader = jinja2.ChoiceLoader([jinja2.DictLoader(chain), _Loader("imagebuild.render")])
     environment = _environment().overlay(loader=loader)
     try:
         for name in names:
             _check_blocks(name, set(environment.get_template(name).blocks))
         return environment.get_template(names[-1]).render(values)
-    except (TemplateError, ArithmeticError, LookupError, RecursionError, TypeError) as error:
+    except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError) as error:
         place = getattr(error, "name", None) or ", ".join(overrides)
         line = f":{error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{place}{line}: {error}", "Mend the template.") from error
@@ -64,11 +57,11 @@ def _check_blocks(name: str, blocks: set[str]) -> None:
         raise InputError(f"{name}: {fault}.", f"The blocks are {', '.join(known)}.")
 
 
-class _Loader(PackageLoader):
+class _Loader(jinja2.PackageLoader):
     """Loads our templates so that their comment lines appear only if `comments` is true."""
 
     def get_source(
-        self, environment: Environment, template: str
+        self, environment: jinja2.Environment, template: str
     ) -> tuple[str, str, Callable[[], bool] | None]:
         source, path, is_current = super().get_source(environment, template)
         return _COMMENT_LINE.sub(r"{% if comments %}\g<0>{% endif +%}", source), path, is_current
@@ -78,7 +71,7 @@ class _Loader(PackageLoader):
 def _environment() -> SandboxedEnvironment:
     environment = SandboxedEnvironment(
         loader=_Loader("imagebuild.render"),
-        undefined=StrictUndefined,
+        undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

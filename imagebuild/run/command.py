@@ -1,6 +1,5 @@
 """Makes the command that starts an image, fitted to the host and its engine."""
 
-import os
 import resource
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -106,7 +105,9 @@ class RunCommand:
             options = self._without_ports()
         return [
             self.program or self.engine.name,
-            *engine_arguments(self.image, needs, options, self.engine, _caller(), infiniband),
+            *engine_arguments(
+                self.image, needs, options, self.engine, Caller.current(), infiniband
+            ),
         ]
 
     def _through_apptainer(self, needs: RuntimeNeeds) -> list[str]:
@@ -176,16 +177,6 @@ class RunCommand:
         if not self.dry_run:
             raise error
         self.warn(error.message)
-
-
-def _caller() -> Caller:
-    return Caller(
-        uid=os.getuid(),
-        gid=os.getgid(),
-        groups=tuple(os.getgroups()),
-        name=os.environ.get("USER") or "user",
-        has_terminal=os.isatty(0) and os.isatty(1),
-    )
 
 
 def engine_arguments(

@@ -79,19 +79,10 @@ class Host:
         return {"format": PROFILE_FORMAT, **asdict(self)}
 
 
-@dataclass(frozen=True)
-class GpuListing:
-    """What `nvidia-smi` reported."""
-
-    gpus: tuple[HostGpu, ...] = ()
-    driver: str | None = None
-    problem: str | None = None
-
-
-def list_gpus() -> GpuListing:
-    """Ask `nvidia-smi` for the GPUs and the driver's version."""
+def list_gpus() -> Host:
+    """Return a host with only the GPUs and the driver, as `nvidia-smi` reports them."""
     if not shutil.which("nvidia-smi"):
-        return GpuListing()
+        return Host(())
     fields = "index,name,driver_version"
     said = _nvidia_smi(f"--query-gpu={fields},compute_cap", "--format=csv,noheader")
     if "not a valid field" in said:  # an old driver: the name has to do
@@ -99,14 +90,14 @@ def list_gpus() -> GpuListing:
     return parse_listing(said)
 
 
-def parse_listing(text: str) -> GpuListing:
+def parse_listing(text: str) -> Host:
     """Parse the output of `nvidia-smi`. If no line names a GPU, the first is the problem."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     rows = [row for line in lines if (row := _ROW.fullmatch(line))]
     if not rows:
-        return GpuListing(problem=lines[0][:300] if lines else "nvidia-smi printed nothing")
+        return Host((), driver_problem=lines[0][:300] if lines else "nvidia-smi printed nothing")
     gpus = (HostGpu(int(row["index"]), row["name"], row["capability"]) for row in rows)
-    return GpuListing(tuple(gpus), rows[0]["driver"])
+    return Host(tuple(gpus), rows[0]["driver"])
 
 
 def fabric_states() -> set[str]:
@@ -126,12 +117,9 @@ def _nvidia_smi(*arguments: str) -> str:
 
 def read_hardware() -> Host:
     """Describe this host's GPUs, memory and limits. It is quick, and needs no engine."""
-    listing = list_gpus()
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    return Host(
-        gpus=listing.gpus,
-        driver=listing.driver,
-        driver_problem=listing.problem,
+    return replace(
+        list_gpus(),
         platform=Platform.ARM64 if os.uname().machine in ("aarch64", "arm64") else Platform.AMD64,
         memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         shm_size=shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else None,

@@ -60,6 +60,12 @@ class Caller:
     name: str
     has_terminal: bool
 
+    @classmethod
+    def current(cls) -> "Caller":
+        """Return the user of this process."""
+        name, has_terminal = os.environ.get("USER") or "user", os.isatty(0) and os.isatty(1)
+        return cls(os.getuid(), os.getgid(), tuple(os.getgroups()), name, has_terminal)
+
 
 def parse_mount(text: str) -> Mount:
     """Parse `SOURCE` or `SOURCE:/TARGET`, with an optional `:ro`. A lone source keeps its path."""
@@ -112,8 +118,11 @@ def chosen_needs(
     )
     if shm_size and needs.ipc == "host":
         warn("With host IPC, /dev/shm is the host's and --shm-size has no effect.")
-    for note in () if stated else _withheld(claims, needs):
-        warn(note)
+    asked = claims.needs if claims and not stated else needs  # only the user can grant these
+    if asked.ipc == "host" and needs.ipc != "host":
+        warn("The image asks for the host's IPC namespace. To grant it, add --ipc host.")
+    if asked.infiniband == "required" and needs.infiniband == "auto":
+        warn("The image asks for InfiniBand. To insist on it, add --infiniband required.")
     return needs if shm_size else sized_to_host(needs, memory)
 
 
@@ -134,16 +143,6 @@ def needs_from_labels(claims: Claims | None, memory: int | None) -> RuntimeNeeds
         ipc="private",
         infiniband="none" if asked.infiniband == "none" else "auto",
     )
-
-
-def _withheld(claims: Claims | None, given: RuntimeNeeds) -> list[str]:
-    """Describe each thing that the labels ask for and that only the user can grant."""
-    notes = []
-    if claims and claims.needs.ipc == "host" and given.ipc != "host":
-        notes.append("The image asks for the host's IPC namespace. To grant it, add --ipc host.")
-    if claims and claims.needs.infiniband == "required" and given.infiniband == "auto":
-        notes.append("The image asks for InfiniBand. To insist on it, add --infiniband required.")
-    return notes
 
 
 def sized_to_host(needs: RuntimeNeeds, memory: int | None) -> RuntimeNeeds:

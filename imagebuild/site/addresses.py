@@ -88,9 +88,7 @@ def split_login(address: str) -> tuple[str, Login | None]:
     if match is None:
         return address, None
     user, _, password = match["login"].partition(":")
-    return match["scheme"] + match["rest"], Login(
-        _expand_credential(user), _expand_credential(password)
-    )
+    return match["scheme"] + match["rest"], Login(_expand_login(user), _expand_login(password))
 
 
 def check_address(address: str, schemes: tuple[str, ...] = ("https", "http")) -> str:
@@ -154,7 +152,7 @@ def _quote_for_netrc(text: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
-def _expand_credential(text: str) -> str:
+def _expand_login(text: str) -> str:
     match = _VARIABLE.fullmatch(text)
     if match is None:
         return unquote(text)

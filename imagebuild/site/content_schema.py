@@ -17,24 +17,8 @@ from pydantic import (
 )
 
 from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage
+from imagebuild.site import values
 from imagebuild.site.forms import Many, Section, one_of, optional, read_with, read_words, text_of
-from imagebuild.site.values import (
-    PathKind,
-    normalize_requirement,
-    one_line,
-    parse_command,
-    parse_commit,
-    parse_git_address,
-    parse_image_path,
-    parse_local_path,
-    parse_module,
-    parse_requirement,
-    parse_script,
-    parse_script_name,
-    parse_system_package,
-    parse_variable,
-    read_requirements,
-)
 
 _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
 
@@ -49,13 +33,13 @@ def _in_folder(reader: Callable[[str, Path], object]) -> PlainValidator:
     return PlainValidator(validate, json_schema_input_type=str)
 
 
-def _local(kind: PathKind) -> PlainValidator:
-    return _in_folder(partial(parse_local_path, kind=kind))
+def _local(kind: values.PathKind) -> PlainValidator:
+    return _in_folder(partial(values.parse_local_path, kind=kind))
 
 
 def _variable_value(value: object) -> str:
     """Return the value as typed, with any spaces that quotes protect."""
-    return one_line(value if isinstance(value, str) else text_of(value or ""))
+    return values.one_line(value if isinstance(value, str) else text_of(value or ""))
 
 
 def _as_variables(given: object) -> object:
@@ -77,10 +61,11 @@ def _assignment(item: object) -> tuple[str, str]:
     return name, value
 
 
-Command = Annotated[str, read_with(parse_command)]
-SystemPackageNames = Annotated[tuple[str, ...], read_words(parse_system_package)]
+Command = Annotated[str, read_with(values.parse_command)]
+SystemPackageNames = Annotated[tuple[str, ...], read_words(values.parse_system_package)]
 Scripts = dict[
-    Annotated[str, read_with(parse_script_name)], Annotated[str, read_with(parse_script)]
+    Annotated[str, read_with(values.parse_script_name)],
+    Annotated[str, read_with(values.parse_script)],
 ]
 Switch = Annotated[
     bool,
@@ -89,7 +74,8 @@ Switch = Annotated[
 ]
 Variables = Annotated[
     dict[
-        Annotated[str, read_with(parse_variable)], Annotated[str, PlainValidator(_variable_value)]
+        Annotated[str, read_with(values.parse_variable)],
+        Annotated[str, PlainValidator(_variable_value)],
     ],
     BeforeValidator(_as_variables),
     WithJsonSchema({"type": ["object", "array", "string"]}),
@@ -99,25 +85,25 @@ Variables = Annotated[
 class Source(Section):
     """A package that is compiled in a builder stage: from an index, a Git commit or a folder."""
 
-    name: Annotated[str, read_with(normalize_requirement)] = Field(
+    name: Annotated[str, read_with(values.normalize_requirement)] = Field(
         description="The package's name. For an index, with a version if you like: name==1.2."
     )
-    git: Annotated[str, _in_folder(parse_git_address)] | None = optional(
+    git: Annotated[str, _in_folder(values.parse_git_address)] | None = optional(
         "A repository's address, without credentials.", None
     )
-    commit: Annotated[str, read_with(parse_commit)] | None = optional("All 40 digits.", None)
+    commit: Annotated[str, read_with(values.parse_commit)] | None = optional("All 40 digits.", None)
     path: Annotated[str, _local("folder")] | None = optional(
         "A folder, relative to this file.", None
     )
     cuda: Switch = optional("Whether compiling it needs nvcc.", True)
     env: Variables = optional("Variables set while it compiles.", {})
-    imports: Annotated[tuple[str, ...], read_words(parse_module)] = optional(
+    imports: Annotated[tuple[str, ...], read_words(values.parse_module)] = optional(
         "Modules that verification imports. Default: its compiled extensions."
     )
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        named = parse_requirement(self.name)
+        named = values.parse_requirement(self.name)
         if bool(self.git) != bool(self.commit):
             raise ValueError("`git` and `commit` go together")
         if self.git and self.path:
@@ -130,7 +116,7 @@ class Source(Section):
 
     def as_package(self) -> SourcePackage:
         """Return the package that this entry describes."""
-        named = parse_requirement(self.name)
+        named = values.parse_requirement(self.name)
         return SourcePackage(
             name=named.name,
             specifier=str(named.specifier),
@@ -156,10 +142,10 @@ class Packages(Section):
     """The packages to install."""
 
     apt: SystemPackageNames = optional("System packages, for the base's own package manager.")
-    pip: Many[Annotated[str, read_with(normalize_requirement)]] = optional(
+    pip: Many[Annotated[str, read_with(values.normalize_requirement)]] = optional(
         "Python requirements, by name."
     )
-    requirements: Many[Annotated[tuple[str, ...], _in_folder(read_requirements)]] = optional(
+    requirements: Many[Annotated[tuple[str, ...], _in_folder(values.read_requirements)]] = optional(
         "Requirements files, relative to this file."
     )
     source: Many[SourceEntry] = optional("Packages to compile.")
@@ -178,7 +164,7 @@ class File(Section):
     """A file or a folder to copy into the image."""
 
     source: Annotated[str, _local("file or folder")] = Field(description="Relative to this file.")
-    destination: Annotated[str, read_with(parse_image_path)] = Field(
+    destination: Annotated[str, read_with(values.parse_image_path)] = Field(
         description="An absolute path in the image."
     )
 

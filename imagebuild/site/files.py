@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, Final, Literal
 
@@ -16,17 +17,24 @@ NARROW_ENCODINGS: Final = ("utf_8", "gb18030", "cp1252")
 WIDE_ENCODINGS: Final = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
 # The inside of a run of ASCII, four bytes at a time so that UTF-16 and UTF-32 stay aligned.
 _ASCII_FILLER = re.compile(rb"(?<=[\t-~]{4})[\t-~]{4}(?=[\t-~]{4})")
+_HIGH_PAIR = re.compile(rb"[\x80-\xff]{2}")
+
+
+@contextmanager
+def open_input(path: Path) -> Iterator[BufferedReader]:
+    """Open a user's file for the block. Raise InputError if it cannot be read."""
+    try:
+        with path.open("rb") as stream:
+            yield stream
+    except OSError as error:
+        message = f"Cannot read {path}: {error.strerror}."
+        raise InputError(message, "Check the path and its owner.") from error
 
 
 def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
     """Return a user's file as text. Raise InputError if it is missing, too large or not text."""
-    try:
-        with path.open("rb") as stream:
-            data = stream.read(limit + 1)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}.", "Check the path and its owner."
-        ) from error
+    with open_input(path) as stream:
+        data = stream.read(limit + 1)
     if len(data) > limit:
         raise InputError(
             f"{path} is larger than the limit of {human_size(limit)}.",
@@ -57,7 +65,8 @@ def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
 
     matches = from_bytes(
         _ASCII_FILLER.sub(b"", data),  # or a long file would drown its one accented word
-        cp_isolation=list(among),
+        # Chinese has bytes above ASCII in pairs. `Köln` in cp1252 would be valid GB18030 too.
+        cp_isolation=[name for name in among if name != "gb18030" or _HIGH_PAIR.search(data)],
         threshold=10,  # symbols and colour codes are no reason to rule an encoding out
         language_threshold=1,  # English keys say nothing about the language of a value
     )

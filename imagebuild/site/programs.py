@@ -16,8 +16,8 @@ _POLL_SECONDS = 0.1
 
 def capture(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
     """Run a program that has no input, and return its output as text. `options` are Popen's."""
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.run(command, encoding="utf-8", errors="replace", **streams | options)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
+    return subprocess.run(command, stdin=subprocess.DEVNULL, errors="replace", **options)
 
 
 def run_program(

@@ -1,5 +1,6 @@
 """The site's settings, gathered from our own variables and file and from those of other tools."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -159,8 +160,6 @@ def ca_bundle(authorities: Iterable[Path]) -> Path | None:
     further = [path for path in dict.fromkeys(authorities) if path.resolve() != known]
     if not further:
         return system
-
-    import hashlib
 
     import certifi
 

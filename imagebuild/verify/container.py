@@ -54,7 +54,7 @@ DRIVER_PACKAGES: Final = {
         sha256="501d1ba0dff19f595f5f5de5d7683b0741aa2e33097310bb53043d7ba0f0b549",
         size=41281310,
         source=CONDA_FORGE,
-    ),
+    )
 }
 
 
@@ -120,9 +120,7 @@ def _packed_probe() -> str:
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__main__.py", f"from {_PACKAGE}.main import main\nmain()\n")
         for file in sorted(_SOURCE.rglob("*.py")):
-            archive.writestr(
-                f"{_PACKAGE}/{file.relative_to(_SOURCE).as_posix()}", file.read_bytes()
-            )
+            archive.writestr(f"{_PACKAGE}/{file.relative_to(_SOURCE)}", file.read_bytes())
     return base64.b64encode(packed.getvalue()).decode()
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Final
 
 from imagebuild.compat.gpus import find_gpu
@@ -63,9 +63,8 @@ def verify_image(
     container = ProbeContainer(found, _within_memlock(needs, memlock_ceiling(engine, found.id)))
     why_no_driver = ""
     try:
-        container = replace(
-            container, driver=driver_archive(found.architecture, site or load_site())
-        )
+        driver = driver_archive(found.architecture, site or load_site())
+        container = replace(container, driver=driver)
     except (FailedError, OutsideError) as error:
         why_no_driver = error.message
         notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
@@ -75,7 +74,7 @@ def verify_image(
         commands=check_commands(claims),
         compiled=dict(claims.compiled) if claims else {},
     )
-    tiers = _Tiers(engine, request, deadline=time.monotonic() + timeout)
+    tiers = _Tiers(engine, request, time.monotonic() + timeout)
 
     notify("Running the static tier")
     try:
@@ -112,13 +111,13 @@ def _within_memlock(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
     return replace(needs, memlock=min(limits, default=UNLIMITED))
 
 
+@dataclass
 class _Tiers:
     """Runs the two tiers on one image, under one time limit."""
 
-    def __init__(self, engine: Engine, request: ProbeRequest, deadline: float) -> None:
-        self._engine = engine
-        self._request = request
-        self._deadline = deadline
+    _engine: Engine
+    _request: ProbeRequest
+    _deadline: float
 
     def static(
         self, container: ProbeContainer, third_party: bool

@@ -85,18 +85,13 @@ def convolution(gpu: int | None) -> Any:
 def all_reduce(shares: list[list[float]]) -> Any:
     import tensorflow as tf
 
+    group = {"reduction": "sum", "num_devices": len(shares), "shared_name": "verify"}
+
     def reduce() -> list[Any]:
         results = []
         for gpu, share in enumerate(shares):
             with _device(gpu):
-                results.append(
-                    tf.raw_ops.NcclAllReduce(
-                        input=tf.constant(share),
-                        reduction="sum",
-                        num_devices=len(shares),
-                        shared_name="verify",
-                    )
-                )
+                results.append(tf.raw_ops.NcclAllReduce(input=tf.constant(share), **group))
         return results
 
     # Each rank waits for the others, so they must run as one graph. The op has no CPU kernel.

@@ -1,6 +1,7 @@
 import pytest
 
-from imagebuild.compat.cuda import is_nvidia_library, toolkit
+from imagebuild.compat.cuda import toolkit
+from imagebuild.frameworks.framework import library_of
 from imagebuild.model.errors import FailedError
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH_ID
@@ -9,7 +10,7 @@ LINUX = "cp312-cp312-linux_x86_64"
 
 
 def libraries(image):
-    return {file for file in image.wheels if is_nvidia_library(file.name)}
+    return {file for file in image.wheels if library_of(file.name)}
 
 
 def test_explicit_versions_replace_the_frameworks_pins(project):

@@ -6,13 +6,13 @@ from imagebuild.compat.builds import releases
 from imagebuild.compat.cuda import (
     cuda_pins,
     cuda_release,
-    is_nvidia_library,
     library_releases,
     toolkit,
     toolkits,
 )
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
 from imagebuild.frameworks import FRAMEWORKS, index_address
+from imagebuild.frameworks.framework import library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import starts_with
 
@@ -97,5 +97,5 @@ def test_a_wheel_that_the_build_wants_newer_is_left_open(judged):
 
 
 def test_what_counts_as_a_library():
-    assert all(map(is_nvidia_library, ["nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nvtx-cu11"]))
-    assert not any(map(is_nvidia_library, ["nvidia-ml-py", "cuda-bindings", "cuda-toolkit"]))
+    assert all(map(library_of, ["nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nvtx-cu11"]))
+    assert not any(map(library_of, ["nvidia-ml-py", "cuda-bindings", "cuda-toolkit"]))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imagebuild.compat import sweep as records
+from imagebuild.compat import builds as records
 from imagebuild.compat.advice import OPEN, advise, nearest
 from imagebuild.compat.builds import release_line, sweep_results
 from imagebuild.compat.judge import judge

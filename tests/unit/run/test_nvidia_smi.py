@@ -11,7 +11,7 @@ def test_a_listing():
     listing = parse_listing("WARNING: infoROM is corrupted at gpu 0000:07:00.0\r\n" + V100)
 
     assert listing.gpus == tuple(HostGpu(n, "Tesla V100-SXM2-32GB", "7.0") for n in range(2))
-    assert (listing.driver, listing.problem) == ("535.104.05", None)
+    assert (listing.driver, listing.driver_problem) == ("535.104.05", None)
 
 
 @pytest.mark.parametrize("ending", ["", ", [N/A]", ", [Unknown Error]"])
@@ -22,14 +22,14 @@ def test_a_missing_capability(ending):
 def test_a_complaint():
     text = "Failed to initialize NVML: Driver/library version mismatch"
 
-    assert parse_listing(f"\n{text}\nNVML library version: 535.129\n").problem == text
+    assert parse_listing(f"\n{text}\nNVML library version: 535.129\n").driver_problem == text
 
 
 @given(st.text() | st.lists(st.sampled_from([*H800[:40], "535.1", "9.0", ", ", "٣"])).map("".join))
 def test_junk_raises_nothing(text):
     listing = parse_listing(text)
 
-    assert bool(listing.gpus) != bool(listing.problem)
+    assert bool(listing.gpus) != bool(listing.driver_problem)
     findings_on(Host(listing.gpus, listing.driver), NEW.stack)
 
 

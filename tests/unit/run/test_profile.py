@@ -9,7 +9,7 @@ from imagebuild.engine.interface import GpuRoute
 from imagebuild.model.errors import InputError
 from imagebuild.run.diagnosis import diagnose
 from imagebuild.run.host import Host, HostEngine, HostGpu
-from imagebuild.run.profile import as_profile, parse_profile, read_profile
+from imagebuild.run.profile import parse_profile, read_profile
 
 HOST = Host(
     gpus=(HostGpu(0, "NVIDIA H800 显卡", "9.0"),),
@@ -18,7 +18,7 @@ HOST = Host(
     infiniband=("/dev/infiniband/uverbs0",),
     engine=HostEngine("podman", "5.8.2", gpu_route=GpuRoute.CDI, memlock=65536),
 )
-TEXT = json.dumps(as_profile(HOST), indent=2, ensure_ascii=False)
+TEXT = json.dumps(HOST.as_profile(), indent=2, ensure_ascii=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
@@ -72,10 +72,10 @@ VALUES = st.recursive(
 )
 
 
-@given(st.sampled_from(list(as_profile(HOST))), VALUES)
+@given(st.sampled_from(list(HOST.as_profile())), VALUES)
 def test_any_value_is_refused_or_usable(key, value):
     host = HOST
     with suppress(ValueError):
-        host = parse_profile(json.dumps(as_profile(HOST) | {key: value}))
+        host = parse_profile(json.dumps(HOST.as_profile() | {key: value}))
 
     assert all(topic.summary for topic in diagnose(host))

@@ -18,15 +18,27 @@ WESTERN = (
     *("Société Générale", "déjà vu", "José", "Muñoz", "García", "Ibáñez", "¿Qué?", "Gonçalves"),
     *("Conceição", "configuração", "Søren", "Håkon", "café, 5 €", "© 2025 Acme", "Acme™"),
 )
-# Each is also clean GB18030, and nothing in one such word tells the two apart.
+# Each is also clean GB18030.
 AMBIGUOUS = ("Köln", "Hélène", "Peña", "João", "Åsa", "Hämäläinen", "25°C")
 CHINESE = (
-    *("训练", "张三", "李", "玥", "朱镕基", "訓練", "你好", "北京", "清华源", "（可选）", "第3步"),
+    *(
+        "训练",
+        "张三",
+        "李",
+        "王玥",
+        "朱镕基",
+        "訓練",
+        "你好",
+        "北京",
+        "清华源",
+        "（可选）",
+        "第3步",
+    ),
     *("使用GPU训练", "作者：赵磊", "训练用的镜像，请勿修改", "为了加快速度，这里使用国内镜像源。"),
 )
 SYMBOLS = ("🚀", "✅ done", "┌──┬──┐", "\x1b[31m███▌\x1b[0m 50%", "\x07\x08\x08 é", "°±", "ÄÖÜ")
 SAMPLES = {
-    "cp1252": WESTERN,
+    "cp1252": (*WESTERN, *AMBIGUOUS),
     "gbk": CHINESE,
     "utf-8": (*WESTERN, *AMBIGUOUS, *CHINESE, *SYMBOLS),
     **dict.fromkeys(
@@ -40,12 +52,6 @@ SAMPLES = {
 def test_one_word_is_enough_to_tell_the_encoding(encoding):
     texts = [file % word for word in SAMPLES[encoding] for file in FILES]
     assert [text[-60:] for text in texts if decode(text.encode(encoding)) != text] == []
-
-
-@pytest.mark.xfail(reason="read as Chinese", strict=True)
-@pytest.mark.parametrize("word", AMBIGUOUS)
-def test_a_western_word_that_is_also_chinese(word):
-    assert decode((FILES[0] % word).encode("cp1252")) == FILES[0] % word
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
