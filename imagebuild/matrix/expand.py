@@ -37,7 +37,7 @@ class Matrix:
     repository: str
     release: str | None
     launchers: tuple[str, ...]
-    cells: tuple[Cell, ...] = ()  # sorted by id, and not yet judged
+    cells: tuple[Cell, ...]  # sorted by id, and not yet judged
     warnings: tuple[str, ...] = ()  # about the file, not about a cell
 
     @property

@@ -14,12 +14,22 @@ from imagebuild.model.errors import FailedError, InputError
 _MOST_EXPLAINED = 5
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan(Matrix):
+@dataclass(frozen=True)
+class Plan:
     """A matrix whose cells are judged: the images to build, and the dropped cells."""
 
+    file: Path
+    repository: str
+    release: str | None
+    launchers: tuple[str, ...]
     images: tuple[Judgement, ...]  # sorted by id, as is `dropped`
     dropped: tuple[Judgement, ...]
+    warnings: tuple[str, ...] = ()  # about the file, not about a cell
+
+    @property
+    def folder(self) -> Path:
+        """The folder that the matrix's paths are relative to."""
+        return self.file.absolute().parent
 
     def narrowed(self, pattern: str | None) -> "Plan":
         """Return the plan with only the cells that match a glob. Raise InputError if none do."""
@@ -64,9 +74,13 @@ def judge_matrix(matrix: Matrix) -> Plan:
             by_id[judgement.cell.id] = judgement
     ordered = [by_id[name] for name in sorted(by_id)]
     return Plan(
-        **vars(matrix),
+        file=matrix.file,
+        repository=matrix.repository,
+        release=matrix.release,
+        launchers=matrix.launchers,
         images=tuple(each for each in ordered if each.verdict is not Verdict.REFUSED),
         dropped=tuple(each for each in ordered if each.verdict is Verdict.REFUSED),
+        warnings=matrix.warnings,
     )
 
 

@@ -10,12 +10,13 @@ import pytest
 import typer.main
 import yaml
 
+import imagebuild
 from imagebuild.cli.app import COMMANDS, create_app
 from imagebuild.matrix.plan import load_plan
 from imagebuild.site.settings import load_site
 from tests.support.cli import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLI = typer.main.get_command(create_app())
 
 
@@ -93,3 +94,18 @@ def test_every_command_is_in_the_reference_and_has_an_example_in_its_help():
     for name in (name for names in COMMANDS.values() for name in names):
         assert f"[`{name}" in reference
         assert f"imagebuild {name}" in CLI.commands[name].help, name
+
+
+@pytest.mark.parametrize("program", blocks("python"))
+def test_an_example_program_uses_public_names(program):
+    compile(program, "example", "exec")
+    assert set(re.findall(r"imagebuild\.(\w+)", program)) <= set(imagebuild.__all__)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([a-z_]+/[a-z_/]+\.\w+)`", text)
+    assert len(named) > 20
+    assert [
+        n for n in named if not any((at / n).exists() for at in (ROOT, ROOT / "imagebuild"))
+    ] == []

@@ -8,7 +8,7 @@ FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
 
 def found(cuda, *names):
     resolution = {name: LockedFile(name, "1", "", "", 0) for name in names}
-    return [(each.package, each.cause) for each in duplicate_stacks(resolution, cuda)]
+    return [(name, each.cause) for name, each in duplicate_stacks(resolution, cuda)]
 
 
 @pytest.mark.parametrize(
@@ -46,5 +46,7 @@ def test_harmless_neighbours_pass():
 def test_a_requirement_may_agree_with_the_axes_but_not_replace_them():
     assert not list(replacements(["Torch==2.8.0", "nvidia_cudnn_cu12>=9", "six"], ["apex"], FIXED))
     conflicts = list(replacements(["nvidia_cudnn_cu12==9.12.*"], ["torch"], FIXED))
-    assert [each.package for each in conflicts] == ["torch", "nvidia-cudnn-cu12"]
+    assert conflicts[0].message.startswith("torch, compiled from source, would replace")
+    assert conflicts[1].message.endswith("the image's nvidia-cudnn-cu12 9.10.2.21.")
+    assert len(conflicts) == 2
     assert "`cudnn` axis" in conflicts[1].remedy
