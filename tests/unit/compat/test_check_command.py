@@ -21,7 +21,7 @@ def test_a_refusal_as_json():
     assert (answer["id"], answer["verdict"]) == ("torch1.13.1-cuda11.7-py3.10", "refused")
     assert [finding["cause"] for finding in answer["findings"]] == ["gpu-arch-unsupported"]
     assert [(n["version"], n["cuda"], n["verdict"]) for n in answer["nearest"]] == [
-        ("2.0.0", "11.8", "ok")
+        ("2.1.0", "12.1", "ok")
     ]
 
 

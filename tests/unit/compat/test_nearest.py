@@ -47,15 +47,16 @@ def test_an_accepted_cell_has_a_build_and_judging_it_again_changes_nothing(cell)
     assert judge(judgement.cell).cell == judgement.cell
 
 
-def test_hopper_needs_the_next_release_and_the_next_cuda(cell):
+def test_hopper_needs_a_later_release_and_cuda_and_one_that_has_passed_is_preferred(cell):
     [suggestion] = nearest(cell("torch 1.13.1", "11.7", gpu="H800"))
-    assert suggestion.cell.id == "torch2.0.0-cuda11.8-py3.10"
+    assert suggestion.cell.id == "torch2.1.0-cuda12.1-py3.10"  # not 2.0.0 from the vendor
 
 
 def test_one_change_comes_before_two(cell):
     ids = [s.cell.id for s in nearest(cell("torch 2.8.0", "12.8", "3.8"))]
     assert ids[0] == "torch2.8.0-cuda12.8-py3.9"
-    assert nearest(cell("torch 2.8.0", "12.8", gpu="GTX 1080"))[0].cell.cuda == "12.6"
+    passed, untested = nearest(cell("torch 2.8.0", "12.8", gpu="GTX 1080"))
+    assert (passed.cell.version, untested.cell.cuda) == ("2.7.1", "12.6")
     assert nearest(cell("torch 2.8.0", "12.8", base="centos:7"))[0].cell.base == "debian:12-slim"
 
 
@@ -67,7 +68,7 @@ def test_there_may_be_none(cell):
 def test_open_axes_get_the_newest_that_works_without_a_warning():
     question = Cell("torch", OPEN, OPEN, OPEN, targets=Targets(("H800",), "535"))
     advice = advise(question)
-    assert (advice.answer.verdict, advice.answer.cell.id) == ("ok", "torch2.7.1-cuda11.8-py3.12")
+    assert (advice.answer.verdict, advice.answer.cell.id) == ("ok", "torch2.4.1-cuda12.1-py3.12")
     assert [other.cell.id for other in advice.others] == ["torch2.14.1-cuda12.6-py3.12"]
     anything = advise(replace(question, targets=Targets())).answer
     assert (anything.cell.version, anything.build.source) == (list(releases("torch"))[-1], "pypi")

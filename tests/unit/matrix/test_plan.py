@@ -29,7 +29,7 @@ def test_a_refused_include_or_an_empty_result_is_an_error_with_the_nearest(write
     with pytest.raises(FailedError) as caught:
         load_plan(write(H800 + text))
     assert caught.value.findings[0].cause == "gpu-arch-unsupported"
-    assert "Nearest to torch1.13.1-cuda11.7-py3.10: torch2.0" in caught.value.remedy
+    assert "Nearest to torch1.13.1-cuda11.7-py3.10: torch2.1.0" in caught.value.remedy
 
 
 def test_excluding_everything_is_an_error(write):
