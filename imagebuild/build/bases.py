@@ -1,6 +1,6 @@
 """What images are built on: the base, pulled or bootstrapped, and the system image above it.
 
-It is made once and reused, because images with different bottom layers share nothing in an engine.
+A system image is made once and reused, as images with different bottom layers share nothing.
 """
 
 import os

@@ -244,6 +244,7 @@ def show_dropped(dropped: Sequence[Judgement], *, everything: bool = False) -> N
 
 
 def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything: bool) -> None:
+    """Print each finding once, with the cells that have it and the nearest that works."""
     if groups:
         print(f"\n{title}")
     ordered = sorted(groups, key=lambda finding: -len(groups[finding]))

@@ -327,7 +327,7 @@ def _select_named(
     glibc = min((wheels[v] for v in usable or matches), key=numbers, default="")
     need = library.need_of(build) if build else None
     if build:
-        findings += _compatibility(library, asked, version, build, need)
+        findings += _library_findings(library, asked, version, build, need)
     used = need.own if need and need.own else version
     return LibrarySelection(axis, used if need or not build else None, specifier, glibc, findings)
 
@@ -352,9 +352,10 @@ def _find_wheel(
     return asked, (error(Cause.NO_SOURCE, message, remedy),)
 
 
-def _compatibility(
+def _library_findings(
     library: LibraryAxis, asked: str, version: str, build: Build, need: LibraryNeed | None
 ) -> tuple[Finding, ...]:
+    """Return what is wrong with giving this version of cuDNN or NCCL to the build."""
     other_major = need is not None and numbers(version)[0] != numbers(need.lowest)[0]
     # Doubt about a pinned version does not reach as far as its major.
     confirmed = library.name not in build.unconfirmed or bool(other_major and need and need.pinned)

@@ -1,6 +1,6 @@
 """Turns wheels into a gzip layer by reusing their compressed bytes.
 
-What is written here is stored, not deflated, so that no compressor's version is in the digest.
+Our own bytes are stored, not deflated, so that no compressor's version is in the digest.
 """
 
 import base64

@@ -4,8 +4,8 @@ The `packages` checksum has two halves. The first covers what the matrix says ab
 upgrade of imagebuild leaves it alone. The second covers what that came to when the lock was
 written. It only serves to excuse an edit that changes nothing, such as one more target GPU.
 
-They also covered values from that release's data. Each of those is taken from the locked image,
-frozen here, or tried in every form that it can have had. Never change what is hashed here.
+The first release's checksums are still accepted. They also covered values from its data, each of
+which is taken from the locked image, frozen here, or tried in every form that it can have had.
 """
 
 import hashlib
@@ -31,6 +31,8 @@ from imagebuild.model.locked import Inputs, LockedImage, Stack
 from imagebuild.model.versions import numbers
 
 _HALF: Final = 8  # of a checksum's 16 digits
+
+# What the first release hashed. Never change these, or `same_legacy_inputs`.
 _FETCH_TOOLS: Final = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
 _ASSUMED_GLIBC: Final = "2.34"  # of a base that the data lacked
 _UNDECLARED: Final = ((), ("setuptools",), ("setuptools<70",))
@@ -75,7 +77,7 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
 
 
 def same_inputs(locked: Inputs, wanted: Inputs, judgement: Judgement) -> bool:
-    """Return True if the matrix says the same about the cell, or what comes to the same.
+    """Return True if the cell is unedited, or its edits cannot change what is resolved.
 
     A release that the data lacks is judged while it is locked, so there any edit may matter.
     """

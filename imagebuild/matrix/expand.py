@@ -187,6 +187,7 @@ def _expand(file: MatrixFile) -> _Expansion:
 
 
 def _size_faults(file: MatrixFile) -> Iterator[_Message]:
+    """Yield a fault if the file has no cells, or too many cells or selectors."""
     sections = [axes for axes in (file.matrix, *file.include) if axes]
     count = sum(
         math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields) for axes in sections

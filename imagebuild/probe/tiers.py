@@ -60,6 +60,7 @@ def _examine_framework(
     site: Path,
     packages: dict[str, Distribution],
 ) -> None:
+    """Send the framework's facts. A child process runs it while this one reads its files."""
     framework = framework_probe(name)
     # The child saves what it loaded to a file, so that a later crash does not lose it.
     saved = Path(tempfile.mkdtemp(), "loaded")

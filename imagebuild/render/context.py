@@ -1,6 +1,6 @@
 """The files of a build context beside the Dockerfile, and the hashes of a recipe's content.
 
-They must not change with a refactoring, a comment in our own scripts, or the version of Python.
+A hash must not change with a refactoring, a comment in our own scripts, or the version of Python.
 """
 
 import ast

@@ -208,7 +208,7 @@ def engine_arguments(
 
 
 def shares_network(options: RunOptions, engine: HostEngine) -> bool:
-    """Return True if the container must use the host's network, for want of a bridge."""
+    """Return True if the container must use the host's network, as the engine has no bridge."""
     chosen = any(flag.startswith("--net") for flag in options.engine_flags)
     return engine.bridge is False and not chosen
 
