@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imagebuild.build.base import obtain_base
-from imagebuild.build.layers.archive import archive_chunks
-from imagebuild.build.layers.export import exported_image
+from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
+from imagebuild.layers.archive import archive_chunks
+from imagebuild.layers.transfer import exported_image
 from imagebuild.model.cell import DEFAULT_BASE, Platform
 from imagebuild.site.settings import load_site
 from tests.support.engines import running_engine
@@ -58,8 +58,8 @@ def _copy_base(engine: Engine, empty_mirror: str) -> None:
     """From the host's engine, where it is bootstrapped once if it is missing."""
     host, site = Engine.connect(), replace(load_site(), registry_mirror=empty_mirror)
     base = obtain_base(DEFAULT_BASE, Platform.AMD64, host, site, notify=lambda _: None)
-    with exported_image(host, base.id, site) as image:
-        list(engine.api.load_image(archive_chunks(image, DEFAULT_BASE)))
+    image = exported_image(host, base.id, site)
+    list(engine.api.load_image(archive_chunks(image, DEFAULT_BASE)))
     engine.image(DEFAULT_BASE)
 
 

@@ -9,21 +9,30 @@ read is cached, so a stopped run goes on where it was.
 
 import argparse
 import json
+import shutil
 import sys
+import tempfile
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from fnmatch import filter as matching
+from itertools import product
+from typing import BinaryIO, cast
+from zipfile import ZipFile
 
 from isal import isal_zlib
 from read_index import DefaultIndex, remembered
 
-from imagebuild.compat.facts import FOLDER, FORMAT, facts, within
-from imagebuild.compat.reading import Reading, build_of
-from imagebuild.compat.wheel_contents import read_kernels, read_stamps
-from imagebuild.compat.wheel_facts import read_metadata, wheels_for
-from imagebuild.files import write_atomically
+from imagebuild.compat.builds import WheelFacts, build_of
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data, within
+from imagebuild.compat.wheels import read_metadata, read_stamps, wheels_for
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Platform
+from imagebuild.model.locked import GpuCode
+from imagebuild.probe.fatbin import read_gpu_code
+from imagebuild.probe.frameworks import framework_probe
+from imagebuild.probe.libraries import linked_in_nccl
+from imagebuild.site.files import write_atomically
+from imagebuild.site.tasks import run_all
 
 INDEX = DefaultIndex()
 zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast, over gigabytes
@@ -31,14 +40,28 @@ zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast,
 
 @dataclass(frozen=True)
 class Found:
-    """A reading that still lacks its GPU code, and the wheel which has that."""
+    """A build's facts, which still lack its GPU code, and the wheel that has that."""
 
-    reading: Reading
+    reading: WheelFacts
     project: str
     wheel: str
 
 
+def read_kernels(framework: str, wheel: ZipFile) -> tuple[GpuCode, str]:
+    """Return the wheel's GPU code, as verification reads it, and the version of its own NCCL."""
+    for pattern in framework_probe(framework).KERNEL_LIBRARIES:
+        for name in matching(wheel.namelist(), pattern):
+            with wheel.open(name) as packed, tempfile.TemporaryFile() as library:
+                shutil.copyfileobj(packed, library, 1 << 20)
+                library.flush()
+                sass, ptx = read_gpu_code(cast(BinaryIO, library))
+                if sass or ptx:
+                    return GpuCode(tuple(sass), tuple(ptx)), linked_in_nccl(library.fileno())
+    return GpuCode(), ""
+
+
 def find(name: str, version: str, platform: Platform) -> list[Found]:
+    """Return the GPU builds of one release for one platform."""
     found = []
     for reading, packaging in read_metadata(name, version, platform, INDEX):
         project = packaging.kernels or packaging.project
@@ -50,6 +73,8 @@ def find(name: str, version: str, platform: Platform) -> list[Found]:
 
 
 def stamps(name: str, project: str, wheel: str) -> dict[str, str]:
+    """Return the CUDA and the cuDNN that a wheel says it was compiled with."""
+
     def read() -> dict[str, str]:
         with INDEX.open(project, wheel) as archive:
             return read_stamps(name, archive)
@@ -58,6 +83,8 @@ def stamps(name: str, project: str, wheel: str) -> dict[str, str]:
 
 
 def kernels(found: Found) -> dict[str, str]:
+    """Return a build's GPU code and the version of its own NCCL."""
+
     def read() -> dict[str, str]:
         print(f"reading {found.wheel}", file=sys.stderr)
         with INDEX.open(found.project, found.wheel) as archive:
@@ -67,28 +94,27 @@ def kernels(found: Found) -> dict[str, str]:
     return remembered(f"{found.wheel}.kernels", read)
 
 
-def read_framework(name: str, again: bool) -> list[Reading]:
+def read_framework(name: str, again: bool) -> list[WheelFacts]:
+    """Return the facts about every build. GPU code that the data has is kept, unless `again`."""
     framework = FRAMEWORKS[name]
     versions = [
         version
         for version in INDEX.versions(framework.project)
         if within(version, framework.oldest, "") and "post" not in version
     ]
-    with ThreadPoolExecutor(4) as pool:
-        jobs = [pool.submit(find, name, v, platform) for v in versions for platform in Platform]
-    everything = [found for job in jobs for found in job.result()]
+    lists = run_all(lambda each: find(name, *each), product(versions, Platform), 4)
     known = {
         (row["project"], row["version"], row["platform"]): row
-        for row in ([] if again else facts(f"{name}.json")["wheels"])
+        for row in ([] if again else load_data(f"{name}.json")["wheels"])
         if row["gpu_code"]
     }
 
-    def complete(found: Found) -> Reading:
+    def complete(found: Found) -> WheelFacts:
         reading = found.reading
         row = known.get((reading.project, reading.version, reading.platform)) or kernels(found)
         return replace(reading, gpu_code=row["gpu_code"], own_nccl=row["own_nccl"])
 
-    return [complete(found) for found in everything]
+    return [complete(found) for each in lists for found in each]
 
 
 def main() -> None:
@@ -100,7 +126,7 @@ def main() -> None:
         rows = ",\n".join(json.dumps(asdict(r)) for r in read_framework(name, arguments.again))
         source = "the wheels on PyPI, read by scripts/read_frameworks.py"
         text = f'{{"format": {FORMAT}, "source": "{source}", "wheels": [\n{rows}\n]}}\n'
-        write_atomically(FOLDER / f"{name}.json", text)
+        write_atomically(DATA_FOLDER / f"{name}.json", text)
 
 
 if __name__ == "__main__":

@@ -23,22 +23,20 @@ from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.facts import FORMAT
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Verdict
-from imagebuild.compat.nvidia_wheels import library_releases, toolkits
-from imagebuild.compat.sweep import FILENAME, SweepResult, SweepStatus, release_line
-from imagebuild.files import cache_folder, write_atomically
+from imagebuild.compat.builds import SWEEP_FILE, SweepResult, SweepStatus, release_line, releases
+from imagebuild.compat.cuda import library_releases, toolkits
+from imagebuild.compat.datafiles import FORMAT
+from imagebuild.compat.judge import Verdict, judge
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.build import Build
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.sizes import GIB
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.site.files import cache_folder, write_atomically
 
 CHECKOUT = Path(__file__).parents[1]
-RESULTS = Path("imagebuild/compat/data", FILENAME)
+RESULTS = Path("imagebuild/compat/data", SWEEP_FILE)
 STATUS_PAGE = Path("docs/status.md")
 TABLE = re.compile(r"(?<=<!-- sweep -->\n).*?(?=<!-- /sweep -->)", re.DOTALL)
 VARIED_AXES = ("cuda", "cudnn", "nccl")
@@ -79,6 +77,7 @@ def draw_cell(build: Build, dice: random.Random, chance: float) -> Cell:
 
 
 def axis_values(axis: str, build: Build) -> Sequence[str]:
+    """Return the minor versions that an axis can have for this build."""
     if axis == "python":
         return build.pythons
     if axis == "cuda":
@@ -89,6 +88,7 @@ def axis_values(axis: str, build: Build) -> Sequence[str]:
 
 
 def is_accepted(cell: Cell, build: Build) -> bool:
+    """Return True if `plan` accepts the cell and chooses this build for it."""
     judgement = judge(cell)
     return judgement.verdict is not Verdict.REFUSED and judgement.build == build
 
@@ -118,6 +118,7 @@ class Builder:
         return outcome_of(done)
 
     def clean(self) -> None:
+        """Remove the sweep's images and caches."""
         self._imagebuild("clean")
 
     def _write_matrix(self, cell: Cell) -> None:
@@ -153,11 +154,13 @@ def outcome_of(done: subprocess.CompletedProcess[str]) -> tuple[SweepStatus, str
 
 
 def read_results(root: Path) -> dict[str, SweepResult]:
+    """Return the results that a checkout has recorded, by release line."""
     rows = json.loads((root / RESULTS).read_text())["results"]
     return {row["line"]: SweepResult(**row) for row in rows}
 
 
 def write_results(root: Path, results: Sequence[SweepResult]) -> None:
+    """Write the results to a checkout's data and to its status page."""
     rows = ",\n".join(json.dumps(asdict(result)) for result in results)
     head = f'"format": {FORMAT}, "source": "written by scripts/sweep.py"'
     write_atomically(root / RESULTS, f'{{{head}, "results": [\n{rows}\n]}}\n')
@@ -166,6 +169,7 @@ def write_results(root: Path, results: Sequence[SweepResult]) -> None:
 
 
 def status_table(results: Sequence[SweepResult]) -> str:
+    """Return the results as a Markdown table."""
     rows = [("Release line", "Image", "Result", "Notes"), ("---",) * 4]
     rows += [(r.line, f"`{r.id}`", r.status, " ".join(r.detail.split())) for r in results]
     escaped = ([text.replace("|", "\\|") for text in row] for row in rows)

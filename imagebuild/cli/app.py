@@ -1,4 +1,4 @@
-"""The command line's entry: it finds the command, and catches every fatal error once."""
+"""The command line's entry, and the options that its commands share."""
 
 import errno
 import os
@@ -6,19 +6,44 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from imagebuild.cli.output import show_error
+from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 
+# Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {
     "Describe": ("init", "plan", "check", "schema"),
     "Build": ("lock", "render", "build", "verify", "clean"),
     "Publish": ("push", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
 }
+
+
+def option(help: str, *flags: str, default: object = None, panel: str = "", **more: Any) -> Any:
+    """Declare a command's option. Its flag is the parameter's name, unless `flags` are given."""
+    return typer.Option(default, *flags, help=help, rich_help_panel=panel or None, **more)
+
+
+def switch(flag: str, help: str) -> Any:
+    """Declare an option that is off unless it is given."""
+    return option(help, flag, default=False)
+
+
+def argument(help: str, default: object = ..., metavar: str | None = None) -> Any:
+    """Declare a command's argument, which is required unless it has a default."""
+    return typer.Argument(default, help=help, metavar=metavar, show_default=False)
+
+
+FILE = option(
+    "The matrix file. Results are written beside it.", "--file", "-f", default=DEFAULT_MATRIX
+)
+AS_JSON = switch("--json", "Print JSON on standard output.")
+HOST = option("Judge for the host that `doctor --json` described in this file.", "--host")
+PATTERNS = argument("Globs over image ids, such as 'torch*'.", None, "[PATTERN]...")
 
 
 def _show_version(wanted: bool) -> None:
@@ -30,9 +55,7 @@ def _show_version(wanted: bool) -> None:
 
 
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    version: bool = option("Print the version.", "--version", callback=_show_version),
 ) -> None:
     """Build, verify, publish and run GPU container images from a version matrix.
 
@@ -41,7 +64,7 @@ def _root(
 
 
 def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The whole command line or, to start sooner, only the command that `arguments` name."""
+    """Make the command line. To start sooner, it has only the command in `arguments`, if any."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -50,13 +73,13 @@ def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
     app.callback()(_root)
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [name for name in arguments[:1] if name in panels] or panels:
-        module = import_module(f"imagebuild.cli.commands.{name}")
-        settings = getattr(module, "CONTEXT_SETTINGS", None)
-        app.command(name, rich_help_panel=panels[name], context_settings=settings)(module.command)
+        module = import_module(f"imagebuild.cli.{panels[name].lower()}")
+        app.command(name, rich_help_panel=panels[name])(getattr(module, name))
     return app
 
 
 def main() -> None:
+    """Run the command line, and turn each error into a message and an exit status."""
     # Being terminated unwinds like Ctrl-C, so that containers and temporary files are removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -1,32 +1,36 @@
-"""Fills in the axes that a question leaves out, with the values that work best."""
+"""Suggests cells: the best one for a question with open axes, and the nearest to a refused one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from imagebuild.compat.bases import base_for, describe_base
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.judge import judge
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nearest import nearest, nearest_python
-from imagebuild.compat.nvidia_wheels import toolkits
-from imagebuild.compat.sweep import SweepStatus
-from imagebuild.frameworks.build import Build
-from imagebuild.model.cell import Cell
+from imagebuild.compat.bases import base_for, describe_base, devel_base
+from imagebuild.compat.builds import SweepStatus, accepts, cuda_position, releases
+from imagebuild.compat.cuda import toolkits
+from imagebuild.compat.judge import Judgement, Verdict, judge
+from imagebuild.compat.rules import OLDEST_PYTHON
+from imagebuild.frameworks.framework import Build
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell
+from imagebuild.model.finding import Cause
 from imagebuild.model.locked import PYPI
 from imagebuild.model.versions import minor_of, numbers
 
 OPEN = ""  # as a cell's version, CUDA or Python: choose one. A CUDA may be a bare major
 PREFERRED_PYTHON = "3.12"  # the most packages have wheels for it
+AXES = ("version", "cuda", "cudnn", "nccl", "python", "base")
+_OLD_BASE = "ubuntu:20.04"
+_CURED_BY_OLD_BASE = (Cause.GLIBC_TOO_NEW, Cause.NATIVE_LIBRARY_PATH)
 
 
 @dataclass(frozen=True)
 class Advice:
+    """The best cell for a question, and other cells worth showing."""
+
     answer: Judgement
     others: tuple[Judgement, ...]  # if refused, the nearest; else a newer one that is less sure
 
 
 def advise(question: Cell, variant: str | None = None) -> Advice:
-    """The newest of the cells with the fewest faults. `variant` names one build by its CUDA."""
+    """Return the newest cell with the fewest findings. `variant` names one build by its CUDA."""
     base_cuda = minor_of(describe_base(question.base).cuda or "")
     question = replace(question, cuda=question.cuda or variant or base_cuda)
     judgements = []
@@ -34,25 +38,25 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
         judgements.append(judgement)
         if judgement.verdict is Verdict.OK and judgement.sweep is SweepStatus.PASSED:
             break
-    answer = min(judgements, key=_faults)
+    answer = min(judgements, key=_shortcomings)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
     newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
     return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
 
 
-def _faults(judgement: Judgement) -> tuple[int, bool, int, bool]:
+def _shortcomings(judgement: Judgement) -> tuple[int, bool, int, bool]:
     unproven = judgement.sweep is not SweepStatus.PASSED
     return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
 
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:
-    """Only the named variant was at fault: the same cell works on the build that CUDA chooses."""
+    """Return the judgement if it works, as it does when only the named variant was at fault."""
     return (judgement,) if judgement.verdict in (Verdict.OK, Verdict.WARN) else ()
 
 
 def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
-    """In order of preference: the newest release, then PyPI's build, then the newest CUDA."""
+    """Yield judgements in order of preference: newest release, PyPI's build, newest CUDA."""
     known = releases(question.framework)
     for version in [question.version] if question.version else reversed(known):
         # A release that the data lacks is taken to be like the one before it.
@@ -61,13 +65,13 @@ def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
         named = [b for b in builds if b.cuda == variant and version in known] or None
         for cuda in _cudas(question, builds):
             base = base_for(question.base, cuda, question.platform)
-            python = question.python or nearest_python(builds[0], PREFERRED_PYTHON)
+            python = question.python or _nearest_python(builds[0], PREFERRED_PYTHON)
             cell = replace(question, version=version, cuda=cuda, python=python, base=base)
             yield judge(cell, named)
 
 
 def _cudas(question: Cell, builds: tuple[Build, ...]) -> list[str]:
-    """The builds' own CUDAs, then the others of those majors, or of the one asked for."""
+    """List the CUDAs to try: the builds' own, then the others of their majors or the one asked."""
     if len(numbers(question.cuda)) > 1:
         return [question.cuda]
     ordered = sorted(builds, key=lambda b: (b.source == PYPI, numbers(b.cuda)), reverse=True)
@@ -75,3 +79,99 @@ def _cudas(question: Cell, builds: tuple[Build, ...]) -> list[str]:
     cudas = [*(b.cuda for b in ordered), *map(minor_of, reversed(toolkits(question.platform)))]
     wanted = [cuda for cuda in dict.fromkeys(cudas) if numbers(cuda)[0] in majors]
     return wanted or [f"{question.cuda}.0"]
+
+
+def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
+    """Return the working cells nearest to a refused one, and none if it is not refused.
+
+    Those with the fewest changed axes come first, and each changes another set of axes.
+    """
+    if judge(cell).verdict is not Verdict.REFUSED:
+        return ()
+    found: dict[frozenset[str], Judgement] = {}
+    for moved, cells in _neighbours(cell):
+        if any(changes <= moved for changes in found):
+            continue
+        for working in filter(None, map(_repaired, cells)):
+            changes = changed_axes(cell, working.cell)
+            if changes not in found or _doubts(working) < _doubts(found[changes]):
+                found[changes] = working
+            if changes == moved and not any(_doubts(working)):
+                break
+    minimal = [changes for changes in found if not any(other < changes for other in found)]
+    minimal.sort(key=lambda changes: (len(changes), _doubts(found[changes])))
+    return tuple(found[changes] for changes in minimal[:limit])
+
+
+def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
+    """Return the names of the axes on which two cells differ."""
+    return frozenset(axis for axis in AXES if getattr(cell, axis) != getattr(other, axis))
+
+
+def _nearest_python(build: Build, python: str) -> str:
+    """Return the build's Python that is nearest to this one, and the newer of two as near."""
+    wanted = numbers(python)[1]
+    offered = [p for p in build.pythons if numbers(p) >= numbers(OLDEST_PYTHON)]
+    return min(reversed(offered), key=lambda p: abs(numbers(p)[1] - wanted), default=python)
+
+
+def _doubts(judgement: Judgement) -> tuple[bool, bool]:
+    """Return whether it may not exist or fit the GPUs, and whether its line is unproven.
+
+    A cell with fewer doubts is worth a longer way along the same axes.
+    """
+    unsure = any(f.cause in (Cause.GPU_ARCH_UNSUPPORTED, Cause.NO_DATA) for f in judgement.findings)
+    return unsure, judgement.sweep is not SweepStatus.PASSED
+
+
+def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
+    """Yield each choice of moving the release or the CUDA, with its cells, nearest first."""
+    known = releases(cell.framework)
+    order = sorted({*known, cell.version}, key=numbers)
+    here = order.index(cell.version)
+    steps = sorted(range(-here, len(order) - here), key=lambda step: (abs(step), -step))
+    versions = [order[here + step] for step in steps if step]
+    minors = {minor_of(release) for release in toolkits(cell.platform)} - {cell.cuda}
+
+    def cudas(version: str) -> list[str]:
+        """List the CUDAs that a release accepts, first those with a build of their own."""
+        builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
+        exact, wanted = {build.cuda for build in builds}, cuda_position(cell.cuda)
+        served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
+        return sorted(served, key=lambda c: (c not in exact, abs(cuda_position(c) - wanted), c))
+
+    def cells(versions: list[str], move_cuda: bool) -> Iterator[Cell]:
+        for version in versions:
+            for cuda in cudas(version) if move_cuda else [cell.cuda]:
+                yield replace(cell, version=version, cuda=cuda)
+
+    yield frozenset(), cells([cell.version], move_cuda=False)
+    yield frozenset({"cuda"}), cells([cell.version], move_cuda=True)
+    yield frozenset({"version"}), cells(versions, move_cuda=False)
+    yield frozenset({"version", "cuda"}), cells(versions, move_cuda=True)
+
+
+def _repaired(cell: Cell) -> Judgement | None:
+    """Change the other axes that stand in the cell's way, and return it if it then works."""
+    judgement = judge(cell)
+    if judgement.build is None:
+        return None
+    for change in _repairs(cell, judgement.build):
+        if judgement.verdict is not Verdict.REFUSED:
+            break
+        attempt = judge(replace(judgement.cell, **change))  # type: ignore[arg-type]
+        if len(attempt.errors) < len(judgement.errors):
+            judgement = attempt
+    return judgement if judgement.verdict in (Verdict.OK, Verdict.WARN) else None
+
+
+def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
+    if (python := _nearest_python(build, cell.python)) != minor_of(cell.python):
+        yield {"python": python}
+    yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
+    if cell.base != DEFAULT_BASE:
+        yield {"base": DEFAULT_BASE}
+    if any(finding.cause in _CURED_BY_OLD_BASE for finding in judge(cell).errors):
+        yield {"base": _OLD_BASE}
+    if cell.addons or cell.content.sources:
+        yield {"base": devel_base(cell.cuda, cell.platform)}

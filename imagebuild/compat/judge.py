@@ -1,71 +1,138 @@
-"""Applies every rule to one cell.
+"""Applies every rule to one cell, and gives its verdict.
 
 A matrix repeats few values many times, so each rule is cached on just the parts that it reads.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import lru_cache
+from typing import Any
 
-from imagebuild.addons import needs_nvcc
-from imagebuild.compat.bases import describe_base
-from imagebuild.compat.compilers import compiler_findings
-from imagebuild.compat.cuda import architectures, lowest_driver
-from imagebuild.compat.findings import Gap, titled
-from imagebuild.compat.gpus import find_gpu
-from imagebuild.compat.hardware import driver_findings, hardware_findings
-from imagebuild.compat.judgement import Judgement, Verdict
-from imagebuild.compat.nvidia_wheels import find_toolkit
-from imagebuild.compat.rules.bases import base_findings, forward_compatibility, gate_findings
-from imagebuild.compat.rules.builds import choose, choose_known, python_findings, toolkit_findings
-from imagebuild.compat.rules.content import addon_findings, numpy_findings
-from imagebuild.compat.rules.libraries import CUDNN, NCCL, select
-from imagebuild.compat.rules.reports import report_findings
-from imagebuild.compat.sweep import sweep_findings
-from imagebuild.frameworks.build import Build
+from imagebuild.addons import addons_of, needs_nvcc
+from imagebuild.compat import bases, rules
+from imagebuild.compat.builds import SweepStatus, sweep_findings, sweep_result
+from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
+from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
+from imagebuild.compat.messages import DataGap, release_title
+from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Platform, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.versions import minor_of, numbers
+
+_OVERRULED = "`allow` overrules this."
+
+
+class Verdict(StrEnum):
+    """Whether a cell can work."""
+
+    OK = "ok"
+    WARN = "warn"
+    REFUSED = "refused"
+    UNKNOWN = "unknown"  # newer than the data: `lock` judges it from its own metadata
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A cell with its verdict, its findings, and the build and libraries chosen for it."""
+
+    cell: Cell
+    verdict: Verdict
+    findings: tuple[Finding, ...]  # errors first
+    build: Build | None = None  # None when the release is unknown, or has no build to offer
+    cudnn_specifier: str = ""  # what the lock must satisfy beyond the framework's metadata
+    nccl_specifier: str = ""
+    lowest_driver: str = ""
+    cudnn: str | None = None  # what the framework is expected to use; the lock has the last word
+    nccl: str | None = None
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        """The findings that refuse the cell."""
+        return tuple(f for f in self.findings if f.is_error)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        """The findings that only warn."""
+        return tuple(f for f in self.findings if f.severity is Severity.WARNING)
+
+    @property
+    def sweep(self) -> SweepStatus:
+        """Whether an image of this cell's release line has been built and has passed."""
+        result = sweep_result(self.build)
+        return SweepStatus(result.status) if result else SweepStatus.UNTESTED
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the judgement as `check` and `plan` print it with `--json`."""
+        cell, build = self.cell, self.build
+        return {
+            "id": cell.id,
+            "framework": cell.framework,
+            "version": cell.version,
+            "cuda": cell.cuda,
+            "cudnn": cell.cudnn,
+            "nccl": cell.nccl,
+            "python": cell.python,
+            "platform": cell.platform.value,
+            "base": cell.base,
+            "verdict": self.verdict.value,
+            "sweep": self.sweep.value,
+            "findings": [finding.as_json() for finding in self.findings],
+            "build": build
+            and {
+                "cuda": build.cuda,
+                "source": build.source,
+                "cudnn": self.cudnn,
+                "nccl": self.nccl,
+                "gpu_architectures": str(build.gpu_code),
+                "lowest_driver": self.lowest_driver,
+                "evidence": build.evidence,
+            },
+        }
 
 
 def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
-    """`builds` are those of the cell's release, where they are not to come from the data."""
+    """Apply every rule to a cell. `builds`, if given, replace the data's builds of its release."""
     cuda, platform, gpus = cell.cuda, cell.platform, cell.targets.gpus
     if builds is None:
-        choice = choose_known(cell.framework, cell.version, cuda, platform)
+        choice = rules.choose_known(cell.framework, cell.version, cuda, platform)
     else:
-        choice = choose(cell.framework, cell.version, builds, cuda, platform)
+        choice = rules.choose_among(cell.framework, cell.version, builds, cuda, platform)
     build, major = choice.build, str(numbers(cuda)[0])
-    cudnn = select(CUDNN, cell.cudnn, build, major, platform, _cudnn_limit(gpus))
-    nccl = select(NCCL, cell.nccl, build, major, platform, "")
+    cudnn = rules.select_library(rules.CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
+    nccl = rules.select_library(rules.NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     usable = build if choice.usable else None
     findings = (
         *choice.findings,
-        *_hardware(build, cuda, cudnn.used or "", cell.base, cell.targets),
+        *_hardware_findings(build, cuda, cudnn.used or "", cell.base, cell.targets),
         *cudnn.findings,
         *nccl.findings,
-        *python_findings(build, cell.python),
-        *_base(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
-        *(report_findings(build, cuda, nccl.used, cell.base, gpus, nvcc) if build else ()),
+        *rules.python_findings(build, cell.python),
+        *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
+        *(
+            rules.known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc)
+            if build
+            else ()
+        ),
         *sweep_findings(usable),
-        *toolkit_findings(cuda, platform),
-        *(numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
-        *addon_findings(cell.addons, cell.framework, cuda, usable),
-        *(compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
+        *rules.toolkit_findings(cuda, platform),
+        *(rules.numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
+        *rules.addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
+        *(bases.compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
     )
     if cell.allow:
         # With nothing to install there is nothing to overrule.
         fixed = () if choice.usable else choice.findings
-        findings = tuple(f if f in fixed else _overruled(f, cell.allow) for f in findings)
+        allowed = [f for f in findings if f.cause in cell.allow and f not in fixed]
+        findings = tuple(f.as_warning(_OVERRULED) if f in allowed else f for f in findings)
     if (cudnn.axis, nccl.axis) != (cell.cudnn, cell.nccl):
         cell = replace(cell, cudnn=cudnn.axis, nccl=nccl.axis)
     return Judgement(
         cell=cell,
         verdict=_verdict(findings),
-        findings=tuple(sorted(findings, key=lambda f: f.severity is not Severity.ERROR)),
+        findings=tuple(sorted(findings, key=lambda f: not f.is_error)),
         build=usable,
         cudnn_specifier=cudnn.specifier,
         nccl_specifier=nccl.specifier,
@@ -75,39 +142,32 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     )
 
 
-def _verdict(findings: Sequence[Finding]) -> Verdict:
-    if any(finding.severity is Severity.ERROR for finding in findings):
-        return Verdict.REFUSED
-    if any(isinstance(finding, Gap) for finding in findings):
-        return Verdict.UNKNOWN
-    return Verdict.WARN if findings else Verdict.OK
-
-
-def _overruled(finding: Finding, allow: frozenset[Cause]) -> Finding:
-    if finding.cause not in allow or finding.severity is not Severity.ERROR:
-        return finding
-    message = f"{finding.message} `allow` overrules this."
-    return replace(finding, severity=Severity.WARNING, message=message)
-
-
 @lru_cache(maxsize=64)
-def _cudnn_limit(gpus: tuple[str, ...]) -> str:
-    """The first cuDNN that one of these GPUs cannot use."""
+def cudnn_limit(gpus: tuple[str, ...]) -> str:
+    """Return the first cuDNN that one of these GPUs cannot use, or "" if there is none."""
     known = filter(None, (architectures().get(find_gpu(name).capability) for name in gpus))
     return min((a.cudnn_before for a in known if a.cudnn_before), key=numbers, default="")
 
 
+def _verdict(findings: Sequence[Finding]) -> Verdict:
+    if any(finding.is_error for finding in findings):
+        return Verdict.REFUSED
+    if any(isinstance(finding, DataGap) for finding in findings):
+        return Verdict.UNKNOWN
+    return Verdict.WARN if findings else Verdict.OK
+
+
 @lru_cache(maxsize=16384)
-def _hardware(
+def _hardware_findings(
     build: Build | None, cuda: str, cudnn: str, base_name: str, targets: Targets
 ) -> tuple[Finding, ...]:
     gpus, driver = [find_gpu(name) for name in targets.gpus], targets.driver
-    stack, base = _stack(build, cuda, cudnn), describe_base(base_name)
-    forward = forward_compatibility(base, cuda, gpus, driver) if driver else None
+    stack, base = _stack(build, cuda, cudnn), bases.describe_base(base_name)
+    forward = bases.forward_compatibility(base, cuda, gpus, driver) if driver else None
     if forward and driver and any(driver_findings(stack, driver)):
         found, driver = [forward], None
     else:
-        found = list(gate_findings(base_name, base, gpus, driver)) if driver else []
+        found = list(bases.gate_findings(base_name, base, gpus, driver)) if driver else []
     likely = build.likely_code if build else GpuCode()
     found += hardware_findings(stack, gpus, driver, likely_code=likely)
     # Without a build, that its GPU code is not known goes without saying.
@@ -115,7 +175,7 @@ def _hardware(
 
 
 def _stack(build: Build | None, cuda: str, cudnn: str) -> Stack:
-    """As much of the image's labels as the rules on hardware read."""
+    """Return as much of the image's stack as the rules on hardware read."""
     if build is None:
         return Stack("", "", "", cuda, cudnn, None, "")
     framework, version, code = build.framework, build.version, build.gpu_code
@@ -123,16 +183,16 @@ def _stack(build: Build | None, cuda: str, cudnn: str) -> Stack:
 
 
 @lru_cache(maxsize=16384)
-def _base(
+def _base_findings(
     build: Build | None, cuda: str, platform: Platform, base: str, cudnn: str, nccl: str
 ) -> tuple[Finding, ...]:
-    """`cudnn` and `nccl` are the glibc that each needs."""
+    """Return the findings on the base. `cudnn` and `nccl` are the glibc that each needs."""
     floors: dict[str, str] = {}
     guesses: dict[str, str] = {}
     if build:
-        name = titled(build.framework, build.version, build.cuda)
+        name = release_title(build.framework, build.version, build.cuda)
         (guesses if "glibc" in build.unconfirmed else floors)[name] = build.glibc
     if toolkit := find_toolkit(cuda, platform):
         floors[f"CUDA {cuda}"] = toolkit.glibc
     floors |= {"This cuDNN": cudnn, "This NCCL": nccl}
-    return tuple(base_findings(base, describe_base(base), cuda, floors, guesses))
+    return tuple(bases.base_findings(base, bases.describe_base(base), cuda, floors, guesses))

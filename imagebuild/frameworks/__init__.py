@@ -1,14 +1,10 @@
-"""The frameworks: one module each, saying how it is packaged and what it needs beside it."""
+"""The registry of frameworks. Other code asks one for a capability, and never tests its name."""
 
 from collections.abc import Mapping
 from typing import Final
 
+from imagebuild.frameworks.builtin import Jax, OnnxRuntime, Paddle, TensorFlow, Torch
 from imagebuild.frameworks.framework import Framework
-from imagebuild.frameworks.jax import Jax
-from imagebuild.frameworks.onnxruntime import OnnxRuntime
-from imagebuild.frameworks.paddle import Paddle
-from imagebuild.frameworks.tensorflow import TensorFlow
-from imagebuild.frameworks.torch import Torch
 
 FRAMEWORKS: Final[Mapping[str, Framework]] = {
     framework.name: framework
@@ -17,13 +13,18 @@ FRAMEWORKS: Final[Mapping[str, Framework]] = {
 
 
 def find_framework(name: str) -> Framework | None:
-    """By any name that people use for it, in any case: `PyTorch`, `paddlepaddle-gpu`, `tf`."""
+    """Return the framework that a name such as `PyTorch`, `paddlepaddle-gpu` or `tf` means."""
     wanted = "".join(filter(str.isalnum, name.lower())).removesuffix("gpu")
     return next((f for f in FRAMEWORKS.values() if wanted in (f.name, *f.aliases)), None)
 
 
+def commands_for(name: str) -> tuple[str, ...]:
+    """Return the commands of the framework whose name starts `name`, such as an image's id."""
+    return next((f.commands for f in FRAMEWORKS.values() if name.startswith(f.name)), ())
+
+
 def index_address(source: str) -> str:
-    """The simple index of a vendor's source, such as `pytorch-cu126`. KeyError for any other."""
+    """Return the address of a vendor's index, such as `pytorch-cu126`, or raise KeyError."""
     vendor, _, variant = source.rpartition("-cu")
     for framework in FRAMEWORKS.values():
         if framework.vendor and vendor == framework.vendor and variant.isdecimal():

@@ -1,18 +1,67 @@
-"""What every framework's module says."""
+"""What a framework declares, one GPU build of it, and the names of NVIDIA's wheels."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Final
 
-from imagebuild.frameworks.build import Build, Need
-from imagebuild.frameworks.nvidia import library_name
 from imagebuild.model.cell import Platform
+from imagebuild.model.locked import PYPI, GpuCode
 from imagebuild.model.versions import minor_of, numbers
+
+# CUDA's own components lost their `-cu12` suffix in CUDA 13. These kept it.
+SEPARATE: Final = ("cudnn", "nccl", "cusparselt", "nvshmem")
+COMPONENTS: Final = (
+    *("cublas", "cufft", "cufile", "curand", "cusolver", "cusparse", "npp", "nvjpeg", "nvtx"),
+    *("cuda-cccl", "cuda-crt", "cuda-culibos", "cuda-cupti", "cuda-nvcc", "cuda-nvrtc"),
+    *("cuda-profiler-api", "cuda-runtime", "nvfatbin", "nvjitlink", "nvptxcompiler", "nvvm"),
+)
+HEADERS_ONLY: Final = ("cuda-profiler-api",)  # only images that compile CUDA code get these
+_NAME = re.compile(r"nvidia-(.+?)(?:-cu\d\d)?")
+
+
+@dataclass(frozen=True)
+class LibraryNeed:
+    """What a build needs of cuDNN or of NCCL."""
+
+    lowest: str  # what it was compiled against: the same major and no older minor will do
+    pinned: str | None = None  # the one version that its metadata asks for
+    own: str | None = None  # the version of the copy inside the build, which it uses instead
+
+
+@dataclass(frozen=True)
+class Build:
+    """One GPU build of a framework release, for one CUDA minor and one platform."""
+
+    framework: str
+    version: str  # the release, with no variant: 2.8.0
+    cuda: str  # the minor that it was compiled with: 12.8
+    cuda_range: tuple[str, str]  # the lowest and highest minor declared; "12" is any 12.x
+    wheel_version: str  # with its variant, as the index has it: 2.8.0+cu126
+    pythons: tuple[str, ...]  # minors, in rising order
+    glibc: str
+    cudnn: LibraryNeed
+    nccl: LibraryNeed | None  # None when it uses none
+    platform: Platform = Platform.AMD64
+    source: str = PYPI  # or a vendor's index, such as pytorch-cu126
+    linked_in: tuple[str, ...] = ()  # those of cudart, cudnn and nccl that it has its own of
+    gpu_code: GpuCode = GpuCode()  # empty when not known for certain
+    likely_code: GpuCode = GpuCode()  # an unconfirmed guess, where `gpu_code` is empty
+    numpy: str = ""  # a specifier
+    undeclared: tuple[str, ...] = ()  # requirements that it has, and that its metadata lacks
+    # NVIDIA's wheels and `cuda-toolkit` in its metadata, to specifiers. Empty if never read.
+    declared: Mapping[str, str] = field(default_factory=dict)
+    unconfirmed: frozenset[str] = frozenset()  # of: build, glibc, cudnn, nccl, numpy
+    evidence: str = "read from the wheel"  # or the sources that describe it
+
+    def __hash__(self) -> int:
+        """Hash only a few fields, since every cached rule hashes its build."""
+        return hash((self.framework, self.version, self.cuda))
 
 
 @dataclass(frozen=True)
 class Packaging:
-    """Where the facts about one build are, on the default index."""
+    """The wheels on the default index from which the facts about one build are read."""
 
     project: str  # its wheels' tags give the Pythons and the glibc
     version: str
@@ -24,11 +73,14 @@ class Packaging:
 class Stamp:
     """Where a wheel records a version that it was compiled with."""
 
+    library: str  # cuda or cudnn
     file: str  # a glob
     pattern: str  # its groups are the version, or the version's parts
 
 
 class Framework:
+    """How a framework is packaged, and what it needs beside it. Each framework subclasses it."""
+
     name: ClassVar[str]
     title: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
@@ -36,21 +88,25 @@ class Framework:
     oldest: ClassVar[str]  # the first release that the data covers
     platforms: ClassVar[tuple[Platform, ...]] = tuple(Platform)  # any other's wheel is for the CPU
     native_folder: ClassVar[str]  # relative to site-packages
-    system_packages: ClassVar[Mapping[str, tuple[str, ...]]] = {"apt": (), "dnf": ()}
     companions: ClassVar[tuple[str, ...]] = ()  # these come from the build's own index too
     components: ClassVar[tuple[str, ...]] = ()  # of CUDA, that it loads whether declared or not
     uses_nccl: ClassVar[bool] = True
     extras: ClassVar[tuple[str, ...]] = ()
-    stamps: ClassVar[Mapping[str, Stamp]] = {}  # for cuda and cudnn
+    stamps: ClassVar[tuple[Stamp, ...]] = ()
     vendor: ClassVar[str] = ""  # a source named VENDOR-cu126 is at `vendor_index`, given 126
     vendor_index: ClassVar[str] = ""
+    commands: ClassVar[tuple[str, ...]] = ()  # programs that it installs, for a module to wrap
+    # A regular expression for the projects that install the same modules as `project`, so that
+    # whichever is installed last wins. Empty if there are none.
+    cpu_twins: ClassVar[str] = ""
+    declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
 
     def distributions(self, build: Build) -> tuple[str, ...]:
-        """The wheels that are the framework itself. The first has the release's version."""
+        """Return the projects that make up the framework. The first has the release's version."""
         return (self.project,)
 
     def requirements(self, build: Build) -> tuple[str, ...]:
-        """All that the resolver must be asked for, to get a build that works."""
+        """Return every requirement that the resolver needs to produce a working build."""
         libraries = self.libraries(build)
         return (
             *self.own_requirements(build),
@@ -60,10 +116,11 @@ class Framework:
         )
 
     def own_requirements(self, build: Build) -> tuple[str, ...]:
+        """Return the requirements that pin the framework's own wheels."""
         return (f"{self.project}=={build.wheel_version}",)
 
     def libraries(self, build: Build) -> dict[str, str]:
-        """NVIDIA's wheels that the plain requirement does not bring, with their specifiers."""
+        """Return the NVIDIA wheels that the framework does not pull in, with their specifiers."""
         wanted = {library_name(component, build.cuda): "" for component in self.components}
         wanted |= build.declared
         for library, need in (("cudnn", build.cudnn), ("nccl", build.nccl)):
@@ -75,19 +132,34 @@ class Framework:
         return wanted
 
     def packagings(self, version: str) -> tuple[Packaging, ...]:
+        """Return the wheels on the default index that may describe a release's builds."""
         return (Packaging(self.project, version, self.extras),)
 
     def vendor_source(self, cuda: str) -> str:
+        """Return the name of the vendor's index for a CUDA minor, such as `pytorch-cu126`."""
         return f"{self.vendor}-cu{cuda.replace('.', '')}"
 
     def vendor_version(self, version: str, cuda: str) -> str:
-        """How the vendor's index spells the build for this CUDA."""
+        """Return the version that the vendor's index gives to a release's build for this CUDA."""
         return version
 
 
-def _specifier(need: Need, declared: str) -> str:
-    """Metadata often leaves the top open, though another major has another library name."""
+def _specifier(need: LibraryNeed, declared: str) -> str:
+    """Return a library's version range, capped because the next major has another soname."""
     if need.pinned and declared:
         return declared
     bounds = declared or f">={minor_of(need.lowest)}"
     return bounds if "<" in bounds else f"{bounds},<{numbers(need.lowest)[0] + 1}"
+
+
+def library_name(library: str, cuda: str) -> str:
+    """Return the name of a library's wheel: `cudnn` on CUDA 12.8 is `nvidia-cudnn-cu12`."""
+    major = numbers(cuda)[0]
+    suffix = f"-cu{major}" if major < 13 or library in SEPARATE else ""
+    return f"nvidia-{library}{suffix}"
+
+
+def library_of(name: str) -> str | None:
+    """Return the NVIDIA library that a wheel of this name holds, or None for any other wheel."""
+    match = _NAME.fullmatch(name)
+    return match[1] if match and match[1] in (*SEPARATE, *COMPONENTS) else None

@@ -1,7 +1,6 @@
-"""One module for each runtime. Each has `files(launch)`, a pure function of the launch."""
+"""The launchers: for each runtime, a pure function from a launch to the files that start it."""
 
 from collections.abc import Mapping
-from importlib import import_module
 from typing import TYPE_CHECKING, Final
 
 if TYPE_CHECKING:
@@ -9,18 +8,13 @@ if TYPE_CHECKING:
     from imagebuild.model.recipe import ContextFile
 
 RUNTIMES: Final = (
-    "docker",
-    "podman",
-    "compose",
-    "kubernetes",
-    "apptainer",
-    "slurm",
-    "module",
-    "spark",
+    *("docker", "podman", "compose", "kubernetes"),
+    *("apptainer", "slurm", "module", "spark"),
 )
 
 
 def launcher_files(runtime: str, launch: "Launch") -> Mapping[str, "ContextFile"]:
-    """By relative path, the main file first. No two runtimes use the same path."""
-    files: Mapping[str, ContextFile] = import_module(f"{__name__}.{runtime}").files(launch)
-    return files
+    """Return a runtime's launcher files by path, the main one first. No two runtimes share one."""
+    from imagebuild.launchers import orchestrators, scripts  # `run` does without their templates
+
+    return (scripts.LAUNCHERS | orchestrators.LAUNCHERS)[runtime](launch)

@@ -1,14 +1,14 @@
-"""One start of an image, in no runtime's words."""
+"""How to start an image, described once for every runtime."""
 
 import re
 from dataclasses import dataclass
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.sizes import flag_size
 
 WORKSPACE = "/workspace"  # where the current folder appears
 HOME = "/tmp"  # the one folder that every image lets any uid write in
-
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _IMAGE_FILES = (".sif", ".sqsh")
@@ -16,6 +16,8 @@ _IMAGE_FILES = (".sif", ".sqsh")
 
 @dataclass(frozen=True)
 class Mount:
+    """A file or a folder of the host that appears in the container."""
+
     source: str
     target: str
     read_only: bool = False
@@ -36,6 +38,8 @@ class Mount:
 
 @dataclass(frozen=True)
 class Launch:
+    """An image to start, with its runtime needs, its command and its mounts."""
+
     image: str  # a reference, or the path of a SIF or squashfs file
     name: str  # for the job, the service or the module; safe in a path and in a comment
     needs: RuntimeNeeds = RuntimeNeeds()
@@ -47,6 +51,7 @@ class Launch:
     torchrun: bool = False
     srun: str = "srun"
     pyxis: bool = False
+    extra_commands: tuple[str, ...] = ()  # the framework's programs, which a module wraps too
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -61,19 +66,37 @@ class Launch:
 
     @property
     def scheduled_gpus(self) -> int:
-        """How many GPUs to ask a scheduler for, on each node."""
+        """The number of GPUs to ask a scheduler for, on each node."""
         return 0 if self.needs.gpus == "none" else self.gpu_count or 1
 
     @property
     def gpu_choice(self) -> str:
-        """For one host: `auto`, `all`, `none` or indexes."""
+        """The GPUs to use on a single host: `auto`, `all`, `none`, or indexes such as `0,1`."""
         if self.needs.gpus != "none" and self.gpu_count:
             return ",".join(map(str, range(self.gpu_count)))
         return "all" if self.needs.gpus == "required" else self.needs.gpus
 
 
 def is_image_file(image: str) -> bool:
+    """Return True if the image is a SIF or squashfs file, and not a reference."""
     return image.endswith(_IMAGE_FILES)
+
+
+def memory_flags(needs: RuntimeNeeds) -> list[str]:
+    """Return the flags for shared memory, locked memory and the stack."""
+    shared = ["--ipc", "host"] if needs.ipc == "host" else ["--shm-size", flag_size(needs.shm_size)]
+    return [*shared, "--ulimit", f"memlock={needs.memlock}", "--ulimit", f"stack={needs.stack}"]
+
+
+def apptainer_source(image: str) -> str:
+    """Return the image as Apptainer names it: a file's path, or a `docker://` reference."""
+    return image if is_image_file(image) else f"docker://{image}"
+
+
+def apptainer_flags(launch: Launch) -> list[str]:
+    """Return Apptainer's flags. `--no-eval` stops a shell from expanding the user's text again."""
+    gpus = [] if launch.needs.gpus == "none" else ["--nv"]
+    return ["--no-eval", *gpus, *(word for m in launch.mounts for word in ("--mount", m.option))]
 
 
 def _csv_field(text: str) -> str:

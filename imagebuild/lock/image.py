@@ -1,33 +1,111 @@
-"""Locking one cell."""
+"""Locks one cell: Python and nvcc, then the framework and NVIDIA's libraries, then the rest."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from imagebuild.compat.judgement import Judgement
-from imagebuild.compat.nvidia_wheels import find_toolkit, toolkit_for
-from imagebuild.frameworks.build import Build, Need
-from imagebuild.frameworks.nvidia import library_name
-from imagebuild.lock.gpu_stack import keeps_own_cuda, resolve_gpu_stack
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imagebuild.compat.bases import describe_base, header_wheels
+from imagebuild.compat.cuda import find_toolkit, toolkit_for
+from imagebuild.compat.judge import Judgement
+from imagebuild.compat.wheels import read_stamps
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
+from imagebuild.lock.checksums import compiler_specs, python_specs
 from imagebuild.lock.newer import cuda_libraries
 from imagebuild.lock.packages import add_packages
-from imagebuild.lock.request import Resolution, UnsolvableError
-from imagebuild.lock.resolver import Resolver, name_of
-from imagebuild.lock.shared_parts import Parts
-from imagebuild.lock.variant import check_variant
+from imagebuild.lock.request import (
+    Resolution,
+    ResolveRequest,
+    TargetSystem,
+    UnsolvableError,
+    by_name,
+)
+from imagebuild.lock.resolver import Resolver, name_of, resolve
+from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import LockedImage, Stack
-from imagebuild.model.versions import numbers
+from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage, Stack
+from imagebuild.model.versions import minor_of, numbers
+from imagebuild.site.settings import Site
+from imagebuild.sources import conda
+from imagebuild.sources.downloads import remote_wheel
+from imagebuild.sources.index import file_url
+
+# What a Dockerfile's fetch stage installs with. They are the releases that imagebuild itself uses.
+FETCH_TOOLS = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
+_FETCH_TOOLS_PYTHON = "3.10"  # their wheels also serve every later Python
+_Files = tuple[LockedFile, ...]
+
+
+@dataclass(frozen=True)
+class CellParts:
+    """The parts of an image that do not depend on its Python packages."""
+
+    system: TargetSystem
+    python: _Files
+    compiler: _Files
+    fetch_tools: _Files
+
+
+class SharedParts:
+    """Resolves Python, nvcc and the fetch tools once for all the cells that can share them."""
+
+    def __init__(self, previous: Lock, site: Site) -> None:
+        self._site = site
+        self._guard = threading.Lock()
+        self._known: dict[tuple[str, ...], _Files] = {}
+        for id_, image in previous.images.items():
+            self._known["python", previous.inputs[id_].python] = image.python
+            if image.compiler:
+                self._known["compiler", previous.inputs[id_].compiler] = image.compiler
+        tools = (file for image in previous.images.values() for file in image.clients)
+        self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
+
+    def of(self, cell: Cell, inputs: Inputs) -> CellParts:
+        """Return a cell's parts, and resolve those that no other cell has."""
+        glibc = describe_base(cell.base).glibc
+
+        def solve(kind: str, checksum: str, specs: tuple[str, ...]) -> _Files:
+            solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
+            return self._cached((kind, checksum), solved) if specs else ()
+
+        fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
+        tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
+        python = solve("python", inputs.python, python_specs(cell))
+        compiler = solve("compiler", inputs.compiler, compiler_specs(cell))
+        version = next(file.version for file in python if file.name == "python")
+        return CellParts(TargetSystem(version, glibc, cell.platform), python, compiler, tools)
+
+    def _cached(self, key: tuple[str, ...], make: Callable[[], _Files]) -> _Files:
+        with self._guard:
+            if key not in self._known:
+                self._known[key] = make()
+            return self._known[key]
+
+    def _fetch_tools(self, system: TargetSystem) -> _Files:
+        try:
+            request = ResolveRequest(system, FETCH_TOOLS, preferred=self._tool_pins)
+            return by_name(resolve(request, self._site))
+        except UnsolvableError as error:
+            raise FailedError(
+                f"The package index lacks what a Dockerfile installs with. {error.explanation}",
+                "Check the mirror's address. It must serve uv and py-rattler too.",
+            ) from error
 
 
 def lock_image(
     judgement: Judgement,
-    parts: Parts,
+    parts: CellParts,
     preferred: Sequence[tuple[str, str]],
     folder: Path,
     resolver: Resolver,
 ) -> LockedImage:
+    """Resolve one cell to exact files. Raise FailedError if that cannot be done."""
     cell, build, system = judgement.cell, judgement.build, parts.system
     if build is None:
         raise FailedError(
@@ -38,14 +116,14 @@ def lock_image(
         system = replace(system, glibc=max(system.glibc, build.glibc, key=numbers))
     cuda, pins = cuda_libraries(cell, build, resolver.site)
     try:
-        request, files = resolve_gpu_stack(judgement, build, pins, system, preferred, resolver)
+        request, files = _resolve_stack(judgement, build, pins, system, preferred, resolver)
     except UnsolvableError as error:
         remedy = (
             "Choose other versions for the cell. With a mirror, check that it has these wheels."
         )
         raise _failed(Cause.NO_SOURCE, error.explanation, remedy) from error
-    check_variant(build, cuda, files, resolver.site, resolver.notify)
-    if keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
+    _check_variant(build, cuda, files, resolver.site, resolver.notify)
+    if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
         arrived = {name: f"=={file.version}" for name, file in files.items()}
         cuda = toolkit_for(cell, replace(build, declared=arrived)).release
     stack = _stack(judgement, build, files, cuda, system.python)
@@ -63,7 +141,7 @@ def lock_image(
         base_digest=None,
         python=parts.python,
         wheels=wheels,
-        clients=parts.clients,
+        clients=parts.fetch_tools,
         overrides=tuple(sorted(map(name_of, request.overrides))),
         compiler=parts.compiler,
         sources=sources,
@@ -71,7 +149,7 @@ def lock_image(
 
 
 def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, python: str) -> Stack:
-    def used(library: str, need: Need) -> str:
+    def used(library: str, need: LibraryNeed) -> str:
         name = library_name(library, build.cuda)
         if need.own:
             return need.own
@@ -100,3 +178,97 @@ def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, pyt
 
 def _failed(cause: Cause, message: str, remedy: str) -> FailedError:
     return FailedError(message, findings=[Finding(cause, Severity.ERROR, message, remedy)])
+
+
+def _resolve_stack(
+    judgement: Judgement,
+    build: Build,
+    pins: Mapping[str, str],
+    system: TargetSystem,
+    preferred: Sequence[tuple[str, str]],
+    resolver: Resolver,
+) -> tuple[ResolveRequest, Resolution]:
+    """Resolve the framework and NVIDIA's libraries, with `pins` as the versions of CUDA's wheels.
+
+    A version becomes an override only if a declared range had to give way to it.
+    """
+    cell, framework = judgement.cell, FRAMEWORKS[build.framework]
+    cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
+    named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
+    request, resolution = resolver.settle(
+        ResolveRequest(
+            system,
+            requirements=(*framework.requirements(build), *named, *header_wheels(cell), "pip"),
+            preferred=(*(pin for pin in preferred if pin[0] not in pins), *pins.items()),
+            vendor=build.source,
+            from_vendor=() if build.source == PYPI else (framework.project, *framework.companions),
+            only_wheels=(*framework.distributions(build), *framework.companions),
+        )
+    )
+    wanted = (
+        {cudnn: judgement.cudnn_specifier},
+        {nccl: judgement.nccl_specifier},
+        {} if _keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
+    )
+    # Enforcing one group can move an earlier one, so each round looks at them all.
+    while wrong := next(filter(None, [_unmet(group, resolution) for group in wanted]), None):
+        request, resolution = _enforce(wrong, request, resolver)
+    return request, resolution
+
+
+def _keeps_own_cuda(cell: Cell, build: Build) -> bool:
+    """Return True for a vendor's build on its own CUDA minor. It keeps pins that the data lacks."""
+    return build.source != PYPI and cell.cuda == build.cuda
+
+
+def _unmet(wanted: Mapping[str, str], resolution: Resolution) -> tuple[str, ...]:
+    return tuple(
+        name + specifier
+        for name, specifier in wanted.items()
+        if name in resolution
+        and not SpecifierSet(specifier).contains(resolution[name].version, prereleases=True)
+    )
+
+
+def _enforce(
+    wrong: tuple[str, ...], request: ResolveRequest, resolver: Resolver
+) -> tuple[ResolveRequest, Resolution]:
+    try:
+        return resolver.settle(replace(request, constraints=request.constraints + wrong))
+    except UnsolvableError:
+        return resolver.settle(replace(request, overrides=request.overrides + wrong))
+
+
+def _check_variant(
+    build: Build, cuda: str, resolution: Resolution, site: Site, notify: Callable[[str], None]
+) -> None:
+    """Raise FailedError if the index gave another variant of the framework than the build.
+
+    `==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version.
+    """
+    framework = FRAMEWORKS[build.framework]
+    wheel, wanted = resolution[framework.project], Version(build.wheel_version)
+    if Version(wheel.version) != wanted:
+        raise _wrong_variant(wheel, build)
+    for name in resolution.keys() & framework.companions:
+        if Version(resolution[name].version).local not in (None, wanted.local):
+            raise _wrong_variant(resolution[name], build)
+    runtime = resolution.get(library_name("cuda-runtime", cuda))
+    if runtime and minor_of(runtime.version) != minor_of(cuda):
+        raise _wrong_variant(wheel, build, f", which asks for CUDA {minor_of(runtime.version)}")
+    if build.source != PYPI and wanted.local is None:
+        with remote_wheel(file_url(wheel, site), wheel.filename, site) as contents:
+            stamp = read_stamps(build.framework, contents).get("cuda")
+        if stamp is None:
+            notify(f"{wheel.filename} does not say which CUDA it is for. Verification will check.")
+        elif framework.vendor_source(minor_of(stamp)) != build.source:
+            raise _wrong_variant(wheel, build, f", which is for CUDA {stamp}")
+
+
+def _wrong_variant(wheel: LockedFile, build: Build, detail: str = "") -> FailedError:
+    return _failed(
+        Cause.CPU_BUILD if "+cpu" in wheel.version else Cause.CUDA_MISMATCH,
+        f"The index {wheel.source} gave {wheel.filename}{detail}, and not the build for CUDA"
+        f" {build.cuda}.",
+        f"Check the mirror of {wheel.source} in the site settings: it must hold no other variant.",
+    )

@@ -1,41 +1,102 @@
-"""What a source package needs, read from its files. Its `setup.py` is never run.
+"""Reads what a source package needs from its files, without running its `setup.py`.
 
 That script often imports the framework, which the host lacks, and may be for another platform.
 """
 
 import ast
 import configparser
+import re
+import tarfile
 import tomllib
 import warnings
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import Distribution
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from packaging.requirements import Requirement
 
+from imagebuild.model.sizes import MIB
 from imagebuild.sources.names import version_of
 
+_LARGEST = 2 * MIB
+_IN_A_FOLDER = (
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "requirements*.txt",
+    "requirements/*.txt",
+)
+_IN_AN_ARCHIVE = re.compile(
+    r"(?:\./)?[^/]+/(pyproject\.toml|setup\.(py|cfg)|PKG-INFO|requirements(/?[^/]*)\.txt"
+    r"|([^/]+/)?[^/]+\.egg-info/requires\.txt)"
+)
 UNKNOWN_VERSION = "0"
 _SETUPTOOLS = ("setuptools", "wheel")
 
 
 @dataclass(frozen=True)
 class SourceMetadata:
+    """A source package's version and requirements."""
+
     version: str
     requires: tuple[str, ...] | None  # None when only running its code would tell
     build_requires: tuple[str, ...]
 
 
 def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
-    """`files` maps paths below the package's root to their text. Raises ValueError."""
+    """Read a package's metadata from the text of its files, by path. Raises ValueError."""
     if not files.keys() & {"pyproject.toml", "setup.py"}:
         raise ValueError("it has neither a pyproject.toml nor a setup.py")
     try:
         return _read(files)
     except (AttributeError, KeyError, TypeError, RecursionError, configparser.Error) as error:
         raise ValueError(f"its metadata has an unexpected shape ({error})") from error
+
+
+def folder_files(folder: Path) -> dict[str, str]:
+    """Return the text of a folder's metadata files, less its egg-info, which may be out of date."""
+    paths = sorted(path for pattern in _IN_A_FOLDER for path in folder.glob(pattern))
+    return {
+        path.relative_to(folder).as_posix(): _text(path.read_bytes())
+        for path in paths
+        if path.is_file() and path.stat().st_size <= _LARGEST
+    }
+
+
+def archive_files(archive: Path) -> dict[str, str]:
+    """Return the text of the metadata files in a tar or zip archive. Raises ValueError."""
+    try:
+        return _zip_files(archive) if archive.suffix == ".zip" else _tar_files(archive)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{archive.name} cannot be unpacked ({error})") from error
+
+
+def _tar_files(archive: Path) -> dict[str, str]:
+    files = {}
+    with tarfile.open(archive, "r|*", bufsize=MIB // 16) as members:
+        for member in members:
+            match = _IN_AN_ARCHIVE.fullmatch(member.name)
+            wanted = match and member.isfile() and member.size <= _LARGEST
+            if match and wanted and (stream := members.extractfile(member)):
+                files[match[1]] = _text(stream.read())
+    return files
+
+
+def _zip_files(archive: Path) -> dict[str, str]:
+    with zipfile.ZipFile(archive) as members:
+        return {
+            match[1]: _text(members.read(member))
+            for member in members.infolist()
+            if (match := _IN_AN_ARCHIVE.fullmatch(member.filename)) and member.file_size <= _LARGEST
+        }
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
 
 
 def _read(files: Mapping[str, str]) -> SourceMetadata:
@@ -45,7 +106,7 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     config.read_string(files.get("setup.cfg", ""))
     setup = _setup_arguments(files.get("setup.py", ""))
 
-    requires = _first_known(
+    answers: tuple[Any, ...] = (
         built.requires if "PKG-INFO" in files else None,
         _declared_in_pyproject(pyproject, files),
         config.get("options", "install_requires", fallback=None),
@@ -54,6 +115,7 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         # An archive's metadata was written by running the script, so its silence counts.
         [] if "PKG-INFO" in files or "install_requires" not in setup else None,
     )
+    requires = next((answer for answer in answers if answer is not None), None)
     build_requires = [
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
@@ -99,13 +161,13 @@ def _declared_in_pyproject(pyproject: Mapping[str, Any], files: Mapping[str, str
 
 
 def _named_requirements_file(files: Mapping[str, str]) -> str | None:
-    """The commonest way to compute `install_requires` is to read this file."""
+    """Return the requirements file that `setup.py` names, from which most compute their list."""
     usual = ("requirements.txt", "requirements/requirements.txt")
     return next((files[p] for p in usual if p in files and p in files["setup.py"]), None)
 
 
 def _setup_arguments(script: str) -> dict[str, Any]:
-    """The keywords of the `setup(...)` call, with None for those that are computed."""
+    """Return the keywords of the `setup(...)` call, with None for those that are computed."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(script)))
@@ -137,10 +199,6 @@ def _literal(node: ast.expr) -> Any:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
         return None
-
-
-def _first_known(*candidates: Any) -> Any:
-    return next((candidate for candidate in candidates if candidate is not None), None)
 
 
 def _split(value: str | Iterable[str]) -> list[str]:

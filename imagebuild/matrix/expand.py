@@ -1,38 +1,181 @@
-"""From the file's lists to its cells."""
+"""Reads a matrix file, and expands its lists into cells.
+
+Each axis value is compared with the selectors once, and remembered as a set of their positions, so
+that a cell costs one intersection however many selectors there are.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache, reduce
 from itertools import product
-from typing import Final
+from pathlib import Path
+from typing import Any, Final, TypeVar
 
 from imagebuild.compat.bases import base_for
-from imagebuild.forms.form import Place
-from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile
-from imagebuild.matrix.selection import Selectors
-from imagebuild.matrix.traits import Traits
-from imagebuild.model.cell import Cell
+from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, Targets
+from imagebuild.model.errors import InputError
+from imagebuild.model.finding import Cause
+from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.versions import starts_with
+from imagebuild.site.forms import KeyPath, Section, read_form
+from imagebuild.site.yaml_tree import Problem, file_error
 
+_Settings = TypeVar("_Settings", Targets, RuntimeNeeds)
 CELL_LIMIT: Final = 200_000  # before `exclude`
 ID_LIMIT: Final = 96  # a tag has 128 characters, and `push` adds a release or exact versions
-
-Remark = tuple[Place, str]
+_Message = tuple[KeyPath, str]
 
 
 @dataclass(frozen=True)
-class Expansion:
+class Matrix:
+    """A matrix file, read and expanded into cells."""
+
+    file: Path
+    repository: str
+    release: str | None
+    launchers: tuple[str, ...]
+    cells: tuple[Cell, ...]  # sorted by id, and not yet judged
+    warnings: tuple[str, ...] = ()  # about the file, not about a cell
+
+    @property
+    def folder(self) -> Path:
+        """The folder that the matrix's paths are relative to."""
+        return self.file.absolute().parent
+
+
+def load_matrix(file: Path) -> Matrix:
+    """Read and expand a matrix file. Raise InputError, listing every problem, if it is wrong."""
+    if not file.exists():
+        other = file.with_suffix(".yml")
+        remedy = f"Did you mean `-f {other}`?" if other.exists() else None
+        raise InputError(
+            f"There is no matrix file {file}.",
+            remedy or "Write one with `imagebuild init`, or name another with `-f FILE`.",
+        )
+    form = read_form(file, MatrixFile)
+    expansion = _expand(form.content)
+    if expansion.faults:
+        raise file_error(file, (Problem(form.line(at), text) for at, text in expansion.faults))
+    return Matrix(
+        file=file,
+        repository=form.content.repository,
+        release=form.content.release,
+        launchers=form.content.launchers,
+        cells=expansion.cells,
+        warnings=tuple(f"{file}:{form.line(at)}: {text}" for at, text in expansion.warnings),
+    )
+
+
+@dataclass(frozen=True)
+class _CellOptions:
+    """The options that a cell collects from the top level, `overrides` and `include`."""
+
+    base: str = DEFAULT_BASE
+    addons: frozenset[str] = frozenset()
+    allow: frozenset[Cause] = frozenset()
+    targets: Targets = Targets()
+    needs: RuntimeNeeds = RuntimeNeeds()
+    content: Content = Content()
+
+    def updated_by(self, options: Options) -> "_CellOptions":
+        """Apply later options: lists add up, and for any other key the later value wins."""
+        return _CellOptions(
+            base=options.base or self.base,
+            addons=self.addons.union(options.addons),
+            allow=self.allow.union(map(Cause, options.allow)),
+            targets=_updated(self.targets, options.targets),
+            needs=_updated(self.needs, options.runtime),
+            content=_joined(self.content, options.as_content()),
+        )
+
+
+def _joined(earlier: Content, later: Content) -> Content:
+    """Join two contents. A source package that is named again replaces the earlier one."""
+    if later == Content():
+        return earlier  # shared, not copied, by thousands of `include` entries
+    content = earlier + later
+    return replace(content, sources=tuple({each.name: each for each in content.sources}.values()))
+
+
+def _updated(settings: _Settings, section: Section) -> _Settings:
+    return replace(settings, **{key: getattr(section, key) for key in section.model_fields_set})
+
+
+def _same_framework(release: tuple[str, str], wanted: tuple[str, str | None]) -> bool:
+    return wanted in (release, (release[0], None))
+
+
+def _same_release(version: str, wanted: str) -> bool:
+    """Return True if `wanted` selects the version: 12.8 also selects 12.8.1."""
+    return version == wanted or (wanted != AUTO and starts_with(version, wanted))
+
+
+class _Selectors:
+    """Matches cells against a list of selectors, and remembers which have matched."""
+
+    def __init__(self, selectors: Sequence[Selector]) -> None:
+        self._selectors = selectors
+        self._framework = self._axis("framework", _same_framework)
+        self._cuda = self._axis("cuda", _same_release)
+        self._python = self._axis("python", _same_release)
+        self._cudnn = self._axis("cudnn", _same_release)
+        self._nccl = self._axis("nccl", _same_release)
+        self._platform = self._axis("platform", lambda platform, wanted: platform == wanted)
+        self._used: set[int] = set()
+
+    def matching(self, cell: Cell) -> tuple[int, ...]:
+        """Return the positions of the selectors that match the cell, in order."""
+        if not self._selectors:
+            return ()
+        possible = self._framework((cell.framework, cell.version)).intersection(
+            self._cuda(cell.cuda),
+            self._python(cell.python),
+            self._cudnn(cell.cudnn),
+            self._nccl(cell.nccl),
+            self._platform(cell.platform),
+        )
+        found = sorted(position for position in possible if self._id_matches(position, cell))
+        self._used.update(found)
+        return tuple(found)
+
+    def unused(self) -> list[int]:
+        """Return the positions of the selectors that have matched no cell so far."""
+        return [position for position in range(len(self._selectors)) if position not in self._used]
+
+    def _id_matches(self, position: int, cell: Cell) -> bool:
+        globs = self._selectors[position].id
+        return not globs or any(fnmatchcase(cell.id, glob) for glob in globs)
+
+    def _axis(self, name: str, same: Callable[[Any, Any], bool]) -> Callable[[Any], frozenset[int]]:
+        choices = [getattr(selector, name) for selector in self._selectors]
+
+        @cache
+        def accepting(value: Any) -> frozenset[int]:
+            return frozenset(
+                position
+                for position, wanted in enumerate(choices)
+                if not wanted or any(same(value, each) for each in wanted)
+            )
+
+        return accepting
+
+
+@dataclass(frozen=True)
+class _Expansion:
     cells: tuple[Cell, ...] = ()  # sorted by id
-    faults: tuple[Remark, ...] = ()
-    warnings: tuple[Remark, ...] = ()
+    faults: tuple[_Message, ...] = ()
+    warnings: tuple[_Message, ...] = ()
 
 
-def expand(file: MatrixFile) -> Expansion:
+def _expand(file: MatrixFile) -> _Expansion:
     if faults := tuple(_size_faults(file)):
-        return Expansion(faults=faults)
+        return _Expansion(faults=faults)
     expander = _Expander(file)
     cells = {cell.id: cell for cell in expander.product()}
-    found: list[Remark] = []
+    found: list[_Message] = []
     for position, entry in enumerate(file.include):
         for cell in expander.included(entry):
             earlier = cells.get(cell.id, cell)
@@ -40,10 +183,11 @@ def expand(file: MatrixFile) -> Expansion:
                 found.append((("include", position), fault))
             cells[cell.id] = replace(cell, allow=cell.allow | earlier.allow)
     ordered = tuple(cells[name] for name in sorted(cells))
-    return Expansion(ordered, tuple(found), tuple(expander.idle_selectors()))
+    return _Expansion(ordered, tuple(found), tuple(expander.unused_entries()))
 
 
-def _size_faults(file: MatrixFile) -> Iterator[Remark]:
+def _size_faults(file: MatrixFile) -> Iterator[_Message]:
+    """Yield a fault if the file has no cells, or too many cells or selectors."""
     sections = [axes for axes in (file.matrix, *file.include) if axes]
     count = sum(
         math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields) for axes in sections
@@ -63,7 +207,7 @@ def _size_faults(file: MatrixFile) -> Iterator[Remark]:
 
 
 def _id_fault(cell: Cell, earlier: Cell) -> str | None:
-    """Naming a cell again is harmless, and is how it is made required or given an `allow`."""
+    """Return what is wrong with the cell's id, if anything. A repeat may only add an `allow`."""
     if len(cell.id) > ID_LIMIT:
         return f"the id {cell.id} is longer than the limit of {ID_LIMIT}; shorten `name`"
     if replace(earlier, allow=cell.allow, required=cell.required) != cell:
@@ -77,55 +221,64 @@ def _id_fault(cell: Cell, earlier: Cell) -> str | None:
 class _Expander:
     def __init__(self, file: MatrixFile) -> None:
         self._file = file
-        self._excludes = Selectors(file.exclude)
-        self._selects = Selectors([each for entry in file.overrides for each in entry.select])
+        self._excludes = _Selectors(file.exclude)
+        self._selects = _Selectors([each for entry in file.overrides for each in entry.select])
         self._places = [
             (owner, position)
             for owner, entry in enumerate(file.overrides)
             for position in range(len(entry.select))
         ]
-        self._top = Traits().under(file)
+        self._top = _CellOptions().updated_by(file)
         self._overridden = cache(self._apply_overrides)
         self._base_for = cache(base_for)
+        self._defined = {name: each.as_addon(name) for name, each in file.define_addons.items()}
+        self._used_addons: set[str] = set()
 
     def product(self) -> Iterator[Cell]:
         for point in _points(self._file.matrix) if self._file.matrix else ():
             if not self._excludes.matching(point):
-                yield self._dressed(point, self._traits(point))
+                yield self._with_options(point, self._options_for(point))
 
     def included(self, entry: Include) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
         for bare in _points(entry):
             point = replace(bare, name=entry.name, own_addons=entry.addons, required=True)
-            yield self._dressed(point, self._traits(point).under(own))
+            yield self._with_options(point, self._options_for(point).updated_by(own))
 
-    def idle_selectors(self) -> Iterator[Remark]:
+    def unused_entries(self) -> Iterator[_Message]:
         for position in self._excludes.unused():
             yield ("exclude", position), "this `exclude` entry matches no cell of `matrix`"
         for owner, position in (self._places[each] for each in self._selects.unused()):
             yield ("overrides", owner, "select", position), "this selector matches no cell"
+        for name in (name for name in self._defined if name not in self._used_addons):
+            yield ("define_addons", name), f"no cell has the add-on {name}; name it under `addons`"
 
-    def _traits(self, point: Cell) -> Traits:
+    def _options_for(self, point: Cell) -> _CellOptions:
         return self._overridden(self._selects.matching(point))
 
-    def _apply_overrides(self, selectors: tuple[int, ...]) -> Traits:
+    def _apply_overrides(self, selectors: tuple[int, ...]) -> _CellOptions:
         owners = dict.fromkeys(self._places[each][0] for each in selectors)
-        return reduce(Traits.under, (self._file.overrides[owner] for owner in owners), self._top)
+        return reduce(
+            _CellOptions.updated_by, (self._file.overrides[owner] for owner in owners), self._top
+        )
 
-    def _dressed(self, point: Cell, traits: Traits) -> Cell:
+    def _with_options(self, point: Cell, options: _CellOptions) -> Cell:
+        defined = options.addons.union(point.own_addons).intersection(self._defined)
+        self._used_addons |= defined
         return replace(
             point,
-            base=self._base_for(traits.base, point.cuda, point.platform),
-            shared_addons=tuple(sorted(traits.addons)),
-            allow=traits.allow,
-            targets=traits.targets,
-            needs=traits.needs,
-            content=traits.content,
+            base=self._base_for(options.base, point.cuda, point.platform),
+            shared_addons=tuple(sorted(options.addons)),
+            allow=options.allow,
+            targets=options.targets,
+            needs=options.needs,
+            content=options.content,
+            defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 
 
 def _points(axes: Axes) -> Iterator[Cell]:
-    """Cells with nothing but their axes."""
+    """Yield a cell with default options for each combination of the axes."""
     values = product(axes.framework, axes.cuda, axes.python, axes.cudnn, axes.nccl, axes.platform)
     for (framework, version), cuda, python, cudnn, nccl, platform in values:
         yield Cell(framework, version, cuda, python, cudnn, nccl, platform)

@@ -1,11 +1,16 @@
 """The schema of the matrix file."""
 
-from collections.abc import Collection
-from typing import Annotated, Any, Final, Self
+import re
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Annotated, Any, Final, Self, get_args
 
+import semver
 from pydantic import (
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -15,26 +20,138 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from imagebuild.addons import ADDONS
 from imagebuild.compat import spellings
-from imagebuild.forms.fields import FormatVersion, Many, Section, one_of, read_with, read_words
+from imagebuild.compat.gpus import find_gpu
+from imagebuild.compat.spellings import parse_driver, parse_framework, split_variant
 from imagebuild.launchers import RUNTIMES
-from imagebuild.matrix import names
-from imagebuild.matrix.content_schema import Packages, UserContent
-from imagebuild.matrix.runtime_schema import Hardware, Runtime
 from imagebuild.model.cell import AUTO, DEFAULT_REPOSITORY, Platform
+from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
+from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
+from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
+from imagebuild.registry.reference import Reference
+from imagebuild.site.content_schema import AddonDefinition, Packages, UserContent
+from imagebuild.site.forms import (
+    FormatVersion,
+    Many,
+    Section,
+    normalize_key,
+    one_of,
+    optional,
+    read_with,
+    read_words,
+)
 
 SELECTOR_LIMIT: Final = 1000  # of `exclude` entries, and of `overrides`
+_CAUSES = tuple(cause.value for cause in Cause)
+_NAME = re.compile(r"[a-z0-9]+([._-]+[a-z0-9]+)*")
+_LONGEST_RELEASE = 31
+_NO_LIMIT = ("unlimited", "-1", "-1:-1", "infinity", "inf")
+_SWITCHES = {"true": "required", "yes": "required", "false": "none", "no": "none", "off": "none"}
+# The names under `define_addons`, set only while a file is being validated. Pydantic gives a nested
+# section no view of its parent, and a wrong name must be reported with the file's other faults.
+_DEFINED_ADDONS: ContextVar[tuple[str, ...]] = ContextVar("defined_addons", default=())
+_read_need = one_of(get_args(DeviceNeed), "a choice here")
 
-Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
-Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
-Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
-Python = Annotated[tuple[str, ...], read_words(spellings.parse_python)]
-Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)]
-Releases = Annotated[tuple[tuple[str, str], ...], read_words(names.framework_release, pairs=True)]
-Frameworks = Annotated[
-    tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
-]
+
+def _parse_framework_release(text: str) -> tuple[str, str, str | None]:
+    """Return the name, the version, and the CUDA of a wheel's tag such as `+cu128`."""
+    plain, cuda = split_variant(text)
+    name, version = parse_framework(plain)
+    if version is None:
+        raise ValueError(
+            f"{text!r} needs a version, as in {name}==1.2.3; "
+            f"`imagebuild check --framework {name}` suggests one"
+        )
+    return name, version, cuda
+
+
+def _parse_gpu(text: str) -> str:
+    try:
+        return find_gpu(text).name
+    except InputError as error:
+        raise ValueError(f"{error.message} {error.remedy}".strip()) from None
+
+
+def _parse_image_name(text: str) -> str:
+    if not _NAME.fullmatch(text.lower()):
+        raise ValueError(f"{text!r} cannot be part of a tag; use letters and digits, with . _ or -")
+    return text.lower()
+
+
+def _parse_new_addon_name(text: str) -> str:
+    name = _parse_image_name(text)
+    if name in ADDONS:
+        raise ValueError(f"{text!r} is a built-in add-on; choose another name")
+    if [normalize_key(each) for each in _DEFINED_ADDONS.get()].count(normalize_key(name)) > 1:
+        raise ValueError(f"{text!r} is defined twice; keep one")
+    return name
+
+
+def _parse_addon(text: str) -> str:
+    return _addon_reader(_DEFINED_ADDONS.get())(text)
+
+
+@lru_cache(maxsize=1)
+def _addon_reader(defined: tuple[str, ...]) -> Callable[[str], str]:
+    return one_of((*ADDONS, *defined), "an add-on")
+
+
+def _parse_framework_name(text: str) -> str:
+    name, version = parse_framework(text)
+    if version:
+        raise ValueError(f"an add-on is for every release of a framework; write only {name}")
+    return name
+
+
+def _parse_repository(text: str) -> str:
+    """Return the name in lower case, which registries require and GitHub's owners do not use."""
+    name = text.lower().rstrip("/")
+    if "://" in name or "@" in name:
+        raise ValueError("write only the name, as in ghcr.io/acme/ml: no scheme, login or digest")
+    if Reference.parse(name).tag:
+        raise ValueError(f"{text!r} has a tag; leave it out, since each image gets its own")
+    return name
+
+
+def _parse_base(text: str) -> str:
+    reference = re.sub(r"\{\s*cuda\s*\}", "{cuda}", text, flags=re.IGNORECASE)
+    name, tag = re.split(r"(?=:[^/]*$|$)", reference, maxsplit=1)
+    reference = name.lower() + tag  # only the tag's letter case means anything
+    filled = reference.replace("{cuda}", "12.8.1")
+    if "{" in filled:
+        raise ValueError(f"{text!r} has an unknown placeholder; the only one is {{cuda}}")
+    Reference.parse(filled)
+    return reference
+
+
+def _parse_release(text: str) -> str:
+    try:
+        version = semver.Version.parse(text.lstrip("vV"), optional_minor_and_patch=True)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a semantic version, such as 1.4.0") from None
+    if version.build or len(str(version)) > _LONGEST_RELEASE or not text.isascii():
+        raise ValueError(f"{text!r} must fit in a tag: no +, {_LONGEST_RELEASE} characters at most")
+    return str(version)
+
+
+def _size(least: int, if_unlimited: str) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if text.lower() in _NO_LIMIT:
+            raise ValueError(if_unlimited)
+        size = parse_size(text)
+        if size < least:  # most often a number that was meant as KiB or GiB
+            raise ValueError(
+                f"{text!r} is only {human_size(size)}, and the least is {human_size(least)}; "
+                "give a unit, as in 64m or 8g"
+            )
+        return size
+
+    return read
+
+
+def _memlock(text: str) -> int:
+    return UNLIMITED if text.lower() in _NO_LIMIT else _size(64 * KIB, "")(text)
 
 
 def _choices(choices: Collection[str]) -> WithJsonSchema:
@@ -42,15 +159,56 @@ def _choices(choices: Collection[str]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": "array", "items": one}, one]})
 
 
-_SECTIONS: dict[str, type[Section]] = {
-    "packages": Packages,
-    "targets": Hardware,
-    "runtime": Runtime,
-}
-_CAUSES = [cause.value for cause in Cause]
-Addons = Annotated[tuple[str, ...], read_words(one_of(ADDONS, "an add-on")), _choices(ADDONS)]
+Need = Annotated[
+    DeviceNeed,
+    read_with(lambda text: _read_need(_SWITCHES.get(text.lower(), text))),
+    WithJsonSchema({"enum": [*get_args(DeviceNeed), True, False]}),
+]
+IpcChoice = Annotated[
+    Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
+]
+Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
+Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
+Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
+Python = Annotated[tuple[str, ...], read_words(spellings.parse_python)]
+Platforms = Annotated[tuple[Platform, ...], read_words(spellings.parse_platform)]
+Frameworks = Annotated[
+    tuple[tuple[str, str | None], ...], read_words(spellings.parse_framework, pairs=True)
+]
+Releases = Annotated[tuple[tuple[str, str], ...], read_words(_parse_framework_release, pairs=True)]
+Addons = Annotated[tuple[str, ...], read_words(_parse_addon)]
 Causes = Annotated[tuple[str, ...], read_words(one_of(_CAUSES, "a cause")), _choices(_CAUSES)]
 Runtimes = Annotated[tuple[str, ...], read_words(one_of(RUNTIMES, "a runtime")), _choices(RUNTIMES)]
+_shm_size = _size(MIB, "shared memory needs a size, such as 8g; `ipc: host` uses the host's")
+_stack = _size(
+    MIB, "an unlimited stack leaves each thread only 2 MiB, which can crash NCCL; write 64m"
+)
+
+
+class Runtime(Section):
+    """What the image needs from whatever starts it."""
+
+    shm_size: Annotated[int, read_with(_shm_size)] | None = optional(
+        "The size of /dev/shm. Default: 8g.", None
+    )
+    memlock: Annotated[int, read_with(_memlock)] | None = optional(
+        "A size, or unlimited (the default).", None
+    )
+    stack: Annotated[int, read_with(_stack)] | None = optional("Default: 64m.", None)
+    ipc: IpcChoice | None = optional("Default: private. host makes shm_size void.", None)
+    gpus: Need | None = optional("Default: auto, which goes on without one.", None)
+    infiniband: Need | None = optional("Default: auto, which goes on without it.", None)
+
+
+class Hardware(Section):
+    """The hardware that the image must serve."""
+
+    gpus: Annotated[tuple[str, ...], read_words(_parse_gpu)] = optional(
+        "Names such as H800, RTX 4090 or sm_90."
+    )
+    driver: Annotated[str, read_with(parse_driver)] | None = optional(
+        "The oldest driver among the hosts, such as 535.104.05.", None
+    )
 
 
 class Axes(Section):
@@ -59,22 +217,16 @@ class Axes(Section):
     cuda: Cuda = Field(description="The release of the CUDA libraries, such as 12.8 or 12.8.1.")
     framework: Releases = Field(description="Releases such as torch==2.8.0.")
     python: Python = Field(description="Such as 3.12. It is read as typed: 3.10 is never 3.1.")
-    cudnn: Cudnn = Field(
-        default=(AUTO,), description="auto, or a version that replaces the framework's."
-    )
-    nccl: Nccl = Field(
-        default=(AUTO,), description="auto, or a version that replaces the framework's."
-    )
-    platform: Platforms = Field(
-        default=(Platform.AMD64,), description="linux/amd64 or linux/arm64."
-    )
+    cudnn: Cudnn = optional("auto, or a version that replaces the framework's.", (AUTO,))
+    nccl: Nccl = optional("auto, or a version that replaces the framework's.", (AUTO,))
+    platform: Platforms = optional("linux/amd64 or linux/arm64.", (Platform.AMD64,))
 
     @field_validator("framework")
     @classmethod
     def _without_wheel_tags(
         cls, releases: tuple[tuple[str, str, str | None], ...], info: ValidationInfo
     ) -> tuple[tuple[str, str], ...]:
-        """`+cu128` may repeat what `cuda` says, but not contradict it."""
+        """Drop tags such as `+cu128`, which may repeat what `cuda` says but not contradict it."""
         for name, version, tagged in releases:
             if tagged and not all(starts_with(cuda, tagged) for cuda in info.data.get("cuda", ())):
                 raise ValueError(
@@ -93,15 +245,13 @@ class Axes(Section):
 class Selector(Section):
     """The cells that match every key. A list matches any of its values."""
 
-    framework: Frameworks = Field(
-        default=(), description="A name, or a release such as torch==2.8.0."
-    )
+    framework: Frameworks = optional("A name, or a release such as torch==2.8.0.")
     cuda: Cuda = ()
     python: Python = ()
     cudnn: Cudnn = ()
     nccl: Nccl = ()
     platform: Platforms = ()
-    id: Annotated[tuple[str, ...], read_words(str.lower)] = Field(default=(), description="A glob.")
+    id: Annotated[tuple[str, ...], read_words(str.lower)] = optional("A glob.")
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -110,7 +260,7 @@ class Selector(Section):
         return self
 
 
-Selection = Annotated[
+SelectorEntry = Annotated[
     Selector,
     BeforeValidator(
         lambda given: {"id": given} if isinstance(given, str) else given,
@@ -122,20 +272,19 @@ Selection = Annotated[
 class Options(UserContent):
     """What may be said of all cells, of some, or of one."""
 
-    base: Annotated[str, read_with(names.base)] | None = Field(
-        default=None,
-        description="Default: debian:12-slim. {cuda} stands for the cell's CUDA release.",
+    base: Annotated[str, read_with(_parse_base)] | None = optional(
+        "Default: debian:12-slim. {cuda} stands for the cell's CUDA release.", None
     )
     addons: Addons = ()
     targets: Hardware = Hardware()
     runtime: Runtime = Runtime()
-    allow: Causes = Field(
-        default=(), description="Causes of refusal to overrule. The labels say so."
-    )
+    allow: Causes = optional("Causes of refusal to overrule. The labels say so.")
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
-        homes = [name for name, section in _SECTIONS.items() if unknown_key in section.model_fields]
+        sections: dict[str, type[Section]]
+        sections = {"packages": Packages, "targets": Hardware, "runtime": Runtime}
+        homes = [name for name, section in sections.items() if unknown_key in section.model_fields]
         if unknown_key in Axes.model_fields:
             homes = ["matrix" if "matrix" in cls.model_fields else "select"]
         if homes:
@@ -146,41 +295,64 @@ class Options(UserContent):
 class Include(Options, Axes):
     """An image named outright: it is an error if it cannot work."""
 
-    name: Annotated[str, read_with(names.image_name)] | None = Field(
-        default=None, description="A suffix for the id."
+    name: Annotated[str, read_with(_parse_image_name)] | None = optional(
+        "A suffix for the id.", None
     )
 
 
 class Override(Options):
     """Options for the cells that a selector matches."""
 
-    select: Many[Selection] = Field(description="A selector, a glob over ids, or a list of them.")
+    select: Many[SelectorEntry] = Field(
+        description="A selector, a glob over ids, or a list of them."
+    )
+
+
+class UserAddon(AddonDefinition):
+    """An add-on of your own. Name it under `addons`, like a built-in one."""
+
+    frameworks: Annotated[tuple[str, ...], read_words(_parse_framework_name)] = optional(
+        "The frameworks that it works with. Default: all."
+    )
 
 
 class MatrixFile(Options):
     """A matrix of GPU container images, for imagebuild."""
 
-    version: FormatVersion = Field(default=1, description="The version of this file's format.")
-    repository: Annotated[str, read_with(names.repository)] = Field(
-        default=DEFAULT_REPOSITORY,
-        description="Where the images are tagged, such as ghcr.io/acme/ml.",
+    version: FormatVersion = optional("The version of this file's format.", 1)
+    repository: Annotated[str, read_with(_parse_repository)] = optional(
+        "Where the images are tagged, such as ghcr.io/acme/ml.", DEFAULT_REPOSITORY
     )
-    release: Annotated[str, read_with(names.release)] | None = Field(
-        default=None, description="The semantic version of this set of images."
+    release: Annotated[str, read_with(_parse_release)] | None = optional(
+        "The semantic version of this set of images.", None
     )
     matrix: Axes | None = None
-    exclude: Many[Selection] = Field(default=(), description="Cells of `matrix` to leave out.")
-    include: Many[Include] = Field(default=(), description="Further images, each named outright.")
-    overrides: Many[Override] = Field(
-        default=(), description="Options for some cells. Later ones win."
+    exclude: Many[SelectorEntry] = optional("Cells of `matrix` to leave out.")
+    include: Many[Include] = optional("Further images, each named outright.")
+    overrides: Many[Override] = optional("Options for some cells. Later ones win.")
+    launchers: Runtimes = optional("The launchers that `render` writes.", ("docker",))
+    define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = optional(
+        "Add-ons of your own, by name.", {}
     )
-    launchers: Runtimes = Field(
-        default=("docker",), description="The launchers that `render` writes."
-    )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_defined_addons(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        names = tuple(
+            name.strip().lower()
+            for key, definitions in (given.items() if isinstance(given, dict) else ())
+            if normalize_key(key) == "define_addons" and isinstance(definitions, dict)
+            for name in definitions
+        )
+        token = _DEFINED_ADDONS.set(names)
+        try:
+            return validate(given)
+        finally:
+            _DEFINED_ADDONS.reset(token)
 
 
 class _EditorSchema(GenerateJsonSchema):
-    """Our defaults are parsed values, not what a user types, and any key may be left empty."""
+    """Leaves out defaults, which are parsed values, and lets any key be empty."""
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
         inner = self.generate_inner(schema["schema"])
@@ -191,5 +363,11 @@ class _EditorSchema(GenerateJsonSchema):
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema of the matrix file, for editors."""
     schema = MatrixFile.model_json_schema(schema_generator=_EditorSchema)
+    # In a file that defines no add-on, an editor can complete and check the names.
+    builtin = {"addons": {"anyOf": [_choices(ADDONS).json_schema, {"type": "null"}]}}
+    entries = {"properties": builtin, "items": {"properties": builtin}}
+    schema["if"] = {"required": ["define_addons"]}
+    schema["else"] = {"properties": {**builtin, "include": entries, "overrides": entries}}
     return {"$schema": _EditorSchema.schema_dialect, **schema, "title": "imagebuild matrix"}

@@ -1,4 +1,4 @@
-"""What an image's labels say about it. A pulled image's labels are a stranger's text."""
+"""Writes and reads an image's labels. Those of a pulled image are untrusted, and are checked."""
 
 import json
 import re
@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final, TypeVar, get_args
 
 from imagebuild.model.errors import InputError
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
 from imagebuild.model.sizes import flag_size, parse_size
 
@@ -18,8 +17,10 @@ FORMAT_LABEL: Final = f"{PREFIX}format"
 ID_LABEL: Final = f"{PREFIX}id"
 RECIPE_LABEL: Final = f"{PREFIX}recipe"
 # Set by `build`, not by the Dockerfile: they depend on the host.
-BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # "pulled" or "bootstrapped"
+BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED or BOOTSTRAPPED
 MADE_LABEL: Final = f"{PREFIX}made"  # on all that imagebuild makes, so that `clean` can find it
+PULLED: Final = "pulled"
+BOOTSTRAPPED: Final = "bootstrapped"
 
 _WORDS = re.compile(r"[A-Za-z0-9_.=+ -]*")
 _Choice = TypeVar("_Choice")
@@ -27,6 +28,8 @@ _Choice = TypeVar("_Choice")
 
 @dataclass(frozen=True)
 class Claims:
+    """What an image's labels say that it holds and needs. Verification checks them."""
+
     id: str
     stack: Stack
     needs: RuntimeNeeds = RuntimeNeeds()
@@ -39,9 +42,11 @@ class Claims:
     addons: tuple[str, ...] = ()
     compiled: Mapping[str, list[str]] = field(default_factory=dict)  # source packages, to `imports`
     tests: tuple[str, ...] = ()
+    addon_checks: Mapping[str, str] = field(default_factory=dict)  # of user-defined add-ons only
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
+    """Return the labels that state the claims, leaving out the empty ones."""
     stack, needs = claims.stack, claims.needs
     values = {
         "format": str(FORMAT),
@@ -67,6 +72,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "overrides": " ".join(claims.overrides),
         "allowed": " ".join(claims.allowed),
         "addons": " ".join(claims.addons),
+        "addons.checks": _json(claims.addon_checks),
         "compiled": _json(claims.compiled),
         "tests": _json(claims.tests),
         "recipe": claims.recipe,
@@ -76,7 +82,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
 
 
 def from_labels(labels: Mapping[str, str]) -> Claims | None:
-    """The claims of an image that imagebuild made, and None for any other."""
+    """Return the claims in an image's labels, or None for a third-party image."""
     if FORMAT_LABEL not in labels:
         return None
     if labels[FORMAT_LABEL] != str(FORMAT):
@@ -92,7 +98,15 @@ def from_labels(labels: Mapping[str, str]) -> Claims | None:
         ) from error
 
 
-def _json(value: tuple[str, ...] | Mapping[str, list[str]]) -> str:
+def readable_claims(labels: Mapping[str, str]) -> Claims | None:
+    """Return what `from_labels` does, but None for damaged labels too."""
+    try:
+        return from_labels(labels)
+    except InputError:
+        return None
+
+
+def _json(value: tuple[str, ...] | Mapping[str, object]) -> str:
     return json.dumps(value, ensure_ascii=False) if value else ""
 
 
@@ -102,6 +116,8 @@ def _pairs(values: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads typed values from labels, and raises ValueError for a damaged one."""
+
     labels: Mapping[str, str]
 
     def claims(self) -> Claims:
@@ -116,8 +132,9 @@ class _Reader:
             allowed=self.words("allowed"),
             target_gpus=_texts(self.json("gpu.targets", "[]")),
             addons=self.words("addons"),
-            compiled=self.compiled(),
+            compiled={name: list(_texts(each)) for name, each in self.mapping("compiled").items()},
             tests=_texts(self.json("tests", "[]")),
+            addon_checks=self.addon_checks(),
         )
 
     def stack(self) -> Stack:
@@ -146,11 +163,15 @@ class _Reader:
             infiniband=self.choice("runtime.infiniband", get_args(DeviceNeed)),
         )
 
-    def compiled(self) -> dict[str, list[str]]:
-        value = self.json("compiled", "{}")
+    def addon_checks(self) -> dict[str, str]:
+        checks = self.mapping("addons.checks")
+        return dict(zip(checks, _texts(list(checks.values())), strict=True))
+
+    def mapping(self, key: str) -> dict[str, object]:
+        value = self.json(key, "{}")
         if not isinstance(value, dict):
-            raise ValueError(f"{PREFIX}compiled is not a mapping")
-        return {name: list(_texts(modules)) for name, modules in value.items()}
+            raise ValueError(f"{PREFIX}{key} is not a mapping")
+        return value
 
     def words(self, key: str) -> tuple[str, ...]:
         text = self.labels.get(PREFIX + key, "")
@@ -172,7 +193,7 @@ class _Reader:
         return parse_size(text) if text else default
 
     def choice(self, key: str, choices: tuple[_Choice, ...]) -> _Choice:
-        """The first choice is the default."""
+        """Return the choice that the label names, or the first if the label is absent."""
         text = self.word(key)
         for choice in choices:
             if text in ("", choice):

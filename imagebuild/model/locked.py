@@ -1,14 +1,38 @@
-"""What the lock pins. It names each source and never holds an address."""
+"""What a lock pins. It names each source and never holds an address."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Final
 
-from imagebuild.model.content import SourcePackage
-from imagebuild.model.gpu_code import GpuCode
+from imagebuild.model.cell import SourcePackage
+from imagebuild.model.finding import Finding
 
 PYPI: Final = "pypi"
 CONDA_FORGE: Final = "conda-forge"
 VENDORS: Final = ("pytorch", "paddle", "onnxruntime")  # those with an index for each CUDA
+
+
+@dataclass(frozen=True)
+class GpuCode:
+    """The targets of machine code and of PTX, in rising order and with no prefix: `80`, `90a`."""
+
+    sass: tuple[str, ...] = ()
+    ptx: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "GpuCode":
+        """Parse text such as `sm_80 sm_90 compute_90`, which is what `str` returns."""
+        words = text.split()
+        return cls(
+            sass=tuple(word.removeprefix("sm_") for word in words if word.startswith("sm_")),
+            ptx=tuple(w.removeprefix("compute_") for w in words if w.startswith("compute_")),
+        )
+
+    def __str__(self) -> str:
+        return " ".join([*(f"sm_{t}" for t in self.sass), *(f"compute_{t}" for t in self.ptx)])
+
+    def __bool__(self) -> bool:
+        return bool(self.sass or self.ptx)
 
 
 @dataclass(frozen=True)
@@ -51,6 +75,8 @@ class Stack:
 
 @dataclass(frozen=True)
 class LockedImage:
+    """Every file that goes into one image, pinned by hash."""
+
     id: str
     stack: Stack
     base_digest: str | None
@@ -60,3 +86,23 @@ class LockedImage:
     overrides: tuple[str, ...] = ()  # packages locked outside the range that another declares
     compiler: tuple[LockedFile, ...] = ()  # conda packages of nvcc
     sources: tuple[LockedSource, ...] = ()
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Checksums of what a cell was resolved from. Equal parts are resolved once and shared."""
+
+    python: str
+    compiler: str
+    packages: str
+
+
+@dataclass(frozen=True)
+class Lock:
+    """The contents of a lock file."""
+
+    images: Mapping[str, LockedImage] = field(default_factory=dict)  # by id
+    # Cells that are newer than the compatibility data, and that their own wheels refused.
+    dropped: Mapping[str, tuple[Finding, ...]] = field(default_factory=dict)
+    inputs: Mapping[str, Inputs] = field(default_factory=dict)  # of the images and the dropped
+    bases: Mapping[str, str] = field(default_factory=dict)  # name to digest, where one is known

@@ -1,4 +1,4 @@
-"""Which CUDA libraries a process has loaded, their versions, and their other copies."""
+"""Native libraries: which are loaded, their versions, and whether their links resolve."""
 
 from __future__ import annotations
 
@@ -9,65 +9,71 @@ import os
 import re
 import subprocess
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
-from typing import Iterable
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
-from .facts import CUDART, CUDNN, NCCL, Library
-from .steps import StepError, isolated
+from .facts import CUDART, CUDNN, NCCL, LinkReport, LoadedLibrary, NativeDependency
+from .steps import StepError, run_forked
+from .system import Distribution, is_library
 
-KINDS = (CUDART, CUDNN, NCCL)
+if TYPE_CHECKING:
+    from .frameworks import FrameworkProbe
+
 CUDNN_MACROS = "CUDNN_(?:MAJOR|MINOR|PATCHLEVEL)"
 _NCCL_BANNER = b"NCCL version 2."
 
+# The container runtime brings these from the host.
+_DRIVERS = ("libcuda.so*", "libnvidia-*", "libnvcuvid.so*", "libnvoptix.so*")
+# NVIDIA's plug-ins for fabrics and launchers that an image need not have.
+_NVIDIA_OPTIONAL = ("libcufile_rdma.so*", "nvshmem_*")
+_FOUND = re.compile(r"^\t\S+ => (/.*) \(0x", re.MULTILINE)
+_NOT_FOUND = re.compile(r"^\t(\S+) => not found", re.MULTILINE)
+_TOO_OLD = re.compile(r"(\S+): version `(.+)' not found \(required by (.+)\)")
+_UNREADABLE = re.compile(r"error while loading shared libraries: (.*)")
+
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadResult:
+    """The libraries in the framework's process, after it was made to load its CUDA libraries."""
+
     files: list[str]  # all that the framework's process has mapped
-    linked_in: dict[str, str] = field(default_factory=dict)  # the versions of those inside it
+    linked_in: dict[str, str] = field(default_factory=dict)  # versions of statically linked ones
     opens: tuple[str, ...] = ()  # libraries that it opens at run time, such as `cublas`
 
 
 def mapped_files() -> list[str]:
+    """Return the paths of the shared libraries that this process has mapped."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     return sorted({line[line.index("/") :] for line in lines if "/" in line and ".so" in line})
 
 
-def of_kind(paths: Iterable[str], kind: str) -> list[str]:
-    """The files of one library. A wheel that bundles a library adds a hash to its name."""
+def library_files(paths: Iterable[str], kind: str) -> list[str]:
+    """Return the paths that are `lib<kind>.so`, with any version or a wheel's bundling hash."""
     name = re.compile(rf"lib{kind}(-[0-9a-f]{{8}})?\.so(\.\d+)*")
     return [path for path in paths if name.fullmatch(path.rpartition("/")[2])]
 
 
-def identify(kind: str, path: str) -> Library:
+def identify_library(kind: str, path: str) -> LoadedLibrary:
+    """Return a library with its version, from the library itself or else from its files."""
     try:
-        version = isolated(lambda: ask_version(kind, path))
+        version = run_forked(lambda: ask_version(kind, path))
     except StepError:
         version = ""
-    return Library(path, version or _written_version(kind, Path(path)))
+    return LoadedLibrary(path, version or _version_from_files(kind, Path(path)))
 
 
 def ask_version(kind: str, path: str) -> str:
+    """Load the CUDA runtime, cuDNN or NCCL, and return the version that it reports, if any."""
     library, number = ctypes.CDLL(path), ctypes.c_int()
     if kind == CUDNN:
-        return dotted(library.cudnnGetVersion())
+        return dotted_version(library.cudnnGetVersion())
     if kind == NCCL:
         library.ncclGetVersion(ctypes.byref(number))
-        return dotted(number.value)
+        return dotted_version(number.value)
     failed = library.cudaRuntimeGetVersion(ctypes.byref(number))
     return "" if failed else cuda_release(number.value)
-
-
-def _written_version(kind: str, library: Path) -> str:
-    """CUDA 11 and cuDNN 8.5 answer only with a driver, so read the file's name or its header."""
-    named = re.search(r"\.so\.(\d+\.\d+)(\.\d+)$", library.name)
-    if named:
-        return named[1] if kind == CUDART else named[1] + named[2]
-    headers = library.parent.parent / "include"
-    if kind == CUDART:
-        number = defined(headers / "cuda_runtime_api.h", "CUDART_VERSION")
-        return cuda_release(int(number)) if number.isdecimal() else ""
-    return defined(headers / "cudnn_version.h", CUDNN_MACROS) if kind == CUDNN else ""
 
 
 def linked_in_nccl(descriptor: int) -> str:
@@ -82,19 +88,19 @@ def linked_in_nccl(descriptor: int) -> str:
     return ""
 
 
-def defined(header: Path, macros: str) -> str:
-    """The numbers of the macros that match, joined by dots."""
+def header_version(header: Path, macros: str) -> str:
+    """Return the values of a C header's macros that match the pattern, joined by dots."""
     text = header.read_text(errors="replace") if header.exists() else ""
     return ".".join(re.findall(rf'#define\s+{macros}\s+"?([\d.]+)', text))
 
 
 def cuda_release(number: int) -> str:
-    """12080 is 12.8."""
+    """Return CUDA's version number as major and minor: 12080 is 12.8."""
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
-def dotted(version: int | Iterable[int]) -> str:
-    """cuDNN and NCCL first wrote 8.9.6 as 8906, and later 9.13.1 as 91301."""
+def dotted_version(version: int | Iterable[int]) -> str:
+    """Return a cuDNN or NCCL version as text. Old 8906 is 8.9.6, and new 91301 is 9.13.1."""
     if isinstance(version, int):
         scale = 10000 if version >= 10000 else 1000
         version = (version // scale, version % scale // 100, version % 100) if version else ()
@@ -102,19 +108,139 @@ def dotted(version: int | Iterable[int]) -> str:
 
 
 def open_by_name(kinds: Iterable[str]) -> None:
-    """Load as the loader would choose, for a release whose own loading code cannot be called."""
+    """Load libraries from the search path, for a release whose own loader cannot be called."""
     for kind in kinds:
-        for path in of_kind(on_search_path(), kind)[:1]:
+        for path in library_files(findable_libraries(), kind)[:1]:
             with contextlib.suppress(OSError):
                 ctypes.CDLL(path)
 
 
 @lru_cache(maxsize=None)
-def on_search_path() -> list[str]:
-    """The libraries in LD_LIBRARY_PATH, then those in the loader's cache."""
+def findable_libraries() -> list[str]:
+    """Return the libraries in LD_LIBRARY_PATH, then those in the loader's cache."""
     folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     paths = [str(path) for folder in folders for path in sorted(Path(folder).glob("lib*.so*"))]
     with contextlib.suppress(OSError):
         cache = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True).stdout
         paths += re.findall(r"=> (/.*)", os.fsdecode(cache))
     return paths
+
+
+def _version_from_files(kind: str, library: Path) -> str:
+    """Read a version from the name or a header. CUDA 11 and cuDNN 8.5 answer only with a driver."""
+    named = re.search(r"\.so\.(\d+\.\d+)(\.\d+)$", library.name)
+    if named:
+        return named[1] if kind == CUDART else named[1] + named[2]
+    headers = library.parent.parent / "include"
+    if kind == CUDART:
+        number = header_version(headers / "cuda_runtime_api.h", "CUDART_VERSION")
+        return cuda_release(int(number)) if number.isdecimal() else ""
+    return header_version(headers / "cudnn_version.h", CUDNN_MACROS) if kind == CUDNN else ""
+
+
+class LoaderTrace(NamedTuple):
+    """The libraries given to the loader, and the dependencies that it found and did not find."""
+
+    examined: list[Path]
+    found: list[str]
+    unmet: list[NativeDependency]
+
+
+def native_libraries(
+    framework: FrameworkProbe, site: Path, packages: Iterable[Distribution]
+) -> list[Path]:
+    """List the framework's own libraries, then those of NVIDIA's wheels."""
+    folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
+    folders += _nvidia_folders(site, packages)
+    optional = (*framework.OPTIONAL_LIBRARIES, *_NVIDIA_OPTIONAL)
+    paths = (
+        Path(parent, name)
+        for folder in folders
+        for parent, _, names in os.walk(folder)
+        for name in sorted(names)
+        if is_library(name) and not _matches(name, optional)
+    )
+    return [path for path in paths if not path.is_symlink() and _is_elf(path)]
+
+
+def trace(libraries: list[Path]) -> LoaderTrace:
+    """Resolve the dependencies of each library, as `ldd` does."""
+    loader = next(path for path in mapped_files() if re.search(r"/ld-[^/]*$", path))
+    found: list[str] = []
+    unmet: list[NativeDependency] = []
+    for library in libraries:
+        answer = subprocess.run(
+            [loader, str(library)],
+            env={**os.environ, "LD_TRACE_LOADED_OBJECTS": "1", "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        text = os.fsdecode(answer.stdout + answer.stderr)
+        found += _FOUND.findall(text)
+        unmet += [NativeDependency(str(library), name) for name in _NOT_FOUND.findall(text)]
+        unmet += [
+            NativeDependency(user, old, version) for old, version, user in _TOO_OLD.findall(text)
+        ]
+        unmet += [NativeDependency(str(library), reason) for reason in _UNREADABLE.findall(text)]
+    real = dict.fromkeys(os.path.realpath(path) for path in dict.fromkeys(found))
+    return LoaderTrace(libraries, list(real), list(dict.fromkeys(unmet)))
+
+
+def describe_links(
+    name: str,
+    site: Path,
+    traced: LoaderTrace,
+    loaded: LoadResult | None,
+    packages: list[Distribution],
+) -> LinkReport:
+    """Report the unmet needs, and the libraries that were deleted or replaced.
+
+    A need that the loader cannot resolve is still met if the framework loads that library first.
+    """
+    available = {Path(path).name for path in (loaded.files if loaded else traced.found)}
+    nvidia_roots = set(_nvidia_folders(site, packages) if loaded else ())
+    available |= {path.name for path in traced.examined if nvidia_roots.isdisjoint(path.parents)}
+    unmet = [
+        need
+        for need in traced.unmet
+        if not _matches(Path(need.library).name, _DRIVERS)
+        and (need.symbol_version or not any(_provides(file, need.library) for file in available))
+    ]
+    if loaded:
+        unopened = (kind for kind in loaded.opens if not library_files(loaded.files, kind))
+        unmet += [NativeDependency(name, f"lib{kind}.so") for kind in unopened]
+    deleted, replaced = [], []
+    for installed in packages:
+        package = installed.package.name
+        libraries = installed.libraries() if package.startswith(("nvidia-", name)) else {}
+        for path, size in libraries.items():
+            if not path.exists():
+                deleted.append(NativeDependency(package, str(path)))
+            elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
+                replaced.append(NativeDependency(package, str(path)))
+    return LinkReport(len(traced.examined), unmet, deleted, replaced)
+
+
+def _nvidia_folders(site: Path, packages: Iterable[Distribution]) -> list[Path]:
+    """List the folders of site-packages in which NVIDIA's wheels have libraries."""
+    names = {
+        Path(os.path.relpath(path, site)).parts[0]
+        for installed in packages
+        if installed.package.name.startswith("nvidia-")
+        for path in installed.libraries()
+    }
+    return [site / name for name in sorted({"nvidia", *names} - {".."})]
+
+
+def _provides(file: str, needed: str) -> bool:
+    """Return True if `file` is the needed library or its target: libz.so.1.2.13 for libz.so.1."""
+    return file == needed or file.startswith(f"{needed}.")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _is_elf(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(4) == b"\x7fELF"

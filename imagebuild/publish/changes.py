@@ -1,17 +1,29 @@
-"""Which images must be built, and why."""
+"""Finds the images that exist, here and in the registry, and says which are out of date and why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
-from imagebuild.build.freshness import is_up_to_date
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import Image
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.claims import Claims, from_labels
-from imagebuild.model.errors import InputError
+from imagebuild.model.cell import Cell
+from imagebuild.model.claims import (
+    BASE_ORIGIN_LABEL,
+    BOOTSTRAPPED,
+    RECIPE_LABEL,
+    Claims,
+    readable_claims,
+)
+from imagebuild.model.errors import EngineError, InputError, NetworkError
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.destination import find_destination
-from imagebuild.publish.holdings import local_images, published_images
-from imagebuild.registry.client import Registry
+from imagebuild.registry.connection import AccessError
+from imagebuild.registry.manifests import RemoteImage
+from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
+from imagebuild.site.tasks import run_all
 
+PARALLEL_READS = 8
 _VERSIONS = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "python": "Python"}
 _PARTS = {
     "base": "the base image",
@@ -25,17 +37,42 @@ _PARTS = {
 }
 
 
+class Freshness:
+    """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
+
+    def __init__(self, site: Site) -> None:
+        self._can_pull = cache(lambda base: can_pull(base, site))
+
+    def is_up_to_date(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
+        """Return True if the image with these labels need not be built again."""
+        return labels.get(RECIPE_LABEL) == recipe.hash and self.has_right_base(labels, recipe)
+
+    def has_right_base(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
+        """Return False for an image on a bootstrapped base, where the real one can be pulled."""
+        return labels.get(BASE_ORIGIN_LABEL) != BOOTSTRAPPED or not self._can_pull(recipe.base)
+
+
+def can_pull(base: str, site: Site) -> bool:
+    """Return True if the base's registry, or the site's mirror of it, has that image."""
+    reference = Reference.parse(base).through(site.registry_mirror)
+    try:
+        return Registry(reference, site).digest(reference.version) is not None
+    except NetworkError:
+        return False
+
+
 def find_changes(
     plan: Plan, recipes: Sequence[Recipe], site: Site, *, count_local: bool
 ) -> dict[str, tuple[str, ...]]:
-    """The reasons, by id, for each recipe that has no up-to-date image."""
+    """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
     earlier: dict[str, Mapping[str, str]] = {}
+    freshness = Freshness(site)
 
     def consider(found: Mapping[str, Mapping[str, str]]) -> None:
         for image_id, labels in found.items():
             earlier.setdefault(image_id, labels)
-            if is_up_to_date(labels, pending[image_id], site):
+            if freshness.is_up_to_date(labels, pending[image_id]):
                 del pending[image_id]
 
     if count_local:
@@ -49,13 +86,10 @@ def find_changes(
 
 
 def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
-    """Why the image with these labels, if there is one, is out of date."""
+    """Say why the image with these labels is out of date. No labels means that there is none."""
     if labels is None:
         return ("new",)
-    try:
-        before = from_labels(labels)
-    except InputError:
-        before = None
+    before = readable_claims(labels)
     if before is None:
         return ("its tag is on an image whose labels cannot be read",)
     if before.recipe == now.recipe:
@@ -70,3 +104,54 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
         parts.remove("system")  # it includes the base
     changed = [f"{_PARTS.get(name, name)} changed" for name in parts]
     return (*versions, *changed) or ("the Dockerfile changed",)
+
+
+def unpublished(
+    plan: Plan, recipes: Sequence[Recipe], site: Site, warn: Callable[[str], None]
+) -> Sequence[Recipe]:
+    """Return the recipes that the registry lacks. A local image is of no use to a CI job."""
+    try:
+        changes = find_changes(plan, recipes, site, count_local=False)
+    except AccessError as error:  # a reader may get this too for a repository that is not made yet
+        warn(f"{error.message} Every image counts as changed.")
+        return recipes
+    return [recipe for recipe in recipes if recipe.id in changes]
+
+
+def find_destination(plan: Plan, site: Site) -> Reference | None:
+    """Return the matrix's repository or, if that is only a local name, the site's."""
+    for name in (plan.repository, site.repository):
+        if name and "/" in name:
+            try:
+                return Reference.parse(name.lower())  # GitHub's owners may have capitals
+            except ValueError as error:
+                raise InputError(f"The repository {error}.") from error
+    return None
+
+
+def require_destination(plan: Plan, site: Site) -> Reference:
+    """Return the repository to publish to. Raises InputError if there is none."""
+    destination = find_destination(plan, site)
+    if destination is None:
+        raise InputError(
+            f"The repository {plan.repository!r} is only a local name.",
+            f"Write one such as `repository: ghcr.io/acme/ml` in {plan.file.name},"
+            " or set IMAGEBUILD_REPOSITORY.",
+        )
+    return destination
+
+
+def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
+    """Return the engine's images of these cells, by id. With no engine there are none."""
+    try:
+        engine = Engine.connect()
+        found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
+    except EngineError:
+        return {}
+    return {image_id: image for image_id, image in found.items() if image}
+
+
+def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
+    """Return the registry's images of these cells, by id."""
+    found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
+    return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

@@ -1,40 +1,68 @@
-"""Publishing a verified image: blobs, then the manifest by digest, its evidence, and tags last."""
+"""Publishes verified images: blobs, then the manifest by digest, its evidence, and tags last."""
 
 import json
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from imagebuild.build.freshness import is_up_to_date
-from imagebuild.build.layers.export import exported_image
+from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
+from imagebuild.engine.ledger import find_report
+from imagebuild.layers.transfer import exported_image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
-from imagebuild.model.oci import Blob
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.publish.destination import require_destination
-from imagebuild.publish.sbom import make_sbom
-from imagebuild.publish.system_packages import list_system_packages
-from imagebuild.publish.tagging import Tagger, valid_tag
-from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.client import Registry
-from imagebuild.registry.manifests import Manifest, RemoteImage, digest_of
-from imagebuild.registry.referrers import REPORT_TYPE, SBOM_TYPE, attach
+from imagebuild.publish.changes import Freshness, require_destination
+from imagebuild.publish.sbom import list_system_packages, make_sbom
+from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
+from imagebuild.registry.manifests import Blob, Manifest, RemoteImage, digest_of
+from imagebuild.registry.repository import CREATED, REPORT_TYPE, SBOM_TYPE, Registry, attach
 from imagebuild.site.settings import Site
+from imagebuild.verify.verification import verify_image
 
 
 @dataclass(frozen=True)
 class Published:
+    """An image in the registry, with the tags that point to it."""
+
     digest: str  # of the manifest
     tags: tuple[str, ...]
     uploaded: int  # bytes
     moved: tuple[str, ...] = ()  # the tags that this run set
 
 
+@dataclass(frozen=True)
+class PushResult:
+    """What `push` did with one image. It has either `published` or `error`."""
+
+    id: str
+    repository: str
+    published: Published | None = None
+    error: FailedError | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as `push --json` prints it."""
+        if (published := self.published) is None:
+            return {"id": self.id, "status": "failed", "error": str(self.error)}
+        return {
+            "id": self.id,
+            "status": "pushed" if published.moved or published.uploaded else "unchanged",
+            "reference": f"{self.repository}@{published.digest}",
+            "digest": published.digest,
+            "tags": published.tags,
+            "moved": published.moved,
+            "uploaded": published.uploaded,
+        }
+
+
 class Publisher:
-    """With `hold`, an image gets its candidate tag in place of its public ones."""
+    """Writes images to the matrix's repository.
+
+    With `hold`, an image gets only its candidate tag, and a later `push` sets the public ones.
+    """
 
     def __init__(
         self,
@@ -48,6 +76,7 @@ class Publisher:
         self.registry = Registry(require_destination(plan, site), site, to_push=True)
         self.repository = self.registry.reference.name
         self._engine = engine if callable(engine) else lambda: engine  # tags alone need none
+        self.freshness = Freshness(site)
         self._site = site
         self._notify = notify
         self._hold = hold
@@ -56,11 +85,12 @@ class Publisher:
         self._tagging = threading.Lock()
 
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
-        """The image under a tag, if it is up to date with the recipe."""
+        """Return the image under a tag, if it is up to date with the recipe."""
         image = self.registry.read_image(tag, recipe.cell.platform)
-        return image if image and is_up_to_date(image.labels, recipe, self._site) else None
+        return image if image and self.freshness.is_up_to_date(image.labels, recipe) else None
 
     def is_published(self, recipe: Recipe, *, passed_on_gpu: bool = False) -> bool:
+        """Return True if the recipe's id is on an up-to-date image, tested on a GPU if asked."""
         image = self.find(recipe, recipe.id)
         if image is None or not passed_on_gpu:
             return image is not None
@@ -68,11 +98,12 @@ class Publisher:
         return report is not None and Tier.GPU in report.tiers_passed
 
     def upload_early(self, blob: Blob) -> None:
-        """Safe before verification: no tag or manifest leads to a blob alone."""
+        """Upload a layer before verification. That is safe: no manifest refers to it yet."""
         if sent := self.registry.upload(blob):
             self._early_uploads[blob.digest] = sent
 
     def publish(self, recipe: Recipe, image_id: str, report: Report) -> Published:
+        """Upload a local image that has passed, with its SBOM and report, and then tag it."""
         engine = self._engine()
         _check_evidence(recipe, engine, image_id, report)
         self._notify(f"{recipe.id}: pushing to {self.repository}")
@@ -83,17 +114,16 @@ class Publisher:
         return self.tag(recipe, manifest, sent)
 
     def publish_system(self, image_id: str, tag: str) -> None:
-        """The `system` part of a published image, for later builds to start from."""
+        """Upload and tag a system image, for builds on other machines to start from."""
         manifest, _ = self._upload(self._engine(), image_id, tag)
         self._tagger.apply(manifest, (tag,))
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
-        """For an image that is published: a new release, or what an interrupted run left out."""
+        """Tag a published image for a new release, or finish an interrupted run's tagging."""
         image = self.find(recipe, recipe.id)
         if image is None:
             raise FailedError(
-                f"{recipe.id} has just changed in {self.repository}.",
-                "Run the command again.",
+                f"{recipe.id} has just changed in {self.repository}.", "Run the command again."
             )
         if not self.is_public(recipe, image.manifest):
             report = self.registry.report(image.digest)
@@ -107,7 +137,11 @@ class Publisher:
         return self.tag(recipe, image.manifest)
 
     def attach_report(self, manifest: Manifest, report: Report) -> int:
-        """A pass never replaces one with more tiers, and only a GPU clears a failure on one."""
+        """Store a report beside an image, and return the bytes sent.
+
+        A pass does not replace an earlier pass of more tiers. If the image failed the GPU tier,
+        only a pass of that tier is accepted.
+        """
         earlier = self.registry.report(manifest.digest)
         if report.passed and failed_on_gpu(earlier) and Tier.GPU not in report.tiers_passed:
             raise FailedError(
@@ -122,14 +156,14 @@ class Publisher:
         return attach(self.registry, manifest, REPORT_TYPE, document)
 
     def is_public(self, recipe: Recipe, manifest: Manifest) -> bool:
-        """Whether this manifest has all its public tags already."""
+        """Return True if this manifest already has all its public tags."""
         tagger = self._tagger
         if tagger.lacking(manifest, (recipe.id,)):
             return False
         return self._hold or not tagger.lacking(manifest, tagger.tags_for(recipe, manifest.digest))
 
     def tag(self, recipe: Recipe, manifest: Manifest, uploaded: int = 0) -> Published:
-        """The caller has seen this manifest's report."""
+        """Point the recipe's tags at a manifest. The caller must have checked its report."""
         with self._tagging:  # two cells may be due the same full tag
             tags = self._tags_for(recipe, manifest)
             return Published(manifest.digest, tags, uploaded, self._tagger.apply(manifest, tags))
@@ -140,17 +174,18 @@ class Publisher:
         return self._tagger.tags_for(recipe, manifest.digest)
 
     def _upload(self, engine: Engine, image_id: str, tag: str) -> tuple[Manifest, int]:
-        with exported_image(engine, image_id, self._site) as image:
-            # Layers can compress differently elsewhere; the same image keeps its one manifest.
-            present = self.registry.read_image(tag)
-            if present and present.config_digest == digest_of(image.config):
-                return present.manifest, 0
-            manifest, sent = self.registry.upload_image(image)
-            early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
+        image = exported_image(engine, image_id, self._site)
+        # Layers can compress differently elsewhere; the same image keeps its one manifest.
+        present = self.registry.read_image(tag)
+        if present and present.config_digest == digest_of(image.config):
+            return present.manifest, 0
+        manifest, sent = self.registry.upload_image(image)
+        early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
         return manifest, sent + early
 
 
 def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Report) -> None:
+    """Raise FailedError unless this is the recipe's image, and the one that passed."""
     image = engine.find_image(image_id)
     if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash or image.id != report.image:
         raise FailedError(
@@ -161,14 +196,91 @@ def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Repor
 
 
 def failed_on_gpu(report: Report | None) -> bool:
+    """Return True if the report has a failed check of the GPU tier."""
     checks = report.checks if report else ()
     return any(check.tier is Tier.GPU and check.status is Status.FAILED for check in checks)
 
 
 def require_pass(recipe: Recipe, report: Report) -> None:
+    """Raise FailedError if the report did not pass."""
     if not report.passed:
         raise FailedError(
             f"{recipe.id} failed verification, so it is not published.",
             f"`imagebuild verify {recipe.id}` shows the checks.",
             report.findings,
         )
+
+
+@dataclass(frozen=True)
+class Pusher:
+    """Carries out `push`: finds each image, here or in the registry, and sees that it passed."""
+
+    publisher: Publisher
+    local_repository: str
+    connect: Callable[[], Engine]  # not called when only tags are missing
+    notify: Callable[[str], None]
+    require_gpu: bool = False
+    force: bool = False  # push the local image even if its recipe is published
+
+    def push(self, recipe: Recipe) -> Published:
+        """Publish one recipe's image, verifying it first if no report is good enough."""
+        remote = None if self.force else self._newest_remote(recipe)
+        if remote is None:
+            return self._push_local(recipe)
+        public = self.publisher.is_public(recipe, remote.manifest)
+        sent = 0 if public else self._ensure_report(recipe, remote)
+        return self.publisher.tag(recipe, remote.manifest, sent)
+
+    def _newest_remote(self, recipe: Recipe) -> RemoteImage | None:
+        """Return the published image or the candidate, which is newer after `build --refresh`."""
+        found = (self.publisher.find(recipe, tag) for tag in (recipe.id, candidate_tag(recipe.id)))
+        current = [image for image in found if image is not None]
+        return max(current, key=lambda image: image.labels.get(CREATED, ""), default=None)
+
+    def _ensure_report(self, recipe: Recipe, remote: RemoteImage) -> int:
+        """Verify an image of the registry unless its report is enough. Return the bytes sent."""
+        earlier = self.publisher.registry.report(remote.digest)
+        if self._is_enough(earlier):
+            return 0
+        require_gpu = self.require_gpu or failed_on_gpu(earlier)
+        report = replace(self, require_gpu=require_gpu)._verify_remote(recipe, remote)
+        sent = self.publisher.attach_report(remote.manifest, report)
+        require_pass(recipe, report)
+        return sent
+
+    def _is_enough(self, report: Report | None) -> bool:
+        if report is None or not report.passed:
+            return False
+        return Tier.GPU in report.tiers_passed or not self.require_gpu
+
+    def _push_local(self, recipe: Recipe) -> Published:
+        engine = self.connect()
+        image = engine.find_image(f"{self.local_repository}:{recipe.id}")
+        if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash:
+            state = "has changed since it was built" if image else "is not built"
+            raise FailedError(f"{recipe.id} {state}.", f"Run `imagebuild build {recipe.id}`.")
+        report = find_report(image.id)
+        if report is None or not self._is_enough(report):
+            report = self._verify(recipe, image.id)
+        return self.publisher.publish(recipe, image.id, report)
+
+    def _verify_remote(self, recipe: Recipe, remote: RemoteImage) -> Report:
+        engine = self.connect()
+        if self.require_gpu and gpu_route(engine) is None:
+            raise FailedError(
+                f"{recipe.id} has not passed the GPU tier, and this engine has no GPU to test on.",
+                "Run `imagebuild push --require-gpu` on a host with one.",
+            )
+        reference = f"{self.publisher.repository}@{remote.digest}"
+        if engine.find_image(reference):
+            return self._verify(recipe, reference)
+        self.notify(f"{recipe.id}: pulling {reference}")
+        engine.pull(reference, recipe.cell.platform)
+        try:
+            return self._verify(recipe, reference)
+        finally:
+            engine.remove_image(reference)
+
+    def _verify(self, recipe: Recipe, image: str) -> Report:
+        self.notify(f"{recipe.id}: verifying")
+        return verify_image(self.connect(), image, require_gpu=self.require_gpu, notify=self.notify)

@@ -1,21 +1,69 @@
-"""An image's bill of materials, in CycloneDX 1.6."""
+"""An image's software bill of materials, in CycloneDX 1.6."""
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import quote, urlencode
+
+from packageurl import PackageURL
 
 from imagebuild.addons import keeps_nvcc
+from imagebuild.engine.interface import ContainerEngine, ContainerSpec
+from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
 from imagebuild.model.recipe import Recipe
-from imagebuild.publish.system_packages import SystemPackage
 
+_LIST_PACKAGES = r"""
+. /etc/os-release
+echo "${ID:-linux} ${VERSION_ID:-unknown}"
+if [ -s /var/lib/dpkg/status ]; then
+    dpkg-query -W -f '${db:Status-Status} deb ${Package} ${Version} ${Architecture}\n'
+elif command -v rpm > /dev/null; then
+    rpm -qa --qf 'installed rpm %{NAME} %{VERSION}-%{RELEASE} %{ARCH}\n'
+fi
+"""
 Component = dict[str, Any]
 
 
+@dataclass(frozen=True, order=True)
+class SystemPackage:
+    """A package that apt or dnf installed."""
+
+    kind: str  # deb or rpm
+    name: str
+    version: str
+    architecture: str
+    system: str  # debian
+    system_version: str
+
+
+def list_system_packages(engine: ContainerEngine, image_id: str) -> list[SystemPackage]:
+    """Ask an image for its system packages, which the lock does not pin."""
+    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    spec = ContainerSpec(image_id, ("/bin/sh", "-c", _LIST_PACKAGES), environment=no_gpu)
+    succeeded, output = engine.run_container(spec)
+    if not succeeded:
+        raise FailedError(
+            f"The image's system packages could not be listed: {output[-300:].strip()}",
+            "Keep /etc/os-release and the package database in the image.",
+        )
+    return parse_packages(output)
+
+
+def parse_packages(output: str) -> list[SystemPackage]:
+    """Parse what the listing script printed: the distribution, then a package on each line."""
+    head, *rows = (line.split() for line in output.split("\n"))
+    system, system_version, *_ = [*head, "linux", "unknown"]
+    return sorted(
+        SystemPackage(row[1], row[2], row[3], row[4], system, system_version)
+        for row in rows
+        if len(row) == 5 and row[0] == "installed"
+    )
+
+
 def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> bytes:
-    """It has no time and no serial number, so one image always gives the same document."""
+    """Return the SBOM as JSON. It has no time or serial number, so an image's never changes."""
     locked = recipe.locked
     compiler = locked.compiler if keeps_nvcc(recipe.cell) else ()
     components = [
@@ -48,9 +96,7 @@ def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> b
 
 def _system_component(package: SystemPackage) -> Component:
     where = {"arch": package.architecture, "distro": f"{package.system}-{package.system_version}"}
-    return _component(
-        f"{package.kind}/{quote(package.system)}", package.name, package.version, where
-    )
+    return _component(package.kind, package.name, package.version, where, package.system)
 
 
 def _locked_component(file: LockedFile) -> Component:
@@ -75,8 +121,8 @@ def _source_component(source: LockedSource) -> Component:
     return _component("generic", package.name, source.version, origin)
 
 
-def _component(kind: str, name: str, release: str, qualifiers: dict[str, str]) -> Component:
-    purl = f"pkg:{kind}/{quote(name, safe='')}@{quote(release, safe=':')}"
-    if qualifiers:
-        purl += f"?{urlencode(sorted(qualifiers.items()), safe=':', quote_via=quote)}"
+def _component(
+    kind: str, name: str, release: str, qualifiers: dict[str, str], namespace: str | None = None
+) -> Component:
+    purl = PackageURL(kind, namespace, name, release, qualifiers).to_string()
     return {"type": "library", "bom-ref": purl, "name": name, "version": release, "purl": purl}

@@ -1,49 +1,92 @@
-"""Finding images and their labels, in the engine's store and in registries. No layer is fetched."""
+"""Finds images in the engine and in registries, and chooses one for a host. No layer is fetched."""
 
-import json
 import re
-import shutil
-import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from imagebuild.engine.program import EngineProgram, LocalImage
+from imagebuild.engine.apptainer import sif_labels
+from imagebuild.engine.interface import ContainerEngine, Image
+from imagebuild.engine.ledger import find_report
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Platform
-from imagebuild.model.claims import FORMAT_LABEL, from_labels
-from imagebuild.model.errors import InputError, NetworkError
-from imagebuild.records import find_report
+from imagebuild.model.claims import FORMAT_LABEL, Claims, from_labels
+from imagebuild.model.errors import FailedError, InputError, NetworkError
+from imagebuild.model.finding import Cause, Finding, Severity, errors_among
+from imagebuild.model.locked import Stack
+from imagebuild.model.report import Report
+from imagebuild.model.versions import numbers
 from imagebuild.registry.reference import Reference
-from imagebuild.run.candidate import Candidate
+from imagebuild.run.host import Host, describe_gpus
 
 if TYPE_CHECKING:
-    from imagebuild.registry.client import Registry
+    from imagebuild.compat.gpus import Gpu
+    from imagebuild.registry.repository import Registry
 
 Notify = Callable[[str], None]
-
-ID = re.compile(r"(?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-cuda[0-9][\w.-]*", re.ASCII)
+IMAGE_ID = re.compile(r"(?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-cuda[0-9][\w.-]*", re.ASCII)
 _RELEASE_SUFFIX = re.compile(r"-[0-9]+(\.[0-9]+){0,2}$")
 _PARALLEL_READS = 8
+_MOST_EXPLAINED = 5
+
+
+@dataclass(frozen=True)
+class FoundImage:
+    """An image that could be started, with what is known about it."""
+
+    reference: str
+    claims: Claims | None = None  # None: imagebuild did not make it, or its labels were not read
+    is_local: bool = False
+    ids: tuple[str, ...] = ()  # engines know an image by its config's digest or by its manifest's
+    report: Report | None = None
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether it has a report that passed."""
+        return self.report is not None and self.report.passed
+
+
+def findings_on(host: Host, stack: Stack) -> tuple[Finding, ...]:
+    """Return what speaks against a stack on this host. With no GPU, nothing does."""
+    if not host.gpus:
+        return ()
+    from imagebuild.compat.gpus import hardware_findings
+
+    return hardware_findings(stack, gpus_of(host), host.driver)
+
+
+def gpus_of(host: Host) -> list["Gpu"]:
+    """List one of each kind of the host's GPUs, leaving out any that cannot be identified."""
+    from imagebuild.compat.gpus import Gpu, find_gpu
+
+    gpus = []
+    for name, capability in dict.fromkeys((gpu.name, gpu.capability) for gpu in host.gpus):
+        if capability:
+            major, minor = numbers(capability)
+            gpus.append(Gpu(name, (major, minor)))
+        else:
+            with suppress(InputError):
+                gpus.append(find_gpu(name))
+    return gpus
 
 
 def look_up(
-    reference: str, program: EngineProgram | None, platform: Platform, notify: Notify
-) -> Candidate:
-    """One named image: the engine's copy, or else the registry's."""
+    reference: str, engine: ContainerEngine | None, platform: Platform, notify: Notify
+) -> FoundImage:
+    """Find one named image in the engine or, failing that, in its registry."""
     if is_image_file(reference):
-        return _image_file(reference)
-    if program and (image := program.find_image(reference)):
-        return local_candidate(reference, image)
+        return FoundImage(reference, from_labels(sif_labels(reference)), is_local=True)
+    if engine and (image := engine.find_image(reference)):
+        return from_local_image(reference, image)
     parsed = Reference.parse(reference)
     try:
         registry = _registry(parsed)
-        found = _remote_candidate(registry, reference, parsed.version, platform)
+        found = _remote_image(registry, reference, parsed.version, platform)
     except NetworkError as error:
         # The engine may have a mirror, a proxy or a login that we lack.
         notify(f"The labels of {reference} could not be read. {error.message}")
-        return Candidate(reference)
+        return FoundImage(reference)
     if found is None:
         raise InputError(
             f"There is no image {reference} for {platform}, here or in its registry.",
@@ -52,66 +95,161 @@ def look_up(
     return found
 
 
-def local_candidate(reference: str, image: LocalImage) -> Candidate:
-    return Candidate(reference, from_labels(image.labels), True, (image.id,), find_report(image.id))
+def from_local_image(reference: str, image: Image) -> FoundImage:
+    """Describe an image of the engine, with its latest report."""
+    return FoundImage(
+        reference, from_labels(image.labels), True, (image.id,), find_report(image.id)
+    )
 
 
-def local_candidates(program: EngineProgram) -> list[Candidate]:
-    """Those tagged with their id. An image built FROM one of ours has its labels, but not that."""
+def local_images(engine: ContainerEngine) -> list[FoundImage]:
+    """List the engine's images that are tagged with their own id.
+
+    An image built FROM one of ours inherits its labels, but not such a tag.
+    """
     found = []
-    for image in program.images_labelled(FORMAT_LABEL):
+    for image in engine.images_labelled(FORMAT_LABEL):
         with suppress(InputError):  # one image's damaged labels must not hide the others
             if claims := from_labels(image.labels):
                 tags = [tag for tag in image.tags if tag.endswith(f":{claims.id}")]
-                found += [local_candidate(tag, image) for tag in tags]
+                found += [from_local_image(tag, image) for tag in tags]
     return found
 
 
-def remote_candidates(
-    repository: str, wanted: Callable[[str], bool], platform: Platform
-) -> list[Candidate]:
-    """The current image of each id that is `wanted`."""
-    from concurrent.futures import ThreadPoolExecutor
+def remote_images(
+    repository: str, wanted: Callable[[str], object], platform: Platform
+) -> list[FoundImage]:
+    """List the repository's current image of each id that `wanted` accepts."""
+    from imagebuild.site.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
     tags = set(registry.tags())
     releases = {tag for tag in tags if _RELEASE_SUFFIX.sub("", tag) in tags - {tag}}
 
-    def read(tag: str) -> Candidate | None:
+    def read(tag: str) -> FoundImage | None:
         with suppress(InputError):
-            found = _remote_candidate(registry, f"{repository}:{tag}", tag, platform)
+            found = _remote_image(registry, f"{repository}:{tag}", tag, platform)
             if found and found.claims and found.claims.id == tag:
                 return found
         return None
 
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        return list(filter(None, pool.map(read, sorted(filter(wanted, tags - releases)))))
+    return list(
+        filter(None, run_all(read, sorted(filter(wanted, tags - releases)), _PARALLEL_READS))
+    )
 
 
 def _registry(reference: Reference) -> "Registry":
-    from imagebuild.registry.client import Registry
+    from imagebuild.registry.repository import Registry
     from imagebuild.site.settings import load_site
 
     site = load_site()
     return Registry(reference.through(site.registry_mirror), site)
 
 
-def _remote_candidate(
+def _remote_image(
     registry: "Registry", reference: str, version: str, platform: Platform
-) -> Candidate | None:
+) -> FoundImage | None:
     image = registry.read_image(version, platform)
     if image is None:
         return None
     claims = from_labels(image.labels)
     report = registry.report(image.digest) if claims else None
-    return Candidate(reference, claims, False, (image.config_digest, image.digest), report)
+    return FoundImage(reference, claims, False, (image.config_digest, image.digest), report)
 
 
-def _image_file(path: str) -> Candidate:
-    labels: dict[str, str] = {}
-    if Path(path).exists() and shutil.which("apptainer"):
-        command = ["apptainer", "inspect", "--json", "--labels", path]
-        answer = subprocess.run(command, capture_output=True, check=False)
-        with suppress(ValueError, KeyError):
-            labels = json.loads(answer.stdout)["data"]["attributes"]["labels"] or {}
-    return Candidate(path, from_labels(labels), is_local=True)
+@dataclass(frozen=True)
+class ImageChoice:
+    """The chosen image, and an explanation for the user."""
+
+    image: FoundImage
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Judged:
+    image: FoundImage
+    claims: Claims
+    findings: tuple[Finding, ...]
+
+    @property
+    def release(self) -> tuple[tuple[int, ...], ...]:
+        return numbers(self.claims.stack.version), numbers(self.claims.stack.cuda)
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """A sort key. Machine code for the card beats a newer release, as PTX is slow to start."""
+        warnings = [f.cause for f in self.findings if f.severity is Severity.WARNING]
+        version, cuda = self.release
+        return (
+            not errors_among(self.findings),
+            Cause.GPU_ARCH_UNSUPPORTED not in warnings,
+            version,
+            -len(warnings),
+            self.image.is_local,
+            cuda,
+            -self.claims.id.count("-"),  # the plainest
+            numbers(self.claims.stack.python),
+        )
+
+
+def choose_image(
+    what: str, images: Iterable[FoundImage], host: Host, *, force: bool = False
+) -> ImageChoice:
+    """Choose the newest verified image that suits the host. Raises FailedError if none does.
+
+    `what` names the search in messages. `force` accepts an image that the host cannot run.
+    """
+    judged = [
+        _Judged(image, claims, findings_on(host, claims.stack))
+        for image in images
+        if (claims := image.claims) and _platform(claims) is host.platform
+    ]
+    if not judged:
+        raise FailedError(
+            f"There is no image of {what}, here or in the configured repository.",
+            "Set IMAGEBUILD_REPOSITORY, or build one: imagebuild init && imagebuild build",
+        )
+    verified = [each for each in judged if each.image.is_verified]
+    if not verified:
+        example = judged[0].image.reference
+        raise FailedError(
+            f"No image of {what} has passed verification.",
+            f"Run `imagebuild verify {example}`, or name an image outright.",
+        )
+    verified.sort(key=lambda each: each.rank, reverse=True)
+    best = verified[0]
+    if errors_among(best.findings) and not force:
+        raise FailedError(
+            f"No verified image of {what} can run on {_hardware(host)}.",
+            "Add --gpus none to run on the CPU, or --force to try anyway.",
+            [
+                replace(finding, message=f"{each.claims.id}: {finding.message}")
+                for each in verified[:_MOST_EXPLAINED]
+                for finding in errors_among(each.findings)
+            ],
+        )
+    return ImageChoice(best.image, _reason(what, best, verified, host))
+
+
+def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:
+    fit = "despite" if errors_among(best.findings) else "that suits"
+    place = "is here already" if best.image.is_local else "is in the registry"
+    lines = [
+        f"Chose {best.image.reference}: the newest verified image of {what} {fit} "
+        f"{_hardware(host)}. It {place}."
+    ]
+    newer = {e.claims.id: e.findings for e in verified if e.release > best.release and e.findings}
+    for name, findings in list(newer.items())[:_MOST_EXPLAINED]:
+        worst = (errors_among(findings) or findings)[0]
+        lines.append(f"  Not {name}: {worst.cause.value}: {worst.message}")
+    return "\n".join(lines)
+
+
+def _hardware(host: Host) -> str:
+    if not host.gpus:
+        return "the CPU"
+    return f"{describe_gpus(host)} with driver {host.driver or 'unknown'}"
+
+
+def _platform(claims: Claims) -> Platform:
+    return Platform.ARM64 if Platform.ARM64.architecture in claims.id.split("-") else Platform.AMD64

@@ -1,24 +1,36 @@
 """The site's settings, gathered from our own variables and file and from those of other tools."""
 
+import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from imagebuild.model.errors import InputError
 from imagebuild.site import addresses
-from imagebuild.site.certificates import ca_bundle
-from imagebuild.site.choices import Choices
-from imagebuild.site.logins import Login, host_of, read_netrc, split_login, write_netrc
-from imagebuild.site.tools import config_home, home_netrc, tool_choices
+from imagebuild.site.addresses import Login, host_of, read_netrc, split_login, write_netrc
+from imagebuild.site.files import cache_folder, decode, user_folder, write_atomically
+from imagebuild.site.tool_settings import SettingsSource, home_netrc, tool_sources
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "registry_mirror")
 
+# No library finds these. `ssl.get_default_verify_paths` names the bundle of Python's own OpenSSL,
+# which in a conda or standalone build lacks the host's authorities. So does certifi's.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
+    "/etc/pki/tls/certs/ca-bundle.crt",  # the dnf family
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # macOS, Alpine
+)
+_PEM = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
+_DER_START = b"\x30\x82"
+
 
 @dataclass(frozen=True)
 class Site:
-    """No address here holds credentials, so any of them may be shown or be an argument."""
+    """The site's settings. No address holds credentials, so any may be shown or be an argument."""
 
     repository: str | None = None  # where `run torch` looks
     python_index: str | None = None
@@ -35,17 +47,18 @@ class Site:
 
 
 def load_site() -> Site:
-    sources = [*_own_choices(), *tool_choices()]
+    """Read the site's settings. Raise InputError if one that is used is invalid."""
+    sources = [*_own_sources(), *tool_sources()]
     mirrors = _Mirrors(sources)
     proxies, proxy_logins = _proxies(sources)
     return Site(
-        repository=_first(sources, "repository", addresses.repository),
-        python_index=mirrors.one("python_index", addresses.mirror),
-        vendor_indexes=mirrors.each("vendor_indexes"),
-        conda_channel=mirrors.one("conda_channel", addresses.mirror),
-        apt_mirror=mirrors.one("apt_mirror", addresses.mirror),
-        registry_mirror=mirrors.one("registry_mirror", addresses.registry),
-        git_mirrors=mirrors.each("git_mirrors"),
+        repository=_strongest(sources, "repository", addresses.repository),
+        python_index=mirrors.address("python_index", addresses.mirror),
+        vendor_indexes=mirrors.address_table("vendor_indexes"),
+        conda_channel=mirrors.address("conda_channel", addresses.mirror),
+        apt_mirror=mirrors.address("apt_mirror", addresses.mirror),
+        registry_mirror=mirrors.address("registry_mirror", addresses.registry),
+        git_mirrors=mirrors.address_table("git_mirrors"),
         proxies=proxies,
         ca_bundle=ca_bundle(path for source in sources for path in source.authorities),
         netrc=mirrors.netrc(),
@@ -54,25 +67,28 @@ def load_site() -> Site:
 
 
 def settings_file() -> Path | None:
+    """Return the path of imagebuild's settings file, or None if there is none."""
     if named := os.environ.get("IMAGEBUILD_SETTINGS"):
         return None if named == os.devnull else Path(named)
-    usual = (config_home() / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
+    usual = (user_folder("config") / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
     return next((path for path in usual if os.access(path, os.F_OK)), None)
 
 
-def _own_choices() -> Iterator[Choices]:
+def _own_sources() -> Iterator[SettingsSource]:
     for name in _VARIABLES:
         variable = f"IMAGEBUILD_{name.upper()}"
         if value := os.environ.get(variable, "").strip():
-            yield Choices(variable, **{name: value})  # type: ignore[arg-type]
+            yield SettingsSource(variable, **{name: value})  # type: ignore[arg-type]
     if path := settings_file():
-        from imagebuild.site.schema import read_settings
+        from imagebuild.site.settings_file import read_settings
 
         yield read_settings(path)
 
 
-def _first(sources: Sequence[Choices], name: str, reader: Callable[[str], str]) -> str | None:
-    """The strongest source's value. Weaker ones are not checked, since they are not used."""
+def _strongest(
+    sources: Sequence[SettingsSource], name: str, reader: Callable[[str], str]
+) -> str | None:
+    """Return the strongest source's value. Weaker ones are not used, so they are not checked."""
     for source in sources:
         if value := getattr(source, name):
             try:
@@ -85,14 +101,14 @@ def _first(sources: Sequence[Choices], name: str, reader: Callable[[str], str]) 
     return None
 
 
-def _proxies(sources: Sequence[Choices]) -> tuple[dict[str, str], dict[str, Login]]:
+def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[str, Login]]:
     proxies, logins = {}, {}
     for name in ("http_proxy", "https_proxy"):
-        if address := _first(sources, name, addresses.proxy):
+        if address := _strongest(sources, name, addresses.proxy):
             proxies[name], login = split_login(address)
             if login:
                 logins[name] = login
-    if proxies and (exempt := _first(sources, "no_proxy", str)):
+    if proxies and (exempt := _strongest(sources, "no_proxy", str)):
         proxies["no_proxy"] = exempt
     return proxies, logins
 
@@ -100,21 +116,21 @@ def _proxies(sources: Sequence[Choices]) -> tuple[dict[str, str], dict[str, Logi
 class _Mirrors:
     """Hands out the mirrors' addresses, and keeps the credentials that they held."""
 
-    def __init__(self, sources: Sequence[Choices]) -> None:
+    def __init__(self, sources: Sequence[SettingsSource]) -> None:
         self._sources = sources
         self._hosts: set[str] = set()
         self._logins: dict[str, Login] = {}
 
-    def one(self, name: str, reader: Callable[[str], str]) -> str | None:
-        address = _first(self._sources, name, reader)
-        return self._bare(address).rstrip("/") if address else None
+    def address(self, name: str, reader: Callable[[str], str]) -> str | None:
+        address = _strongest(self._sources, name, reader)
+        return self._take_login(address).rstrip("/") if address else None
 
-    def each(self, name: str) -> dict[str, str]:
+    def address_table(self, name: str) -> dict[str, str]:
         given = (pair for source in self._sources for pair in getattr(source, name).items())
-        return {key: self._bare(address) for key, address in given}
+        return {key: self._take_login(address) for key, address in given}
 
     def netrc(self) -> Path | None:
-        """Builds can read it, so of the user's own netrc it has only the mirrors' logins."""
+        """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
         if (hosts := self._hosts - set(self._logins)) and (own := home_netrc()):
             logins = {host: login for host, login in read_netrc(own).items() if host in hosts}
@@ -124,7 +140,7 @@ class _Mirrors:
         logins |= self._logins
         return write_netrc(logins) if logins else None
 
-    def _bare(self, address: str) -> str:
+    def _take_login(self, address: str) -> str:
         bare, login = split_login(address)
         self._hosts.add(host_of(bare))
         if login is None or address.startswith("ssh://"):  # its user name is no secret
@@ -135,3 +151,39 @@ class _Mirrors:
                 "Use one login for each host: that is all that a netrc file can hold.",
             )
         return bare
+
+
+def ca_bundle(authorities: Iterable[Path]) -> Path | None:
+    """Return the host's own bundle, or a copy of it with the further `authorities`."""
+    system = next((path for path in map(Path, _SYSTEM_BUNDLES) if path.is_file()), None)
+    known = system and system.resolve()
+    further = [path for path in dict.fromkeys(authorities) if path.resolve() != known]
+    if not further:
+        return system
+
+    import certifi
+
+    files = [system or Path(certifi.where()), *further]
+    text = "\n".join(dict.fromkeys(pem for path in files for pem in certificates_in(path))) + "\n"
+    bundle = cache_folder("certificates") / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.pem"
+    if not bundle.is_file():
+        write_atomically(bundle, text)
+    return bundle
+
+
+def certificates_in(path: Path) -> list[str]:
+    """Return a file's certificates as PEM, and never a private key that it also holds."""
+    import ssl
+
+    data = path.read_bytes()
+    try:
+        if data.startswith(_DER_START):
+            found = [ssl.DER_cert_to_PEM_cert(data).strip()]
+        else:
+            found = _PEM.findall(decode(data))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="\n".join(found))
+    except (ValueError, ssl.SSLError):
+        raise InputError(
+            f"{path} holds no readable certificate.", "Name the CA's certificate, as PEM or DER."
+        ) from None
+    return found

@@ -6,19 +6,19 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
-from imagebuild.files import cache_folder
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
+from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.cache import fetch
-from imagebuild.sources.children import run_client
+from imagebuild.site.tasks import run_all
+from imagebuild.sources.downloads import fetch_file
 from imagebuild.sources.names import served_file
 
 INSTALL_SCRIPT = Path(__file__).with_name("conda_install.py")
@@ -29,19 +29,18 @@ _PYTHON = (sys.executable, "-P")  # -P: the scripts' neighbours must not shadow 
 def solve(
     specs: Sequence[str], platform: Platform, glibc: str, site: Site
 ) -> tuple[LockedFile, ...]:
-    """The newest packages that satisfy `specs` on that system, by name."""
+    """Return the newest packages that satisfy `specs` on that system, sorted by name."""
     return _solve(specs, platform.conda_subdir, glibc, site)
 
 
 def package_list(files: Sequence[LockedFile]) -> str:
-    """The LIST that `conda_install.py` reads."""
+    """Return the text of the LIST that `conda_install.py` reads."""
     return "".join(f"{file.sha256}  {file.filename}\n" for file in files)
 
 
 def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: Site) -> None:
     """Unpack the packages in `destination`, as they must be to work from `prefix`."""
-    with ThreadPoolExecutor(4) as pool:
-        archives = list(pool.map(lambda file: fetch(file, site), files))
+    archives = run_all(lambda file: fetch_file(file, site), files, 4)
     with tempfile.TemporaryDirectory() as channel:
         for file, archive in zip(files, archives, strict=True):
             link = Path(channel, file.filename)
@@ -49,7 +48,7 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
             link.symlink_to(archive)
         listing = Path(channel, "list")
         listing.write_text(package_list(files))
-        result = run_client(
+        result = run_program(
             [*_PYTHON, INSTALL_SCRIPT, listing, destination, prefix],
             {**child_environment(site), "CONDA_CHANNEL": channel},
         )
@@ -61,7 +60,7 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
 
 
 def conda_tool(package: str, site: Site, notify: Callable[[str], None]) -> Path:
-    """A prefix in our cache that holds `package` for this host. Only the first call fetches."""
+    """Return a prefix in the cache that holds `package` for this host, fetching it only once."""
     tools = cache_folder("tools")
     prefix = tools / re.sub(r"[^\w-]", "_", package)
     with FileLock(f"{prefix}.lock"):
@@ -84,7 +83,7 @@ def _solve(
         "channel": site.conda_channel,
         "cache": str(cache_folder("repodata")),
     }
-    result = run_client(
+    result = run_program(
         [*_PYTHON, _SOLVE_SCRIPT], child_environment(site), stdin=json.dumps(request)
     )
     if result.returncode:

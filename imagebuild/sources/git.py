@@ -8,17 +8,17 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from imagebuild.files import cache_folder
 from imagebuild.model.errors import FailedError, InputError, NetworkError
+from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
+from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.children import run_client
 
 _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
 
 
 def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Path:
-    """A tar file with one folder at its top, less submodules. A local path starts at `folder`."""
+    """Return a tar file of a commit, without submodules. A local path starts at `folder`."""
     if not re.fullmatch(r"[0-9a-f]{40}", commit):
         raise InputError(f"{commit[:80]!r} is not a commit.", "Give all 40 digits.")
     if shutil.which("git") is None:
@@ -33,10 +33,10 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
 
         def git(*arguments: str, env: dict[str, str] = usual) -> subprocess.CompletedProcess[str]:
             command = ["git", *_GIVE_UP_WHEN_STALLED, f"--git-dir={clone}", *arguments]
-            return run_client(command, env, folder=folder)
+            return run_program(command, env, folder=folder)
 
         def fetch(*arguments: str) -> subprocess.CompletedProcess[str]:
-            """The host's login comes second: it may be a token for that host's package index."""
+            """Try without the host's login first, which may be a token for its package index."""
             result = git("fetch", *arguments)
             if result.returncode and with_login != usual:
                 return git("fetch", *arguments, env=with_login)

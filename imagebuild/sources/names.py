@@ -1,12 +1,14 @@
-"""What a locked file may be called. These texts end up in paths and in Dockerfiles."""
+"""The names of sources and of locked files, and the addresses that sources have at this site."""
 
 import re
 from typing import Final
 
 from packaging.version import InvalidVersion, Version
 
+from imagebuild.frameworks import index_address
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import LockedFile
+from imagebuild.model.locked import CONDA_FORGE, PYPI, LockedFile
+from imagebuild.site.settings import Site
 
 NAME: Final = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 VERSION: Final = r"[A-Za-z0-9][A-Za-z0-9_.+!]{0,99}"
@@ -22,7 +24,7 @@ _PATTERNS: Final = {
 
 
 def checked_file(file: LockedFile) -> LockedFile:
-    """The same file, or ValueError."""
+    """Return the file, or raise ValueError if one of its fields is not safe to use."""
     for field, pattern in _PATTERNS.items():
         value = getattr(file, field)
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
@@ -35,7 +37,7 @@ def checked_file(file: LockedFile) -> LockedFile:
 def served_file(
     *, name: str, version: str, filename: str, sha256: str, size: int, source: str
 ) -> LockedFile:
-    """A file as an index or a channel describes it."""
+    """Return a file as an index describes it. Raise NetworkError if the description is invalid."""
     try:
         return checked_file(LockedFile(name, version, filename, sha256, size, source))
     except ValueError as error:
@@ -46,8 +48,30 @@ def served_file(
 
 
 def version_of(text: str | None) -> Version | None:
-    """None for what is no version by PEP 440, as old files and `setup.py` scripts may hold."""
+    """Parse a version, or return None if it is not PEP 440's, as in old files and `setup.py`."""
     try:
         return Version(text) if isinstance(text, str) else None
     except InvalidVersion:
         return None
+
+
+def is_source(name: str) -> bool:
+    """Return True if this names PyPI, conda-forge or a vendor's index."""
+    try:
+        return name in (PYPI, CONDA_FORGE) or bool(index_address(name))
+    except KeyError:
+        return False
+
+
+def index_url(source: str, site: Site) -> str:
+    """Return the address of an index at this site, which may be a mirror's."""
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+    if source == PYPI:
+        return site.python_index or PYPI_SIMPLE_ENDPOINT
+    return site.vendor_indexes.get(source) or index_address(source)
+
+
+def is_flat(url: str) -> bool:
+    """Return True if this is one page of links to every file, as pip's `--find-links` reads."""
+    return url.endswith(".html")

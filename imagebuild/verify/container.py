@@ -1,37 +1,68 @@
-"""One run of the probe in a container that has no network and outlives nothing."""
+"""Runs the probe in a container, with NVIDIA's driver library lent to it, and reads its facts.
 
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+Some frameworks cannot be imported without `libcuda.so.1`, and some crash. With no GPU behind it,
+the real library reports that there is no device, as it does on a host whose GPUs are hidden.
+"""
+
+import base64
+import io
+import json
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
-from docker.errors import APIError
-from docker.types import LogConfig, Ulimit
-from docker.utils.socket import STDOUT, frames_iter
+from filelock import FileLock
+from pydantic import TypeAdapter
 
-from imagebuild.engine.abilities import GpuRoute, request_for_all_gpus
-from imagebuild.engine.client import Engine, engine_errors
-from imagebuild.model import layout
-from imagebuild.model.claims import MADE_LABEL
+from imagebuild import probe
+from imagebuild.engine.client import Engine, NotStartedError, Sandbox, run_sandboxed
+from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image
+from imagebuild.model.errors import OutsideError
+from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
+from imagebuild.model.locked import CONDA_FORGE, LockedFile
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.model.sizes import MIB
-from imagebuild.probe.facts import Request
-from imagebuild.verify import protocol
-from imagebuild.verify.driver import DRIVER_FOLDER
-from imagebuild.verify.evidence import ANY_UID, Answer
+from imagebuild.probe.facts import (
+    DRIVER_LIBRARY,
+    FACTS_PREFIX,
+    REQUEST_VARIABLE,
+    Facts,
+    ProbeRequest,
+)
+from imagebuild.site.files import atomic_writer, cache_folder
+from imagebuild.site.settings import Site
+from imagebuild.sources import conda
+from imagebuild.verify.evidence import ANY_UID, ProbeResult
 
-LABEL: Final = f"{MADE_LABEL}=verification"
+_SOURCE: Final = Path(probe.__file__).parent
+# Under a name of its own, in case the image has an imagebuild installed.
+_PACKAGE: Final = "imagebuild_probe"
+_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "outcomes")
 
-_MOST_OUTPUT: Final = 16 * MIB
-_NEVER_STARTED_SECONDS: Final = 600
+# In the container. It is a volume, so nothing of it reaches the image.
+DRIVER_FOLDER: Final = "/opt/imagebuild-driver"
+# By the image's architecture.
+DRIVER_PACKAGES: Final = {
+    "amd64": LockedFile(
+        name="cuda-compat-impl",
+        version="595.45.04",
+        filename="linux-64/cuda-compat-impl-595.45.04-h676940d_0.conda",
+        sha256="501d1ba0dff19f595f5f5de5d7683b0741aa2e33097310bb53043d7ba0f0b549",
+        size=41281310,
+        source=CONDA_FORGE,
+    )
+}
 
 
 @dataclass(frozen=True)
-class Launch:
-    image_id: str
+class ProbeContainer:
+    """The container in which the probe runs."""
+
+    image: Image
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
     confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
     gpus: GpuRoute | None = None
@@ -39,134 +70,104 @@ class Launch:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-class NotStartedError(Exception):
-    """The engine would not start the container."""
-
-
-def run_probe(engine: Engine, launch: Launch, request: Request) -> Answer:
-    with engine_errors():
-        _remove_never_started(engine)
-        config = engine.api.inspect_image(launch.image_id)["Config"]
-        if launch.driver:
-            path = _library_path(config.get("Env") or [])
-            launch = replace(launch, environment={**launch.environment, "LD_LIBRARY_PATH": path})
-        own = config.get("Entrypoint") or []
-        # Ours only prepares the user and goes on. Another might start a server.
-        entrypoint = [layout.ENTRYPOINT] if own[:1] == [layout.ENTRYPOINT] else []
-        for python in ("python3", "python"):
-            try:
-                return _run(engine, launch, request, [*entrypoint, python])
-            except NotStartedError as refusal:
-                if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
-                    raise
-    return Answer(trouble="There is no python3 or python on the image's PATH.")
-
-
-def _library_path(variables: list[str]) -> str:
-    """Return the image's library path with the driver's folder last, as a host's driver is."""
-    own = dict(each.partition("=")[::2] for each in variables).get("LD_LIBRARY_PATH")
-    return f"{own}:{DRIVER_FOLDER}" if own else DRIVER_FOLDER
-
-
-def _run(engine: Engine, launch: Launch, request: Request, program: list[str]) -> Answer:
-    timed_out = threading.Event()
-    with _created(engine, launch, request, program) as container:
-
-        def stop() -> None:
-            timed_out.set()
-            with suppress(OSError):  # the SDK's errors are all of this kind
-                engine.api.kill(container)
-
-        timer = threading.Timer(request.seconds, stop)
-        timer.daemon = True
-        with _started(engine, container) as connection:
-            try:
-                timer.start()
-                output, errors = _read(connection)
-            finally:
-                timer.cancel()
-    try:
-        return Answer(protocol.read_facts(output), errors, timed_out.is_set())
-    except ValueError as error:
-        return Answer(trouble=f"Its answer cannot be read: {error}")
-
-
-@contextmanager
-def _started(engine: Engine, container: str) -> Iterator[Any]:
-    """The connection to its streams, made first so that nothing is missed."""
-    streams = dict.fromkeys(["stdin", "stdout", "stderr", "stream"], 1)
-    with ExitStack() as scope:
-        try:  # Docker refuses at the start, and Podman already at the connection
-            connection = scope.enter_context(closing(engine.api.attach_socket(container, streams)))
-            engine.api.start(container)
-        except APIError as error:
-            raise NotStartedError(error.explanation) from error
-        yield connection
-
-
-def _read(connection: Any) -> tuple[str, str]:
-    output, errors = bytearray(), bytearray()
-    with suppress(ConnectionError):  # if the engine has gone, removing the container says so
-        for stream, data in frames_iter(connection, tty=False):
-            (output if stream == STDOUT else errors).extend(data)
-            if len(output) + len(errors) > _MOST_OUTPUT:
-                break
-    return output.decode(errors="replace"), errors.decode(errors="replace").strip()
-
-
-@contextmanager
-def _created(engine: Engine, launch: Launch, request: Request, program: list[str]) -> Iterator[str]:
-    limits = {"memlock": launch.needs.memlock, "stack": launch.needs.stack}
-    settings = engine.api.create_host_config(
-        # The probe ends when its standard input closes, as it does if this process is killed.
-        auto_remove=True,
-        network_mode="none",
-        ipc_mode="private",
-        read_only=launch.confined,
-        tmpfs={"/tmp": "rw,exec,mode=1777"},
-        security_opt=["no-new-privileges"],
-        shm_size=launch.needs.shm_size,
-        ulimits=[Ulimit(name=name, soft=size, hard=size) for name, size in limits.items()],
-        device_requests=[request_for_all_gpus(launch.gpus)] if launch.gpus else None,
-        log_config=LogConfig(type="none"),
+def run_probe(engine: Engine, container: ProbeContainer, request: ProbeRequest) -> ProbeResult:
+    """Run the probe on the image's Python, and return its facts. Raises NotStartedError."""
+    image, needs = container.image, container.needs
+    variables = {LAUNCHED_VARIABLE: "1", **container.environment, **probe_environment(request)}
+    if container.driver:  # last on the path, as a host's driver is
+        folders = [image.environment.get("LD_LIBRARY_PATH"), DRIVER_FOLDER]
+        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+    sandbox = Sandbox(
+        request.seconds,
+        needs.shm_size,
+        uid=ANY_UID if container.confined else None,
+        volumes={DRIVER_FOLDER: container.driver} if container.driver else {},
     )
-    container: str = engine.api.create_container(
-        launch.image_id,
-        entrypoint=program,
-        command=protocol.python_arguments(),
-        user=f"{ANY_UID}:{ANY_UID}" if launch.confined else None,
-        hostname="localhost",  # with no network no other name resolves, and Java and MPI ask
-        environment={
-            layout.LAUNCHED_VARIABLE: "1",
-            **launch.environment,
-            **protocol.environment(request),
-        },
-        stdin_open=True,
-        volumes=[DRIVER_FOLDER] if launch.driver else None,
-        labels=dict([LABEL.split("=")]),
-        healthcheck={"Test": ["NONE"]},
-        host_config=settings,
-        use_config_proxy=False,
-    )["Id"]
+    # Our entry point only prepares the user and goes on. Another might start a server.
+    entrypoint = (ENTRYPOINT,) if image.entrypoint[:1] == (ENTRYPOINT,) else ()
+    for python in ("python3", "python"):
+        spec = ContainerSpec(
+            image.id,
+            (*entrypoint, python, *probe_arguments()),
+            gpus=container.gpus,
+            ulimits={"memlock": needs.memlock, "stack": needs.stack},
+            environment=variables,
+        )
+        try:
+            output = run_sandboxed(engine, spec, sandbox)
+            return ProbeResult(read_facts(output.stdout), output.stderr, output.timed_out)
+        except ValueError as error:
+            return ProbeResult(error_output=f"Its answer cannot be read: {error}")
+        except NotStartedError as refusal:
+            if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
+                raise
+    return ProbeResult(error_output="There is no python3 or python on the image's PATH.")
+
+
+def probe_arguments() -> list[str]:
+    """Return the arguments that make `python` unpack the probe and start it."""
+    return ["-c", (_SOURCE / "bootstrap.py").read_text()]
+
+
+def probe_environment(request: ProbeRequest) -> dict[str, str]:
+    """Return the variables that carry the probe's code and its request."""
+    return {"IMAGEBUILD_PROBE": _packed_probe(), REQUEST_VARIABLE: json.dumps(asdict(request))}
+
+
+@cache
+def _packed_probe() -> str:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("__main__.py", f"from {_PACKAGE}.main import main\nmain()\n")
+        for file in sorted(_SOURCE.rglob("*.py")):
+            archive.writestr(f"{_PACKAGE}/{file.relative_to(_SOURCE)}", file.read_bytes())
+    return base64.b64encode(packed.getvalue()).decode()
+
+
+def read_facts(output: str) -> Facts:
+    """Parse the probe's output, less a last line that was cut short. Raises ValueError."""
+    fields: dict[str, Any] = {name: {} for name in _SENT_IN_PARTS}
     try:
-        if launch.driver:  # sent, not mounted: the engine may be on another machine
-            with launch.driver.open("rb") as archive:
-                engine.api.put_archive(container, DRIVER_FOLDER, archive)
-        yield container
-    finally:
-        _remove(engine, container)
+        for line in output.split("\n")[:-1]:
+            if line.startswith(FACTS_PREFIX):
+                for name, value in json.loads(line.removeprefix(FACTS_PREFIX)).items():
+                    fields[name] = fields[name] | value if name in _SENT_IN_PARTS else value
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise ValueError(f"the facts have the wrong shape: {error}") from error
+    return _validator().validate_python(fields)
 
 
-def _remove(engine: Engine, container: str) -> None:
-    try:
-        engine.api.remove_container(container, force=True, v=True)
-    except APIError:  # the engine is removing it, or has done
-        with suppress(APIError):
-            engine.api.wait(container, condition="removed", timeout=60)
+@cache
+def _validator() -> TypeAdapter[Facts]:
+    return TypeAdapter(Facts)
 
 
-def _remove_never_started(engine: Engine) -> None:
-    """A run that was killed between making its container and starting it leaves one."""
-    for container in engine.api.containers(all=True, filters={"label": LABEL, "status": "created"}):
-        if time.time() - container["Created"] > _NEVER_STARTED_SECONDS:
-            _remove(engine, container["Id"])
+def driver_archive(architecture: str, site: Site) -> Path:
+    """Return a tar file of the driver library and its links. Only the first call downloads.
+
+    Raise ImagebuildError if the package is unknown or cannot be fetched.
+    """
+    if architecture not in DRIVER_PACKAGES:
+        raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
+    package = DRIVER_PACKAGES[architecture]
+    archive = cache_folder("tools") / f"driver-{package.sha256[:16]}.tar"
+    with FileLock(archive.with_suffix(".lock")):
+        if not archive.exists():
+            _pack(package, archive, site)
+    return archive
+
+
+def _pack(package: LockedFile, archive: Path, site: Site) -> None:
+    with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
+        prefix = Path(scratch, "prefix")
+        conda.install([package], prefix, DRIVER_FOLDER, site)
+        folder = next(prefix.rglob(DRIVER_LIBRARY)).parent
+        with atomic_writer(archive) as stream, tarfile.open(fileobj=stream, mode="w") as members:
+            for path in sorted(folder.glob("libcuda.so*")):
+                members.add(path, path.name, filter=_owned_by_root)
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Make root the member's owner, since a rootless engine cannot give a file to another user."""
+    member.uid, member.gid, member.uname, member.gname, member.mode = 0, 0, "", "", 0o755
+    return member

@@ -4,8 +4,7 @@ import os
 import sys
 
 from imagebuild.model.claims import Claims
-from imagebuild.model.gpu_code import GpuCode
-from imagebuild.model.locked import Stack
+from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import RuntimeNeeds
 
 # As `nvidia-smi --query-gpu=index,name,driver_version,compute_cap --format=csv,noheader` prints.
@@ -38,7 +37,7 @@ with open(os.path.join(bundle, config["root"]["path"], "granted-gpus"), "w") as 
 """
 
 
-def torch_claims(version, cuda, cudnn, code, driver, needs=RuntimeNeeds()):  # noqa: B008
+def torch_claims(version, cuda, cudnn, code, driver, needs=RuntimeNeeds()):
     stack = Stack(
         "torch", version, cuda, cuda, cudnn, "2.27.3", "3.12.7", (), GpuCode.parse(code), driver
     )

@@ -1,18 +1,22 @@
 """The manual's examples load, its command lines parse, and its links lead somewhere."""
 
+import os
 import re
 import shlex
+from pathlib import Path
 
+import certifi
 import pytest
 import typer.main
 import yaml
 
+import imagebuild
 from imagebuild.cli.app import COMMANDS, create_app
 from imagebuild.matrix.plan import load_plan
-from imagebuild.site.schema import read_settings
+from imagebuild.site.settings import load_site
 from tests.support.cli import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLI = typer.main.get_command(create_app())
 
 
@@ -44,11 +48,28 @@ def test_an_example_file_loads(text, tmp_path, monkeypatch):
     if {"matrix", "include"} & set(yaml.safe_load(text)):
         assert load_plan(file).images
         return
+    for name in [name for name in os.environ if name.startswith(("IMAGEBUILD_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", str(file))
     for name in re.findall(r"\$\{(\w+)\}", text):
         monkeypatch.setenv(name, "secret")
-    for name in re.findall(r"^(?:ca|netrc): *(\S+)", text, re.MULTILINE):
-        (tmp_path / name).touch()
-    assert read_settings(file)
+    for key, name in re.findall(r"^(ca|netrc): *(\S+)", text, re.MULTILINE):
+        path = tmp_path / Path(name).expanduser()
+        assert path.is_relative_to(tmp_path), "an example's path is relative, or starts with ~"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(Path(certifi.where()).read_bytes() if key == "ca" else b"")
+    with_example = load_site()
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", os.devnull)
+    assert with_example != load_site()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_fence_hides_an_example_from_loading(page):
+    fences = re.findall(
+        r"^.*(?:```|~~~) *ya?ml\b.*", page.read_text(), re.MULTILINE | re.IGNORECASE
+    )
+    assert set(fences) <= {"```yaml"}
 
 
 @pytest.mark.parametrize("script", blocks("sh"))
@@ -73,3 +94,18 @@ def test_every_command_is_in_the_reference_and_has_an_example_in_its_help():
     for name in (name for names in COMMANDS.values() for name in names):
         assert f"[`{name}" in reference
         assert f"imagebuild {name}" in CLI.commands[name].help, name
+
+
+@pytest.mark.parametrize("program", blocks("python"))
+def test_an_example_program_uses_public_names(program):
+    compile(program, "example", "exec")
+    assert set(re.findall(r"imagebuild\.(\w+)", program)) <= set(imagebuild.__all__)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([a-z_]+/[a-z_/]+\.\w+)`", text)
+    assert len(named) > 20
+    assert [
+        n for n in named if not any((at / n).exists() for at in (ROOT, ROOT / "imagebuild"))
+    ] == []

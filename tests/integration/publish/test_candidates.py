@@ -6,18 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.cli.work import unpublished
 from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.oci import OciImage
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.publish import pushing
-from imagebuild.publish.publisher import Publisher
-from imagebuild.publish.pushing import Pusher
+from imagebuild.publish.changes import unpublished
+from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.referrers import CREATED
+from imagebuild.registry.manifests import OciImage
+from imagebuild.registry.repository import CREATED
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.recipes import made_up_recipe
@@ -66,7 +64,7 @@ def test_a_candidate_that_passed_on_a_gpu_gets_its_tags_anywhere(publisher):
 
 
 def test_a_failure_on_a_gpu_is_not_cleared_without_one(publisher, engine, monkeypatch):
-    monkeypatch.setattr(pushing, "gpu_route", lambda engine: None)
+    monkeypatch.setattr("imagebuild.publish.publisher.gpu_route", lambda engine: None)
     store(publisher, CANDIDATE, gpu=Status.FAILED)
     with pytest.raises(FailedError, match="GPU tier"):
         Pusher(publisher, "", lambda: engine, print).push(RECIPE)
@@ -83,8 +81,8 @@ def test_a_candidate_replaces_the_same_recipe_only_if_it_is_newer(publisher, cre
 def test_a_repository_that_cannot_be_read_yet_does_not_stop_the_first_run(server, capsys):
     with gateway(server) as front:
         front.intercept = lambda method, path: (403, {}, b"")
-        assert unpublished(plan_for(f"{front.host}/new"), [RECIPE]) == [RECIPE]
-    assert "Every image counts as changed" in capsys.readouterr().err
+        assert unpublished(plan_for(f"{front.host}/new"), [RECIPE], Site(), print) == [RECIPE]
+    assert "Every image counts as changed" in capsys.readouterr().out
 
 
 def test_a_local_name_is_not_pushed_to():

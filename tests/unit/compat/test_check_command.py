@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from imagebuild.cli.app import create_app
-from imagebuild.cli.judgements import show_dropped, show_images
+from imagebuild.cli.describe import show_dropped, show_images
 from imagebuild.model.errors import InputError
 from tests.support.cli import imagebuild
 
@@ -21,7 +21,7 @@ def test_a_refusal_as_json():
     assert (answer["id"], answer["verdict"]) == ("torch1.13.1-cuda11.7-py3.10", "refused")
     assert [finding["cause"] for finding in answer["findings"]] == ["gpu-arch-unsupported"]
     assert [(n["version"], n["cuda"], n["verdict"]) for n in answer["nearest"]] == [
-        ("2.0.0", "11.8", "ok")
+        ("2.1.0", "12.1", "ok")
     ]
 
 

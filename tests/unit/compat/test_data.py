@@ -2,17 +2,17 @@
 
 import pytest
 
-from imagebuild.compat.catalogue import releases
-from imagebuild.compat.cuda import cuda_release
-from imagebuild.compat.facts import FOLDER, FORMAT, facts
-from imagebuild.compat.nvidia_wheels import (
+from imagebuild.compat.builds import releases
+from imagebuild.compat.cuda import (
     cuda_pins,
-    is_nvidia_library,
+    cuda_release,
     library_releases,
     toolkit,
     toolkits,
 )
+from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
 from imagebuild.frameworks import FRAMEWORKS, index_address
+from imagebuild.frameworks.framework import library_of
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import starts_with
 
@@ -29,9 +29,9 @@ def rows(value):
             yield from rows(item)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.iterdir()))
+@pytest.mark.parametrize("name", sorted(path.name for path in DATA_FOLDER.iterdir()))
 def test_every_row_has_its_source_or_is_unconfirmed(name):
-    data = facts(name)
+    data = load_data(name)
     assert data["format"] == FORMAT
     for row in [data] if name.endswith(".json") else rows(data):
         assert row.get("source") or row["unconfirmed"]
@@ -97,5 +97,5 @@ def test_a_wheel_that_the_build_wants_newer_is_left_open(judged):
 
 
 def test_what_counts_as_a_library():
-    assert all(map(is_nvidia_library, ["nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nvtx-cu11"]))
-    assert not any(map(is_nvidia_library, ["nvidia-ml-py", "cuda-bindings", "cuda-toolkit"]))
+    assert all(map(library_of, ["nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-nvtx-cu11"]))
+    assert not any(map(library_of, ["nvidia-ml-py", "cuda-bindings", "cuda-toolkit"]))

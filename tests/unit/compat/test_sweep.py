@@ -8,11 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from imagebuild.compat import sweep as records
-from imagebuild.compat.advice import OPEN, advise
+from imagebuild.compat import builds as records
+from imagebuild.compat.advice import OPEN, advise, nearest
+from imagebuild.compat.builds import release_line, sweep_results
 from imagebuild.compat.judge import judge
-from imagebuild.compat.nearest import nearest
-from imagebuild.compat.sweep import release_line, sweep_results
 from imagebuild.model.cell import Cell
 from tests.support.cli import ROOT, imagebuild
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.explain.pattern import Pattern, Vocabulary
 from imagebuild.explain.reader import explain_text
-from imagebuild.explain.signs import load_catalogue
+from imagebuild.explain.signs import Pattern, Vocabulary, load_signs
 
 HERE = Path(__file__).parent
 REPORTS, WORDINGS = (
@@ -118,8 +117,8 @@ def test_a_symptom_is_marked_as_only_possible():
 
 
 def test_the_prefilter_passes_whatever_a_pattern_matches():
-    catalogue, nothing = load_catalogue(), Pattern("nothing is harmless")
-    patterns = [sign.pattern for sign in catalogue.signs] + list(catalogue.circumstances)
+    table, nothing = load_signs(), Pattern("nothing is harmless")
+    patterns = [sign.pattern for sign in table.signs] + list(table.circumstances)
     for text in [report["log"].lower().encode() for report in REPORTS + WORDINGS]:
         vocabulary = Vocabulary(text, nothing)
         matching = [pattern for pattern in patterns if pattern.regex.search(text)]
@@ -127,9 +126,9 @@ def test_the_prefilter_passes_whatever_a_pattern_matches():
 
 
 def test_every_pattern_is_in_lower_case_and_is_kept_from_a_plain_training_log():
-    catalogue = load_catalogue()
-    vocabulary = Vocabulary(b"[rank0]: epoch 1 step 20 loss 0.5 on cuda:0", catalogue.harmless_line)
-    for pattern in (sign.pattern for sign in catalogue.signs):
+    table = load_signs()
+    vocabulary = Vocabulary(b"[rank0]: epoch 1 step 20 loss 0.5 on cuda:0", table.harmless_line)
+    for pattern in (sign.pattern for sign in table.signs):
         plain = pattern.source.replace("\\S", "").replace("\\W", "").replace("?P<", "")
         assert plain == plain.lower()
         assert not vocabulary.allows(pattern), pattern.source
@@ -145,7 +144,7 @@ def test_searching_around_rare_words_finds_what_a_whole_search_does():
     filler = "step\n" * 1000
     text = filler.join(each["log"] for each in WORDINGS[::4]).lower().encode()
     vocabulary = Vocabulary(text, Pattern("nothing is harmless"))
-    for pattern in (sign.pattern for sign in load_catalogue().signs):
+    for pattern in (sign.pattern for sign in load_signs().signs):
         whole = pattern.regex.finditer(text) if vocabulary.allows(pattern) else ()
         spans = [match.span() for match in vocabulary.matches(pattern)]
         assert spans == [match.span() for match in whole], pattern.source

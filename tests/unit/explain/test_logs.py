@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.explain.blocks import BLOCK_SIZE
-from imagebuild.explain.reader import explain_file, explain_stream, explain_text
+from imagebuild.explain.reader import BLOCK_SIZE, explain_file, explain_stream, explain_text
 from imagebuild.model.errors import InputError
 from tests.support.cli import imagebuild
 
@@ -41,6 +40,20 @@ def test_a_log_reads_the_same_however_it_was_saved(data):
 def test_utf16_that_was_appended_to_a_plain_log_is_read():
     (finding,) = explain(b"step\n" * 2000 + ERROR.encode("utf-16"))
     assert finding.cause == "gpu-arch-unsupported"
+
+
+@pytest.mark.parametrize(
+    "junk", [b"\0", b"A=1\0B=2\0", b"\0" * 300, b"\0" * 5000, b"\x81\xff\x90 "], ids=range(5)
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk"])
+def test_stray_bytes_hide_no_message(junk, encoding):
+    (finding,) = explain(junk + (LOG + "step 2\n" * 900).encode(encoding))
+    assert finding.message.endswith(f"Line 3: [rank3]: 训练失败：{ERROR}，请检查")
+
+
+def test_each_line_may_have_its_own_encoding():
+    (finding,) = explain("开始训练\n".encode("gbk") + f"Müller: {ERROR}".encode("cp1252"))
+    assert finding.message.endswith(f"Line 2: Müller: {ERROR}")
 
 
 def test_a_wrapped_message_is_quoted_on_one_line():

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import Device, Library, Request, Unmet
-from imagebuild.verify import protocol
+from imagebuild.probe.facts import DeviceInfo, LoadedLibrary, NativeDependency, ProbeRequest
+from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
 from tests.support import fake_driver, fake_torch
 from tests.support.native import compile_library, fatbin
 from tests.support.wheels import make_wheel
@@ -38,12 +38,12 @@ def probe(site, env=None, **request):
         "LD_LIBRARY_PATH": str(site.parent / "lib"),
         "TMPDIR": str(site.parent),
     }
-    variables |= protocol.environment(Request(60, **request)) | (env or {})
-    command = [sys.executable, *protocol.python_arguments()]
+    variables |= probe_environment(ProbeRequest(60, **request)) | (env or {})
+    command = [sys.executable, *probe_arguments()]
     with subprocess.Popen(
         command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
-        facts = protocol.read_facts(process.stdout.read())
+        facts = read_facts(process.stdout.read())
     assert facts.finished
     return facts
 
@@ -101,7 +101,7 @@ def test_only_needs_that_nothing_meets_are_reported(site, tmp_path):
     needing("torch/lib/libpreloaded_user.so", "libcublas.so.12")
     needing("nvidia/cufile/lib/libcufile_rdma.so.1", "libmlx5.so.99")
     broken = needing("torch/lib/libbroken.so", "libgomp.so.99")
-    assert probe(site).links.unmet == [Unmet(str(broken), "libgomp.so.99")]
+    assert probe(site).links.unmet == [NativeDependency(str(broken), "libgomp.so.99")]
 
 
 def test_nvidias_files_are_held_to_their_records(site):
@@ -129,7 +129,7 @@ def test_compiled_packages_are_imported_and_read(site, tmp_path):
 def test_gpu_steps_fail_when_the_framework_falls_back_to_the_cpu(site):
     fake_driver.write_driver(site.parent / "lib")
     facts = probe(site, gpu=True)
-    assert facts.driver.devices == [Device("Stand-in", (8, 6))] * 2
+    assert facts.driver.devices == [DeviceInfo("Stand-in", (8, 6))] * 2
     assert [outcome.state for outcome in facts.outcomes.values()] == ["failed"] * 4
     assert "fell back to the CPU" in facts.outcomes["gpu-matmul"].detail
 
@@ -144,9 +144,9 @@ def test_a_driver_that_refuses_is_quoted(site):
 def test_the_direct_all_reduce_passes_whole_handles_and_reads_every_rank(tmp_path):
     fake_driver.write_driver(tmp_path)
     script = f"""
-from imagebuild.probe import libraries, nccl
-loaded = libraries.Loaded([{str(fake_driver.write_nccl(tmp_path))!r}])
-print(nccl.all_reduce(loaded, [[1, 2], [10, 20]]))
+from imagebuild.probe import driver, libraries
+loaded = libraries.LoadResult([{str(fake_driver.write_nccl(tmp_path))!r}])
+print(driver.nccl_all_reduce(loaded, [[1, 2], [10, 20]]))
 """
     env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
@@ -156,7 +156,7 @@ print(nccl.all_reduce(loaded, [[1, 2], [10, 20]]))
 def test_nvidias_libraries_outside_its_namespace_are_traced_too(site, tmp_path):
     absent = compile_library(tmp_path / "away/libabsent.so.1")
     broken = compile_library(site / "cusparselt/lib/libextra.so", needs=[absent])
-    assert probe(site).links.unmet == [Unmet(str(broken), "libabsent.so.1")]
+    assert probe(site).links.unmet == [NativeDependency(str(broken), "libabsent.so.1")]
 
 
 MADE_UP_ONNXRUNTIME = """
@@ -204,7 +204,10 @@ sysconfig = Space(get_build_info=lambda: {"cuda_version": "11.8"}, get_include=l
 
 @pytest.mark.parametrize(
     ("banner", "found"),
-    [("NCCL version 2.13.4+cudaCUDA_MAJOR", [Library(None, "2.13.4")]), ("NCCL version %d", [])],
+    [
+        ("NCCL version 2.13.4+cudaCUDA_MAJOR", [LoadedLibrary(None, "2.13.4")]),
+        ("NCCL version %d", []),
+    ],
 )
 def test_a_nccl_that_is_linked_in_without_its_symbols_is_found(site, banner, found):
     compile_library(site / "tensorflow/libtensorflow_cc.so.2", f'char banner[] = "{banner}";')

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.engine.abilities import GpuRoute
+from imagebuild.engine.interface import GpuRoute
 from imagebuild.model.errors import InputError
 from imagebuild.run.diagnosis import diagnose
 from imagebuild.run.host import Host, HostEngine, HostGpu
-from imagebuild.run.profile import as_profile, parse_profile, read_profile
+from imagebuild.run.profile import parse_profile, read_profile
 
 HOST = Host(
     gpus=(HostGpu(0, "NVIDIA H800 显卡", "9.0"),),
@@ -18,7 +18,7 @@ HOST = Host(
     infiniband=("/dev/infiniband/uverbs0",),
     engine=HostEngine("podman", "5.8.2", gpu_route=GpuRoute.CDI, memlock=65536),
 )
-TEXT = json.dumps(as_profile(HOST), indent=2, ensure_ascii=False)
+TEXT = json.dumps(HOST.as_profile(), indent=2, ensure_ascii=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
@@ -51,8 +51,12 @@ def test_numbers_are_read_as_typed():
         (TEXT.replace('"podman"', '"rm"'), "engine.name"),
         (TEXT.replace("/dev/infiniband/uverbs0", "/dev/sda"), "not an InfiniBand device"),
         ('{"format": 1}', "gpus: field required"),
+        (TEXT.replace('"capability"', '"capabilty"'), "did you mean 'capability'"),
+        (TEXT.replace('"rootless"', '"rootles"'), "did you mean 'rootless'"),
+        (TEXT.replace('"memory": null', '"memory": -1'), "memory: input should be greater"),
+        (TEXT.replace("65536", str(2**63)), "engine.memlock: input should be less"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_bad_profile_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "host.json").write_text(text)
@@ -68,10 +72,10 @@ VALUES = st.recursive(
 )
 
 
-@given(st.sampled_from(list(as_profile(HOST))), VALUES)
+@given(st.sampled_from(list(HOST.as_profile())), VALUES)
 def test_any_value_is_refused_or_usable(key, value):
     host = HOST
     with suppress(ValueError):
-        host = parse_profile(json.dumps(as_profile(HOST) | {key: value}))
+        host = parse_profile(json.dumps(HOST.as_profile() | {key: value}))
 
     assert all(topic.summary for topic in diagnose(host))

@@ -1,0 +1,283 @@
+"""What images are built on: the base, pulled or bootstrapped, and the system image above it.
+
+A system image is made once and reused, as images with different bottom layers share nothing.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Final, TypeVar
+
+from imagebuild.build.session import BuildLog, BuildSession
+from imagebuild.compat.bases import describe_base
+from imagebuild.engine.client import Engine, PullError
+from imagebuild.engine.interface import Image, is_full_disk
+from imagebuild.engine.ledger import named_lock, record
+from imagebuild.model.cell import Platform
+from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED
+from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, OutsideError
+from imagebuild.model.recipe import Recipe
+from imagebuild.publish.changes import can_pull
+from imagebuild.registry.reference import Reference
+from imagebuild.site.files import cache_folder
+from imagebuild.site.network import child_environment
+from imagebuild.site.programs import capture
+from imagebuild.site.settings import Site
+
+SYSTEM_REPOSITORY: Final = "imagebuild-system"
+_Made = TypeVar("_Made")
+BOOTSTRAP_REPOSITORY: Final = "imagebuild-bootstrap"
+_IMPORT_SETTINGS = [
+    "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    f"LABEL {MADE_LABEL}=base",
+    'CMD ["bash"]',
+]
+_KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
+# Removes what mmdebstrap copied from the host, this run's options, and what slim images lack.
+_SLIM_DOWN = """
+cd "$1"
+rm -f etc/apt/apt.conf.d/99mmdebstrap etc/hostname etc/resolv.conf
+for folder in doc info locale man; do
+    find "usr/share/$folder" -type f ! -name copyright -delete
+    echo "path-exclude=/usr/share/$folder/*"
+done > etc/dpkg/dpkg.cfg.d/slim
+echo 'path-include=/usr/share/doc/*/copyright' >> etc/dpkg/dpkg.cfg.d/slim
+echo force-unsafe-io >> etc/dpkg/dpkg.cfg.d/slim
+"""
+# The host's hooks would act on the system's own lists and caches.
+_PRIVATE_APT = """
+Dir::State::Lists "{folder}/lists"; Dir::Cache "{folder}"; Acquire::Languages "none";
+#clear APT::Update::Pre-Invoke;
+#clear APT::Update::Post-Invoke;
+#clear APT::Update::Post-Invoke-Success;
+"""
+
+
+@dataclass(frozen=True)
+class BaseImage:
+    """A base image that the engine has."""
+
+    reference: str  # the engine has it under this name
+    id: str
+    origin: str
+
+
+class SystemImages:
+    """The bases and system images of one run. Each is tried once, whichever thread asks."""
+
+    def __init__(self, session: BuildSession) -> None:
+        self._session = session
+        self._bases: dict[str, BaseImage | ImagebuildError] = {}
+        self._references: dict[str, str | ImagebuildError] = {}
+        self._published: set[str] = set()
+
+    def base(self, recipe: Recipe, log: BuildLog) -> BaseImage:
+        """Return the recipe's base image, pulling or bootstrapping it if need be."""
+        engine, site, options = self._session.engine, self._session.site, self._session.options
+        obtain = partial(obtain_base, recipe.base, recipe.cell.platform, engine, site)
+        obtain = partial(obtain, refresh=options.refresh, notify=log.message)
+        return _make_once(self._bases, f"base-{recipe.system_hash}", obtain)
+
+    def reference(self, recipe: Recipe, log: BuildLog) -> str:
+        """Return the local name of the recipe's system image, pulling or building it first."""
+        return _make_once(
+            self._references,
+            _public_tag(recipe),
+            lambda: self._pull(recipe, log) or self._build(recipe, log),
+        )
+
+    def publish(self, recipe: Recipe) -> None:
+        """Push the recipe's system image for other machines, once an image on it has passed."""
+        tag, publisher = _public_tag(recipe), self._session.publisher
+        reference = self._references.get(tag)
+        if publisher and isinstance(reference, str) and tag not in self._published:
+            publisher.publish_system(self._session.engine.image(reference).id, tag)
+            self._published.add(tag)
+
+    def _pull(self, recipe: Recipe, log: BuildLog) -> str | None:
+        session = self._session
+        if session.publisher is None or session.options.refresh:
+            return None
+        published = f"{session.publisher.repository}:{_public_tag(recipe)}"
+        with suppress(PullError):
+            image = session.engine.pull(published, recipe.cell.platform)
+            record(image.id)
+            reference = self._tag(image, recipe, image.id)
+            session.engine.remove_image(published)
+            if session.freshness.has_right_base(image.labels, recipe):
+                log.line(f"Reusing {published}")
+                self._published.add(_public_tag(recipe))
+                return reference
+        return None
+
+    def _build(self, recipe: Recipe, log: BuildLog) -> str:
+        session = self._session
+        base = self.base(recipe, log)
+        if not session.options.refresh and session.engine.find_image(_local_name(recipe, base.id)):
+            return _local_name(recipe, base.id)
+        log.step("system")
+        image = session.build_stage(
+            recipe,
+            "system",
+            log,
+            start=base.id,
+            arguments={"BASE": base.reference},
+            labels={BASE_ORIGIN_LABEL: base.origin},
+            no_cache=session.options.refresh,
+        )
+        return self._tag(image, recipe, base.id)
+
+    def _tag(self, image: Image, recipe: Recipe, origin_id: str) -> str:
+        self._session.engine.tag(image.id, _local_name(recipe, origin_id))
+        return _local_name(recipe, origin_id)
+
+
+def _public_tag(recipe: Recipe) -> str:
+    return f"system-{recipe.system_hash}"
+
+
+def _local_name(recipe: Recipe, origin_id: str) -> str:
+    return f"{SYSTEM_REPOSITORY}:{recipe.system_hash}-{origin_id.removeprefix('sha256:')[:8]}"
+
+
+def _make_once(
+    known: dict[str, _Made | ImagebuildError], key: str, make: Callable[[], _Made]
+) -> _Made:
+    """Return what `make` gave for this key the first time, or raise its error again."""
+    with named_lock(key):
+        if key not in known:
+            try:
+                known[key] = make()
+            except ImagebuildError as error:
+                known[key] = error
+    outcome = known[key]
+    if isinstance(outcome, ImagebuildError):
+        raise outcome
+    return outcome
+
+
+def obtain_base(
+    base: str,
+    platform: Platform,
+    engine: Engine,
+    site: Site,
+    *,
+    refresh: bool = False,
+    notify: Callable[[str], None],
+) -> BaseImage:
+    """Return the base from the engine or its registry or, failing both, bootstrap Debian."""
+    mirrored = str(Reference.parse(base).through(site.registry_mirror))
+    local = _find_local(engine, [base, mirrored], platform)
+    if local and not refresh:
+        return local
+    try:
+        return BaseImage(mirrored, engine.pull(mirrored, platform).id, PULLED)
+    except PullError as error:
+        if local:
+            notify(f"{base} could not be pulled again, so the local copy serves.")
+            return local
+        if can_pull(base, site):
+            raise PullError(error.message, "Check the engine's own proxy, CA and login.") from error
+        suite = describe_base(base).debian_suite
+        if suite is None or engine.architecture != platform.architecture:
+            raise PullError(
+                error.message,
+                "Check the base's name and the network, or name a registry mirror in the site"
+                " settings. Only Debian for this machine's processor can be bootstrapped.",
+            ) from error
+    reference = f"{BOOTSTRAP_REPOSITORY}:debian-{suite}"
+    notify(
+        f"No registry gives {base}. The base is {reference}, bootstrapped from Debian's archive."
+    )
+    with named_lock("bootstrap"):
+        if refresh or engine.find_image(reference) is None:
+            with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+                archive = Path(scratch, "base.tar")
+                _bootstrap_debian(suite, archive, site, notify)
+                record(engine.import_root(archive, reference, _IMPORT_SETTINGS).id)
+    return BaseImage(reference, engine.image(reference).id, BOOTSTRAPPED)
+
+
+def _find_local(engine: Engine, references: list[str], platform: Platform) -> BaseImage | None:
+    for reference in references:
+        image = engine.find_image(reference)
+        if image and image.architecture == platform.architecture:
+            return BaseImage(reference, image.id, PULLED)
+    return None
+
+
+def _bootstrap_debian(suite: str, archive: Path, site: Site, notify: Callable[[str], None]) -> None:
+    """Write the root file system of a slim Debian to `archive`."""
+    tools = _fetch_tools(site, notify)
+    _run_tool(
+        [
+            *("perl", str(tools / "usr/bin/mmdebstrap"), "--variant=minbase"),
+            f"--keyring={tools / _KEYRING}",
+            *(f"--aptopt={option}" for option in _apt_options(site, archive.parent)),
+            f"--customize-hook={_SLIM_DOWN}",
+            *(suite, str(archive)),
+            *([site.apt_mirror] if site.apt_mirror else []),
+        ],
+        site,
+    )
+
+
+def _apt_options(site: Site, scratch: Path) -> list[str]:
+    options = ['Acquire::Languages "none"', 'Acquire::Retries "3"']
+    if site.ca_bundle:
+        options.append(f'Acquire::https::CaInfo "{site.ca_bundle}"')
+    if site.apt_mirror and site.netrc:
+        # apt gives a login to a plain-HTTP mirror only if the entry names that scheme.
+        scheme = site.apt_mirror.partition(":")[0]
+        netrc = scratch / "netrc"
+        netrc.write_text(site.netrc.read_text().replace("machine ", f"machine {scheme}://"))
+        options.append(f'Dir::Etc::netrc "{netrc}"')
+    if os.geteuid() == 0:  # apt's own user may not read our files
+        options.append('APT::Sandbox::User "root"')
+    return options
+
+
+def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
+    tools = cache_folder("tools") / "mmdebstrap"
+    if tools.is_dir():
+        return tools
+    if not all(map(shutil.which, ("apt-get", "dpkg-deb", "perl"))):
+        raise NetworkError(
+            "No registry answers, and only a Debian or Ubuntu host can bootstrap the base.",
+            "Name a registry mirror in the site settings, or `docker load` the base image.",
+        )
+    notify(f"Fetching mmdebstrap into {tools}. apt checks it against the archive's signature.")
+    with tempfile.TemporaryDirectory(dir=tools.parent, prefix=".imagebuild-") as scratch:
+        folder = Path(scratch)
+        (folder / "lists/partial").mkdir(parents=True)
+        (folder / "apt.conf").write_text(_PRIVATE_APT.format(folder=folder))
+        apt = ["apt-get", "-q", "-c", str(folder / "apt.conf")]
+        _run_tool([*apt, "update"], site, check=False)  # one dead source need not matter
+        _run_tool([*apt, "download", "mmdebstrap", "debian-archive-keyring"], site, folder=folder)
+        for package in folder.glob("*.deb"):
+            _run_tool(["dpkg-deb", "--extract", str(package), str(folder / "root")], site)
+        (folder / "root").rename(tools)
+    return tools
+
+
+def _run_tool(
+    command: Sequence[str], site: Site, *, folder: Path | None = None, check: bool = True
+) -> None:
+    environment = {**child_environment(site), "LC_ALL": "C"}
+    done = capture(command, cwd=folder, env=environment, stderr=subprocess.STDOUT)
+    if is_full_disk(done.stdout):
+        raise DiskError("The disk is full: the base could not be bootstrapped.", "Free some space.")
+    if check and done.returncode:
+        lines = done.stdout.splitlines() or [f"{command[0]} said nothing"]
+        reason = next((line for line in lines if line.startswith("E: ")), lines[-1])
+        raise OutsideError(
+            f"No registry answers, and the base could not be bootstrapped: {reason}",
+            "Check the network, or name an apt or registry mirror in the site settings."
+            " Bootstrapping needs root, or user namespaces with a subuid range.",
+        )

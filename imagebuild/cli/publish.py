@@ -1,0 +1,94 @@
+"""The commands that publish and export images."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import imagebuild
+from imagebuild.cli.app import AS_JSON, FILE, PATTERNS, argument, option, switch
+from imagebuild.cli.output import TERMINAL, print_json, print_table, say
+from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.sizes import human_size
+
+
+def push(
+    patterns: list[str] | None = PATTERNS,
+    file: Path = FILE,
+    require_gpu: bool = switch("--require-gpu", "Move no tag until the GPU tier has passed."),
+    hold: bool = switch("--hold", "Set only candidate-<id>. A later push moves the tags."),
+    release: str | None = option(
+        "Default: the matrix's. `none` sets no release tags.", metavar="VERSION"
+    ),
+    force: bool = switch("--force", "Push the local image even if its recipe is published."),
+    as_json: bool = AS_JSON,
+) -> None:
+    """Publish verified images, each with its report and its SBOM. Tags move last.
+
+    Example: imagebuild build && imagebuild push 'torch*'
+    """
+    pushed = imagebuild.Project.load(file, reporter=TERMINAL).push(
+        *patterns or (), release=release, hold=hold, force=force, require_gpu=require_gpu
+    )
+    results = [each.as_json() for each in pushed]
+    if as_json:
+        print_json({"images": results})
+    else:
+        rows = (
+            [r["id"], r["status"], human_size(r.get("uploaded", 0)), " ".join(r.get("moved", ()))]
+            for r in results
+        )
+        print_table(["IMAGE", "RESULT", "UPLOADED", "TAGS SET"], rows)
+    raise typer.Exit(FailedError.exit_status if any(each.error for each in pushed) else 0)
+
+
+def catalog(
+    file: Path = FILE,
+    output: Path | None = option(
+        "The folder. Default: catalog/ beside the matrix.", "--output", "-o"
+    ),
+    as_json: bool = AS_JSON,
+) -> None:
+    """Write a page where people find the image for their GPU, and the same as JSON.
+
+    Example: imagebuild push && imagebuild catalog --output site
+    """
+    document = imagebuild.Project.load(file, reporter=TERMINAL).catalog(output)
+    if as_json:
+        print_json(document)
+
+
+def export(
+    image: str = argument("An id of the matrix, or a local image."),
+    output: Path | None = option(
+        "The file to write, or - for standard output.",
+        "--output",
+        "-o",
+        show_default="TAG.tar or TAG.sif",
+    ),
+    kind: Annotated[
+        Literal["oci", "sif"] | None,
+        typer.Option("--format", case_sensitive=False, show_default="sif for *.sif, else oci"),
+    ] = None,
+    file: Path = FILE,
+) -> None:
+    """Write an image to one file, for a host with no network.
+
+    Docker, Podman and Apptainer read the OCI archive. Apptainer runs the SIF as it is.
+
+    Example: imagebuild export torch2.8.0-cuda12.8-py3.12 -o torch.sif
+    """
+    is_sif = kind == "sif" if kind else bool(output and output.suffix.lower() == ".sif")
+    to_stdout = output == Path("-")
+    if to_stdout and not is_sif and sys.stdout.isatty():
+        raise InputError("Standard output is a terminal.", "Name a file, or add `| docker load`.")
+    target = sys.stdout.buffer if to_stdout else output
+    path = imagebuild.export(
+        image, target, format="sif" if is_sif else "oci", file=file, reporter=TERMINAL
+    )
+    if path:
+        use = "apptainer run --nv" if is_sif else "docker load -i"
+        size = human_size(path.stat().st_size)
+        say(f"Wrote {path} ({size}). On the other host: {use} {shlex.quote(str(path))}")

@@ -1,0 +1,283 @@
+"""Makes the command that starts an image, fitted to the host and its engine."""
+
+import resource
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from imagebuild.engine.interface import GpuRoute
+from imagebuild.engine.ledger import save_report
+from imagebuild.engine.program import EngineProgram
+from imagebuild.launchers.launch import (
+    HOME,
+    WORKSPACE,
+    Launch,
+    Mount,
+    apptainer_flags,
+    apptainer_source,
+    is_image_file,
+    memory_flags,
+)
+from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
+from imagebuild.model.finding import Cause, Finding, Severity, errors_among
+from imagebuild.model.layout import LAUNCHED_VARIABLE
+from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
+from imagebuild.model.sizes import human_size
+from imagebuild.registry.reference import Reference, is_loopback
+from imagebuild.run.diagnosis import MEMLOCK_REMEDY, TOOLKIT_REMEDY
+from imagebuild.run.host import Host, HostEngine
+from imagebuild.run.options import Caller, RunOptions
+from imagebuild.run.search import FoundImage, findings_on, from_local_image
+
+Notify = Callable[[str], None]
+Words = Iterator[str]
+
+
+def with_chosen_gpus(host: Host, ids: tuple[str, ...]) -> Host:
+    """Return the host with only the chosen GPUs. If any is chosen by UUID, all stay."""
+    if not host.gpus or not ids or not all(id_[0].isdecimal() for id_ in ids):
+        return host
+    wanted, present = {int(id_.partition(":")[0]) for id_ in ids}, [gpu.index for gpu in host.gpus]
+    if missing := wanted - set(present):
+        raise InputError(
+            f"This host has no GPU {min(missing)}.",
+            f"--gpus takes indexes, not a count. Here they are: {', '.join(map(str, present))}.",
+        )
+    return replace(host, gpus=tuple(gpu for gpu in host.gpus if gpu.index in wanted))
+
+
+def check_hardware(image: FoundImage, host: Host, warn: Notify, *, force: bool) -> None:
+    """Warn of what speaks against an image on this host, and raise FailedError if it cannot run."""
+    findings = findings_on(host, image.claims.stack) if image.claims else ()
+    if errors_among(findings) and not force:
+        raise FailedError(
+            f"{image.reference} cannot run on this host's GPUs.",
+            "Add --gpus none to run on the CPU, or --force to try anyway.",
+            errors_among(findings),
+        )
+    for finding in findings:
+        if finding.severity is not Severity.NOTE:
+            warn(f"{finding.message} {finding.remedy}")
+
+
+def pull(image: FoundImage, engine: EngineProgram, *, show_progress: bool) -> FoundImage:
+    """Pull an image, and keep the registry's report so that it counts as verified offline."""
+    pulled = engine.pull(image.reference, show_progress=show_progress)
+    if pulled is None:
+        raise NetworkError(
+            f"{image.reference} could not be pulled.",
+            "Check its name, the network, the disk, and `docker login`.",
+        )
+    if image.report and pulled.id in image.ids:
+        save_report(replace(image.report, image=pulled.id))
+    return from_local_image(image.reference, pulled)
+
+
+@dataclass(frozen=True)
+class RunCommand:
+    """One start of an image on one host."""
+
+    image: str
+    needs: RuntimeNeeds
+    options: RunOptions
+    host: Host
+    engine: HostEngine
+    warn: Notify
+    dry_run: bool = False  # then a missing device is a warning: the command may be for elsewhere
+    program: str | None = None  # Podman may be installed as `docker`
+
+    def granted(self) -> tuple[RuntimeNeeds, tuple[str, ...]]:
+        """Return the needs as far as the host can meet them, and the InfiniBand devices to add."""
+        needs = replace(self.needs, memlock=self._memlock())
+        return needs if self._has_gpus() else replace(needs, gpus="none"), self._infiniband()
+
+    def arguments(self) -> list[str]:
+        """Return the command line, warning of each need that it cannot meet."""
+        needs, infiniband = self.granted()
+        if self.engine.name == "apptainer":
+            return self._through_apptainer(needs)
+        if is_image_file(self.image):
+            raise EngineError(f"Only Apptainer runs {self.image}.", "Add --engine apptainer.")
+        if self.engine.init is False:
+            self.warn("Podman has no init program, so signals may be ignored. Install catatonit.")
+        options = self.options
+        if shares_network(options, self.engine):
+            self.warn("This engine has no usable bridge network: the container shares the host's.")
+            options = self._without_ports()
+        return [
+            self.program or self.engine.name,
+            *engine_arguments(
+                self.image, needs, options, self.engine, Caller.current(), infiniband
+            ),
+        ]
+
+    def _through_apptainer(self, needs: RuntimeNeeds) -> list[str]:
+        options = self._without_ports()
+        if options.detach or options.name or options.restart or options.user:
+            raise InputError(
+                "Apptainer has no --detach, --name, --restart or --user.",
+                "Leave them out, and submit a batch job: imagebuild launcher IMAGE --for slurm",
+            )
+        if self.host.shm_size is not None and self.host.shm_size < needs.shm_size:
+            self.warn(
+                f"Apptainer uses the host's /dev/shm, which has {human_size(self.host.shm_size)}; "
+                f"the image asks for {human_size(needs.shm_size)}."
+            )
+        stack_ceiling = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        if stack_ceiling != resource.RLIM_INFINITY:
+            needs = replace(needs, stack=min(needs.stack, stack_ceiling))
+        return apptainer_command(self.image, needs, options)
+
+    def _without_ports(self) -> RunOptions:
+        if self.options.ports:
+            self.warn("Ports are not mapped: the program listens on the host itself.")
+        return replace(self.options, ports=())
+
+    def _memlock(self) -> int:
+        wanted = self.needs.memlock
+        ceiling = self.host.memlock if self.engine.name == "apptainer" else self.engine.memlock
+        if ceiling is None or ceiling == UNLIMITED or 0 <= wanted <= ceiling:
+            return wanted
+        remedy = MEMLOCK_REMEDY if self.host.infiniband else "Only InfiniBand needs more."
+        self.warn(f"memlock is held at {human_size(ceiling)} here, the most allowed. {remedy}")
+        return ceiling
+
+    def _has_gpus(self) -> bool:
+        if self.needs.gpus == "none":
+            return False
+        required = self.needs.gpus == "required"
+        if self.engine.name == "apptainer":
+            available = bool(self.host.gpus)
+        else:  # a remote engine's GPUs do not show here, so on the user's word it is asked
+            available = bool(self.engine.gpu_route and (self.host.gpus or required))
+        if available:
+            return True
+        if self.host.gpus:
+            why, remedy = "The engine cannot give this host's GPUs to a container.", TOOLKIT_REMEDY
+        else:
+            why = f"No GPU was found: {self.host.driver_problem or 'there is no nvidia-smi'}."
+            remedy = "`imagebuild doctor` says more."
+        if required:
+            finding = Finding(Cause.NO_GPU_ACCESS, Severity.ERROR, why, remedy)
+            self._fail_unless_dry_run(
+                FailedError("GPUs were asked for, and there are none.", "", [finding])
+            )
+        else:
+            self.warn(f"{why} Running on the CPU. {remedy}")
+        return required
+
+    def _infiniband(self) -> tuple[str, ...]:
+        if self.needs.infiniband == "required" and not self.host.infiniband:
+            message = "InfiniBand is required, and this host has no device for it."
+            self._fail_unless_dry_run(
+                FailedError(message, "Add --infiniband auto to go on without.")
+            )
+        return () if self.needs.infiniband == "none" else self.host.infiniband
+
+    def _fail_unless_dry_run(self, error: FailedError) -> None:
+        if not self.dry_run:
+            raise error
+        self.warn(error.message)
+
+
+def engine_arguments(
+    image: str,
+    needs: RuntimeNeeds,
+    options: RunOptions,
+    engine: HostEngine,
+    caller: Caller,
+    infiniband: tuple[str, ...],
+) -> list[str]:
+    """Return the arguments for Docker or Podman. `needs` are those that were granted."""
+    return [
+        "run",
+        *_lifetime(options, caller),
+        *([] if engine.init is False else ["--init"]),
+        *memory_flags(needs),
+        *_gpus(needs, options, engine),
+        *(_pairs("--device", *infiniband)),
+        *(["--cap-add", "IPC_LOCK"] if infiniband else []),
+        *_user(options, engine, caller),
+        *_folders(options),
+        *(["--network", "host"] if shares_network(options, engine) else []),
+        *_pairs("--publish", *options.ports),
+        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *options.variables),
+        *options.engine_flags,
+        image,
+        *options.command,
+    ]
+
+
+def shares_network(options: RunOptions, engine: HostEngine) -> bool:
+    """Return True if the container must use the host's network, as the engine has no bridge."""
+    chosen = any(flag.startswith("--net") for flag in options.engine_flags)
+    return engine.bridge is False and not chosen
+
+
+def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> list[str]:
+    """Return the command for Apptainer, whose containers inherit the caller's limits."""
+    variables = [f"{LAUNCHED_VARIABLE}=1", "PYTHONNOUSERSITE=1"]
+    variables += [variable for variable in options.variables if "=" in variable]
+    if options.gpu_ids:
+        variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
+    unset = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in options.variables]
+    plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
+    return [
+        *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
+        *("env", *_pairs("-u", *unset), *(f"APPTAINERENV_{v}" for v in variables)),
+        *("apptainer", "run", *apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))),
+        *(["--no-https"] if plain_http else []),
+        *([] if options.workspace else ["--no-mount", "cwd"]),
+        *options.engine_flags,
+        apptainer_source(image),
+        *options.command,
+    ]
+
+
+def _lifetime(options: RunOptions, caller: Caller) -> Words:
+    yield from ("--restart", options.restart) if options.restart else ("--rm",)
+    yield "--detach" if options.detach else "--interactive"
+    if caller.has_terminal and not options.detach:
+        yield "--tty"
+    if options.name:
+        yield from ("--name", options.name)
+
+
+def _gpus(needs: RuntimeNeeds, options: RunOptions, engine: HostEngine) -> Words:
+    if needs.gpus != "none":
+        if engine.name == "docker" and engine.gpu_route is not GpuRoute.CDI:
+            # Docker reads this value as CSV, and a bare number as a count.
+            ids = ",".join(options.gpu_ids)
+            yield from ("--gpus", f'"device={ids}"' if ids else "all")
+            return
+        yield from _pairs("--device", *(f"nvidia.com/gpu={n}" for n in options.gpu_ids or ["all"]))
+    # The image sets this to `all`, which a default NVIDIA runtime would act on.
+    yield from ("--env", "NVIDIA_VISIBLE_DEVICES=void")
+
+
+def _user(options: RunOptions, engine: HostEngine, caller: Caller) -> Words:
+    if engine.name == "podman":  # SELinux would hide the GPUs, and relabelling changes files
+        yield from ("--security-opt", "label=disable")
+    if options.user:
+        yield from ("--user", options.user)
+    elif not engine.rootless:
+        yield from ("--user", f"{caller.uid}:{caller.gid}")
+        yield from _pairs("--group-add", *(str(g) for g in caller.groups if g != caller.gid))
+    elif engine.keep_id:
+        yield from ("--userns", "keep-id")
+    else:  # with a rootless engine, the container's root is the caller
+        yield from ("--user", "0:0")
+    yield from _pairs("--env", f"HOME={HOME}", f"USER={caller.name}")
+
+
+def _folders(options: RunOptions) -> Words:
+    mounts = options.mounts
+    if options.workspace:
+        yield from ("--workdir", WORKSPACE)
+        if all(mount.target.rstrip("/") != WORKSPACE for mount in mounts):
+            mounts = (Mount(options.workspace, WORKSPACE), *mounts)
+    yield from _pairs("--mount", *(mount.option for mount in mounts))
+
+
+def _pairs(flag: str, *values: str) -> Words:
+    for value in values:
+        yield from (flag, value)

@@ -1,0 +1,59 @@
+"""Runs other programs, and reads what they print."""
+
+import errno
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from imagebuild.model.errors import DiskError
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_POLL_SECONDS = 0.1
+
+
+def capture(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a program that has no input, and return its output as text. `options` are Popen's."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
+    return subprocess.run(command, stdin=subprocess.DEVNULL, errors="replace", **options)
+
+
+def run_program(
+    command: Sequence[str | Path],
+    environment: Mapping[str, str],
+    *,
+    folder: Path | None = None,
+    stdin: str = "",
+) -> subprocess.CompletedProcess[str]:
+    """Run a program that can be cancelled, and hide logins in its errors. A full disk raises."""
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+    ) as child:
+        try:
+            stdout, stderr = _communicate(child, stdin)
+        finally:
+            child.kill()  # nothing, unless this task was interrupted or cancelled
+    if child.returncode and os.strerror(errno.ENOSPC) in stderr:
+        raise DiskError("The disk is full.", "Free some space: `imagebuild clean` is a start.")
+    shown = _CREDENTIALS.sub("", stderr).strip()
+    return subprocess.CompletedProcess(command, child.returncode, stdout, shown)
+
+
+def _communicate(child: subprocess.Popen[str], stdin: str | None) -> tuple[str, str]:
+    from imagebuild.site.tasks import checkpoint  # `run` starts sooner without its imports
+
+    while True:
+        try:
+            return child.communicate(stdin, _POLL_SECONDS)
+        except subprocess.TimeoutExpired:
+            stdin = None  # Popen keeps what it has not yet written
+            checkpoint()
