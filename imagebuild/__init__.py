@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from imagebuild.api.advice import check, doctor, explain
-    from imagebuild.api.images import clean, export, verify
+    from imagebuild.api.images import clean, export, verify, write_probe
     from imagebuild.api.project import Project
     from imagebuild.api.running import container, launcher, run_command
     from imagebuild.model.errors import ImagebuildError
@@ -32,10 +32,11 @@ __all__ = [
     "launcher",
     "run_command",
     "verify",
+    "write_probe",
 ]
 _MODULES = {
     "api.advice": ("check", "doctor", "explain"),
-    "api.images": ("clean", "export", "verify"),
+    "api.images": ("clean", "export", "verify", "write_probe"),
     "api.project": ("Project",),
     "api.running": ("container", "launcher", "run_command"),
     "model.errors": ("ImagebuildError",),

@@ -119,7 +119,12 @@ def read_framework(name: str, again: bool) -> list[WheelFacts]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("frameworks", nargs="*", default=list(FRAMEWORKS), metavar="FRAMEWORK")
+    parser.add_argument(
+        "frameworks",
+        nargs="*",
+        default=[name for name in FRAMEWORKS if FRAMEWORKS[name].project],
+        metavar="FRAMEWORK",
+    )
     parser.add_argument("--again", action="store_true", help="read the GPU code of every build")
     arguments = parser.parse_args()
     for name in arguments.frameworks:

@@ -1,64 +1,156 @@
 """Working on images that exist: verifying, exporting and removing them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from imagebuild.api.advice import split_gpus
 from imagebuild.compat.gpus import find_gpu
+from imagebuild.engine.apptainer import sif_labels
 from imagebuild.engine.client import Engine
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import InputError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report
-from imagebuild.model.sizes import human_size
+from imagebuild.model.sizes import MIB, human_size
 from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
-from imagebuild.site.files import atomic_writer
+from imagebuild.site.files import atomic_writer, read_text, write_atomically
 from imagebuild.site.settings import load_site
+
+if TYPE_CHECKING:
+    from imagebuild.verify.demands import Demands
+
+_LARGEST_FACTS = 64 * MIB
 
 
 def verify(
-    image: str,
+    image: str | None = None,
     *,
+    here: bool = False,
+    facts: str | Path | None = None,
     gpus: Sequence[str] = (),
+    gpu_ids: Sequence[str] | None = (),
     require_gpu: bool = False,
     framework: str | None = None,
+    imports: Sequence[str] = (),
+    excuse: Sequence[str] = (),
     timeout: float = 600,
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
 ) -> Report:
     """Test an image from inside a container, and return the report. See `Report.passed`.
 
-    `image` is an id of the matrix or a reference, which is pulled if the engine lacks it.
+    `image` is an id of the matrix, a SIF file, or a reference, which is pulled if the engine lacks
+    it. In its place, `here` tests this environment, and `facts` judges what the script of
+    `write_probe` printed. `gpus` are cards that it must have code for. `gpu_ids` are this host's
+    GPUs to test on: all if it is empty, and none if it is None.
     """
+    from imagebuild.verify import local
     from imagebuild.verify.verification import verify_image
 
-    # Bad usage is told before the engine is asked anything.
-    cards = [name for name in split_gpus(gpus) if find_gpu(name)]
-    known = find_framework(framework) if framework else None
-    if framework and not known:
-        remedy = f"Use one of {', '.join(FRAMEWORKS)}."
-        raise InputError(f"{framework!r} is not a framework.", remedy)
+    if [bool(image), here, bool(facts)].count(True) != 1:
+        raise InputError("Name one thing to verify.", "Give an image, --here, or --facts FILE.")
+    demands = replace(_demands(gpus, framework, imports, excuse), require_gpu=require_gpu)
+    if facts:
+        return local.judge_output(read_text(Path(facts), _LARGEST_FACTS), str(facts), demands)
+    if not image:
+        reporter.message("Testing this environment")
+        output = local.run_here(local.probe_script(demands, timeout, gpu_ids))
+        return local.judge_output(output, "this environment", demands)
     reference = resolve_image(image, Path(file)).reference
     if is_image_file(reference):
-        raise InputError(f"{image} is a file.", "Verify the image that it was exported from.")
+        return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
     engine = Engine.connect()
-    if "/" in reference and not engine.find_image(reference):  # with no slash, it is a local name
-        source = str(Reference.parse(reference).through(load_site().registry_mirror))
-        reporter.message(f"Pulling {source}")
-        reference = engine.pull(source, f"linux/{engine.architecture}").id
     return verify_image(
         engine,
-        reference,
-        gpus=cards,
+        _pulled(engine, reference, reporter),
+        gpus=demands.gpus,
         require_gpu=require_gpu,
         timeout=timeout,
-        framework=known.name if known else None,
+        framework=demands.framework,
         notify=reporter.message,
+        gpu_ids=gpu_ids,
+        imports=demands.imports,
+        excuse=demands.excuse,
     )
+
+
+def write_probe(
+    output: str | Path,
+    image: str | None = None,
+    *,
+    gpus: Sequence[str] = (),
+    gpu_ids: Sequence[str] | None = (),
+    framework: str | None = None,
+    imports: Sequence[str] = (),
+    timeout: float = 600,
+    file: str | Path = DEFAULT_MATRIX,
+) -> None:
+    """Write a script that gathers the facts for `verify`, on a machine that has only Python.
+
+    With `image`, it is for a container of that image, and tests what the labels claim.
+    """
+    from imagebuild.verify.local import probe_script
+
+    demands = _demands(gpus, framework, imports, ())
+    if image:
+        reference = resolve_image(image, Path(file)).reference
+        if (found := Engine.connect().find_image(reference)) is None:
+            raise InputError(f"The engine has no image {reference}.", "Build it or pull it first.")
+        demands = replace(demands, claims=from_labels(found.labels))
+    write_atomically(Path(output), probe_script(demands, timeout, gpu_ids))
+
+
+def _demands(
+    gpus: Sequence[str], framework: str | None, imports: Sequence[str], excuse: Sequence[str]
+) -> "Demands":
+    """Check the caller's wishes, so that bad usage is told before the engine is asked anything."""
+    from imagebuild.site.values import parse_module, parse_package_name
+    from imagebuild.verify.demands import Demands
+
+    known = find_framework(framework) if framework else None
+    if framework and not known:
+        raise InputError(
+            f"{framework!r} is not a framework.", f"Use one of {', '.join(FRAMEWORKS)}."
+        )
+    try:
+        modules, excused = [*map(parse_module, imports)], [*map(parse_package_name, excuse)]
+    except ValueError as error:
+        raise InputError(f"{error}.") from error
+    cards = [name for name in split_gpus(gpus) if find_gpu(name)]
+    return Demands(None, cards, False, known.name if known else None, modules, excused)
+
+
+def _pulled(engine: Engine, reference: str, reporter: Reporter) -> str:
+    """Return a name of the image in the engine, pulling it first if need be."""
+    if "/" not in reference or engine.find_image(reference):  # with no slash, it is a local name
+        return reference
+    source = str(Reference.parse(reference).through(load_site().registry_mirror))
+    reporter.message(f"Pulling {source}")
+    return engine.pull(source, f"linux/{engine.architecture}").id
+
+
+def _verify_sif(
+    sif: Path, demands: "Demands", timeout: float, gpu_ids: Sequence[str] | None, reporter: Reporter
+) -> Report:
+    from imagebuild.layers.archive import apptainer_program
+    from imagebuild.verify import local
+
+    if sif.suffix != ".sif" or not sif.is_file():
+        remedy = "Name a SIF. In any other container, run `imagebuild verify --here`."
+        raise InputError(f"{sif} is not a SIF file.", remedy)
+    site, notify = load_site(), reporter.message
+    program = apptainer_program(site, notify)
+    claims = from_labels(sif_labels(str(sif), program))
+    script = local.probe_script(replace(demands, claims=claims), timeout, gpu_ids)
+    notify(f"Testing {sif}")
+    output = local.run_in_sif(script, sif.absolute(), program, claims is not None, site, notify)
+    return local.judge_output(output, str(sif), demands)
 
 
 def export(

@@ -100,10 +100,13 @@ class Project:
         splice: bool = True,
         builder: str | None = None,
         require_gpu: bool = False,
+        gpu_ids: Sequence[str] | None = (),
+        timeout: float = 600,
     ) -> list["BuildResult"]:
         """Lock, render, build and verify the images, and with `push` publish those that pass.
 
-        An image that fails does not stop the others: its result has an `error`.
+        An image that fails does not stop the others: its result has an `error`. `gpu_ids` and
+        `timeout` are those of `verify`.
         """
         from imagebuild.build.builder import build_images
         from imagebuild.build.session import BuildOptions, BuildSession
@@ -127,7 +130,7 @@ class Project:
         recipes = self._recipes(lock)
         self._render(recipes, write=True)
         publisher = Publisher(plan, engine, site, reporter.message, hold=hold) if push else None
-        options = BuildOptions(splice, builder, refresh, force, free, require_gpu)
+        options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
         session = BuildSession(engine, site, options, publisher)
         return build_images([r for r in recipes if r.id in chosen], plan, session, reporter, jobs)
 

@@ -90,12 +90,15 @@ class BuildResult:
 class VerificationError(FailedError):
     """An image was built, and failed its checks."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, tags: Sequence[str]) -> None:
         failed = [check for check in report.checks if check.status is Status.FAILED]
         short_id = report.image.removeprefix("sha256:")[:12]
+        state = (
+            f"It keeps the tag {tags[0]} from an earlier build" if tags else "The image has no tag"
+        )
         super().__init__(
             f"Verification failed: {', '.join(check.name for check in failed)}.",
-            f"The image has no tag. To look inside: imagebuild run {short_id}",
+            f"{state}. To look inside: imagebuild run {short_id}",
             (finding for check in failed for finding in check.findings),
         )
         self.report = report
@@ -246,13 +249,15 @@ class ImageBuilder:
             self.session.engine,
             image.id,
             require_gpu=self.session.options.require_gpu,
+            timeout=self.session.options.timeout,
             notify=log.line,
             site=self.session.site,
+            gpu_ids=self.session.options.gpu_ids,
         )
         for check in report.checks:
             log.line(f"{check.status:8}{check.name}: {check.detail}")
         if not report.passed:
-            raise VerificationError(report)
+            raise VerificationError(report, [tag for tag in image.tags if tag == self.reference])
         return report
 
     def _publish(

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +28,7 @@ from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint
 from imagebuild.sources.conda import conda_tool
+from imagebuild.verify.demands import DEFAULT_TIMEOUT
 
 
 @dataclass
@@ -86,6 +87,8 @@ class BuildOptions:
     force: bool = False
     free: bool = False  # remove each image once it has passed and been pushed
     require_gpu: bool = False
+    gpu_ids: Sequence[str] | None = ()  # to test on. Empty: all. None: none
+    timeout: float = DEFAULT_TIMEOUT  # of each image's tests
 
 
 class BuildSession:

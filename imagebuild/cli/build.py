@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -19,6 +19,7 @@ from imagebuild.cli.output import (
 )
 from imagebuild.model.claims import BOOTSTRAPPED
 from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.finding import Cause
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.site.files import write_atomically
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from imagebuild.build.builder import BuildResult
 
 _MOST_STALE_SHOWN = 10
+_TEST_GPUS = option("The GPUs to test on: all, none, or indexes such as 0,2.", metavar="IDS")
+_TIMEOUT = option("The time limit of the tests.", default=600, metavar="SECONDS", min=1, max=86400)
 
 
 def lock(
@@ -100,6 +103,8 @@ def build(
     ),
     builder: str | None = option("Hand the Dockerfiles to a buildx builder.", metavar="NAME"),
     require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
+    gpus: str | None = _TEST_GPUS,
+    timeout: int = _TIMEOUT,
     verbose: bool = switch("--verbose", "Show each line of the logs."),
     as_json: bool = AS_JSON,
 ) -> None:
@@ -121,6 +126,8 @@ def build(
             splice=splice,
             builder=builder,
             require_gpu=require_gpu,
+            gpu_ids=_gpu_ids(gpus, require_gpu),
+            timeout=timeout,
         )
     if as_json:
         print_json({"images": [result.as_json() for result in results]})
@@ -128,20 +135,31 @@ def build(
         print_table(["image", "result", "size", "time", "notes"], map(_build_row, results))
         if passed := next((result for result in results if not result.error), None):
             say(f"\nStart one with: imagebuild run {passed.id} -- python")
+    _show_warnings(results)
     _show_failures(results)
     raise typer.Exit(max((r.error.exit_status for r in results if r.error), default=0))
 
 
 def verify(
-    image: str = argument("An id of the matrix, or any image."),
+    image: str | None = argument("An id of the matrix, any image, or a SIF file.", None),
+    here: bool = switch("--here", "Test the environment that this runs in, with no engine."),
+    write_probe: Path | None = option(
+        "Only write a script that gathers the facts where there is just Python.", metavar="FILE"
+    ),
+    facts: Path | None = option("Judge what that script printed.", metavar="FILE"),
     gpu: list[str] | None = option(
         "A card that it must have code for. May be repeated.", metavar="NAME"
     ),
+    gpus: str | None = _TEST_GPUS,
     require_gpu: bool = switch("--require-gpu", "Fail if the GPU tier cannot run."),
     framework: str | None = option(
         "The one to test, in a foreign image that has several.", metavar="NAME"
     ),
-    timeout: int = option("The time limit.", default=600, metavar="SECONDS", min=1, max=86400),
+    imports: list[str] | None = option(
+        "A module that must import. May be repeated.", "--import", metavar="MODULE"
+    ),
+    excuse: list[str] | None = option("A package not to judge. May be repeated.", metavar="NAME"),
+    timeout: int = _TIMEOUT,
     junit: Path | None = option("Also write the report as JUnit XML.", metavar="FILE"),
     as_json: bool = AS_JSON,
     file: Path = FILE,
@@ -153,20 +171,35 @@ def verify(
     imagebuild verify torch2.8.0-cuda12.8-py3.12 --gpu H800
 
     imagebuild verify pytorch/pytorch:latest --require-gpu --junit report.xml
+
+    srun --gres=gpu:1 imagebuild verify --here --import flash_attn
     """
     from imagebuild.run.naming import resolve_image
     from imagebuild.verify.junit import junit_xml
 
+    wishes: dict[str, Any] = {
+        "gpus": gpu or (),
+        "gpu_ids": _gpu_ids(gpus, require_gpu),
+        "framework": framework,
+        "imports": imports or (),
+        "timeout": timeout,
+        "file": file,
+    }
+    if write_probe:
+        imagebuild.write_probe(write_probe, image, **wishes)
+        say(f"Wrote {write_probe}. Where you want to test, run: python3 {write_probe} > facts.txt")
+        say("Then judge the result here: imagebuild verify --facts facts.txt")
+        return
     report = imagebuild.verify(
         image,
-        gpus=gpu or (),
+        here=here,
+        facts=facts,
         require_gpu=require_gpu,
-        framework=framework,
-        timeout=timeout,
-        file=file,
+        excuse=excuse or (),
         reporter=TERMINAL,
+        **wishes,
     )
-    reference = resolve_image(image, file).reference
+    reference = resolve_image(image, file).reference if image else report.image
     if as_json:
         print_json(report.as_json())
     else:
@@ -193,6 +226,14 @@ def clean(
     )
 
 
+def _gpu_ids(text: str | None, required: bool) -> tuple[str, ...] | None:
+    from imagebuild.run.options import parse_gpu_ids
+
+    if text == "none" and required:
+        raise InputError("--require-gpu cannot go with --gpus none.", "Give one of them.")
+    return None if text == "none" else () if text in (None, "all") else parse_gpu_ids(text or "")
+
+
 def _show_failures(results: Sequence["BuildResult"]) -> None:
     """Show each distinct error once: a dead network, say, fails many images alike."""
     shown: set[object] = set()
@@ -201,6 +242,14 @@ def _show_failures(results: Sequence["BuildResult"]) -> None:
             shown.add(fault)
             say(f"\n{result.id}" + (f" (log: {result.log})" if result.log else ""))
             show_error(result.error)
+
+
+def _show_warnings(results: Sequence["BuildResult"]) -> None:
+    """Show what verification warned of in images that passed, apart from this host's memlock."""
+    for result in (each for each in results if not each.error):
+        for finding in result.report.findings if result.report else ():
+            if finding.cause is not Cause.MEMLOCK_TOO_LOW:
+                warn(f"{result.id}: {finding_lines(finding)}")
 
 
 def _build_row(result: "BuildResult") -> list[str]:

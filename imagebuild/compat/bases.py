@@ -37,6 +37,7 @@ class Base:
     gcc_confirmed: bool = False
     package_manager: Literal["apt", "dnf", "yum"] = "apt"
     debian_suite: str | None = None  # only for Debian's own image, which can be bootstrapped
+    debian_release: str | None = None  # of any image that is built on Debian
     cuda: str | None = None  # of an nvidia/cuda image
     has_nvcc: bool = False
     musl: bool = False
@@ -58,6 +59,7 @@ def describe_base(base: str) -> Base:
         gcc_confirmed=bool(row) and "gcc" not in row.get("unconfirmed", ()),
         package_manager=row.get("manager", assumed.package_manager),
         debian_suite=row.get("codename") if _DEBIAN.match(name) else None,
+        debian_release=row["release"] if row.get("family") == "debian" else None,
         cuda=cuda,
         has_nvcc=flavour == "devel",
         musl=bool(re.search(r"\balpine|\bmusl", name)),

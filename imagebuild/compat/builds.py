@@ -9,11 +9,12 @@ from typing import Any, Final
 
 from imagebuild.compat.datafiles import load_data, within
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, LibraryNeed, library_name, library_of
+from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
 from imagebuild.model.cell import Platform
 from imagebuild.model.finding import Cause, Finding, warning
 from imagebuild.model.locked import PYPI, GpuCode
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.probe.nvidia import library_of
 
 TOOLKIT = "cuda-toolkit"
 SWEEP_FILE: Final = "sweep.json"
@@ -108,6 +109,8 @@ def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, s
 @cache
 def releases(framework: str) -> dict[str, tuple[Build, ...]]:
     """Map each release of a framework, oldest first, to its builds for all platforms."""
+    if not FRAMEWORKS[framework].project:
+        return {"": tuple(_builds_without_framework(framework))}
     readings = (WheelFacts(**row) for row in load_data(f"{framework}.json")["wheels"])
     builds = list(filter(None, map(build_of, readings)))
     siblings = {
@@ -152,6 +155,31 @@ def _library_need(
 ) -> LibraryNeed | None:
     lowest = compiled or lower_bound(specifier)
     return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
+
+
+def bare_build(framework: str, cuda: str, platform: Platform) -> Build:
+    """Return the build of `none` for a CUDA minor, which takes any Python, cuDNN and NCCL."""
+    pythons = load_data("nvidia.json")["conda"]["python"]["amd64"]
+    return Build(
+        framework=framework,
+        version="",
+        cuda=cuda,
+        cuda_range=(cuda, cuda),
+        wheel_version="",
+        pythons=tuple(pythons),
+        glibc="2.17",
+        cudnn=LibraryNeed(""),
+        nccl=LibraryNeed(""),
+        platform=platform,
+        evidence="it has no code of its own",
+    )
+
+
+def _builds_without_framework(framework: str) -> Iterator[Build]:
+    rows = load_data("nvidia.json")["toolkits"] | load_data("cuda.toml")["toolkits"]
+    for platform in Platform:
+        minors = {minor_of(name) for name in rows if platform.architecture in rows[name]["glibc"]}
+        yield from (bare_build(framework, cuda, platform) for cuda in sorted(minors, key=numbers))
 
 
 def _vendor_builds(name: str, siblings: Mapping[str, Mapping[str, Any]]) -> Iterator[Build]:
@@ -222,7 +250,8 @@ def release_line(build: Build) -> str | None:
     """
     if build.source != PYPI or build.platform is not Platform.AMD64:
         return None
-    return f"{build.framework} {minor_of(build.version)}, CUDA {numbers(build.cuda)[0]}"
+    release = f"{build.framework} {minor_of(build.version)}".strip()
+    return f"{release}, CUDA {numbers(build.cuda)[0]}"
 
 
 @cache

@@ -18,6 +18,7 @@ from imagebuild.compat.cuda import (
 )
 from imagebuild.compat.datafiles import load_data
 from imagebuild.compat.messages import release_title, unless_confirmed
+from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.locked import GpuCode, Stack
@@ -223,6 +224,13 @@ def _code_findings(
     first = architecture.first if architecture else None
     predates = first is not None and _is_later(first, stack.cuda)
     remedy = f"Use a build for CUDA {first} or later." if predates else "Use another build."
+    if stack.framework == NO_FRAMEWORK:  # NVIDIA's libraries serve every GPU that they know
+        if predates:
+            message = (
+                f"CUDA {minor_of(stack.cuda)} is older than the {gpu}, so it may be slow or fail."
+            )
+            yield warning(_ARCH, message, f"Use CUDA {first} or later.")
+        return
     covered = coverage(code, gpu, stack.variant)
     find_out = f"`imagebuild verify --gpu {gpu.dotted}` reads that from the image."
     if not code:

@@ -8,15 +8,16 @@ from typing import Any
 
 from imagebuild.addons import Addon
 from imagebuild.compat.bases import describe_base
-from imagebuild.compat.builds import accepts, choose_build, lower_bound, releases
+from imagebuild.compat.builds import accepts, bare_build, choose_build, lower_bound, releases
 from imagebuild.compat.cuda import find_toolkit, library_releases, releases_of, toolkits
 from imagebuild.compat.datafiles import load_data, within
-from imagebuild.compat.gpus import Gpu, find_gpu
+from imagebuild.compat.gpus import Gpu, find_gpu, hardware_findings
 from imagebuild.compat.messages import data_gap, join_words, release_title, unless_confirmed
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
 from imagebuild.model.cell import AUTO, Platform
 from imagebuild.model.finding import Cause, Finding, Severity, error, warning
+from imagebuild.model.locked import Stack
 from imagebuild.model.versions import minor_of, numbers, starts_with
 
 OLDEST_PYTHON = "3.7"  # the probe's
@@ -39,6 +40,8 @@ class BuildChoice:
 def choose_known(framework: str, version: str, cuda: str, platform: Platform) -> BuildChoice:
     """Choose among the builds that the data has of a release, or say why it has none."""
     known = releases(framework)
+    if not FRAMEWORKS[framework].project:  # the rule on CUDA's wheels says if there are none
+        return BuildChoice((), bare_build(framework, minor_of(cuda), platform), usable=True)
     if version in known:
         return choose_among(framework, version, known[version], cuda, platform)
     name, minors = release_title(framework, version), list(dict.fromkeys(map(minor_of, known)))
@@ -108,7 +111,7 @@ def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
 def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
     """Return a finding if the build, imagebuild or the data does not cover this Python."""
     minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
-    if build and minor not in build.pythons:
+    if build and build.version and minor not in build.pythons:
         span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
         name = release_title(build.framework, build.version)
         message = f"{name} has wheels for Python {span}, not {minor}."
@@ -184,6 +187,20 @@ def known_failure_findings(
     return tuple(found)
 
 
+def host_findings(stack: Stack, gpus: Sequence[Gpu], driver: str | None) -> tuple[Finding, ...]:
+    """Return what speaks against a built image on these GPUs, the reported failures included."""
+    values = {"version": stack.version, "build": stack.variant, "cuda": stack.cuda}
+    reported = (
+        unless_confirmed(_failure_finding(report), gpu.confirmed)
+        for report in _reports_on(stack.framework)
+        if report.keys() & {"capability", "gpu"}
+        if all(_holds(report, key, value) for key, value in values.items())
+        for gpu in gpus
+        if _affects_gpu(report, gpu)
+    )
+    return tuple(dict.fromkeys([*hardware_findings(stack, gpus, driver), *reported]))
+
+
 def _cuda_fit_findings(build: Build, cuda: str) -> Iterator[Finding]:
     name, (lowest, highest) = release_title(build.framework, build.version), build.cuda_range
     if not accepts(build, cuda):
@@ -229,7 +246,8 @@ def _holds(report: _KnownFailure, key: str, value: str | None) -> bool:
 
 
 def _affects_gpu(report: _KnownFailure, gpu: Gpu) -> bool:
-    return _holds(report, "capability", gpu.dotted) and report.get("gpu", gpu.name) == gpu.name
+    words = re.split(r"[ -]", gpu.name)  # a driver says `NVIDIA H20-3e`
+    return _holds(report, "capability", gpu.dotted) and report.get("gpu", "") in ("", *words)
 
 
 def _failure_finding(report: _KnownFailure) -> Finding:
@@ -356,7 +374,7 @@ def _library_findings(
     library: LibraryAxis, asked: str, version: str, build: Build, need: LibraryNeed | None
 ) -> tuple[Finding, ...]:
     """Return what is wrong with giving this version of cuDNN or NCCL to the build."""
-    other_major = need is not None and numbers(version)[0] != numbers(need.lowest)[0]
+    other_major = need is not None and numbers(version)[:1] != numbers(need.lowest)[:1]
     # Doubt about a pinned version does not reach as far as its major.
     confirmed = library.name not in build.unconfirmed or bool(other_major and need and need.pinned)
     name = release_title(build.framework, build.version, build.cuda)
@@ -391,7 +409,7 @@ def _can_shadow(library: LibraryAxis, version: str, need: LibraryNeed) -> bool:
 def _suits(version: str, need: LibraryNeed) -> bool:
     """Return True if the version has the needed major and no older minor, at any patch level."""
     have, lowest = numbers(version), numbers(need.lowest)
-    return have[0] == lowest[0] and have[:2] >= lowest[: min(len(have), 2)]
+    return not lowest or (have[0] == lowest[0] and have[:2] >= lowest[: min(len(have), 2)])
 
 
 def _is_before(version: str, before: str) -> bool:

@@ -20,7 +20,7 @@ _PLATFORMS |= {"arm64": Platform.ARM64, "aarch64": Platform.ARM64, "arm64/v8": P
 
 
 def parse_framework(text: str) -> tuple[str, str | None]:
-    """Read `PyTorch 2.8` as (torch, 2.8.0), and `tf` as (tensorflow, None)."""
+    """Read `PyTorch 2.8` as (torch, 2.8.0), `tf` as (tensorflow, None), `none` as (none, "")."""
     plain, variant = split_variant(text)
     if variant:
         raise ValueError(
@@ -35,6 +35,10 @@ def parse_framework(text: str) -> tuple[str, str | None]:
         close = get_close_matches(match[1], FRAMEWORKS, n=1)
         hint = f"did you mean {close[0]}?" if close else f"write one of {', '.join(FRAMEWORKS)}"
         raise ValueError(f"{_shown(match[1])} is not a framework; {hint}")
+    if not framework.project:
+        if match[2]:
+            raise ValueError(f"{_shown(text)} has a version; write only {framework.name}")
+        return framework.name, ""
     return framework.name, parse_release(framework.name, match[2]) if match[2] else None
 
 

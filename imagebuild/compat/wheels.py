@@ -11,9 +11,10 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from imagebuild.compat.builds import TOOLKIT, WheelFacts, build_of
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, Packaging, library_of
+from imagebuild.frameworks.framework import Build, Packaging
 from imagebuild.model.cell import Platform
 from imagebuild.model.versions import numbers
+from imagebuild.probe.nvidia import library_of
 
 _OLD_TAGS = {"manylinux1": "2.5", "manylinux2010": "2.12", "manylinux2014": "2.17", "linux": "2.5"}
 

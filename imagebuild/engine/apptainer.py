@@ -1,16 +1,17 @@
-"""Apptainer's program, which makes SIF files and reads their labels. It has no image store."""
+"""Apptainer's program, which makes, reads and runs SIF files. It has no image store."""
 
 import json
 import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.engine.interface import is_full_disk
-from imagebuild.model.errors import DiskError, FailedError
-from imagebuild.site.programs import capture
+from imagebuild.model.errors import DiskError, EngineError, FailedError
+from imagebuild.site.programs import capture, run_program
 
 
 def find_apptainer() -> Path | None:
@@ -19,27 +20,58 @@ def find_apptainer() -> Path | None:
     return Path(program) if program else None
 
 
-def sif_labels(path: str) -> dict[str, str]:
+def sif_labels(path: str, program: Path | None = None) -> dict[str, str]:
     """Return the labels of an image file, or none if they cannot be read here."""
-    if Path(path).exists() and shutil.which("apptainer"):
-        command = ["apptainer", "inspect", "--json", "--labels", path]
-        printed = capture(command).stdout
+    if Path(path).exists() and (program := program or find_apptainer()):
+        printed = capture(
+            [program, "inspect", "--json", "--labels", path], env=_path(program)
+        ).stdout
         with suppress(ValueError, KeyError):
             return json.loads(printed)["data"]["attributes"]["labels"] or {}
     return {}
 
 
+def exec_in_sif(
+    program: Path,
+    sif: Path,
+    command: Sequence[str],
+    stdin: str,
+    home: Path,
+    driver: Path | None,
+    variables: Mapping[str, str],
+) -> str:
+    """Run a command in a SIF, apart from the caller's home and variables, and return its output.
+
+    It gets the host's GPUs, unless `driver` is a folder of libraries to lend it in their place.
+    """
+    kept = {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
+    passed = {f"APPTAINERENV_{name}": value for name, value in {**kept, **variables}.items()}
+    flags = ["--no-eval", "--cleanenv", f"--home={home}", f"--pwd={home}", "--no-mount=cwd"]
+    flags.append(f"--bind={driver}:/.singularity.d/libs" if driver else "--nv")
+    done = run_program(
+        [program, "exec", *flags, sif, *command], _path(program) | passed, stdin=stdin
+    )
+    if done.returncode:
+        raise EngineError(f"Apptainer could not run {sif}: {done.stderr[-500:]}")
+    return done.stdout
+
+
+def _path(program: Path) -> dict[str, str]:
+    """Return this environment, with the programs that come with Apptainer on its path."""
+    search_path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+    return {**os.environ, "PATH": search_path}
+
+
 def build_sif(program: Path, layout: Path, path: Path) -> None:
     """Convert an OCI layout to a SIF file, using the folder around the layout as scratch space."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    search_path = f"{program.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"  # mksquashfs
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".imagebuild-") as beside:
         unfinished = Path(beside, "image.sif").absolute()
         done = capture(
             [program, "build", "--disable-cache", unfinished, f"oci:{layout.name}"],
             cwd=layout.parent,  # Apptainer reads a colon in the layout's path as the start of a tag
             # The whole image is unpacked there, and /tmp is often small.
-            env={"APPTAINER_TMPDIR": str(layout.parent), **os.environ, "PATH": search_path},
+            env={"APPTAINER_TMPDIR": str(layout.parent), **_path(program)},
             stderr=subprocess.STDOUT,
         )
         if done.returncode and is_full_disk(done.stdout):

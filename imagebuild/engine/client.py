@@ -1,9 +1,10 @@
 """Docker or Podman through their HTTP API, with the Docker SDK."""
 
+import os
 import tarfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +20,13 @@ from docker.errors import APIError
 from docker.types import DeviceRequest, Ulimit
 from docker.utils.socket import STDOUT, frames_iter
 
-from imagebuild.engine.interface import ContainerSpec, Image, is_full_disk, no_engine_error
+from imagebuild.engine.interface import (
+    ContainerSpec,
+    GpuRoute,
+    Image,
+    is_full_disk,
+    no_engine_error,
+)
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, NetworkError
 from imagebuild.model.sizes import MIB
@@ -101,6 +108,11 @@ class Engine:
         return "BuildahVersion" in self.info
 
     @property
+    def is_rootless(self) -> bool:
+        """Whether it runs without root, so that its containers cannot have the caller's groups."""
+        return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
+
+    @property
     def is_local(self) -> bool:
         """Whether it answers on a local socket. It may still run in a virtual machine."""
         return self.api.base_url == "http+docker://localhost"
@@ -145,8 +157,7 @@ class Engine:
                 network_mode="default" if spec.network else "none",
                 init=spec.init or None,
                 ulimits=[Ulimit(name=name, soft=n, hard=n) for name, n in spec.ulimits.items()],
-                device_requests=[DeviceRequest(**spec.gpus.device_request)] if spec.gpus else None,
-                **host_settings,
+                **{"device_requests": _device_requests(spec.gpus), **host_settings},
             )
             container: str = self.api.create_container(
                 spec.image,
@@ -242,6 +253,10 @@ class Engine:
         return failures[0] if failures else None
 
 
+def _device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:
+    return [DeviceRequest(**route.device_request(ids))] if route else None
+
+
 def _our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:
     """List the ids of our build steps and of their parents, children first."""
     by_id = {record["ID"]: record for record in records}
@@ -277,6 +292,7 @@ class Sandbox:
     shm_size: int
     uid: int | None  # on a read-only root. None: the image's own user, on a writable one
     volumes: Mapping[str, Path] = field(default_factory=dict)  # folders, to tar files to fill them
+    gpu_ids: tuple[str, ...] = ()  # empty: all, if the container has GPUs
 
 
 @dataclass(frozen=True)
@@ -298,7 +314,7 @@ def run_sandboxed(engine: Engine, spec: ContainerSpec, sandbox: Sandbox) -> Sand
     Its standard input stays open until this process ends, so the program can tell if we are killed.
     """
     _remove_never_started(engine)
-    host_settings = {
+    host_settings: dict[str, Any] = {
         "auto_remove": True,
         "ipc_mode": "private",
         "read_only": sandbox.uid is not None,
@@ -307,6 +323,11 @@ def run_sandboxed(engine: Engine, spec: ContainerSpec, sandbox: Sandbox) -> Sand
         "shm_size": sandbox.shm_size,
         "log_config": {"type": "none"},
     }
+    if spec.gpus:
+        # As with `run`: the device nodes may belong to a group, and SELinux would hide them.
+        host_settings["device_requests"] = _device_requests(spec.gpus, sandbox.gpu_ids)
+        host_settings["group_add"] = [] if engine.is_rootless else os.getgroups()
+        host_settings["security_opt"] += ["label=disable"] * engine.is_podman
     with engine.created_container(
         spec,
         host_settings,

@@ -1,6 +1,6 @@
 """What imagebuild asks of any engine, whether it is reached through its API or its command."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol, Self
@@ -14,12 +14,11 @@ class GpuRoute(StrEnum):
     HOOK = "hook"  # --gpus
     CDI = "cdi"  # --device nvidia.com/gpu=...
 
-    @property
-    def device_request(self) -> dict[str, Any]:
-        """The request for all GPUs, as the Docker SDK takes it."""
+    def device_request(self, ids: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the request for these GPUs, or for all, as the Docker SDK takes it."""
         if self is GpuRoute.CDI:
-            return {"driver": "cdi", "device_ids": ["nvidia.com/gpu=all"]}
-        return {"count": -1, "capabilities": [["gpu"]]}
+            return {"driver": "cdi", "device_ids": [f"nvidia.com/gpu={n}" for n in ids or ["all"]]}
+        return {"capabilities": [["gpu"]], **({"device_ids": list(ids)} if ids else {"count": -1})}
 
 
 @dataclass(frozen=True)

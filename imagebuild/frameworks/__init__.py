@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Final
 
-from imagebuild.frameworks.builtin import Jax, OnnxRuntime, Paddle, TensorFlow, Torch
+from imagebuild.frameworks.builtin import Jax, NoFramework, OnnxRuntime, Paddle, TensorFlow, Torch
 from imagebuild.frameworks.framework import Framework
 
 FRAMEWORKS: Final[Mapping[str, Framework]] = {
     framework.name: framework
-    for framework in (Torch(), TensorFlow(), Jax(), Paddle(), OnnxRuntime())
+    for framework in (Torch(), TensorFlow(), Jax(), Paddle(), OnnxRuntime(), NoFramework())
 }
 
 

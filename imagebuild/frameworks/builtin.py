@@ -1,7 +1,7 @@
 """The frameworks: how each is packaged, and what it needs beside it."""
 
-from imagebuild.frameworks.framework import Build, Framework, Packaging, Stamp
-from imagebuild.model.cell import Platform
+from imagebuild.frameworks.framework import Build, Framework, Packaging, Stamp, library_name
+from imagebuild.model.cell import NO_FRAMEWORK, Platform
 from imagebuild.model.versions import numbers
 
 _TF_HEADERS = "tensorflow/include/third_party/gpus"
@@ -27,6 +27,7 @@ class Torch(Framework):
     vendor = "pytorch"
     vendor_index = "https://download.pytorch.org/whl/cu{}"
     commands = ("torchrun",)
+    variables_for = (("keras", "KERAS_BACKEND", "torch"),)
 
     def libraries(self, build: Build) -> dict[str, str]:
         return {}  # every build either pins its libraries or holds them
@@ -76,6 +77,7 @@ class Jax(Framework):
     native_folder = "jaxlib"
     components = ("cuda-nvrtc",)  # cuDNN compiles kernels with it; older releases leave it out
     declares_cuda_minor = False
+    variables_for = (("keras", "KERAS_BACKEND", "jax"),)
 
     def distributions(self, build: Build) -> tuple[str, ...]:
         plugin = f"jax-cuda{numbers(build.cuda)[0]}"
@@ -153,3 +155,25 @@ class OnnxRuntime(Framework):
 
     def vendor_source(self, cuda: str) -> str:
         return f"{self.vendor}-cu{numbers(cuda)[0]}"
+
+
+class NoFramework(Framework):
+    """CUDA, cuDNN, NCCL and Python alone. Its one release has no number, and fits every CUDA."""
+
+    name = NO_FRAMEWORK
+    title = "No framework"
+    aliases = ("cuda",)
+    project = ""
+    oldest = ""
+    native_folder = "nvidia"
+    components = (
+        *("cublas", "cufft", "curand", "cusolver", "cusparse", "nvtx"),
+        *("cuda-cupti", "cuda-nvrtc", "cuda-runtime"),
+    )
+
+    def distributions(self, build: Build) -> tuple[str, ...]:
+        return ()
+
+    def requirements(self, build: Build) -> tuple[str, ...]:
+        libraries = (*self.components, "cudnn", "nccl")
+        return tuple(sorted(library_name(library, build.cuda) for library in libraries))

@@ -1,6 +1,5 @@
 """What a framework declares, one GPU build of it, and the names of NVIDIA's wheels."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Final
@@ -8,23 +7,16 @@ from typing import ClassVar, Final
 from imagebuild.model.cell import Platform
 from imagebuild.model.locked import PYPI, GpuCode
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.probe.nvidia import SEPARATE
 
-# CUDA's own components lost their `-cu12` suffix in CUDA 13. These kept it.
-SEPARATE: Final = ("cudnn", "nccl", "cusparselt", "nvshmem")
-COMPONENTS: Final = (
-    *("cublas", "cufft", "cufile", "curand", "cusolver", "cusparse", "npp", "nvjpeg", "nvtx"),
-    *("cuda-cccl", "cuda-crt", "cuda-culibos", "cuda-cupti", "cuda-nvcc", "cuda-nvrtc"),
-    *("cuda-profiler-api", "cuda-runtime", "nvfatbin", "nvjitlink", "nvptxcompiler", "nvvm"),
-)
 HEADERS_ONLY: Final = ("cuda-profiler-api",)  # only images that compile CUDA code get these
-_NAME = re.compile(r"nvidia-(.+?)(?:-cu\d\d)?")
 
 
 @dataclass(frozen=True)
 class LibraryNeed:
     """What a build needs of cuDNN or of NCCL."""
 
-    lowest: str  # what it was compiled against: the same major and no older minor will do
+    lowest: str  # what it was compiled against: the same major and no older minor. Empty: any
     pinned: str | None = None  # the one version that its metadata asks for
     own: str | None = None  # the version of the copy inside the build, which it uses instead
 
@@ -84,7 +76,7 @@ class Framework:
     name: ClassVar[str]
     title: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
-    project: ClassVar[str]  # its name on an index
+    project: ClassVar[str]  # its name on an index. Empty for `none`, which installs nothing
     oldest: ClassVar[str]  # the first release that the data covers
     platforms: ClassVar[tuple[Platform, ...]] = tuple(Platform)  # any other's wheel is for the CPU
     native_folder: ClassVar[str]  # relative to site-packages
@@ -100,6 +92,8 @@ class Framework:
     # whichever is installed last wins. Empty if there are none.
     cpu_twins: ClassVar[str] = ""
     declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
+    # A package that can use several frameworks, with the variable and the value that choose this.
+    variables_for: ClassVar[tuple[tuple[str, str, str], ...]] = ()
 
     def distributions(self, build: Build) -> tuple[str, ...]:
         """Return the projects that make up the framework. The first has the release's version."""
@@ -157,9 +151,3 @@ def library_name(library: str, cuda: str) -> str:
     major = numbers(cuda)[0]
     suffix = f"-cu{major}" if major < 13 or library in SEPARATE else ""
     return f"nvidia-{library}{suffix}"
-
-
-def library_of(name: str) -> str | None:
-    """Return the NVIDIA library that a wheel of this name holds, or None for any other wheel."""
-    match = _NAME.fullmatch(name)
-    return match[1] if match and match[1] in (*SEPARATE, *COMPONENTS) else None

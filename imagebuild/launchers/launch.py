@@ -9,6 +9,11 @@ from imagebuild.model.sizes import flag_size
 
 WORKSPACE = "/workspace"  # where the current folder appears
 HOME = "/tmp"  # the one folder that every image lets any uid write in
+# Apptainer passes the host's variables in. These name its Python and its compilers.
+HOST_ONLY_VARIABLES = (
+    *("PYTHONHOME", "PYTHONPATH"),
+    *("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "CPATH", "LIBRARY_PATH"),
+)
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _IMAGE_FILES = (".sif", ".sqsh")

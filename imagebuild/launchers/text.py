@@ -7,7 +7,7 @@ from functools import cache
 import jinja2
 import yaml
 
-from imagebuild.launchers.launch import HOME, WORKSPACE, Launch
+from imagebuild.launchers.launch import HOME, HOST_ONLY_VARIABLES, WORKSPACE, Launch
 from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.recipe import ContextFile
@@ -54,6 +54,10 @@ def _templates() -> jinja2.Environment:
         quote=shlex.quote, words=shlex.join, flag_size=flag_size, human_size=human_size
     )
     templates.globals.update(
-        HOME=HOME, WORKSPACE=WORKSPACE, LAUNCHED=LAUNCHED_VARIABLE, UNLIMITED=UNLIMITED
+        HOME=HOME,
+        HOST_ONLY_VARIABLES=HOST_ONLY_VARIABLES,
+        WORKSPACE=WORKSPACE,
+        LAUNCHED=LAUNCHED_VARIABLE,
+        UNLIMITED=UNLIMITED,
     )
     return templates

@@ -76,11 +76,16 @@ def _path(blob: manifests.Blob) -> str:
     return f"blobs/sha256/{hex_of(blob.digest)}"
 
 
+def apptainer_program(site: Site, notify: Callable[[str], None]) -> Path:
+    """Return this host's Apptainer, fetching one if it has none."""
+    return find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
+
+
 def write_sif(
     image: manifests.OciImage, path: Path, site: Site, notify: Callable[[str], None]
 ) -> None:
-    """Write an image as a SIF file, fetching Apptainer if this host has none."""
-    program = find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
+    """Write an image as a SIF file."""
+    program = apptainer_program(site, notify)
     with store.scratch_folder() as scratch:
         write_layout(image, scratch / "layout")
         build_sif(program, scratch / "layout", path)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from imagebuild.compat.judge import Judgement, Verdict
-from imagebuild.frameworks.framework import library_of
 from imagebuild.lock.image import SharedParts, lock_image
 from imagebuild.lock.newer import judge_from_wheels
 from imagebuild.lock.resolver import Resolver
@@ -15,6 +14,7 @@ from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
 from imagebuild.model.versions import minor_of, starts_with
+from imagebuild.probe.nvidia import library_of
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site

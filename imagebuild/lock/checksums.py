@@ -68,6 +68,9 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
         (axes, cell.platform, cell.base),
         (judgement.cudnn_specifier, compiler_specs(cell)),
         (sorted(content.pip), source_inputs(content.sources, folder)),
+        # The wheels of packages are judged against the targets, and the framework is not.
+        *([sorted(cell.targets.gpus), sorted(cell.allow)] if content.pip else []),
+        *_later_inputs(content),
     )
     return Inputs(
         python=checksum(system, python_specs(cell)),
@@ -126,7 +129,14 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
         cell.addons,
         # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
         [each.commit for addon in addons for each in addon.content.sources if each.commit],
+        *_later_inputs(content),
     )
+
+
+def _later_inputs(content: Content) -> list[object]:
+    """Return the values of keys that the first release lacked, and nothing if none is used."""
+    values = {"excused": sorted(content.excused)}
+    return [item for item in values.items() if item[1]]
 
 
 def same_legacy_inputs(
@@ -135,6 +145,8 @@ def same_legacy_inputs(
     """Return True if the first release can have written these checksums for the cell as it is."""
     cell = judgement.cell
     content = sum(map(_addon_packages, addons_of(cell)), Content()) + cell.content
+    if _later_inputs(content):
+        return False
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl)
     pip, sources = sorted(content.pip), source_inputs(content.sources, folder)
     systems = [(cell.platform, g) for g in (describe_base(cell.base).glibc, _ASSUMED_GLIBC)]

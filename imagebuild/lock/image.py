@@ -122,13 +122,14 @@ def lock_image(
             "Choose other versions for the cell. With a mirror, check that it has these wheels."
         )
         raise _failed(Cause.NO_SOURCE, error.explanation, remedy) from error
-    _check_variant(build, cuda, files, resolver.site, resolver.notify)
+    if FRAMEWORKS[build.framework].project:
+        _check_variant(build, cuda, files, resolver.site, resolver.notify)
     if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
         arrived = {name: f"=={file.version}" for name, file in files.items()}
         cuda = toolkit_for(cell, replace(build, declared=arrived)).release
     stack = _stack(judgement, build, files, cuda, system.python)
     try:
-        wheels, sources = add_packages(cell, folder, request, files, resolver)
+        fitted, sources = add_packages(cell, folder, request, files, pins, resolver)
     except UnsolvableError as error:
         remedy = (
             "The axes fix the framework and NVIDIA's libraries. Name another version under"
@@ -140,11 +141,14 @@ def lock_image(
         stack=stack,
         base_digest=None,
         python=parts.python,
-        wheels=wheels,
+        wheels=by_name(fitted.wheels),
         clients=parts.fetch_tools,
         overrides=tuple(sorted(map(name_of, request.overrides))),
         compiler=parts.compiler,
         sources=sources,
+        system_libraries=fitted.system_libraries,
+        left_out=tuple(sorted(fitted.left_out)),
+        excused=tuple(sorted(fitted.excused)),
     )
 
 

@@ -21,6 +21,7 @@ from imagebuild.model.locked import (
     LockedImage,
     LockedSource,
     Stack,
+    SystemLibrary,
 )
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.sources import names
@@ -58,7 +59,7 @@ class _InputsForm(_Form):
 
 class _StackForm(_Form):
     framework: Name
-    version: Release
+    version: Release | Literal[""] = ""
     variant: Release
     cuda: Release
     cudnn: Release
@@ -75,11 +76,20 @@ class _SourceForm(_Form):
     build_wheels: tuple[Key, ...] = ()
 
 
+class _SystemLibraryForm(_Form):
+    package: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.+()-]{0,199}$")]
+    soname: Annotated[str, Field(pattern=r"^[\w.+-]{1,200}$")]
+    needed_by: Name
+
+
 class _ImageForm(_Form):
     inputs: _InputsForm
     stack: _StackForm
     overrides: tuple[Name, ...] = ()
     wheels: Annotated[tuple[Key, ...], Field(min_length=1)]
+    left_out: dict[Name, Name | Literal[""]] = {}
+    excused: tuple[Name, ...] = ()
+    system_libraries: tuple[_SystemLibraryForm, ...] = ()
     sources: dict[Name, _SourceForm] = {}
     python: Annotated[tuple[Key, ...], Field(min_length=1)]
     compiler: tuple[Key, ...] = ()
@@ -237,6 +247,9 @@ def _read_image(id_: str, form: _ImageForm, files: Mapping[Key, LockedFile]) -> 
         overrides=form.overrides,
         compiler=listed(form.compiler, ".conda", ".tar.bz2"),
         sources=tuple(sources),
+        system_libraries=tuple(SystemLibrary(**dict(each)) for each in form.system_libraries),
+        left_out=tuple(form.left_out.items()),
+        excused=form.excused,
     )
 
 
@@ -276,6 +289,9 @@ def _image_json(image: LockedImage, inputs: Inputs) -> dict[str, Any]:
             "stack": _without_empty(asdict(image.stack) | {"gpu_code": str(image.stack.gpu_code)}),
             "overrides": image.overrides,
             "wheels": _file_keys(image.wheels),
+            "left_out": dict(image.left_out),
+            "excused": image.excused,
+            "system_libraries": list(map(asdict, image.system_libraries)),
             "sources": sources,
             "python": _file_keys(image.python),
             "compiler": _file_keys(image.compiler),

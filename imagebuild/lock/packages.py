@@ -1,6 +1,5 @@
 """Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,31 +8,33 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
-from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import library_of
+from imagebuild.lock.fitting import Fitted, Fitter
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name
-from imagebuild.lock.resolver import Resolver, name_of, origin, resolve, with_archives
+from imagebuild.lock.resolver import Resolver, name_of, resolve, with_archives
 from imagebuild.lock.source_metadata import (
     SourceMetadata,
     archive_files,
     folder_files,
     read_source_metadata,
 )
+from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.model.cell import Cell, SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.locked import LockedFile, LockedSource
-from imagebuild.model.versions import numbers
+from imagebuild.probe.nvidia import library_of
 from imagebuild.sources.git import commit_archive
-
-_MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
-_FIRST_WITHOUT_SUFFIX = 13
 
 
 def add_packages(
-    cell: Cell, folder: Path, stack: ResolveRequest, stack_files: Resolution, resolver: Resolver
-) -> tuple[tuple[LockedFile, ...], tuple[LockedSource, ...]]:
-    """Return all the image's wheels, and the packages to compile. Raises UnsolvableError."""
+    cell: Cell,
+    folder: Path,
+    stack: ResolveRequest,
+    stack_files: Resolution,
+    cuda_pins: Mapping[str, str],
+    resolver: Resolver,
+) -> tuple[Fitted, tuple[LockedSource, ...]]:
+    """Return all the image's packages, and those of them to compile. Raises UnsolvableError."""
     content = content_of(cell)
     declared = {source.name: source for source in content.sources}
     fixed = {
@@ -51,7 +52,7 @@ def add_packages(
     }
     indexed = [name + source.specifier for name, source in declared.items() if name not in trees]
     wanted = [*pip, *indexed, *(line for tree in trees.values() for line in tree.requires or ())]
-    request, resolution = stack, stack_files
+    fitted = Fitted(stack, stack_files)
     if wanted:
         request = replace(
             stack,
@@ -61,12 +62,11 @@ def add_packages(
             excluded=tuple(trees),
         )
         archives = [*map(name_of, indexed), *_without_wheels(pip, request, resolver)]
-        request, resolution = resolver.settle(with_archives(request, archives))
-    # A second CUDA is a dozen wheels with one origin.
-    first = {f.cause: (name, f) for name, f in [*duplicate_stacks(resolution, cell.cuda)][::-1]}
-    _refuse([_with_origin(name, finding, request, resolver) for name, finding in first.values()])
+        named = {*map(name_of, cell.content.pip), *declared}
+        fitter = Fitter(cell, stack_files, named, cuda_pins, resolver, WheelReader(resolver))
+        fitted = fitter.fit(with_archives(request, archives))
 
-    wheels = {name: file for name, file in resolution.items() if name not in request.archives}
+    request, resolution, wheels = fitted.request, fitted.resolution, fitted.wheels
     archived = {name: file for name, file in resolution.items() if name not in wheels}
     metadata = trees | {name: resolver.metadata(file) for name, file in archived.items()}
     sources = (
@@ -78,7 +78,7 @@ def add_packages(
         )
         for name in sorted(metadata)
     )
-    return by_name(wheels), tuple(sources)
+    return fitted, tuple(sources)
 
 
 def replacements(
@@ -94,23 +94,6 @@ def replacements(
         if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
             problem = f"{requirement} would replace the image's {name} {fixed[name]}."
             yield error(Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
-
-
-def duplicate_stacks(resolution: Resolution, cuda: str) -> Iterator[tuple[str, Finding]]:
-    """Yield each CPU twin or package of another CUDA major, with its error. uv cannot see these."""
-    major = numbers(cuda)[0]
-    installed = [each for each in FRAMEWORKS.values() if each.project in resolution]
-    for name, file in resolution.items():
-        for framework in installed:
-            # A twin holds the same modules as the GPU build, so whichever is installed last wins.
-            if re.fullmatch(framework.cpu_twins, name):
-                problem = f"{name} would overwrite the files of {framework.project}."
-                remedy = "Leave it out, or take a release or an extra that does not ask for it."
-                yield name, error(Cause.CPU_BUILD, problem, remedy)
-        if (other := _cuda_major(name, major)) != major:
-            problem = f"{name} {file.version} is for CUDA {other}, and this image has CUDA {cuda}."
-            remedy = f"Under `packages`, name a release for CUDA {major} of the package that"
-            yield name, error(Cause.CUDA_MISMATCH, problem, f"{remedy} brings it.")
 
 
 def _without_wheels(
@@ -181,21 +164,9 @@ def _build_wheels(
     return tuple(file for file in by_name(resolution) if wheels.get(file.name) != file)
 
 
-def _with_origin(name: str, found: Finding, request: ResolveRequest, resolver: Resolver) -> Finding:
-    *through, _ = origin(name, request, resolver.site)
-    path = f" It comes through {' > '.join(through)}." if through else ""
-    return replace(found, message=found.message + path)
-
-
 def _refuse(findings: Sequence[Finding]) -> None:
     if findings:
         raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
-
-
-def _cuda_major(name: str, default: int) -> int:
-    if match := _MAJOR_IN_NAME.search(name):
-        return int(match[1])
-    return max(default, _FIRST_WITHOUT_SUFFIX) if library_of(name) else default
 
 
 def _axis_remedy(name: str) -> str:

@@ -86,7 +86,8 @@ class ResolveRequest:
     preferred: tuple[tuple[str, str], ...] = ()  # names and versions, taken wherever they fit
     vendor: str = PYPI  # the one index that serves the names in `from_vendor`
     from_vendor: tuple[str, ...] = ()
-    only_wheels: tuple[str, ...] = ()  # names that must never be compiled
+    only_wheels: tuple[str, ...] = ()  # the framework's own packages
+    never_compiled: tuple[str, ...] = ()  # other names that must come as wheels
     # Packages to take as source archives, and what each version is known to require. Stating this
     # keeps uv from running their code to find out.
     archives: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)

@@ -17,18 +17,18 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from uv import find_uv_bin
 
-from imagebuild.frameworks.framework import library_of
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
 from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.sizes import human_size
+from imagebuild.probe.nvidia import library_of
 from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file, fetch_unpinned, remote_size
-from imagebuild.sources.index import project_links
+from imagebuild.sources.index import file_url, project_links
 from imagebuild.sources.names import index_url, is_flat, served_file, version_of
 
 _MOST_ROUNDS = 25
@@ -47,6 +47,7 @@ class Resolver:
     site: Site
     notify: Callable[[str], None]
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
+    _urls: dict[LockedFile, str] = field(default_factory=dict)
 
     def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Resolution]:
         """Resolve until the request needs no additions, and return it with its answer.
@@ -55,7 +56,7 @@ class Resolver:
         """
         for _ in range(_MOST_ROUNDS):
             try:
-                resolution = resolve(request, self.site)
+                resolution = resolve(request, self.site, self._urls)
             except UnsolvableError as error:
                 completed = with_archives(request, _may_compile(error.without_wheels, request))
                 if completed == request:
@@ -69,12 +70,16 @@ class Resolver:
             f"None of the newest releases of {', '.join(request.archives)} fits the other packages."
         )
 
+    def url_of(self, file: LockedFile) -> str:
+        """Return a file's address, without asking its index again if uv has told it."""
+        return self._urls.get(file) or file_url(file, self.site)
+
     def metadata(self, archive: LockedFile) -> SourceMetadata:
         """Return a source archive's metadata. The archive is downloaded and read once."""
         if archive not in self._metadata:
             self.notify(f"Reading {archive.filename} ({human_size(archive.size)})")
             try:
-                files = archive_files(fetch_file(archive, self.site))
+                files = archive_files(fetch_file(archive, self.site, url=self.url_of(archive)))
                 self._metadata[archive] = read_source_metadata(files)
             except ValueError as error:
                 raise UnsolvableError(f"{archive.filename} cannot be used: {error}.") from error
@@ -125,13 +130,22 @@ def with_archives(request: ResolveRequest, names: Iterable[str]) -> ResolveReque
 
 
 def _may_compile(names: Iterable[str], request: ResolveRequest) -> list[str]:
-    return [name for name in names if not library_of(name) and name not in request.only_wheels]
+    wheels = (*request.only_wheels, *request.never_compiled)
+    return [name for name in names if not library_of(name) and name not in wheels]
 
 
-def resolve(request: ResolveRequest, site: Site) -> Resolution:
-    """Return one file for each package that the request needs. Raises UnsolvableError."""
+def resolve(
+    request: ResolveRequest, site: Site, urls: dict[LockedFile, str] | None = None
+) -> Resolution:
+    """Return one file for each package that the request needs, and add its address to `urls`.
+
+    Raises UnsolvableError.
+    """
     packages = tomllib.loads(_compile(request, site, "pylock.toml")).get("packages", [])
-    return {package["name"]: _chosen_file(package, request, site) for package in packages}
+    chosen = dict(_chosen_file(package, request, site) for package in packages)
+    if urls is not None:
+        urls |= {file: url for file, url in chosen.items() if not url.startswith("file:")}
+    return {file.name: file for file in chosen}
 
 
 def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
@@ -235,7 +249,9 @@ def _failure(stderr: str) -> Exception:
     )
 
 
-def _chosen_file(package: dict[str, Any], request: ResolveRequest, site: Site) -> LockedFile:
+def _chosen_file(
+    package: dict[str, Any], request: ResolveRequest, site: Site
+) -> tuple[LockedFile, str]:
     name = package["name"]
     offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
     by_filename = {
@@ -252,7 +268,7 @@ def _chosen_file(package: dict[str, Any], request: ResolveRequest, site: Site) -
         size = remote_size(file["url"], filename, site)
     if not sha256 or size is None:
         sha256, size = fetch_unpinned(file["url"], filename, site)
-    return served_file(
+    chosen = served_file(
         name=name,
         version=package["version"],
         filename=filename,
@@ -260,3 +276,4 @@ def _chosen_file(package: dict[str, Any], request: ResolveRequest, site: Site) -
         size=size,
         source=request.source_of(name),
     )
+    return chosen, file["url"]

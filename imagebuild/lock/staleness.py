@@ -111,6 +111,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
     for requirement in filter(system.needs, map(Requirement, _requirements(judgement, image))):
         name, specifier = canonicalize_name(requirement.name), requirement.specifier
+        if name in dict(image.left_out):
+            continue
         if name not in versions:
             yield f"lacks {name}{specifier}"
         elif name not in (*image.overrides, *trees) and not _allows(specifier, versions[name]):

@@ -30,7 +30,7 @@ from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
-from imagebuild.site.content_schema import AddonDefinition, Packages, UserContent
+from imagebuild.site.content_schema import AddonDefinition, Packages, UserContent, Verification
 from imagebuild.site.forms import (
     FormatVersion,
     Many,
@@ -215,7 +215,7 @@ class Axes(Section):
     """Every combination of these values is a cell."""
 
     cuda: Cuda = Field(description="The release of the CUDA libraries, such as 12.8 or 12.8.1.")
-    framework: Releases = Field(description="Releases such as torch==2.8.0.")
+    framework: Releases = Field(description="Releases such as torch==2.8.0, or none.")
     python: Python = Field(description="Such as 3.12. It is read as typed: 3.10 is never 3.1.")
     cudnn: Cudnn = optional("auto, or a version that replaces the framework's.", (AUTO,))
     nccl: Nccl = optional("auto, or a version that replaces the framework's.", (AUTO,))
@@ -284,6 +284,7 @@ class Options(UserContent):
     def hint_for(cls, unknown_key: str) -> str:
         sections: dict[str, type[Section]]
         sections = {"packages": Packages, "targets": Hardware, "runtime": Runtime}
+        sections["verify"] = Verification
         homes = [name for name, section in sections.items() if unknown_key in section.model_fields]
         if unknown_key in Axes.model_fields:
             homes = ["matrix" if "matrix" in cls.model_fields else "select"]

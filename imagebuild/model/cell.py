@@ -12,6 +12,7 @@ from imagebuild.model.needs import RuntimeNeeds
 
 Pairs = tuple[tuple[str, str], ...]
 AUTO: Final = "auto"
+NO_FRAMEWORK: Final = "none"
 DEFAULT_BASE: Final = "debian:12-slim"
 DEFAULT_MATRIX: Final = Path("matrix.yaml")
 DEFAULT_REPOSITORY: Final = "imagebuild"
@@ -56,6 +57,8 @@ class Content:
     steps: tuple[str, ...] = ()  # shell commands
     templates: tuple[str, ...] = ()  # Jinja files that override blocks, relative to the matrix file
     tests: tuple[str, ...] = ()  # shell commands that verification runs
+    imports: tuple[str, ...] = ()  # modules that verification imports, beside the named packages
+    excused: tuple[str, ...] = ()  # packages that neither `lock` nor verification judges
 
     def __add__(self, later: "Content") -> "Content":
         """Join both in order, without repeats. A variable that both set takes the later value."""
@@ -131,8 +134,8 @@ class Targets:
 class Cell:
     """One point of the matrix: the versions and options that describe one image."""
 
-    framework: str  # torch, tensorflow, paddle, jax or onnxruntime
-    version: str  # at least three parts: 2.8.0
+    framework: str  # torch, tensorflow, paddle, jax, onnxruntime or none
+    version: str  # at least three parts: 2.8.0. Empty with no framework
     cuda: str  # 12.8, or the patch release 12.8.1
     python: str  # 3.12, or the patch release 3.12.7
     cudnn: str = AUTO  # or the leading parts of a version: 9.12
@@ -152,7 +155,8 @@ class Cell:
     @cached_property
     def id(self) -> str:
         """The image's id, such as `torch2.8.0-cuda12.8-py3.12`."""
-        parts = [f"{self.framework}{self.version}", f"cuda{self.cuda}"]
+        parts = [] if self.framework == NO_FRAMEWORK else [f"{self.framework}{self.version}"]
+        parts.append(f"cuda{self.cuda}")
         if self.cudnn != AUTO:
             parts.append(f"cudnn{self.cudnn}")
         if self.nccl != AUTO:

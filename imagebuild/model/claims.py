@@ -43,6 +43,10 @@ class Claims:
     compiled: Mapping[str, list[str]] = field(default_factory=dict)  # source packages, to `imports`
     tests: tuple[str, ...] = ()
     addon_checks: Mapping[str, str] = field(default_factory=dict)  # of user-defined add-ons only
+    packages: tuple[str, ...] = ()  # those that the matrix names, which must import
+    modules: tuple[str, ...] = ()  # likewise
+    excused: tuple[str, ...] = ()  # packages that are not tested
+    left_out: tuple[str, ...] = ()  # packages that are required, and missing on purpose
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
@@ -75,6 +79,10 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "addons.checks": _json(claims.addon_checks),
         "compiled": _json(claims.compiled),
         "tests": _json(claims.tests),
+        "packages": " ".join(claims.packages),
+        "packages.modules": " ".join(claims.modules),
+        "packages.excused": " ".join(claims.excused),
+        "packages.left-out": " ".join(claims.left_out),
         "recipe": claims.recipe,
         "recipe.inputs": _pairs(claims.inputs),
     }
@@ -135,6 +143,10 @@ class _Reader:
             compiled={name: list(_texts(each)) for name, each in self.mapping("compiled").items()},
             tests=_texts(self.json("tests", "[]")),
             addon_checks=self.addon_checks(),
+            packages=self.words("packages"),
+            modules=self.words("packages.modules"),
+            excused=self.words("packages.excused"),
+            left_out=self.words("packages.left-out"),
         )
 
     def stack(self) -> Stack:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-from imagebuild.model.cell import SourcePackage
+from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.finding import Finding
 
 PYPI: Final = "pypi"
@@ -73,6 +73,15 @@ class Stack:
     lowest_driver: str = ""
 
 
+@dataclass(frozen=True, order=True)
+class SystemLibrary:
+    """A shared library that a wheel links to, and the base's package that has it."""
+
+    package: str
+    soname: str
+    needed_by: str
+
+
 @dataclass(frozen=True)
 class LockedImage:
     """Every file that goes into one image, pinned by hash."""
@@ -86,6 +95,10 @@ class LockedImage:
     overrides: tuple[str, ...] = ()  # packages locked outside the range that another declares
     compiler: tuple[LockedFile, ...] = ()  # conda packages of nvcc
     sources: tuple[LockedSource, ...] = ()
+    system_libraries: tuple[SystemLibrary, ...] = ()
+    # Packages that something requires and the image lacks, each with the one in its place, if any.
+    left_out: Pairs = ()
+    excused: tuple[str, ...] = ()  # packages that do not fit, and that another one insists on
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Report:
         )
 
     @property
+    def failed_on_gpu(self) -> bool:
+        """Whether a check of the GPU tier failed."""
+        return any(c.tier is Tier.GPU and c.status is Status.FAILED for c in self.checks)
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         """The findings of all the checks, without repeats."""
         return tuple(dict.fromkeys(finding for check in self.checks for finding in check.findings))

@@ -13,7 +13,7 @@ from pathlib import Path
 if __name__ == "__main__":
     archive = Path(tempfile.mkdtemp(), "probe.zip")
     archive.write_bytes(base64.b64decode(os.environ.pop("IMAGEBUILD_PROBE")))
-    pythons = [
+    pythons = [sys.executable] + [
         str(python)
         for folder in os.get_exec_path()
         for pattern in ("python", "python3", "python3.[0-9]", "python3.[0-9][0-9]")

@@ -7,14 +7,15 @@ import ctypes
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from .facts import DRIVER_LIBRARY, NCCL, DeviceInfo, DriverInfo
 from .libraries import LoadResult, library_files
-from .steps import StepError, run_forked
+from .steps import NeedsDriverError, StepError, run_forked
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 _FLOAT32, _SUM = 7, 0  # of ncclDataType_t and ncclRedOp_t
+_ENOUGH_MEMORY = 1 << 30  # for a framework's context and its libraries' workspaces
 
 
 def has_driver() -> bool:
@@ -25,9 +26,46 @@ def has_driver() -> bool:
         return False
 
 
+def has_device() -> bool:
+    """Return True if there is a GPU's device node, of Linux or of WSL2."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
+
+
+def needing_driver(step: Callable[[], str]) -> str:
+    """Run a step that imports native code. Raise NeedsDriverError if it misses the driver."""
+    try:
+        return step()
+    except Exception as error:
+        if f"{DRIVER_LIBRARY}: cannot open" in str(error) and not has_driver():
+            raise NeedsDriverError from error
+        raise
+
+
+def check_card() -> str:
+    """Raise StepError unless the first visible GPU takes a context and has memory to spare."""
+    cuda, free, total = DriverApi(), ctypes.c_size_t(), ctypes.c_size_t()
+    DeviceBuffer(cuda, 0, [0.0])
+    cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    if free.value < min(_ENOUGH_MEMORY, total.value // 2):
+        raise StepError(f"only {free.value >> 20} of its {total.value >> 20} MiB are free")
+    return f"{free.value >> 20} MiB are free"
+
+
+def run_kernel(code: bytes, name: bytes, numbers: list[float]) -> list[float]:
+    """Run a kernel on the first visible GPU, with a thread for each number, and return them."""
+    cuda, module, function = DriverApi(), ctypes.c_void_p(), ctypes.c_void_p()
+    buffer = DeviceBuffer(cuda, 0, numbers)
+    cuda.call("cuModuleLoadData", ctypes.byref(module), code)
+    cuda.call("cuModuleGetFunction", ctypes.byref(function), module, name)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(buffer.memory))
+    grid, block = (1, 1, 1), (len(numbers), 1, 1)
+    cuda.call("cuLaunchKernel", function, *grid, *block, 0, None, parameters, None)
+    return buffer.read()
+
+
 def describe_driver() -> DriverInfo:
     """Return the driver's version and its GPUs, or the error that kept them from being listed."""
-    offered = any(Path("/dev").glob("nvidia[0-9]*")) or shutil.which("nvidia-smi") is not None
+    offered = has_device() or shutil.which("nvidia-smi") is not None
     try:
         # A process that has started CUDA cannot fork one that uses it.
         return DriverInfo(offered, _kernel_driver_version(), run_forked(_list_devices))
@@ -40,7 +78,7 @@ def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[
     paths = library_files(loaded.files, NCCL)
     if not paths:
         raise StepError("the framework finds no libnccl.so.2")
-    cuda, library = _DriverApi(), ctypes.CDLL(paths[0])
+    cuda, library = DriverApi(), ctypes.CDLL(paths[0])
     library.ncclGetErrorString.restype = ctypes.c_char_p
 
     def nccl(function: str, *arguments: Any) -> None:
@@ -48,7 +86,7 @@ def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[
         if status != 0:
             raise StepError(f"{function} failed: {library.ncclGetErrorString(status).decode()}")
 
-    ranks = [_Rank(cuda, index, share) for index, share in enumerate(shares)]
+    ranks = [DeviceBuffer(cuda, index, share) for index, share in enumerate(shares)]
     communicators = (ctypes.c_void_p * len(ranks))()
     nccl("ncclCommInitAll", communicators, len(ranks), None)
     nccl("ncclGroupStart")
@@ -61,7 +99,7 @@ def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[
 
 
 def _list_devices() -> list[DeviceInfo]:
-    cuda = _DriverApi()
+    cuda = DriverApi()
     devices = []
     for index in range(cuda.query_int("cuDeviceGetCount")):
         device = cuda.query_int("cuDeviceGet", index)
@@ -81,7 +119,7 @@ def _kernel_driver_version() -> str:
     return ""
 
 
-class _DriverApi:
+class DriverApi:
     """CUDA's driver API. A call that fails raises StepError with the driver's own message."""
 
     def __init__(self) -> None:
@@ -104,10 +142,10 @@ class _DriverApi:
         return answer.value
 
 
-class _Rank:
-    """One GPU's buffer in an all-reduce. The process is about to end, so nothing is freed."""
+class DeviceBuffer:
+    """Numbers in one GPU's memory. The process is about to end, so nothing is freed."""
 
-    def __init__(self, cuda: _DriverApi, index: int, share: list[float]) -> None:
+    def __init__(self, cuda: DriverApi, index: int, share: list[float]) -> None:
         self.numbers = (ctypes.c_float * len(share))(*share)
         self.memory = ctypes.c_void_p()
         self._cuda = cuda

@@ -9,6 +9,7 @@ CUDART, CUDNN, NCCL = "cudart", "cudnn", "nccl"
 DRIVER_LIBRARY = "libcuda.so.1"
 # The states of an outcome. STARTED is sent first, so it stays if the step crashes or hangs.
 STARTED, DONE, FAILED, SKIPPED = "started", "done", "failed", "skipped"
+WRONG = "wrong"  # a computation ended, with a wrong result
 NEEDS_DRIVER = "needs-driver"  # the step cannot run without the user-mode driver
 # Each line that starts with this holds some fields of `Facts`, as JSON.
 FACTS_PREFIX = "imagebuild-facts "
@@ -17,8 +18,17 @@ REQUEST_VARIABLE = "IMAGEBUILD_PROBE_REQUEST"
 # The names of steps, as keys of `Facts.outcomes`. Extra steps and commands add their own.
 IMPORT, LOAD, COMPUTATION, NUMPY = "import", "load", "computation", "numpy"
 CRASH = "crash"  # how the framework's process died, which explains a step left at STARTED
-GPU_STEPS = ("gpu-framework", "gpu-matmul", "gpu-convolution", "gpu-all-reduce")
-COMPILED = "compiled:"  # followed by a package's name
+TRITON, NVRTC, XLA, CUDNN_PARTS = "triton", "nvrtc", "xla", "cudnn-libraries"
+COMPILED, IMPORTED = "compiled:", "import:"  # followed by the name of a package or a module
+# The outcomes of these on one GPU have keys that `on_gpu` makes.
+GPU_READY = "gpu-ready"  # whether the card itself is free and sound
+GPU_STEPS = ("gpu-framework", "gpu-matmul", "gpu-convolution", "gpu-jit")
+ALL_REDUCE = "gpu-all-reduce"
+
+
+def on_gpu(step: str, index: int) -> str:
+    """Return the key of a step's outcome on one GPU."""
+    return f"{step}:{index}"
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,9 @@ class ProbeRequest:
     framework: str | None = None  # None: whichever is installed
     commands: dict[str, str] = field(default_factory=dict)  # shell commands, by step name
     compiled: dict[str, list[str]] = field(default_factory=dict)  # modules to import, by package
+    packages: list[str] = field(default_factory=list)  # to import, each in a process of its own
+    modules: list[str] = field(default_factory=list)  # likewise
+    targets: list[str] = field(default_factory=list)  # GPU architectures to compile for, as `90`
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,24 @@ class KernelTargets:
 
 
 @dataclass(frozen=True)
+class NativeLibrary:
+    """One shared library of a package, and what it asks of the image around it."""
+
+    path: str  # relative to site-packages
+    soname: str = ""
+    needs: list[str] = field(default_factory=list)  # the libraries that it links to
+    symbols: list[str] = field(default_factory=list)  # those that it takes from a framework
+    is_extension: bool = False  # Python imports it, so it is no plug-in
+    needs_numpy_1: bool = False
+    sass: list[str] = field(default_factory=list)
+    ptx: list[str] = field(default_factory=list)
+    # What one image lacks of that, also through the package's other libraries.
+    unmet: list[str] = field(default_factory=list)
+    missing_symbols: list[str] = field(default_factory=list)
+    is_deleted: bool = False
+
+
+@dataclass(frozen=True)
 class DeviceInfo:
     """A GPU's name and compute capability."""
 
@@ -151,6 +182,8 @@ class Facts:
     copies: dict[str, list[str]] = field(default_factory=dict)  # on the path, and not loaded
     kernels: KernelTargets | None = None
     extensions: dict[str, list[KernelTargets]] = field(default_factory=dict)  # by compiled package
+    libraries: dict[str, list[NativeLibrary]] | None = None  # of every package beside the stack
+    refused: dict[str, dict[str, str]] = field(default_factory=dict)  # by compiler, then target
     driver: DriverInfo | None = None
     outcomes: dict[str, StepOutcome] = field(default_factory=dict)
     finished: bool = False

@@ -8,13 +8,15 @@ import mmap
 import os
 import re
 import subprocess
+import sys
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterable, NamedTuple
+from typing import TYPE_CHECKING, Collection, Iterable, NamedTuple
 
 from .facts import CUDART, CUDNN, NCCL, LinkReport, LoadedLibrary, NativeDependency
+from .nvidia import is_driver_library, library_of
 from .steps import StepError, run_forked
 from .system import Distribution, is_library
 
@@ -24,8 +26,6 @@ if TYPE_CHECKING:
 CUDNN_MACROS = "CUDNN_(?:MAJOR|MINOR|PATCHLEVEL)"
 _NCCL_BANNER = b"NCCL version 2."
 
-# The container runtime brings these from the host.
-_DRIVERS = ("libcuda.so*", "libnvidia-*", "libnvcuvid.so*", "libnvoptix.so*")
 # NVIDIA's plug-ins for fabrics and launchers that an image need not have.
 _NVIDIA_OPTIONAL = ("libcufile_rdma.so*", "nvshmem_*")
 _FOUND = re.compile(r"^\t\S+ => (/.*) \(0x", re.MULTILINE)
@@ -126,6 +126,13 @@ def findable_libraries() -> list[str]:
     return paths
 
 
+def find_library(kind: str) -> str | None:
+    """Return the path of an NVIDIA library: in its wheel, or else on the loader's path."""
+    wheels = (path for site in sys.path for path in sorted(Path(site).glob("nvidia/*/lib/lib*")))
+    paths = library_files([*map(str, wheels), *findable_libraries()], kind)
+    return next((path for path in paths if "/stubs/" not in path), None)
+
+
 def _version_from_files(kind: str, library: Path) -> str:
     """Read a version from the name or a header. CUDA 11 and cuDNN 8.5 answer only with a driver."""
     named = re.search(r"\.so\.(\d+\.\d+)(\.\d+)$", library.name)
@@ -142,17 +149,38 @@ class LoaderTrace(NamedTuple):
     """The libraries given to the loader, and the dependencies that it found and did not find."""
 
     examined: list[Path]
-    found: list[str]
+    linked: list[str]  # as the loader names them, which may be links
     unmet: list[NativeDependency]
+
+    @property
+    def found(self) -> list[str]:
+        """The real paths of the dependencies that were found."""
+        return list(dict.fromkeys(map(os.path.realpath, self.linked)))
+
+
+def stack_packages(
+    framework: FrameworkProbe, site: Path, packages: Iterable[Distribution]
+) -> dict[str, Distribution]:
+    """Return NVIDIA's libraries, and the packages that hold the framework's native code."""
+    folders = {path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)}
+    return {
+        installed.package.name: installed
+        for installed in packages
+        if library_of(installed.package.name)
+        or any(not folders.isdisjoint(path.parents) for path in installed.libraries())
+    }
 
 
 def native_libraries(
-    framework: FrameworkProbe, site: Path, packages: Iterable[Distribution]
+    framework: FrameworkProbe, site: Path, packages: Collection[Distribution]
 ) -> list[Path]:
     """List the framework's own libraries, then those of NVIDIA's wheels."""
     folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
     folders += _nvidia_folders(site, packages)
     optional = (*framework.OPTIONAL_LIBRARIES, *_NVIDIA_OPTIONAL)
+    # Other packages, such as DALI, share the `nvidia` folder.
+    stack = stack_packages(framework, site, packages)
+    others = {p for each in packages if each.package.name not in stack for p in each.libraries()}
     paths = (
         Path(parent, name)
         for folder in folders
@@ -160,7 +188,7 @@ def native_libraries(
         for name in sorted(names)
         if is_library(name) and not _matches(name, optional)
     )
-    return [path for path in paths if not path.is_symlink() and _is_elf(path)]
+    return [p for p in paths if p not in others and not p.is_symlink() and _is_elf(p)]
 
 
 def trace(libraries: list[Path]) -> LoaderTrace:
@@ -182,8 +210,7 @@ def trace(libraries: list[Path]) -> LoaderTrace:
             NativeDependency(user, old, version) for old, version, user in _TOO_OLD.findall(text)
         ]
         unmet += [NativeDependency(str(library), reason) for reason in _UNREADABLE.findall(text)]
-    real = dict.fromkeys(os.path.realpath(path) for path in dict.fromkeys(found))
-    return LoaderTrace(libraries, list(real), list(dict.fromkeys(unmet)))
+    return LoaderTrace(libraries, list(dict.fromkeys(found)), list(dict.fromkeys(unmet)))
 
 
 def describe_links(
@@ -193,7 +220,7 @@ def describe_links(
     loaded: LoadResult | None,
     packages: list[Distribution],
 ) -> LinkReport:
-    """Report the unmet needs, and the libraries that were deleted or replaced.
+    """Report the unmet needs, and the libraries of the stack's `packages` that were altered.
 
     A need that the loader cannot resolve is still met if the framework loads that library first.
     """
@@ -203,7 +230,7 @@ def describe_links(
     unmet = [
         need
         for need in traced.unmet
-        if not _matches(Path(need.library).name, _DRIVERS)
+        if not is_driver_library(Path(need.library).name)
         and (need.symbol_version or not any(_provides(file, need.library) for file in available))
     ]
     if loaded:
@@ -212,11 +239,10 @@ def describe_links(
     deleted, replaced = [], []
     for installed in packages:
         package = installed.package.name
-        libraries = installed.libraries() if package.startswith(("nvidia-", name)) else {}
-        for path, size in libraries.items():
+        for path, size in installed.libraries().items():
             if not path.exists():
                 deleted.append(NativeDependency(package, str(path)))
-            elif package.startswith("nvidia-") and size not in ("", str(path.stat().st_size)):
+            elif library_of(package) and size not in ("", str(path.stat().st_size)):
                 replaced.append(NativeDependency(package, str(path)))
     return LinkReport(len(traced.examined), unmet, deleted, replaced)
 
@@ -226,7 +252,7 @@ def _nvidia_folders(site: Path, packages: Iterable[Distribution]) -> list[Path]:
     names = {
         Path(os.path.relpath(path, site)).parts[0]
         for installed in packages
-        if installed.package.name.startswith("nvidia-")
+        if library_of(installed.package.name)
         for path in installed.libraries()
     }
     return [site / name for name in sorted({"nvidia", *names} - {".."})]

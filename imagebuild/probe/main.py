@@ -6,6 +6,7 @@ import json
 import os
 import select
 import sys
+import sysconfig
 import threading
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,21 +25,24 @@ def main() -> None:
     if sys.argv[1:] == ["--detect"]:
         sys.exit(found is None)
 
-    from .tiers import gpu_tier, static_tier
+    from .gpu import gpu_tier
+    from .static import static_tier
 
     threading.Thread(target=_exit_with_host, args=[request.seconds], daemon=True).start()
     channel = HostChannel()
     if not request.gpu:
         static_tier(channel, request, found)
     elif found:
-        gpu_tier(channel, found[0])
+        gpu_tier(channel, request, found[0])
     channel.send(finished=True)
     os._exit(0)
 
 
 def _find_framework(names: list[str]) -> tuple[str, Path] | None:
     """Return an installed framework's name and site-packages, preferring one with GPU kernels."""
-    specs = ((name, find_spec(name)) for name in names)
+    if len(names) == 1 and not framework_probe(names[0]).MODULE:
+        return names[0], Path(sysconfig.get_path("purelib"))
+    specs = ((name, find_spec(name)) for name in names if framework_probe(name).MODULE)
     found = [(name, Path(spec.origin).parents[1]) for name, spec in specs if spec and spec.origin]
     for name, site in found:
         if any(any(site.glob(pattern)) for pattern in framework_probe(name).KERNEL_LIBRARIES):

@@ -11,16 +11,22 @@ import signal
 import sys
 import tempfile
 import traceback
-from typing import IO, Callable, Generic, TypeVar
+from functools import partial
+from typing import IO, Callable, Generic, Mapping, TypeVar
 
-from .facts import DONE, FACTS_PREFIX, FAILED, NEEDS_DRIVER, SKIPPED, STARTED, StepOutcome
+from .facts import DONE, FACTS_PREFIX, FAILED, NEEDS_DRIVER, SKIPPED, STARTED, WRONG, StepOutcome
 
 _Result = TypeVar("_Result")
 _LOG_BYTES = 6000
+_MOST_AT_ONCE = 6  # each may hold a framework in memory
 
 
 class StepError(Exception):
     """A step failed. The message is shown without the exception's name."""
+
+
+class WrongResultError(StepError):
+    """A computation ended, and its result is wrong."""
 
 
 class NotApplicableError(Exception):
@@ -63,12 +69,33 @@ class HostChannel:
             outcome = StepOutcome(SKIPPED, str(reason))
         except NeedsDriverError:
             outcome = StepOutcome(NEEDS_DRIVER)
+        except WrongResultError as error:
+            outcome = StepOutcome(WRONG, str(error))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
             sys.stderr.flush()
             outcome = StepOutcome(FAILED, _describe_error(error), log_tail(2, log_start))
         self.outcome(name, outcome)
         return outcome.state == DONE
+
+    def start_apart(self, steps: Mapping[str, Callable[[], str]]) -> list[ForkedCall[None]]:
+        """Start on steps that each get a new process, with as many at once as there are cores."""
+        names = list(steps)
+        queue = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the workers share its offset
+        queue.write(b"".join(index.to_bytes(4, "little") for index in range(len(names))))
+        queue.seek(0)
+
+        def work() -> None:
+            for taken in iter(partial(queue.read, 4), b""):
+                name = names[int.from_bytes(taken, "little")]
+                try:
+                    run_forked(partial(self.attempt, name, steps[name]))
+                except StepError as crash:
+                    ending, _, log = str(crash).partition("\n")
+                    self.outcome(name, StepOutcome(FAILED, ending, log))
+
+        width = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE, len(names))
+        return [ForkedCall(work) for _ in range(width)]
 
 
 class ForkedCall(Generic[_Result]):

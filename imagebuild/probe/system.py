@@ -86,10 +86,16 @@ class Distribution(NamedTuple):
     package: PackageInfo
     folder: Path  # its dist-info or egg-info
 
+    def files(self) -> dict[str, str]:
+        """Return the paths in its RECORD, relative to site-packages, with their recorded sizes."""
+        return {
+            row[0]: row[-1] for row in csv.reader(_read(self.folder / "RECORD").splitlines()) if row
+        }
+
     def libraries(self) -> dict[Path, str]:
         """Return the native libraries in its RECORD, present or not, with their recorded sizes."""
-        rows = csv.reader(_read(self.folder / "RECORD").splitlines())
-        return {self.folder.parent / row[0]: row[-1] for row in rows if row and is_library(row[0])}
+        site = self.folder.parent
+        return {site / path: size for path, size in self.files().items() if is_library(path)}
 
 
 def installed_packages() -> dict[str, Distribution]:

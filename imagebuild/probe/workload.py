@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .steps import StepError
+from .steps import StepError, WrongResultError
 
 SIDE = 16
 MATRIX = [[float((3 * row + 5 * col) % 7 - 3) for col in range(SIDE)] for row in range(SIDE)]
@@ -25,13 +25,13 @@ _TOLERANCE = 0.1  # cuDNN may go through a Fourier or Winograd transform
 
 
 def expect(result: Any, expected: Any) -> None:
-    """Raise StepError unless two nested lists hold the same numbers, whatever their nesting."""
+    """Raise WrongResultError unless two lists hold the same numbers, whatever their nesting."""
     got, wanted = _flatten(result), _flatten(expected)
     if len(got) != len(wanted):
-        raise StepError(f"the result has {len(got)} numbers, not {len(wanted)}")
+        raise WrongResultError(f"the result has {len(got)} numbers, not {len(wanted)}")
     for position, (number, right) in enumerate(zip(got, wanted)):
         if not abs(number - right) <= _TOLERANCE:  # negated, so that NaN fails too
-            raise StepError(f"number {position} of the result is {number}, not {right}")
+            raise WrongResultError(f"number {position} of the result is {number}, not {right}")
 
 
 def expect_device(on_gpu: bool, gpu: int | None) -> None:

@@ -15,7 +15,8 @@ import jinja2
 
 from imagebuild.compat.builds import SweepStatus
 from imagebuild.compat.cuda import branch, cuda_releases
-from imagebuild.compat.gpus import Gpu, hardware_findings, known_gpus
+from imagebuild.compat.gpus import Gpu, known_gpus
+from imagebuild.compat.rules import host_findings
 from imagebuild.engine.ledger import find_report
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.launchers.launch import memory_flags
@@ -116,7 +117,7 @@ class HardwareVerdicts:
     def table(self, stack: Stack) -> list[list[int]]:
         """Return a stack's outcomes by GPU, then by driver. Index 0 stands for any."""
         return [
-            [self._index(hardware_findings(stack, gpus, d)) for d in (None, *self._drivers)]
+            [self._index(host_findings(stack, gpus, d)) for d in (None, *self._drivers)]
             for gpus in ([], *([kind] for kind in self._kinds))
         ]
 
@@ -189,12 +190,12 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
         cell = judgement.cell
         square = GridCell(
             id=cell.id,
-            label=cell.id.partition(f"-cuda{cell.cuda}-")[2],
+            label=cell.id.partition(f"cuda{cell.cuda}-")[2],
             state="dropped" if cell.id in dropped else "listed" if cell.id in listed else "missing",
             reasons=judgement.errors,
             sweep=judgement.sweep,
         )
-        rows[f"{FRAMEWORKS[cell.framework].title} {cell.version}"][cell.cuda].append(square)
+        rows[f"{FRAMEWORKS[cell.framework].title} {cell.version}".strip()][cell.cuda].append(square)
     return Grid(sorted({each.cell.cuda for each in judgements}, key=numbers), rows)
 
 

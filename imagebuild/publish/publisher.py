@@ -14,7 +14,7 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import Recipe
-from imagebuild.model.report import Report, Status, Tier
+from imagebuild.model.report import Report, Tier
 from imagebuild.publish.changes import Freshness, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
@@ -143,7 +143,12 @@ class Publisher:
         only a pass of that tier is accepted.
         """
         earlier = self.registry.report(manifest.digest)
-        if report.passed and failed_on_gpu(earlier) and Tier.GPU not in report.tiers_passed:
+        if (
+            report.passed
+            and earlier
+            and earlier.failed_on_gpu
+            and Tier.GPU not in report.tiers_passed
+        ):
             raise FailedError(
                 f"{self.repository}@{manifest.digest} failed on a GPU,"
                 " and a test without one does not clear it.",
@@ -195,12 +200,6 @@ def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Repor
     require_pass(recipe, report)
 
 
-def failed_on_gpu(report: Report | None) -> bool:
-    """Return True if the report has a failed check of the GPU tier."""
-    checks = report.checks if report else ()
-    return any(check.tier is Tier.GPU and check.status is Status.FAILED for check in checks)
-
-
 def require_pass(recipe: Recipe, report: Report) -> None:
     """Raise FailedError if the report did not pass."""
     if not report.passed:
@@ -242,7 +241,7 @@ class Pusher:
         earlier = self.publisher.registry.report(remote.digest)
         if self._is_enough(earlier):
             return 0
-        require_gpu = self.require_gpu or failed_on_gpu(earlier)
+        require_gpu = self.require_gpu or bool(earlier and earlier.failed_on_gpu)
         report = replace(self, require_gpu=require_gpu)._verify_remote(recipe, remote)
         sent = self.publisher.attach_report(remote.manifest, report)
         require_pass(recipe, report)

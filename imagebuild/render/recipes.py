@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from imagebuild.addons import addons_of, content_of
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import library_of
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
@@ -15,6 +17,7 @@ from imagebuild.model.layout import site_packages
 from imagebuild.model.locked import Lock, LockedImage, Stack
 from imagebuild.model.recipe import ContextFile, Layer, Recipe
 from imagebuild.model.versions import numbers
+from imagebuild.probe.nvidia import library_of
 from imagebuild.render import context, stages
 from imagebuild.render.templating import render_dockerfile, render_template
 
@@ -101,9 +104,10 @@ def _template_values(
         "base": base,
         "layers": layers,
         "vendors": stages.vendor_indexes(locked.wheels),
-        "system": stages.system_packages(cell, compiler.system_packages),
+        "system": stages.system_packages(cell, locked, compiler.system_packages),
         "compiler": compiler,
         "content": content,
+        "variables": _variables(locked, cell),
         "copies": context.copies_of(folder, content.files),
         "site_packages": site_packages(locked.stack.python),
         "native_folder": FRAMEWORKS[cell.framework].native_folder,
@@ -111,7 +115,26 @@ def _template_values(
     }
 
 
+def _variables(locked: LockedImage, cell: Cell) -> dict[str, str]:
+    """Return the variables that make packages use this framework, and then the user's own."""
+    installed = {wheel.name for wheel in locked.wheels}
+    choices = FRAMEWORKS[cell.framework].variables_for
+    ours = {name: value for package, name, value in choices if package in installed}
+    return ours | dict(content_of(cell).env)
+
+
+def _named_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
+    """Return the installed packages that the user asked for, apart from the stack's own."""
+    content, twins = cell.content, dict(locked.left_out)
+    names = {canonicalize_name(Requirement(line).name) for line in content.pip}
+    named = {twins.get(name, name) for name in (*names, *(each.name for each in content.sources))}
+    installed = {wheel.name for wheel in locked.wheels if not library_of(wheel.name)}
+    installed |= {source.package.name for source in locked.sources}
+    return tuple(sorted(named & installed - {FRAMEWORKS[cell.framework].project}))
+
+
 def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
+    content = content_of(cell)
     return Claims(
         id=cell.id,
         stack=locked.stack,
@@ -126,8 +149,12 @@ def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
         target_gpus=cell.targets.gpus,
         addons=cell.addons,
         compiled={source.package.name: list(source.package.imports) for source in locked.sources},
-        tests=content_of(cell).tests,
+        tests=content.tests,
         addon_checks={addon.name: addon.check for addon in cell.defined_addons},
+        packages=_named_packages(locked, cell),
+        modules=content.imports,
+        excused=tuple(sorted({*content.excused, *locked.excused})),
+        left_out=tuple(name for name, _ in locked.left_out),
     )
 
 
@@ -143,7 +170,5 @@ def _labels(claims: Claims, base: str) -> Mapping[str, str]:
 
 def _title(stack: Stack) -> str:
     nccl = f", NCCL {stack.nccl}" if stack.nccl else ""
-    return (
-        f"{FRAMEWORKS[stack.framework].title} {stack.version} with CUDA {stack.cuda},"
-        f" cuDNN {stack.cudnn}{nccl} and Python {stack.python}"
-    )
+    framework = f"{FRAMEWORKS[stack.framework].title} {stack.version} with " * bool(stack.version)
+    return f"{framework}CUDA {stack.cuda}, cuDNN {stack.cudnn}{nccl} and Python {stack.python}"

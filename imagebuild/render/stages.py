@@ -8,13 +8,14 @@ from imagebuild.addons import addons_of, content_of, keeps_nvcc, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base, nvcc_targets
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.frameworks import index_address
-from imagebuild.frameworks.framework import HEADERS_ONLY, library_of
+from imagebuild.frameworks.framework import HEADERS_ONLY
 from imagebuild.model.cell import DEFAULT_BASE, Cell
 from imagebuild.model.layout import CUDA_HOME
 from imagebuild.model.locked import CONDA_FORGE, PYPI, LockedFile, LockedImage
 from imagebuild.model.recipe import ContextFile, Layer, LayerKind
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.probe.nvidia import library_of
 
 _LARGE = 32 * MIB
 _MOST_LARGE_PACKAGES = 60  # Docker's classic store stops at 125 layers
@@ -24,7 +25,7 @@ _CUDA_ORDER = ("cublas", "cufft", "curand", "cuda-nvrtc", "nvjitlink", "cusparse
 # These have axes of their own, so they vary more than the rest.
 _OWN_AXIS = ("cudnn", "nccl")
 _PYTHON_3_10 = (2, 35)  # the glibc of the first distributions that have it
-_SHARED = {
+SHARED_PACKAGES = {
     "apt": ("ca-certificates", "g++", "ibverbs-providers", "libgomp1", "libibverbs1", "librdmacm1"),
     "dnf": ("ca-certificates", "findutils", "gcc-c++", "libgomp", "libibverbs", "librdmacm"),
 }
@@ -121,12 +122,14 @@ class SystemPackages:
     installer: str  # the script
     shared: tuple[str, ...]  # the same for every image on this base
     own: tuple[str, ...]  # this image's
+    for_wheels: tuple[str, ...]  # those with the libraries that its wheels link to
+    reasons: tuple[str, ...]  # for those, a sentence for each wheel
     may_have_user: bool  # the base may leave another user than root in force
     fetch_base: str | None  # where the base itself cannot run the download clients
 
 
-def system_packages(cell: Cell, compilers: tuple[str, ...]) -> SystemPackages:
-    """Return the system packages that the cell's framework, add-ons, compilers and user need."""
+def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...]) -> SystemPackages:
+    """Return the system packages that the cell's wheels, add-ons, compilers and user need."""
     base = describe_base(cell.base)
     family = "apt" if base.package_manager == "apt" else "dnf"
     runs_clients = family == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10)
@@ -135,10 +138,17 @@ def system_packages(cell: Cell, compilers: tuple[str, ...]) -> SystemPackages:
         *compilers,
         *content_of(cell).apt,
     )
+    for_wheels = sorted({library.package for library in locked.system_libraries})
+    sonames: dict[str, list[str]] = {}
+    for library in locked.system_libraries:
+        sonames.setdefault(library.needed_by, []).append(library.soname)
     return SystemPackages(
         installer=f"install-{family}.sh",
-        shared=_SHARED[family],
-        own=tuple(sorted(set(wanted) - set(_SHARED[family]))),
+        shared=SHARED_PACKAGES[family],
+        own=tuple(sorted(set(wanted) - set(SHARED_PACKAGES[family]))),
+        # The names for dnf are guesses. Verification reports a library that is still missing.
+        for_wheels=("--setopt=strict=0",) * bool(family == "dnf" and for_wheels) + (*for_wheels,),
+        reasons=tuple(f"{name} links to {', '.join(sonames[name])}." for name in sorted(sonames)),
         may_have_user=cell.base != DEFAULT_BASE,
         fetch_base=None if runs_clients else DEFAULT_BASE,
     )

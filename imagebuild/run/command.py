@@ -9,6 +9,7 @@ from imagebuild.engine.ledger import save_report
 from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import (
     HOME,
+    HOST_ONLY_VARIABLES,
     WORKSPACE,
     Launch,
     Mount,
@@ -219,7 +220,7 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     variables += [variable for variable in options.variables if "=" in variable]
     if options.gpu_ids:
         variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
-    unset = [name for name in ("PYTHONHOME", "PYTHONPATH") if name not in options.variables]
+    unset = [name for name in HOST_ONLY_VARIABLES if name not in options.variables]
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
     return [
         *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from imagebuild.engine.interface import ContainerEngine
 from imagebuild.launchers.launch import is_image_file
-from imagebuild.model.cell import DEFAULT_MATRIX, DEFAULT_REPOSITORY, Cell
+from imagebuild.model.cell import DEFAULT_MATRIX, DEFAULT_REPOSITORY, NO_FRAMEWORK, Cell
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.progress import Reporter
@@ -186,9 +186,9 @@ def ids_of_framework(name: str) -> Callable[[str], bool] | None:
 
     def wanted(tag: str) -> bool:
         id_ = search.IMAGE_ID.fullmatch(tag)
-        return bool(
-            id_ and id_["framework"] == framework and starts_with(id_["version"], version or "")
-        )
+        if id_ is None or (id_["framework"] or NO_FRAMEWORK) != framework:
+            return False
+        return starts_with(id_["version"] or "", version or "")
 
     return wanted
 

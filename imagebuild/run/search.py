@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from imagebuild.registry.repository import Registry
 
 Notify = Callable[[str], None]
-IMAGE_ID = re.compile(r"(?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-cuda[0-9][\w.-]*", re.ASCII)
+IMAGE_ID = re.compile(
+    r"((?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-|(?=.*-py3))cuda[0-9][\w.-]*", re.ASCII
+)
 _RELEASE_SUFFIX = re.compile(r"-[0-9]+(\.[0-9]+){0,2}$")
 _PARALLEL_READS = 8
 _MOST_EXPLAINED = 5
@@ -51,9 +53,9 @@ def findings_on(host: Host, stack: Stack) -> tuple[Finding, ...]:
     """Return what speaks against a stack on this host. With no GPU, nothing does."""
     if not host.gpus:
         return ()
-    from imagebuild.compat.gpus import hardware_findings
+    from imagebuild.compat.rules import host_findings
 
-    return hardware_findings(stack, gpus_of(host), host.driver)
+    return host_findings(stack, gpus_of(host), host.driver)
 
 
 def gpus_of(host: Host) -> list["Gpu"]:

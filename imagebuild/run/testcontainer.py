@@ -23,7 +23,7 @@ class NeedsContainer(DockerContainer):
             "stdin_open": True,  # so that the image's shell waits, where no command is given
         }
         if route:
-            self._needs["device_requests"] = [route.device_request]
+            self._needs["device_requests"] = [route.device_request()]
         if infiniband:
             self._needs |= {"devices": list(infiniband), "cap_add": ["IPC_LOCK"]}
         if shares_network(start.options, start.engine):

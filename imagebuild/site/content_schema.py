@@ -63,6 +63,7 @@ def _assignment(item: object) -> tuple[str, str]:
 
 Command = Annotated[str, read_with(values.parse_command)]
 SystemPackageNames = Annotated[tuple[str, ...], read_words(values.parse_system_package)]
+PackageNames = Annotated[tuple[str, ...], read_words(values.parse_package_name)]
 Scripts = dict[
     Annotated[str, read_with(values.parse_script_name)],
     Annotated[str, read_with(values.parse_script)],
@@ -169,6 +170,15 @@ class File(Section):
     )
 
 
+class Verification(Section):
+    """What verification tests, beside the framework and each package that is named."""
+
+    imports: Annotated[tuple[str, ...], read_words(values.parse_module)] = optional(
+        "More modules that must import."
+    )
+    excuse: PackageNames = optional("Packages that are installed, and not judged or tested.")
+
+
 class UserContent(Section):
     """The keys that add content to an image, in a matrix and in an add-on alike."""
 
@@ -180,6 +190,7 @@ class UserContent(Section):
         "Jinja files that override blocks of the Dockerfile."
     )
     tests: Many[Command] = optional("Shell commands that verification runs.")
+    verify: Verification = Verification()
 
     def as_content(self) -> Content:
         """Return the content, with requirements and variables sorted."""
@@ -194,6 +205,8 @@ class UserContent(Section):
             steps=self.steps,
             templates=self.templates,
             tests=self.tests,
+            imports=self.verify.imports,
+            excused=self.verify.excuse,
         )
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidName, canonicalize_name
 
 from imagebuild.model.errors import InputError
 from imagebuild.site.addresses import check_address
@@ -107,6 +107,14 @@ def parse_system_package(text: str) -> str:
     if not _SYSTEM_PACKAGE.fullmatch(text):
         raise ValueError(f"{text!r} is not a package name; list each one apart, as in [git, vim]")
     return text
+
+
+def parse_package_name(text: str) -> str:
+    """Return the normalised name of a Python package."""
+    try:
+        return canonicalize_name(text, validate=True)
+    except InvalidName:
+        raise ValueError(f"{text!r} is not a package's name; leave any version out") from None
 
 
 def parse_variable(text: str) -> str:

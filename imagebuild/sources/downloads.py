@@ -28,17 +28,19 @@ _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 _READ_AHEAD = 1 << 18
 
 
-def fetch_file(file: LockedFile, site: Site, on_bytes: _OnBytes = None) -> Path:
+def fetch_file(
+    file: LockedFile, site: Site, on_bytes: _OnBytes = None, url: str | None = None
+) -> Path:
     """Return the file's path in the cache, with its hash checked, and download it if need be.
 
-    `on_bytes` is told the size of each piece downloaded.
+    `on_bytes` is told the size of each piece downloaded. `url` saves asking the index for it.
     """
     path = cached_path(file.sha256, file.filename)
     with FileLock(path.parent / ".lock"):
         if _is_whole(path, file):
             return path
         path.unlink(missing_ok=True)
-        url, partial = file_url(file, site), path.parent / ".partial"
+        url, partial = url or file_url(file, site), path.parent / ".partial"
         # What an earlier run left may be what is wrong, so a resumed download gets a second try.
         for _ in range(2 if partial.exists() else 1):
             with network_errors(file.filename), open_session(url, site) as http:

@@ -41,7 +41,19 @@ from imagebuild.verify.evidence import ANY_UID, ProbeResult
 _SOURCE: Final = Path(probe.__file__).parent
 # Under a name of its own, in case the image has an imagebuild installed.
 _PACKAGE: Final = "imagebuild_probe"
-_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "outcomes")
+_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "refused", "outcomes")
+
+NO_GPU: Final = {
+    "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime
+    "CUDA_VISIBLE_DEVICES": "",  # or Paddle takes a driver with no device for a fault
+}
+GPU_SETTINGS: Final = {
+    "NCCL_DEBUG": "WARN",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Leave the GPUs' memory to whatever else runs on them.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 
 # In the container. It is a volume, so nothing of it reaches the image.
 DRIVER_FOLDER: Final = "/opt/imagebuild-driver"
@@ -66,6 +78,7 @@ class ProbeContainer:
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
     confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
     gpus: GpuRoute | None = None
+    gpu_ids: tuple[str, ...] = ()  # empty: all
     driver: Path | None = None  # a tar file of the user-mode driver, to lend to the container
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -82,6 +95,7 @@ def run_probe(engine: Engine, container: ProbeContainer, request: ProbeRequest) 
         needs.shm_size,
         uid=ANY_UID if container.confined else None,
         volumes={DRIVER_FOLDER: container.driver} if container.driver else {},
+        gpu_ids=container.gpu_ids,
     )
     # Our entry point only prepares the user and goes on. Another might start a server.
     entrypoint = (ENTRYPOINT,) if image.entrypoint[:1] == (ENTRYPOINT,) else ()

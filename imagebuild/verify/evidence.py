@@ -56,6 +56,9 @@ class Evidence:
     gpus: tuple[Gpu, ...] = ()  # the GPUs that the image must have code for
     granted: RuntimeNeeds = RuntimeNeeds()  # the image's needs, as far as this host allows
     why_no_driver: str = ""  # set if the container could not be lent the user-mode driver
+    imports: tuple[str, ...] = ()  # the packages and modules that must import
+    excused: tuple[str, ...] = ()  # packages that are not judged
+    is_sandboxed: bool = True  # False if the probe ran as the caller, with the host's limits
 
     @property
     def facts(self) -> Facts:
@@ -114,7 +117,9 @@ def skipped_check(name: str, reason: str, findings: Iterable[Finding] = ()) -> C
     return Check(name, Status.SKIPPED, reason, findings=tuple(findings))
 
 
-def step_check(evidence: Evidence, name: str, what: str, step: str | None = None) -> Check:
+def step_check(
+    evidence: Evidence, name: str, what: str, step: str | None = None, crash_step: str = CRASH
+) -> Check:
     """Return the check of a probe step, by default `name`. `what` starts a failure's message."""
     outcome = evidence.facts.outcomes.get(step or name)
     if outcome is None:
@@ -129,7 +134,7 @@ def step_check(evidence: Evidence, name: str, what: str, step: str | None = None
         message = f"{what} was still running at the time limit."
         return make_check(name, "", [error(Cause.CHECK_FAILED, message, "Raise --timeout.")])
     if outcome.state == STARTED:
-        crash = evidence.facts.outcomes.get(CRASH, StepOutcome(STARTED, "it never ended"))
+        crash = evidence.facts.outcomes.get(crash_step, StepOutcome(STARTED, "it never ended"))
         ending, _, log = crash.detail.partition("\n")
         outcome = StepOutcome(crash.state, ending, log)
     return make_check(name, "", [failure_finding(what, outcome.detail, outcome.log)])

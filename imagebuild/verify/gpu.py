@@ -1,13 +1,29 @@
-"""The checks of the GPU tier. Without a GPU that suits the image, they never pass."""
+"""The checks of the GPU tier. Without a free GPU that suits the image, they never pass.
 
+A host is shared, so what goes wrong on a card is not always the image's fault. A wrong result
+always counts against the image.
+"""
+
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Final
 
-from imagebuild.compat.gpus import Gpu, hardware_findings
+from imagebuild.compat.gpus import Gpu
+from imagebuild.compat.rules import host_findings
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.model.finding import Cause, Finding, error
+from imagebuild.model.finding import Cause, Finding, error, errors_among
 from imagebuild.model.report import Check, Status, Tier
-from imagebuild.probe.facts import GPU_STEPS, NCCL, DriverInfo
+from imagebuild.probe.facts import (
+    ALL_REDUCE,
+    CRASH,
+    GPU_READY,
+    GPU_STEPS,
+    NCCL,
+    WRONG,
+    DriverInfo,
+    on_gpu,
+)
 from imagebuild.verify.evidence import (
     REMEDIES,
     Evidence,
@@ -19,71 +35,135 @@ from imagebuild.verify.evidence import (
     unfinished_checks,
 )
 
-_TITLES = ("The framework's own check", "The matrix product", "The convolution", "The all-reduce")
+_TITLES: Final = dict(
+    zip(
+        (*GPU_STEPS, ALL_REDUCE),
+        (
+            *("The framework's own check", "The matrix product", "The convolution"),
+            *("The compiled kernel", "The all-reduce"),
+        ),
+        strict=True,
+    )
+)
+_HOST_CAUSES: Final = (Cause.DRIVER_TOO_OLD, Cause.FABRIC_MANAGER, Cause.MEMLOCK_TOO_LOW)
+_HOST_FAULT: Final = re.compile(
+    r"(?i)out.of.memory|ResourceExhausted|RESOURCE_EXHAUSTED|ALLOC_FAILED|busy or unavailable"
+    r"|DEVICES?_UNAVAILABLE|uncorrectable|fallen off the bus|SIGALRM|SIGKILL|at the time limit"
+)
+_HOST_REMEDY: Final = (
+    "See what else uses it with nvidia-smi, choose other GPUs with --gpus, or raise --timeout."
+)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What happened on one GPU, or in the all-reduce."""
+
+    checks: Sequence[Check]
+    host_faults: Sequence[Finding] = ()  # why it says nothing about the image
+    unsuited: Sequence[Finding] = ()  # likewise, where the image's labels rule the GPU out
 
 
 def gpu_checks(static: Evidence, answer: ProbeResult, required: bool) -> list[Check]:
     """Return the checks of the GPU tier's `answer`. `static` is the static tier's evidence."""
     driver = answer.facts.driver
     stopped = _in_gpu_tier(unfinished_checks(answer, "gpu-probe"))
+    if stopped and not answer.timed_out:
+        return stopped
     if driver is None:
-        return stopped or skipped_gpu_checks(static, "no framework was found", required)
+        reason = "the driver did not answer in time" if stopped else "no framework was found"
+        return skipped_gpu_checks(static, reason, required)
     if not driver.devices:
         return _without_devices(static, driver, required)
     evidence = replace(static, answer=answer)
-    steps = [step_check(evidence, name, title) for name, title in _steps(static)]
-    unsuited = _hardware_errors(static, driver)
-    if unsuited and any(step.status is not Status.PASSED for step in steps):
-        # The labels rule this host out, so the failure is not the image's fault.
-        return skipped_gpu_checks(static, unsuited[0].message, required, unsuited)
-    steps = [_fail_skipped(step) if step.status is Status.SKIPPED else step for step in steps]
-    return stopped + _in_gpu_tier(steps)
+    trials = [_gpu_trial(evidence, driver, index) for index in range(len(driver.devices))]
+    if not any(trial.checks for trial in trials):
+        excuses = [finding for t in trials for finding in (*t.host_faults, *t.unsuited)]
+        return skipped_gpu_checks(static, excuses[0].message, required, excuses)
+    if ALL_REDUCE in _steps(static):
+        unsuited = [finding for trial in trials for finding in trial.unsuited]
+        trials.append(_blamed(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
+    checks = [_combined(name, trials) for name in _steps(static)]
+    # The first check carries what was wrong with the host.
+    faults = [f if required else f.as_warning() for trial in trials for f in trial.host_faults]
+    faults += [finding.as_warning() for trial in trials for finding in trial.unsuited]
+    first = make_check(checks[0].name, checks[0].detail, [*checks[0].findings, *faults])
+    return _in_gpu_tier([first, *checks[1:]])
 
 
 def skipped_gpu_checks(
     static: Evidence, reason: str, required: bool, findings: Sequence[Finding] = ()
 ) -> list[Check]:
     """Return every GPU check as skipped for `reason`, or as failed if a GPU is `required`."""
-    names = [name for name, _ in _steps(static)]
     if not required:
         warnings = [finding.as_warning() for finding in findings]
-        return _in_gpu_tier(skipped_check(name, reason, warnings) for name in names)
+        return _in_gpu_tier(skipped_check(name, reason, warnings) for name in _steps(static))
     message = f"A GPU is required, and {reason.rstrip('.')}."
     errors = findings or [error(Cause.NO_GPU_ACCESS, message, REMEDIES[Cause.NO_GPU_ACCESS])]
-    return _in_gpu_tier(make_check(name, "", errors) for name in names)
+    return _in_gpu_tier(make_check(name, "", errors) for name in _steps(static))
 
 
-def _steps(static: Evidence) -> list[tuple[str, str]]:
-    """Return the name and title of each GPU step. Without NCCL there is no all-reduce."""
+def _steps(static: Evidence) -> list[str]:
+    """Return the names of the GPU checks. Without NCCL there is no all-reduce."""
     has_nccl = static.facts.loaded.get(NCCL) or (static.claims and static.claims.stack.nccl)
     framework = FRAMEWORKS.get(static.facts.framework or "")
-    steps = list(zip(GPU_STEPS, _TITLES, strict=True))
-    return steps if has_nccl and (framework is None or framework.uses_nccl) else steps[:-1]
+    uses_nccl = has_nccl and (framework is None or framework.uses_nccl)
+    return [*GPU_STEPS, ALL_REDUCE] if uses_nccl else [*GPU_STEPS]
 
 
 def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> list[Check]:
     if not driver.offered:
         return skipped_gpu_checks(static, "no GPU is visible in the container", required)
-    reason = driver.error or "no device"
-    finding = failure_finding("The container has a GPU, but reaching it", reason)
+    finding = failure_finding(
+        "The container has a GPU, but reaching it", driver.error or "no device"
+    )
     if finding.cause is Cause.CHECK_FAILED:
         finding = error(Cause.NO_GPU_ACCESS, finding.message, REMEDIES[Cause.NO_GPU_ACCESS])
-    return _in_gpu_tier(make_check(name, "", [finding]) for name, _ in _steps(static))
+    return skipped_gpu_checks(static, finding.message, required, [finding])
 
 
-def _hardware_errors(static: Evidence, driver: DriverInfo) -> list[Finding]:
-    """Return the reasons why, by its labels, the image cannot run on these GPUs or this driver."""
-    if static.claims is None:
-        return []
-    gpus = list(dict.fromkeys(Gpu(device.name, device.capability) for device in driver.devices))
-    return [f for f in hardware_findings(static.claims.stack, gpus, driver.version) if f.is_error]
+def _gpu_trial(evidence: Evidence, driver: DriverInfo, index: int) -> _Trial:
+    device, crash = driver.devices[index], on_gpu(CRASH, index)
+    place = f"GPU {index} ({device.name})"
+    ready = step_check(evidence, GPU_READY, f"Using {place}", on_gpu(GPU_READY, index), crash)
+    if ready.status is not Status.PASSED:
+        return _Trial((), [error(Cause.NO_GPU_ACCESS, ready.detail, _HOST_REMEDY)])
+    gpu, claims = Gpu(device.name, device.capability), evidence.claims
+    unsuited = errors_among(host_findings(claims.stack, [gpu], driver.version)) if claims else ()
+    steps = {name: on_gpu(name, index) for name in GPU_STEPS}
+    return _blamed(evidence, steps, f" on {place}", crash, unsuited)
 
 
-def _fail_skipped(step: Check) -> Check:
-    """Fail a skipped step: with a GPU present, it must not leave the tier looking passed."""
-    message = f"{step.name} did not run: {step.detail}."
-    finding = error(Cause.CHECK_FAILED, message, "Mend the earlier failure.")
-    return make_check(step.name, "", [finding])
+def _blamed(
+    evidence: Evidence, steps: dict[str, str], place: str, crash: str, unsuited: Sequence[Finding]
+) -> _Trial:
+    """Return the checks of these steps, unless their failure is not the image's fault."""
+    outcomes = evidence.facts.outcomes
+    checks = [step_check(evidence, n, _TITLES[n] + place, key, crash) for n, key in steps.items()]
+    failures = [finding for check in checks for finding in errors_among(check.findings)]
+    if any(outcomes[key].state == WRONG for key in steps.values() if key in outcomes):
+        return _Trial(checks)
+    if failures and unsuited:
+        return _Trial((), unsuited=unsuited)
+    if failures and failures[0].cause in _HOST_CAUSES:
+        return _Trial((), failures[:1])
+    if failures and _HOST_FAULT.search(failures[0].message):
+        return _Trial((), [error(Cause.NO_GPU_ACCESS, failures[0].message, _HOST_REMEDY)])
+    if not failures and not outcomes.keys() >= {*steps.values()} and evidence.answer.timed_out:
+        message = f"The tests{place} did not end within the time limit."
+        return _Trial((), [error(Cause.NO_GPU_ACCESS, message, _HOST_REMEDY)])
+    return _Trial(checks)
+
+
+def _combined(name: str, trials: Sequence[_Trial]) -> Check:
+    """Return one check for a step, from its results on all the GPUs that count."""
+    checks = [check for trial in trials for check in trial.checks if check.name == name]
+    passed = [check for check in checks if check.status is Status.PASSED]
+    findings = [finding for check in checks for finding in check.findings]
+    if not passed and not findings:
+        return skipped_check(name, checks[0].detail if checks else "the host kept it from ending")
+    count = "" if name == ALL_REDUCE else f", on {len(passed)} GPU{'s' * (len(passed) > 1)}"
+    return make_check(name, f"{passed[0].detail}{count}" if passed else "", findings)
 
 
 def _in_gpu_tier(checks: Iterable[Check]) -> list[Check]:

@@ -1,12 +1,14 @@
 """The checks of an image's native code: the libraries that it loads, and the GPUs it serves."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Final
 
-from imagebuild.compat.gpus import Coverage, Gpu, coverage, hardware_findings
+from imagebuild.compat.binaries import coverage_gaps
+from imagebuild.compat.rules import host_findings
+from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.layout import NVIDIA_TARGET
 from imagebuild.model.locked import GpuCode, Stack
@@ -16,9 +18,13 @@ from imagebuild.probe.facts import (
     COMPILED,
     CUDART,
     CUDNN,
+    CUDNN_PARTS,
     DONE,
     LOAD,
     NCCL,
+    NVRTC,
+    TRITON,
+    XLA,
     BuildInfo,
     KernelTargets,
     LoadedLibrary,
@@ -43,6 +49,12 @@ _CUDA_LIBRARY = re.compile(
     r"|nvJitLink|nvjpeg|nvrtc|nvshmem|nvToolsExt)"
 )
 _GPU_CODE_CHECK: Final = "gpu-architectures"
+_COMPILERS: Final = {
+    TRITON: "Compiling with Triton",
+    NVRTC: "Compiling with NVRTC",
+    XLA: "Compiling with XLA",
+    CUDNN_PARTS: "Loading cuDNN's sub-libraries",
+}
 
 
 @dataclass(frozen=True)
@@ -212,6 +224,38 @@ def _name(path: str) -> str:
     return PurePosixPath(path).name
 
 
+def compiler_checks(evidence: Evidence) -> list[Check]:
+    """Check that each of the image's run-time compilers works, and that cuDNN's parts load.
+
+    A target that a sound compiler refuses only warns, since compiled kernels still run on it.
+    """
+    checks = []
+    for name in (name for name in _COMPILERS if name in evidence.facts.outcomes):
+        check = step_check(evidence, name, _COMPILERS[name])
+        if check.status is Status.FAILED and evidence.claims is None:  # it never promised this
+            check = skipped_check(name, check.detail, map(Finding.as_warning, check.findings))
+        refused = evidence.facts.refused.get(name, {})
+        refusals = [
+            warning(
+                Cause.GPU_ARCH_UNSUPPORTED,
+                f"{_COMPILERS[name]} fails for the {gpu}: {_gist(refused[gpu.target])}",
+                "Kernels that are compiled at run time, as by torch.compile or jax.jit, will fail"
+                " on it. Use a release that knows this GPU.",
+            )
+            for gpu in evidence.gpus
+            if gpu.target in refused
+        ]
+        checks.append(replace(check, findings=(*check.findings, *refusals)))
+    return checks
+
+
+def _gist(output: str) -> str:
+    """Return the line of a compiler's output that says why it stopped."""
+    lines = [" ".join(line.split()) for line in output.splitlines()] or [""]
+    telling = (line for line in lines if re.search(r"(?i)fatal|LLVM ERROR|invalid|support", line))
+    return next(telling, lines[0])[:300]
+
+
 def architectures_check(evidence: Evidence) -> Check:
     """Check that the framework has code for the target GPUs, and the code that its labels list."""
     kernels, claims = evidence.facts.kernels, evidence.claims
@@ -219,6 +263,12 @@ def architectures_check(evidence: Evidence) -> Check:
         return skipped_check(_GPU_CODE_CHECK, evidence.skip_reason)
     code = _gpu_code(kernels)
     claimed = claims.stack.gpu_code if claims else GpuCode()
+    if evidence.facts.framework == NO_FRAMEWORK:
+        findings = host_findings(_measured_stack(evidence, code), evidence.gpus, None)
+        if not evidence.gpus:
+            return skipped_check(_GPU_CODE_CHECK, "there is no framework, and no target")
+        detail = "CUDA and cuDNN serve the targets"
+        return make_check(_GPU_CODE_CHECK, detail, unless_allowed(evidence, findings))
     if not code:
         reason = (
             f"{_name(kernels.library)}: {kernels.error}"
@@ -232,17 +282,17 @@ def architectures_check(evidence: Evidence) -> Check:
             _GPU_CODE_CHECK, "", [error(Cause.GPU_ARCH_UNSUPPORTED, message, REBUILD)]
         )
     measured = _measured_stack(evidence, code)
-    findings = unless_allowed(evidence, hardware_findings(measured, evidence.gpus, None))
+    faults = unless_allowed(evidence, host_findings(measured, evidence.gpus, None))
     if claimed and set(str(claimed).split()) != set(str(code).split()):
         message = f"{_name(kernels.library)} has {code}, but the labels say {claimed}."
-        findings.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
-    return make_check(_GPU_CODE_CHECK, f"{code}, in {_name(kernels.library)}", findings)
+        faults.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
+    return make_check(_GPU_CODE_CHECK, f"{code}, in {_name(kernels.library)}", faults)
 
 
 def compiled_package_checks(evidence: Evidence) -> list[Check]:
     """Check that each package compiled in the image imports, and has code for the target GPUs."""
     packages = evidence.claims.compiled if evidence.claims else ()
-    return [_compiled_package_check(evidence, package) for package in packages]
+    return [_compiled_package_check(evidence, p) for p in packages if p not in evidence.excused]
 
 
 def _measured_stack(evidence: Evidence, code: GpuCode) -> Stack:
@@ -278,7 +328,7 @@ def _compiled_package_check(evidence: Evidence, package: str) -> Check:
         if library.error
     ]
     if codes := list(dict.fromkeys(filter(None, map(_gpu_code, libraries)))):
-        findings += unless_allowed(evidence, _coverage_gaps(package, codes, evidence.gpus))
+        findings += unless_allowed(evidence, coverage_gaps(package, codes, evidence.gpus))
     has = f"it has {'; '.join(map(str, codes)) or 'no GPU code'}"
     if any(finding.cause is Cause.NO_GPU_ACCESS for finding in imported.findings):
         imported = skipped_check(name, f"it imports only where there is a driver; {has}")
@@ -286,22 +336,6 @@ def _compiled_package_check(evidence: Evidence, package: str) -> Check:
     if imported.status is Status.SKIPPED and check.status is Status.PASSED:
         return skipped_check(name, imported.detail, check.findings)
     return check
-
-
-def _coverage_gaps(package: str, codes: list[GpuCode], gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    """Yield a finding for each GPU that none of the package's libraries has SASS for.
-
-    One library is enough, since a package may keep each generation's kernels in its own.
-    """
-    remedy = "Name that GPU in `targets.gpus`, and see that the package obeys the list."
-    for gpu in gpus:
-        kinds = {coverage(code, gpu) for code in codes}
-        if kinds == {Coverage.NONE}:
-            message = f"{package} has no code for the {gpu}: it has {'; '.join(map(str, codes))}."
-            yield error(Cause.GPU_ARCH_UNSUPPORTED, message, remedy)
-        elif Coverage.SASS not in kinds:
-            message = f"{package} reaches the {gpu} only through PTX, which the driver compiles."
-            yield warning(Cause.GPU_ARCH_UNSUPPORTED, message, remedy)
 
 
 def _gpu_code(kernels: KernelTargets) -> GpuCode:

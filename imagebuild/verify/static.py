@@ -1,23 +1,17 @@
 """The checks of the static tier. Each is a pure function of the evidence."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Final
-
-from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion
 
 from imagebuild.addons import ADDONS
 from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Status
-from imagebuild.model.sizes import human_size
+from imagebuild.model.sizes import GIB, human_size
 from imagebuild.model.versions import minor_of, numbers, starts_with
-from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit, PackageInfo
+from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES, framework_probe
 from imagebuild.verify.evidence import (
     ANY_UID,
@@ -31,13 +25,11 @@ from imagebuild.verify.evidence import (
 from imagebuild.verify.native import (
     architectures_check,
     compiled_package_checks,
+    compiler_checks,
     loaded_library_checks,
     native_libraries_check,
 )
-
-_REQUIREMENTS_CHECK: Final = "requirements"
-_CAUSES: Final = {"nvidia-cudnn": Cause.CUDNN_MISMATCH, "nvidia-nccl": Cause.NCCL_MISMATCH}
-_UNREADABLE = (InvalidRequirement, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName)
+from imagebuild.verify.packages import import_checks, library_checks, requirements_check
 
 
 def static_checks(evidence: Evidence) -> list[Check]:
@@ -54,9 +46,12 @@ def static_checks(evidence: Evidence) -> list[Check]:
         _numpy_check(evidence),
         step_check(evidence, COMPUTATION, "The computation"),
         *_extra_step_checks(evidence),
+        *compiler_checks(evidence),
         _any_user_check(evidence),
         _shm_check(evidence),
         _memlock_check(evidence),
+        *library_checks(evidence),
+        *import_checks(evidence),
         *compiled_package_checks(evidence),
         *_command_checks(evidence),
     ]
@@ -85,7 +80,8 @@ def _python_check(evidence: Evidence) -> Check:
 def _framework_check(evidence: Evidence) -> Check:
     facts, claims = evidence.facts, evidence.claims
     if facts.system and facts.framework is None:
-        sought = claims.stack.framework if claims else f"framework ({', '.join(FRAMEWORK_NAMES)})"
+        importable = (name for name in FRAMEWORK_NAMES if name != NO_FRAMEWORK)
+        sought = claims.stack.framework if claims else f"framework ({', '.join(importable)})"
         message = f"No Python on the image's PATH has {'' if claims else 'a '}{sought}."
         remedy = REBUILD if claims else "Put the framework's environment on the PATH with ENV."
         return make_check("framework", "", [error(Cause.CHECK_FAILED, message, remedy)])
@@ -100,7 +96,7 @@ def _framework_check(evidence: Evidence) -> Check:
     if claims and numbers(facts.build.version)[:3] != numbers(claims.stack.version)[:3]:
         message = f"{facts.framework} is {facts.build.version}, not {claims.stack.version}."
         findings.append(error(Cause.LABEL_MISMATCH, message, REBUILD))
-    return make_check("framework", f"{facts.framework} {facts.build.version}", findings)
+    return make_check("framework", f"{facts.framework} {facts.build.version}".strip(), findings)
 
 
 def _cuda_build_check(evidence: Evidence) -> Check:
@@ -123,7 +119,9 @@ def _cuda_build_check(evidence: Evidence) -> Check:
         guess = framework and not framework.declares_cuda_minor and same_major
         findings.append(mismatch.as_warning() if guess else mismatch)
     loading = step_check(evidence, "cuda-build", "Loading the CUDA libraries", LOAD)
-    check = make_check("cuda-build", f"compiled with CUDA {cuda}".strip(), findings)
+    check = make_check(
+        "cuda-build", f"compiled with CUDA {cuda}" if cuda else "CUDA's libraries load", findings
+    )
     if loading.status is Status.SKIPPED and check.status is Status.FAILED:
         return check
     return check if loading.status is Status.PASSED else loading
@@ -153,7 +151,10 @@ def _extra_step_checks(evidence: Evidence) -> list[Check]:
 
 def _any_user_check(evidence: Evidence) -> Check:
     """Check that the framework works as an arbitrary user on a read-only root."""
-    system, computed = evidence.facts.system, evidence.facts.outcomes.get(COMPUTATION)
+    proof = LOAD if evidence.facts.framework == NO_FRAMEWORK else COMPUTATION
+    system, computed = evidence.facts.system, evidence.facts.outcomes.get(proof)
+    if not evidence.is_sandboxed:
+        return skipped_check("any-user", "the tests ran as the caller")
     if system is None or computed is None:
         return skipped_check("any-user", evidence.skip_reason)
     if computed.state != DONE:
@@ -174,11 +175,13 @@ def _shm_check(evidence: Evidence) -> Check:
         return skipped_check("shm", evidence.skip_reason)
     fault = _limit_fault("/dev/shm", shm, evidence.granted.shm_size)
     remedy = "Check that the engine honours --shm-size, and that the host has memory free."
-    return make_check(
-        "shm",
-        f"/dev/shm holds {_size(shm.granted)}, and {_size(shm.used)} of it was written",
-        [error(Cause.SHM_TOO_SMALL, fault, remedy)] if fault else [],
-    )
+    findings = [error(Cause.SHM_TOO_SMALL, fault, remedy)] if fault else []
+    if not evidence.is_sandboxed and shm.granted < GIB:
+        message = f"/dev/shm holds only {_size(shm.granted)}, and data loaders and NCCL need more."
+        remedy = "Give it more: --shm-size for Docker, or a memory volume in a pod."
+        findings.append(warning(Cause.SHM_TOO_SMALL, message, remedy))
+    detail = f"/dev/shm holds {_size(shm.granted)}, and {_size(shm.used)} of it was written"
+    return make_check("shm", detail, findings)
 
 
 def _memlock_check(evidence: Evidence) -> Check:
@@ -226,77 +229,3 @@ def _is_below(granted: int, wanted: int) -> bool:
 
 def _size(size: int) -> str:
     return "unlimited" if size == UNLIMITED else human_size(size)
-
-
-def requirements_check(evidence: Evidence) -> Check:
-    """Check that every installed package's requirements are met, as `pip check` does."""
-    facts, claims = evidence.facts, evidence.claims
-    if facts.packages is None or facts.system is None:
-        return skipped_check(_REQUIREMENTS_CHECK, evidence.skip_reason)
-    installed = {package.name: package for package in facts.packages}
-    overrides = claims.overrides if claims else ()
-    findings = list(_lock_mismatches(claims, installed)) if claims else []
-    for package, requirement in _requirements(installed, facts.system.markers):
-        name = canonicalize_name(requirement.name)
-        if name in overrides and name in installed:
-            continue
-        if finding := _requirement_error(package, requirement, installed.get(name)):
-            # A third-party image may take NVIDIA's libraries from the system, and conflicts
-            # between its other packages do not stop its framework.
-            vital = package.name.startswith(facts.framework or "-") and "nvidia" not in name
-            findings.append(finding if claims or vital else finding.as_warning())
-    detail = f"{len(installed)} packages"
-    detail += f", with {len(findings)} unmet" if findings else " agree"
-    detail += f", apart from the override of {', '.join(overrides)}" if overrides else ""
-    return make_check(_REQUIREMENTS_CHECK, detail, findings)
-
-
-def _requirements(
-    installed: Mapping[str, PackageInfo], markers: Mapping[str, str]
-) -> Iterator[tuple[PackageInfo, Requirement]]:
-    """Yield the requirements that apply, with those of extras that another package asks for."""
-    waiting = [(name, "") for name in installed]
-    seen = set(waiting)
-    for name, extra in waiting:
-        for text in installed[name].requires:
-            try:
-                requirement = Requirement(text)
-                marker = requirement.marker
-                if not (marker.evaluate({**markers, "extra": extra}) if marker else not extra):
-                    continue
-            except _UNREADABLE:
-                continue  # pip ignores these too
-            yield installed[name], requirement
-            needed = canonicalize_name(requirement.name)
-            asked = {(needed, e) for e in requirement.extras if needed in installed} - seen
-            waiting += sorted(asked)
-            seen |= asked
-
-
-def _requirement_error(
-    package: PackageInfo, requirement: Requirement, present: PackageInfo | None
-) -> Finding | None:
-    try:
-        if present and requirement.specifier.contains(present.version, prereleases=True):
-            return None
-    except InvalidVersion:
-        return None
-    state = f"{present.version} is installed" if present else "it is not installed"
-    wanted = f"{requirement.name}{requirement.specifier}"
-    return error(
-        _cause(requirement.name),
-        f"{package.name} {package.version} needs {wanted}, and {state}.",
-        "Name packages under `packages.pip`, not in a step, so that they are resolved together.",
-    )
-
-
-def _lock_mismatches(claims: Claims, installed: Mapping[str, PackageInfo]) -> Iterator[Finding]:
-    for name, version in claims.libraries.items():
-        present = installed[name].version if name in installed else "missing"
-        if present != version:
-            message = f"{name} was locked at {version}, and is {present}."
-            yield error(_cause(name), message, REBUILD)
-
-
-def _cause(name: str) -> Cause:
-    return _CAUSES.get(canonicalize_name(name).rpartition("-")[0], Cause.PACKAGE_CONFLICT)

@@ -5,36 +5,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Final
 
-from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine, NotStartedError
-from imagebuild.engine.ledger import save_report
-from imagebuild.model.claims import Claims, from_labels
+from imagebuild.engine.ledger import find_report, save_report
+from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
-from imagebuild.model.report import Check, Report
+from imagebuild.model.report import Report, Status, Tier
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
-from imagebuild.probe.frameworks import FRAMEWORK_NAMES
 from imagebuild.site.settings import Site, load_site
-from imagebuild.verify.container import ProbeContainer, driver_archive, run_probe
+from imagebuild.verify.container import (
+    GPU_SETTINGS,
+    NO_GPU,
+    ProbeContainer,
+    driver_archive,
+    run_probe,
+)
+from imagebuild.verify.demands import DEFAULT_TIMEOUT, Demands
 from imagebuild.verify.evidence import Evidence, ProbeResult
-from imagebuild.verify.gpu import gpu_checks, skipped_gpu_checks
-from imagebuild.verify.static import check_commands, static_checks
 
-DEFAULT_TIMEOUT: Final = 600.0
-_NO_GPU: Final = {
-    "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime
-    "CUDA_VISIBLE_DEVICES": "",  # or Paddle takes a driver with no device for a fault
-}
 # What a launcher gives a user with no account. Our images see to it themselves.
 _ACCOUNT: Final = {"HOME": "/tmp", "USER": "user"}
-_GPU_SETTINGS: Final = {
-    "NCCL_DEBUG": "WARN",
-    "NCCL_SOCKET_IFNAME": "lo",
-    # Leave the GPUs' memory to whatever else runs on them.
-    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
 
 
 def verify_image(
@@ -47,18 +38,22 @@ def verify_image(
     framework: str | None = None,
     notify: Callable[[str], None] = lambda _: None,
     site: Site | None = None,
+    gpu_ids: Sequence[str] | None = (),
+    imports: Sequence[str] = (),
+    excuse: Sequence[str] = (),
 ) -> Report:
     """Test a local image from inside a container, and record the report.
 
-    `gpus` names cards that it must have code for. `framework` chooses among the frameworks of a
+    `gpus` names cards that it must have code for. `gpu_ids` chooses the host's GPUs to test on:
+    all if it is empty, and none if it is None. `framework` chooses among the frameworks of a
     third-party image.
     """
     found = engine.find_image(image)
     if found is None:
         raise InputError(f"The engine has no image {image}.", "Build it or pull it first.")
     claims = from_labels(found.labels)
-    framework = _framework_to_test(claims, framework)
-    cards = tuple(map(find_gpu, dict.fromkeys([*(claims.target_gpus if claims else ()), *gpus])))
+    demands = Demands(claims, gpus, require_gpu, framework, imports, excuse)
+    request = demands.request(timeout)
     needs = claims.needs if claims else RuntimeNeeds()
     container = ProbeContainer(found, _within_memlock(needs, memlock_ceiling(engine, found.id)))
     why_no_driver = ""
@@ -68,12 +63,6 @@ def verify_image(
     except (FailedError, OutsideError) as error:
         why_no_driver = error.message
         notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
-    request = ProbeRequest(
-        timeout,
-        framework=framework,
-        commands=check_commands(claims),
-        compiled=dict(claims.compiled) if claims else {},
-    )
     tiers = _Tiers(engine, request, time.monotonic() + timeout)
 
     notify("Running the static tier")
@@ -81,29 +70,25 @@ def verify_image(
         container, result = tiers.static(container, third_party=claims is None)
     except NotStartedError as refusal:
         raise EngineError(f"The container engine would not start {image}: {refusal}") from refusal
-    evidence = Evidence(result, claims, cards, granted=container.needs, why_no_driver=why_no_driver)
-    checks = static_checks(evidence)
-    checks += tiers.gpu(container, evidence, require_gpu, notify)
+    evidence = Evidence(result, granted=container.needs, why_no_driver=why_no_driver)
+    on_gpu = tiers.gpu(container, evidence, gpu_ids, notify)
 
-    report = Report(found.id, tuple(checks))
-    # A card or a GPU that was wanted this once says nothing about what the image claims.
-    if report.passed or not (gpus or require_gpu):
-        save_report(report)
-    return report
+    # A card, a module or a GPU that was wanted this once says nothing about what the image claims.
+    earlier = find_report(found.id)
+    claimed = Demands(claims).report(found.id, evidence, on_gpu)
+    save_report(with_earlier_gpu_tier(claimed, earlier))
+    report = demands.report(found.id, evidence, on_gpu)
+    return with_earlier_gpu_tier(report, earlier) if earlier and earlier.failed_on_gpu else report
 
 
-def _framework_to_test(claims: Claims | None, wanted: str | None) -> str | None:
-    if claims is None:
-        return wanted
-    claimed = claims.stack.framework
-    if claimed not in FRAMEWORK_NAMES:
-        raise InputError(
-            f"This image's labels name the framework {claimed!r}, which is not known.",
-            "Upgrade imagebuild.",
-        )
-    if wanted not in (None, claimed):
-        raise InputError(f"This is an image of {claimed}, not {wanted}.", "Leave --framework out.")
-    return claimed
+def with_earlier_gpu_tier(report: Report, earlier: Report | None) -> Report:
+    """Return the report with the earlier one's GPU checks, if no GPU gave a verdict this time."""
+    checks = [check for check in earlier.checks if check.tier is Tier.GPU] if earlier else []
+    has_verdict = report.failed_on_gpu or Tier.GPU in report.tiers_passed
+    if has_verdict or all(check.status is Status.SKIPPED for check in checks):
+        return report
+    static = (check for check in report.checks if check.tier is Tier.STATIC)
+    return replace(report, checks=(*static, *checks))
 
 
 def _within_memlock(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
@@ -111,7 +96,7 @@ def _within_memlock(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
     return replace(needs, memlock=min(limits, default=UNLIMITED))
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Tiers:
     """Runs the two tiers on one image, under one time limit."""
 
@@ -124,11 +109,11 @@ class _Tiers:
     ) -> tuple[ProbeContainer, ProbeResult]:
         """Run the static tier. Return the container that served, and the probe's result."""
         confined = replace(container, environment=_ACCOUNT if third_party else {})
-        result = self._probe(confined, _NO_GPU)
+        result = self._probe(confined, self._request, NO_GPU)
         if third_party and not result.timed_out and not _imported(result):
             # It never promised to suit any user: its Python may be in /root.
             own_user = replace(container, confined=False)
-            second = self._probe(own_user, _NO_GPU)
+            second = self._probe(own_user, self._request, NO_GPU)
             if _imported(second) or result.facts.framework is None:
                 return own_user, second
         return confined, result
@@ -136,30 +121,34 @@ class _Tiers:
     def gpu(
         self,
         container: ProbeContainer,
-        evidence: Evidence,
-        required: bool,
+        static: Evidence,
+        ids: Sequence[str] | None,
         notify: Callable[[str], None],
-    ) -> list[Check]:
-        """Run the GPU tier if the engine has a GPU, and return its checks."""
+    ) -> ProbeResult | str:
+        """Run the GPU tier and return the probe's result, or else say why it did not run."""
+        if ids is None:
+            return "--gpus is none"
         route = gpu_route(self._engine, container.image.id)
         if route is None:
-            return skipped_gpu_checks(evidence, "the engine offers no GPU", required)
-        testable = evidence.facts.build is not None or evidence.needs_driver(IMPORT)
-        if not testable or not evidence.facts.finished:
-            return skipped_gpu_checks(evidence, "the static tier failed first", required)
+            return "the engine offers no GPU"
+        testable = static.facts.build is not None or static.needs_driver(IMPORT)
+        if not testable or not static.facts.finished:
+            return "the static tier failed first"
         notify("Running the GPU tier")
-        self._request = replace(self._request, gpu=True, framework=evidence.facts.framework)
+        request = replace(self._request, gpu=True, framework=static.facts.framework)
+        with_gpus = replace(container, gpus=route, gpu_ids=tuple(ids), driver=None)
         try:
-            result = self._probe(replace(container, gpus=route, driver=None), _GPU_SETTINGS)
+            return self._probe(with_gpus, request, GPU_SETTINGS)
         except NotStartedError as refusal:
-            return skipped_gpu_checks(evidence, f"the engine gave no GPU: {refusal}", required)
-        return gpu_checks(evidence, result, required)
+            return f"the engine gave no GPU: {refusal}"
 
-    def _probe(self, container: ProbeContainer, environment: dict[str, str]) -> ProbeResult:
+    def _probe(
+        self, container: ProbeContainer, request: ProbeRequest, environment: dict[str, str]
+    ) -> ProbeResult:
         return run_probe(
             self._engine,
             replace(container, environment={**container.environment, **environment}),
-            replace(self._request, seconds=max(0.0, self._deadline - time.monotonic())),
+            replace(request, seconds=max(0.0, self._deadline - time.monotonic())),
         )
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         `gpu` is a device's index, or None for the CPU. Computations return nested lists.
         """
 
+        MODULE: str  # what to import; empty where there is no framework
+        SYMBOLS: str  # a pattern for the names that extensions take from its libraries, if any
         # Globs, relative to site-packages. Of the kernel libraries, the first with GPU code counts.
         KERNEL_LIBRARIES: tuple[str, ...]
         NATIVE_FOLDERS: tuple[str, ...]
@@ -45,7 +47,7 @@ if TYPE_CHECKING:
             """Run the framework's own test for a GPU, and say what passed. Raise if it fails."""
 
 
-FRAMEWORK_NAMES = ("torch", "tensorflow", "paddle", "jax", "onnxruntime")  # as they are imported
+FRAMEWORK_NAMES = ("torch", "tensorflow", "paddle", "jax", "onnxruntime", "none")
 
 
 def framework_probe(name: str) -> FrameworkProbe:

@@ -13,6 +13,8 @@ from ..driver import nccl_all_reduce
 from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import LoadResult, cuda_release, dotted_version, mapped_files
 
+MODULE = "jax"
+SYMBOLS = ""
 KERNEL_LIBRARIES = ("jax_plugins/xla_cuda*/xla_cuda_plugin.so", "jaxlib/xla_extension.so")
 NATIVE_FOLDERS = ("jaxlib", "jax_cuda*_plugin", "jax_plugins/xla_cuda*")
 OPTIONAL_LIBRARIES = ()

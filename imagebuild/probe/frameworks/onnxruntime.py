@@ -13,6 +13,8 @@ from ..facts import CUDNN, BuildInfo
 from ..libraries import LoadResult, library_files, mapped_files, open_by_name
 from ..steps import NeedsDriverError, NotApplicableError, StepError
 
+MODULE = "onnxruntime"
+SYMBOLS = ""
 KERNEL_LIBRARIES = ("onnxruntime/capi/libonnxruntime_providers_cuda.so",)
 NATIVE_FOLDERS = ("onnxruntime",)
 OPTIONAL_LIBRARIES = ("libonnxruntime_providers_tensorrt.so", "libonnxruntime_providers_nv_*.so")

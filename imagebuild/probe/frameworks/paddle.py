@@ -14,6 +14,8 @@ from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import LoadResult, library_files, mapped_files, open_by_name
 from ..steps import StepError, run_forked
 
+MODULE = "paddle"
+SYMBOLS = ""
 KERNEL_LIBRARIES = (
     "paddle/libs/libphi_gpu.so",
     "paddle/libs/libphi_kernel_gpu.so",

@@ -12,6 +12,8 @@ from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import CUDNN_MACROS, LoadResult, header_version, library_files, mapped_files
 from ..steps import StepError
 
+MODULE = "tensorflow"
+SYMBOLS = r"_Z[A-Z]*10tensorflow"
 KERNEL_LIBRARIES = (
     "tensorflow/libtensorflow_cc.so.2",
     "tensorflow/python/_pywrap_tensorflow_internal.so",

@@ -12,6 +12,8 @@ from ..facts import CUDART, CUDNN, NCCL, BuildInfo
 from ..libraries import LoadResult, dotted_version, library_files, mapped_files
 from ..steps import NotApplicableError, StepError
 
+MODULE = "torch"
+SYMBOLS = r"_Z[A-Z]*(2at|3c10|4c10d|5torch|6caffe2)|(aoti_)?torch_"
 KERNEL_LIBRARIES = ("torch/lib/libtorch_cuda_cu.so", "torch/lib/libtorch_cuda.so")
 NATIVE_FOLDERS = ("torch",)
 OPTIONAL_LIBRARIES = ("_nccl_ep.*",)  # expert parallelism, whose library torch does not require

@@ -1,8 +1,8 @@
 import pytest
 
 from imagebuild.compat.cuda import toolkit
-from imagebuild.frameworks.framework import library_of
 from imagebuild.model.errors import FailedError
+from imagebuild.probe.nvidia import library_of
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH_ID
 

@@ -1,4 +1,4 @@
-"""Gathers the facts of each tier. A child process runs the framework, since that may crash."""
+"""Gathers the static tier's facts. A child process runs the framework, since that may crash."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from typing import TYPE_CHECKING, Iterable
 
 from . import facts, libraries, steps, system, workload
-from .driver import describe_driver, has_driver
+from .compilers import compiler_steps
+from .driver import needing_driver
 from .facts import (
-    CRASH,
     DONE,
     FAILED,
-    GPU_STEPS,
     STARTED,
     KernelTargets,
     LoadedLibrary,
@@ -28,7 +27,8 @@ from .facts import (
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
 from .libraries import LoadResult, findable_libraries, identify_library, library_files
-from .steps import HostChannel, NeedsDriverError, NotApplicableError, StepError, run_forked
+from .packages import describe_libraries, import_extensions, import_steps
+from .steps import HostChannel, NotApplicableError, StepError
 from .system import Distribution, installed_packages, normalise_name
 
 if TYPE_CHECKING:
@@ -46,7 +46,11 @@ def static_tier(
         packages=[installed.package for installed in packages.values()],
     )
     if found:
+        steps_apart = compiler_steps(channel, request.targets)
+        workers = channel.start_apart({**steps_apart, **import_steps(request, packages)})
         _examine_framework(channel, request, *found, packages)
+        for worker in workers:
+            worker.result()
     channel.send(shm=system.try_shared_memory(), memlock=system.try_locked_memory())
     for name, command in request.commands.items():
         channel.outcome(name, StepOutcome(STARTED))
@@ -73,13 +77,15 @@ def _examine_framework(
         kernels = _read_kernels(installed.libraries() if installed else [])
         channel.send(extensions={package: kernels})
     traced = libraries.trace(libraries.native_libraries(framework, site, packages.values()))
+    stack = libraries.stack_packages(framework, site, packages.values())
+    channel.send(libraries=describe_libraries(packages, stack))
 
     try:
         child.result()
     except StepError as error:
         channel.outcome(facts.CRASH, StepOutcome(FAILED, str(error)))
     loaded = pickle.loads(saved.read_bytes()) if saved.exists() else None
-    channel.send(links=libraries.describe_links(name, site, traced, loaded, [*packages.values()]))
+    channel.send(links=libraries.describe_links(name, site, traced, loaded, [*stack.values()]))
     # If the framework did not load, the libraries that the loader would choose may show why.
     _send_libraries(channel, loaded or LoadResult(traced.found), site)
 
@@ -94,7 +100,8 @@ def _run_framework_steps(
     framework = framework_probe(name)
 
     def import_framework() -> str:
-        import_module(name)
+        if framework.MODULE:
+            import_module(framework.MODULE)
         return ""
 
     def load() -> str:
@@ -104,27 +111,17 @@ def _run_framework_steps(
             saved.write_bytes(pickle.dumps(framework.load_libraries()))
         return ""
 
-    if not channel.attempt(facts.IMPORT, partial(_detect_missing_driver, import_framework)):
+    if not channel.attempt(facts.IMPORT, partial(needing_driver, import_framework)):
         return
     channel.attempt(facts.LOAD, load)
     channel.attempt(facts.NUMPY, partial(_numpy_round_trip, framework))
     for package, modules in request.compiled.items():
         installed = packages.get(normalise_name(package))
-        imports = partial(_import_extensions, installed, modules)
-        channel.attempt(facts.COMPILED + package, partial(_detect_missing_driver, imports))
+        imports = partial(import_extensions, installed, modules)
+        channel.attempt(facts.COMPILED + package, partial(needing_driver, imports))
     channel.attempt(facts.COMPUTATION, partial(_compute_on_cpu, framework))
     for step_name, step in framework.EXTRA_STEPS.items():
         channel.attempt(step_name, step)
-
-
-def _detect_missing_driver(step: Callable[[], str]) -> str:
-    """Run a step that imports native code. Raise NeedsDriverError if it misses the driver."""
-    try:
-        return step()
-    except Exception as error:
-        if f"{facts.DRIVER_LIBRARY}: cannot open" in str(error) and not has_driver():
-            raise NeedsDriverError from error
-        raise
 
 
 def _compute_on_cpu(framework: FrameworkProbe) -> str:
@@ -183,62 +180,3 @@ def _read_kernels(libraries: Iterable[Path]) -> list[KernelTargets]:
         else:
             found += [KernelTargets(str(library), sass, ptx)] if sass or ptx else []
     return found
-
-
-def _import_extensions(installed: Distribution | None, modules: list[str]) -> str:
-    """Import `modules`, or else every extension that the package has."""
-    if installed is None:
-        raise StepError("it is not installed")
-    paths = (path.relative_to(installed.folder.parent) for path in installed.libraries())
-    names = ([*path.parent.parts, path.name.partition(".")[0]] for path in paths)
-    modules = modules or [".".join(name) for name in names if all(map(str.isidentifier, name))]
-    if not modules:
-        raise NotApplicableError("it has no compiled extension")
-    for module in modules:
-        steps.run_forked(partial(_import_extension, module))
-    return f"imported {', '.join(modules)}"
-
-
-def _import_extension(module: str) -> None:
-    try:
-        import_module(module)
-    except ImportError as error:
-        # A library of operators defines no Python module, but this error means that it loaded.
-        if "does not define module export function" not in str(error):
-            raise StepError(f"import {module}: {error}") from error
-
-
-def gpu_tier(channel: HostChannel, name: str) -> None:
-    """Send what the driver reports and, if it has a GPU, the outcomes of the GPU steps."""
-    driver = describe_driver()
-    channel.send(framework=name, driver=driver)
-    if not driver.devices:
-        return
-    try:
-        run_forked(partial(_run_gpu_steps, channel, name, len(driver.devices)))
-    except StepError as error:
-        channel.outcome(CRASH, StepOutcome(FAILED, str(error)))
-
-
-def _run_gpu_steps(channel: HostChannel, name: str, count: int) -> None:
-    framework = framework_probe(name)
-    gpus = "1 GPU" if count == 1 else f"{count} GPUs"
-
-    def on_each_gpu(compute: Callable[[int], Any], expected: Any) -> str:
-        for gpu in range(count):
-            workload.expect(compute(gpu), expected)
-        return f"the right result on {gpus}"
-
-    def all_reduce() -> str:
-        given, expected = workload.all_reduce_vectors(count)
-        workload.expect(framework.all_reduce(given), expected)
-        return f"the right sum over {gpus}"
-
-    steps: tuple[Callable[[], str], ...] = (
-        framework.check_gpu,
-        partial(on_each_gpu, framework.product, workload.PRODUCT),
-        partial(on_each_gpu, framework.convolution, workload.CONVOLUTION),
-        all_reduce,
-    )
-    for step_name, step in zip(GPU_STEPS, steps):
-        channel.attempt(step_name, step)

@@ -1,0 +1,171 @@
+"""Examines the packages beside the framework: imports them, and reads their native libraries."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import Callable, Collection, Iterable, Mapping
+
+from . import binaries, libraries
+from .driver import needing_driver
+from .facts import IMPORTED, NativeLibrary, ProbeRequest
+from .frameworks import FRAMEWORK_NAMES, framework_probe
+from .steps import NotApplicableError, StepError, run_forked
+from .system import Distribution, is_library, normalise_name
+
+# What packages install by mistake, beside their own modules.
+_STRAY = re.compile(
+    r"_.*|tests?|testing|docs?|examples?|samples?|demos?|benchmarks?|scripts|tools|bin|build|setup"
+    r"|conftest|third_?party"
+)
+
+
+def import_steps(
+    request: ProbeRequest, packages: Mapping[str, Distribution]
+) -> dict[str, Callable[[], str]]:
+    """Return a step for each package and module that the request names, by the step's name."""
+    steps: dict[str, Callable[[], str]] = {}
+    for name in request.packages:
+        steps[IMPORTED + name] = partial(_import_package, packages.get(normalise_name(name)))
+    for name in request.modules:
+        steps[IMPORTED + name] = partial(_import_modules, [name])
+    return {name: partial(needing_driver, step) for name, step in steps.items()}
+
+
+def top_modules(package: str, files: Iterable[str]) -> list[str]:
+    """Return the modules by which a package is imported, given the files in its RECORD."""
+    paths = [PurePosixPath(file) for file in files if file.endswith((".py", ".so"))]
+    regular = {path.parent for path in paths if path.name.startswith("__init__.")}
+    modules = set()
+    for path in paths:
+        # In a namespace such as `google`, the outermost folder with an __init__.py is the package.
+        outer = [parent for parent in list(path.parents)[:-1] if parent in regular]
+        parts = outer[-1].parts if outer else path.parts[:1]
+        if not outer and path.suffix == ".so" and path.name.startswith("lib"):
+            continue
+        name = [*parts[:-1], parts[-1].partition(".")[0] if path.parts == parts else parts[-1]]
+        if all(map(str.isidentifier, name)):
+            modules.add(".".join(name))
+    namesakes = [name for name in modules if normalise_name(name) == package]
+    own = [name for name in modules if not any(map(_STRAY.fullmatch, name.split(".")))]
+    words = package.split("-")
+    alike = [name for name in own if normalise_name(name).split("-")[0] in words]
+    return sorted(namesakes or alike or own)
+
+
+def import_extensions(installed: Distribution | None, modules: list[str]) -> str:
+    """Import `modules`, or else every extension that the package has."""
+    if installed is None:
+        raise StepError("it is not installed")
+    paths = (path.relative_to(installed.folder.parent) for path in installed.libraries())
+    names = ([*path.parent.parts, path.name.partition(".")[0]] for path in paths)
+    modules = modules or [".".join(name) for name in names if all(map(str.isidentifier, name))]
+    if not modules:
+        raise NotApplicableError("it has no compiled extension")
+    for module in modules:
+        run_forked(partial(_import_extension, module))
+    return f"imported {', '.join(modules)}"
+
+
+def _import_package(installed: Distribution | None) -> str:
+    if installed is None:
+        raise StepError("it is not installed")
+    modules = top_modules(installed.package.name, installed.files())
+    if not modules:
+        raise NotApplicableError("it has no module of its own")
+    return _import_modules(modules)
+
+
+def _import_modules(modules: list[str]) -> str:
+    for module in modules:
+        try:
+            import_module(module)
+        except (ImportError, OSError) as error:
+            # A bare extension finds the framework's libraries only once that has been imported.
+            missing = re.search(r"(lib[\w.-]+): cannot open shared object", str(error))
+            owners = _installed_frameworks().items() if missing else ()
+            first = [name for name, folder in owners if missing and any(folder.rglob(missing[1]))]
+            if not first or first[0] in sys.modules:
+                raise
+            import_module(first[0])
+            import_module(module)
+    return f"imported {', '.join(modules)}"
+
+
+def _import_extension(module: str) -> None:
+    try:
+        import_module(module)
+    except ImportError as error:
+        # A library of operators defines no Python module, but this error means that it loaded.
+        if "does not define module export function" not in str(error):
+            raise StepError(f"import {module}: {error}") from error
+
+
+def describe_libraries(
+    packages: Mapping[str, Distribution], stack: Collection[str]
+) -> dict[str, list[NativeLibrary]]:
+    """Return the native libraries of each package that is not in `stack`, with what they lack."""
+    found, defined = {}, set()
+    for name, installed in packages.items():
+        if name not in stack:
+            found[name], symbols = _read_libraries(installed.folder.parent, installed.libraries())
+            defined |= symbols
+    # A library of another package counts, since that package loads it when it is imported.
+    paths = [path for each in packages.values() for path in each.libraries() if path.exists()]
+    paths += [*map(Path, libraries.findable_libraries()), *Path(sys.base_prefix).glob("lib/lib*")]
+    available = {path.name for path in paths}
+    available |= {each.soname for group in found.values() for each in group}
+    for name, group in found.items():
+        site = packages[name].folder.parent
+        group = binaries.with_unmet_needs(group, available.__contains__)
+        found[name] = [_confirmed_by_loader(site, each) if each.unmet else each for each in group]
+    everything = [each for group in found.values() for each in group]
+    for framework, folder in _installed_frameworks().items():
+        if any(binaries.symbols_from(framework, each) for each in everything):
+            own = (path for path in folder.rglob("*.so*") if is_library(path.name))
+            defined |= _read_libraries(folder, own)[1]
+            found = {
+                name: binaries.with_missing_symbols(group, framework, defined)
+                for name, group in found.items()
+            }
+    # The host needs only the symbols that are missing, and the others are many.
+    return {
+        name: [replace(each, symbols=[]) for each in group]
+        for name, group in found.items()
+        if group
+    }
+
+
+def _read_libraries(site: Path, paths: Iterable[Path]) -> tuple[list[NativeLibrary], set[str]]:
+    found, defined = [], set()
+    for path in paths:
+        relative = os.path.relpath(path, site)
+        try:
+            with path.open("rb") as stream:
+                library, symbols = binaries.read_library(stream, relative)
+        except FileNotFoundError:
+            found.append(NativeLibrary(relative, is_deleted=True))
+        except (OSError, ValueError):  # a linker script, or a library for another system
+            continue
+        else:
+            found.append(library)
+            defined |= symbols
+    return found, defined
+
+
+def _confirmed_by_loader(site: Path, library: NativeLibrary) -> NativeLibrary:
+    """Drop the needs that the loader meets after all, as it does through a library's RUNPATH."""
+    found = {Path(path).name for path in libraries.trace([site / library.path]).linked}
+    return replace(library, unmet=[name for name in library.unmet if name not in found])
+
+
+def _installed_frameworks() -> dict[str, Path]:
+    """Return the folder of each installed framework that extensions can link to."""
+    specs = {name: find_spec(name) for name in FRAMEWORK_NAMES if framework_probe(name).SYMBOLS}
+    return {name: Path(spec.origin).parent for name, spec in specs.items() if spec and spec.origin}
