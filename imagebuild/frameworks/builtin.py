@@ -55,7 +55,6 @@ class TensorFlow(Framework):
         *("cuda-cupti", "cuda-nvcc", "cuda-nvrtc", "cuda-runtime"),
     )
     extras = ("and-cuda",)
-    cpu_twins = r"tensorflow-(cpu(-aws)?|gpu|aarch64|rocm)|tf-nightly(-cpu)?|intel-tensorflow"
     stamps = (
         Stamp("cuda", f"{_TF_HEADERS}/cuda/cuda_config.h", r'TF_CUDA_VERSION "([\d.]+)"'),
         Stamp(
@@ -121,7 +120,6 @@ class Paddle(Framework):
     )
     vendor = "paddle"
     vendor_index = "https://www.paddlepaddle.org.cn/packages/stable/cu{}/"
-    cpu_twins = r"paddlepaddle"
 
     def libraries(self, build: Build) -> dict[str, str]:
         return {} if numbers(build.version) >= (3,) else super().libraries(build)  # 3.x pins
@@ -151,7 +149,6 @@ class OnnxRuntime(Framework):
         "https://aiinfra.pkgs.visualstudio.com/PublicPackages/_packaging"
         "/onnxruntime-cuda-{}/pypi/simple/"
     )
-    cpu_twins = r"onnxruntime(-(openvino|qnn|rocm|training(-cpu)?))?|ort-nightly(-gpu)?"
 
     def vendor_source(self, cuda: str) -> str:
         return f"{self.vendor}-cu{numbers(cuda)[0]}"

@@ -88,9 +88,6 @@ class Framework:
     vendor: ClassVar[str] = ""  # a source named VENDOR-cu126 is at `vendor_index`, given 126
     vendor_index: ClassVar[str] = ""
     commands: ClassVar[tuple[str, ...]] = ()  # programs that it installs, for a module to wrap
-    # A regular expression for the projects that install the same modules as `project`, so that
-    # whichever is installed last wins. Empty if there are none.
-    cpu_twins: ClassVar[str] = ""
     declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
     # A package that can use several frameworks, with the variable and the value that choose this.
     variables_for: ClassVar[tuple[tuple[str, str, str], ...]] = ()

@@ -6,10 +6,13 @@ libraries it needs, nor that two wheels write the same files.
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from itertools import combinations
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from imagebuild.addons import content_of
 from imagebuild.compat import binaries
@@ -27,11 +30,13 @@ from imagebuild.model.locked import PYPI, LockedFile, SystemLibrary
 from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of, symbols_from, with_missing_symbols, with_unmet_needs
 from imagebuild.probe.facts import NativeLibrary
+from imagebuild.probe.frameworks import framework_probe
 from imagebuild.probe.nvidia import cuda_major_of, library_of, library_with
 from imagebuild.site.tasks import run_all
 
 _MOST_RELEASES = 12  # of one package, to try before giving up
 _AT_ONCE = 8
+_LEAD = timedelta(days=2)  # an extension may come out a little before its framework
 _MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
 _FIRST_WITHOUT_SUFFIX = 13
 _STRAY = re.compile(r"(tests?|docs?|examples?|benchmarks?|scripts)/|setup\.py|[^/]+\.libs/")
@@ -75,7 +80,8 @@ class Fitter:
     def fit(self, request: ResolveRequest) -> Fitted:
         """Return a resolution that fits. Raise UnsolvableError or FailedError if there is none."""
         state = Fitted(*self.resolver.settle(request))
-        while changed := self._without_twin(state) or self._without_misfit(state):
+        repairs = (self._without_twin, self._without_latecomer, self._without_misfit)
+        while changed := next(filter(None, (repair(state) for repair in repairs)), None):
             state = changed
         return self._with_libraries(state)
 
@@ -115,6 +121,39 @@ class Fitter:
         """Return a sort key for twins. The larger of two usually has all that the other has."""
         is_for_gpu = re.search(r"gpu|cuda|-cu\d\d", wheel.name) is not None
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
+
+    def _without_latecomer(self, state: Fitted) -> Fitted | None:
+        """Trade a release from after the framework's next one for a release of its own time.
+
+        A framework's C++ classes change between its minors, though their symbols may not. So an
+        extension that takes such symbols, and names no release, is for the newest of its day.
+        """
+        framework = FRAMEWORKS[self.cell.framework]
+        if not framework_probe(framework.name).SYMBOLS:
+            return None
+        for wheel in self._added(state):
+            if wheel.source != PYPI or self._known_misfit(wheel) or library_of(wheel.name):
+                continue
+            if _bounds(self.reader.listing(wheel), framework.project):
+                continue
+            libraries = self.reader.libraries(wheel)
+            if not any(s[:2] == "_Z" for x in libraries for s in symbols_from(framework.name, x)):
+                continue
+            dates = self.resolver.release_dates
+            own_time = contemporaries(
+                dates(wheel.name), dates(framework.project), self.cell.version
+            )
+            if own_time and Version(wheel.version) > max(own_time):
+                bounds = f"{wheel.name}>={min(own_time)},<={max(own_time)}"
+                with suppress(UnsolvableError):
+                    better = self._settled(state, constraints=(bounds,))
+                    if chosen := better.wheels.get(wheel.name):
+                        self.resolver.notify(
+                            f"{self.cell.id}: {wheel.name} {wheel.version} is from the time of a"
+                            f" later {framework.title}. {chosen.version} is used."
+                        )
+                        return better
+        return None
 
     def _without_misfit(self, state: Fitted) -> Fitted | None:
         """Replace or excuse the first wheel that does not fit, if there is one."""
@@ -310,6 +349,18 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
             yield one, other
 
 
+def contemporaries(
+    package: Mapping[Version, datetime], framework: Mapping[Version, datetime], release: str
+) -> list[Version]:
+    """Return the package's releases from the time when this minor was the framework's newest."""
+    minor = numbers(release)[:2]
+    start = min((at for v, at in framework.items() if v.release[:2] == minor), default=None)
+    later = [at for v, at in framework.items() if v.release[:2] > minor and not v.is_prerelease]
+    if start is None or not later:
+        return []
+    return [version for version, at in package.items() if start <= at + _LEAD < min(later)]
+
+
 def _requirements_on(listing: WheelListing, name: str) -> Iterator[str]:
     """Yield what follows the name in each of a wheel's requirements on a package."""
     for line in listing.requires:
@@ -324,6 +375,12 @@ def _requires(listing: WheelListing, name: str) -> bool:
 
 def _pins(listing: WheelListing, name: str) -> bool:
     return any(rest.startswith("==") for rest in _requirements_on(listing, name))
+
+
+def _bounds(listing: WheelListing, name: str) -> bool:
+    return any(
+        re.search("==|~=|<", rest.partition(";")[0]) for rest in _requirements_on(listing, name)
+    )
 
 
 def _cuda_majors_in_data(project: str) -> dict[str, int]:

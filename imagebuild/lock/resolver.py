@@ -6,6 +6,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -96,6 +97,14 @@ class Resolver:
                 kinds.setdefault(version, set()).add(link.package_type)
         newest = max(specifier.filter(kinds), default=None)
         return newest is not None and "sdist" in kinds[newest] and "wheel" not in kinds[newest]
+
+    def release_dates(self, name: str) -> dict[Version, datetime]:
+        """Return when each release of a project came out, as far as the index tells."""
+        dates: dict[Version, datetime] = {}
+        for link in project_links(name, PYPI, self.site).values():
+            if link.upload_time and (version := version_of(link.version)):
+                dates[version] = min(link.upload_time, dates.get(version, link.upload_time))
+        return dates
 
     def _completed(self, request: ResolveRequest, resolution: Resolution) -> ResolveRequest:
         # uv takes a package from a vendor's index only if it is asked for by name.

@@ -127,6 +127,7 @@ class DriverApi:
         self.call("cuInit", 0)
 
     def call(self, function: str, *arguments: Any) -> None:
+        """Call one of the driver's functions by its name."""
         status = getattr(self._library, function)(*arguments)
         if status != 0:
             name, text = ctypes.c_char_p(), ctypes.c_char_p()

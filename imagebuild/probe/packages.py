@@ -52,6 +52,7 @@ def top_modules(package: str, files: Iterable[str]) -> list[str]:
         name = [*parts[:-1], parts[-1].partition(".")[0] if path.parts == parts else parts[-1]]
         if all(map(str.isidentifier, name)):
             modules.add(".".join(name))
+    modules -= {name.rpartition(".")[0] for name in modules}  # a namespace itself
     namesakes = [name for name in modules if normalise_name(name) == package]
     own = [name for name in modules if not any(map(_STRAY.fullmatch, name.split(".")))]
     words = package.split("-")

@@ -19,6 +19,7 @@ RUN_PREFIX = "imagebuild-run "
 
 
 def main() -> None:
+    """Run each tier, and print its output on one line."""
     for run in json.loads(RUNS_JSON):
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
             probe = subprocess.Popen(

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,18 +29,23 @@ def run_program(
     stdin: str = "",
 ) -> subprocess.CompletedProcess[str]:
     """Run a program that can be cancelled, and hide logins in its errors. A full disk raises."""
-    with subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        encoding="utf-8",
-        errors="replace",
-    ) as child:
+    # A file, since `communicate` stops writing to a pipe once it has timed out.
+    with tempfile.TemporaryFile() as given:
+        given.write(stdin.encode())
+        given.seek(0)
+        child = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=environment,
+            stdin=given,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+    with child:
         try:
-            stdout, stderr = _communicate(child, stdin)
+            stdout, stderr = _communicate(child)
         finally:
             child.kill()  # nothing, unless this task was interrupted or cancelled
     if child.returncode and os.strerror(errno.ENOSPC) in stderr:
@@ -48,12 +54,11 @@ def run_program(
     return subprocess.CompletedProcess(command, child.returncode, stdout, shown)
 
 
-def _communicate(child: subprocess.Popen[str], stdin: str | None) -> tuple[str, str]:
+def _communicate(child: subprocess.Popen[str]) -> tuple[str, str]:
     from imagebuild.site.tasks import checkpoint  # `run` starts sooner without its imports
 
     while True:
         try:
-            return child.communicate(stdin, _POLL_SECONDS)
+            return child.communicate(timeout=_POLL_SECONDS)
         except subprocess.TimeoutExpired:
-            stdin = None  # Popen keeps what it has not yet written
             checkpoint()

@@ -22,6 +22,7 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 int cuDevicePrimaryCtxRetain(long *context, int device) { *context = 1L << 40 | device; return 0; }
 int cuCtxSetCurrent(long context) { current = context ^ 1L << 40; return current < 2 ? 0 : 201; }
 int cuCtxSynchronize(void) { return current < 0 ? 201 : 0; }
+int cuMemGetInfo_v2(size *free, size *total) { *free = FREE_MEMORY; *total = 8L << 30; return 0; }
 int cuMemAlloc_v2(float **place, size count) { *place = memory[current]; return 0; }
 int cuMemcpyHtoD_v2(char *to, char *from, size count) { copy(to, from, count); return 0; }
 int cuMemcpyDtoH_v2(char *to, char *from, size count) { copy(to, from, count); return 0; }
@@ -50,10 +51,10 @@ int ncclGroupEnd(void) {
 """
 
 
-def write_driver(folder, status=0, error_text=""):
+def write_driver(folder, status=0, error_text="", free=8 << 30):
     """A libcuda.so.1 with two GPUs of capability 8.6, whose `cuInit` returns `status`."""
     source = _DRIVER.replace("INIT_STATUS", str(status)).replace("ERROR_TEXT", error_text)
-    return compile_library(folder / "libcuda.so.1", source)
+    return compile_library(folder / "libcuda.so.1", source.replace("FREE_MEMORY", f"{free}L"))
 
 
 def write_nccl(folder):

@@ -36,15 +36,13 @@ def test_nothing_replaces_an_nvidia_library(project):
     assert "nvidia-cublas-cu12>=12.9" in said
 
 
-@pytest.mark.parametrize(
-    ("intruder", "cause"), [("onnxruntime", "cpu-build"), ("nvidia-nccl-cu13", "cuda-mismatch")]
-)
-def test_a_second_copy_is_traced_to_the_package_that_wants_it(project, intruder, cause):
+@pytest.mark.parametrize("intruder", ["nvidia-nccl-cu13", "nvidia-cublas", "cupy-cuda11x"])
+def test_another_cuda_is_traced_to_the_package_that_wants_it(project, intruder):
     project.publish(intruder, "1.0")
     project.publish("models", "1.0", intruder)
     project.publish("ocr", "1.0", "models")
     said = refusal(project, "ocr", axes={"framework": "onnxruntime==1.23.2"})
-    assert said.startswith(cause)
+    assert said.startswith("cuda-mismatch")
     assert "comes through ocr > models" in said
 
 

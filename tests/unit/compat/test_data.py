@@ -40,7 +40,7 @@ def test_every_row_has_its_source_or_is_unconfirmed(name):
         assert named == set(data["sources"])
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize("name", sorted(FRAMEWORKS.keys() - {"none"}))
 def test_every_build_is_complete(name):
     assert starts_with(next(iter(releases(name))), FRAMEWORKS[name].oldest)
     for build in builds(name):

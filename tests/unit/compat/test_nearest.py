@@ -56,7 +56,7 @@ def test_one_change_comes_before_two(cell):
     ids = [s.cell.id for s in nearest(cell("torch 2.8.0", "12.8", "3.8"))]
     assert ids[0] == "torch2.8.0-cuda12.8-py3.9"
     passed, untested = nearest(cell("torch 2.8.0", "12.8", gpu="GTX 1080"))
-    assert (passed.cell.version, untested.cell.cuda) == ("2.7.1", "12.6")
+    assert (passed.cell.version, untested.cell.cuda) == ("2.5.1", "12.6")
     assert nearest(cell("torch 2.8.0", "12.8", base="centos:7"))[0].cell.base == "debian:12-slim"
 
 

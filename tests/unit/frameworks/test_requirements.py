@@ -49,7 +49,8 @@ def test_a_library_is_asked_for_by_its_real_name_whatever_the_metadata_says():
 def test_every_requirement_is_well_formed(name):
     builds = (build for release in releases(name).values() for build in release)
     texts = {text for build in builds for text in FRAMEWORKS[name].requirements(build)}
-    assert FRAMEWORKS[name].project in {Requirement(text).name for text in texts}
+    main = FRAMEWORKS[name].project or "nvidia-cublas-cu12"
+    assert main in {Requirement(text).name for text in texts}
 
 
 def test_vendors_indexes():

@@ -102,11 +102,20 @@ def test_cluster_scripts(stand_ins, runtime, text, words):
 def test_an_engine_that_grants_everything_is_asked_for_everything(stand_ins):
     called = run("docker", Launch("image:1", "n"), stand_ins, "a b")[0]["docker"]
 
-    assert values_of("--gpus", called) == ["all"]
+    assert "nvidia.com/gpu=all" in values_of("--device", called)  # CDI comes before the hook
+    assert "--gpus" not in called
     assert values_of("--shm-size", called) == ["8g"]
     assert sorted(values_of("--ulimit", called)) == ["memlock=-1", "stack=67108864"]
     assert not {"--privileged", "--ipc", "--network", "--tty"} & set(called)
     assert called[-2:] == ["image:1", "a b"]
+
+
+def test_the_hook_serves_where_there_is_no_cdi(tmp_path):
+    docker = f"#!/bin/sh\n{NOTE}\ncase $* in *nvidia.com*) echo unresolvable; exit 125; esac\n"
+
+    calls, _, _ = run("docker", Launch("i:1", "n"), write_program(tmp_path, "docker", docker))
+
+    assert values_of("--gpus", calls["docker"]) == ["all"]
 
 
 @pytest.mark.parametrize(

@@ -1,46 +1,37 @@
-import pytest
+from datetime import datetime
 
-from imagebuild.lock.packages import duplicate_stacks, replacements
-from imagebuild.model.locked import LockedFile
+import pytest
+from packaging.version import Version
+
+from imagebuild.lock.fitting import contemporaries, twins
+from imagebuild.lock.packages import replacements
+from imagebuild.lock.wheel_contents import WheelListing
 
 FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
 
 
-def found(cuda, *names):
-    resolution = {name: LockedFile(name, "1", "", "", 0) for name in names}
-    return [(name, each.cause) for name, each in duplicate_stacks(resolution, cuda)]
+def listing(*paths, requires=()):
+    return WheelListing(list(requires), {path: len(path) for path in paths}, 0)
+
+
+def test_wheels_that_write_the_same_modules_are_twins():
+    full, headless = listing("cv2/a.py", "cv2/b.py", "cv2/qt.py"), listing("cv2/a.py", "cv2/b.py")
+    assert list(twins({"full": full, "headless": headless, "six": listing("six.py")})) == [
+        ("full", "headless")
+    ]
 
 
 @pytest.mark.parametrize(
-    ("original", "twin"),
+    ("one", "other"),
     [
-        ("onnxruntime-gpu", "onnxruntime"),
-        ("paddlepaddle-gpu", "paddlepaddle"),
-        ("tensorflow", "tensorflow-cpu"),
+        (listing("a/x.py", "tests/t.py", "setup.py"), listing("tests/t.py", "setup.py", "b.py")),
+        (listing("ns/__init__.py", "ns/a.py", "ns/b.py"), listing("ns/__init__.py", "ns/c.py")),
+        (listing("a/x.py", requires=["other>=1"]), listing("a/x.py")),
     ],
+    ids=["stray files", "a namespace", "one requires the other"],
 )
-def test_a_twin_conflicts_only_beside_the_gpu_build(original, twin):
-    assert found("12.8", original, twin) == [(twin, "cpu-build")]
-    assert found("12.8", "torch", twin) == []
-
-
-@pytest.mark.parametrize(
-    ("cuda", "name"),
-    [
-        ("12.8", "nvidia-cublas"),
-        ("12.8", "nvidia-nccl-cu13"),
-        ("13.0", "nvidia-cublas-cu12"),
-        ("12.8", "cupy-cuda11x"),
-        ("12.8", "jax-cuda13-plugin"),
-    ],
-)
-def test_another_cuda_major_is_noticed(cuda, name):
-    assert found(cuda, name) == [(name, "cuda-mismatch")]
-
-
-def test_harmless_neighbours_pass():
-    assert not found("12.8", "nvidia-ml-py", "cupy-cuda12x", "cuda-bindings", "spconv-cu120")
-    assert not found("13.0", "nvidia-cublas", "onnxruntime-gpu", "onnxruntime-extensions")
+def test_other_shared_files_make_no_twins(one, other):
+    assert not list(twins({"one": one, "other": other}))
 
 
 def test_a_requirement_may_agree_with_the_axes_but_not_replace_them():
@@ -50,3 +41,14 @@ def test_a_requirement_may_agree_with_the_axes_but_not_replace_them():
     assert conflicts[1].message.endswith("the image's nvidia-cudnn-cu12 9.10.2.21.")
     assert len(conflicts) == 2
     assert "`cudnn` axis" in conflicts[1].remedy
+
+
+def test_the_releases_of_a_frameworks_time_end_where_its_next_minor_begins():
+    def dated(**days):
+        return {Version(v[1:].replace("_", ".")): datetime(2025, *day) for v, day in days.items()}
+
+    torch = dated(v2_8_0=(8, 6), v2_8_1=(11, 1), v2_9_0=(10, 15))
+    codec = dated(v0_5=(7, 23), v0_6=(8, 5), v0_7=(9, 8), v0_8=(10, 14), v0_9=(12, 4))
+    assert contemporaries(codec, torch, "2.8.1") == [Version("0.6"), Version("0.7")]
+    assert contemporaries(codec, torch, "2.9.0") == []  # nothing is too late for the newest
+    assert contemporaries(codec, {}, "2.8.0") == []  # a mirror that tells no dates

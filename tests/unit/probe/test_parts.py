@@ -25,7 +25,7 @@ def test_it_needs_only_python_3_7_and_what_an_image_is_tested_for():
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0:
                 imported.add(node.module.partition(".")[0])
-    assert imported - sys.stdlib_module_names == {"numpy", *FRAMEWORK_NAMES}
+    assert imported - sys.stdlib_module_names == {"numpy", *FRAMEWORK_NAMES} - {"none"}
 
 
 def test_every_framework_has_a_probe():

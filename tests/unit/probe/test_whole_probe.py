@@ -1,18 +1,27 @@
 """The probe as it is sent, run here on the made-up torch and on stand-ins for a driver."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from imagebuild.probe.facts import DeviceInfo, LoadedLibrary, NativeDependency, ProbeRequest
+from imagebuild.probe.facts import DeviceInfo, LoadedLibrary, NativeDependency, ProbeRequest, on_gpu
+from imagebuild.probe.packages import top_modules
 from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
+from imagebuild.verify.demands import Demands
+from imagebuild.verify.evidence import Evidence, ProbeResult
 from tests.support import fake_driver, fake_torch
+from tests.support.cli import imagebuild
+from tests.support.evidence import CLAIMS
+from tests.support.extensions import extension_wheel, library
 from tests.support.native import compile_library, fatbin
+from tests.support.sabotage import failures
 from tests.support.wheels import make_wheel
 
 
@@ -116,8 +125,8 @@ def test_nvidias_files_are_held_to_their_records(site):
 def test_compiled_packages_are_imported_and_read(site, tmp_path):
     operators = compile_library(tmp_path / "ops.so", gpu_code=fatbin(["90"], ["90"]))
     broken = compile_library(tmp_path / "_C.so", "int gone(void); int f(void) { return gone(); }")
-    for name, library in [("good", operators), ("bad", broken)]:
-        files = {f"{name}/__init__.py": "", f"{name}/{library.name}": library.read_bytes()}
+    for name, path in [("good", operators), ("bad", broken)]:
+        files = {f"{name}/__init__.py": "", f"{name}/{path.name}": path.read_bytes()}
         zipfile.ZipFile(make_wheel(tmp_path, name, "1", files)).extractall(site)
     facts = probe(site, compiled={"Good": [], "bad": [], "absent": []})
     assert facts.outcomes["compiled:Good"].detail == "imported good.ops"
@@ -130,8 +139,18 @@ def test_gpu_steps_fail_when_the_framework_falls_back_to_the_cpu(site):
     fake_driver.write_driver(site.parent / "lib")
     facts = probe(site, gpu=True)
     assert facts.driver.devices == [DeviceInfo("Stand-in", (8, 6))] * 2
-    assert [outcome.state for outcome in facts.outcomes.values()] == ["failed"] * 4
-    assert "fell back to the CPU" in facts.outcomes["gpu-matmul"].detail
+    for index in (0, 1):
+        assert facts.outcomes[on_gpu("gpu-ready", index)].state == "done"
+        assert "fell back to the CPU" in facts.outcomes[on_gpu("gpu-matmul", index)].detail
+
+
+def test_a_gpu_whose_memory_is_taken_is_left_alone(site):
+    fake_driver.write_driver(site.parent / "lib", free=100 << 20)
+    outcomes = probe(site, gpu=True).outcomes
+    assert {outcome.detail for outcome in outcomes.values()} == {
+        "only 100 of its 8192 MiB are free"
+    }
+    assert len(outcomes) == 2
 
 
 def test_a_driver_that_refuses_is_quoted(site):
@@ -213,3 +232,88 @@ def test_a_nccl_that_is_linked_in_without_its_symbols_is_found(site, banner, fou
     compile_library(site / "tensorflow/libtensorflow_cc.so.2", f'char banner[] = "{banner}";')
     (site / "tensorflow/__init__.py").write_text(MADE_UP_TENSORFLOW)
     assert probe(site, framework="tensorflow").loaded["nccl"] == found
+
+
+def with_package(site, name="ops", **options):
+    zipfile.ZipFile(extension_wheel(site.parent, name, "1.0", **options)).extractall(site)
+
+
+def verdicts(site, packages=("ops",), gpus=(), **claimed):
+    claims = replace(CLAIMS, packages=packages, **claimed)
+    facts = probe(site, packages=list(packages), modules=list(claims.modules))
+    checks = Demands(claims, gpus).report("id", Evidence(ProbeResult(facts)), "").checks
+    return {c.name: c for c in checks if c.name.startswith(("package-", "import:"))}
+
+
+@pytest.mark.parametrize(
+    ("needs", "cause"),
+    [
+        ({"links": ["libcudart.so.13"]}, "cuda-mismatch"),
+        ({"uses": ["_ZN3c103newEv"]}, "package-conflict"),
+        ({"sass": ["90"]}, "gpu-arch-unsupported"),
+        ({"links": ["libabsent.so.1"]}, "native-library-path"),
+    ],
+)
+def test_a_package_that_does_not_fit_is_named_unless_it_is_excused(site, needs, cause):
+    with_package(site, **needs)
+    (finding,) = (f for check in verdicts(site, gpus=["A100"]).values() for f in check.findings)
+    assert (finding.cause, finding.is_error) == (cause, True)
+    assert finding.message.startswith("ops 1.0")
+    assert not failures(verdicts(site, gpus=["A100"], excused=("ops",)).values())
+
+
+def test_a_deleted_library_is_missed(site):
+    with_package(site)
+    (site / "ops/_C.so").unlink()
+    assert "ops/_C.so of ops 1.0 has been deleted" in verdicts(site)["package-libraries"].detail
+
+
+def test_optional_and_alternative_libraries_are_no_fault(site):
+    files = {f"ops/libops_cuda{n}.so": library(links=[f"libcudart.so.{n}"]) for n in (11, 12)}
+    with_package(site, files=files | {"ops/libops_rocm.so": library(links=["libhip.so.6"])})
+    assert not [finding for check in verdicts(site).values() for finding in check.findings]
+
+
+def test_each_package_is_imported_apart_from_the_others(site):
+    with_package(site, "first", files={"first/__init__.py": "import os; os.helped = True"})
+    with_package(site, "second", files={"second/__init__.py": "import os; os.helped"})
+    with_package(site, "third", files={"third/__init__.py": "import os; os.abort()"})
+    checks = verdicts(site, ("first", "second", "third"), modules=("first.absent",))
+    assert set(failures(checks.values())) == {
+        "import:second",
+        "import:third",
+        "import:first.absent",
+    }
+
+
+@pytest.mark.parametrize(
+    ("package", "files", "modules"),
+    [
+        ("opencv-python", ["cv2/__init__.py", "cv2/cv2.abi3.so", "o.libs/libz.so"], ["cv2"]),
+        ("protobuf", ["google/protobuf/__init__.py", "google/_upb/_m.so"], ["google.protobuf"]),
+        ("pyyaml", ["yaml/__init__.py", "_yaml/__init__.py", "tests/__init__.py"], ["yaml"]),
+        ("six", ["six.py"], ["six"]),
+        ("data-only", ["share/data.txt"], []),
+    ],
+)
+def test_a_package_is_imported_by_its_own_modules(package, files, modules):
+    assert top_modules(package, files) == modules
+
+
+def test_facts_are_gathered_by_python_alone_and_judged_elsewhere(site, tmp_path):
+    with_package(site, sass=["90"])
+    assert imagebuild("verify", "--write-probe", "probe.py", cwd=tmp_path).returncode == 0
+    env = {"PYTHONPATH": str(site), "PATH": os.defpath}
+    printed = subprocess.check_output([sys.executable, "probe.py"], cwd=tmp_path, env=env)
+    (tmp_path / "facts.txt").write_bytes(b"Job 7 starts\r\n" + printed.replace(b"\n", b"\r\n"))
+    judge = ("verify", "--facts", "facts.txt", "--gpu", "A100")
+    assert "ops 1.0 has no code for the A100" in imagebuild(*judge, cwd=tmp_path, status=1).stdout
+    (tmp_path / "facts.txt").write_bytes(printed[:200])
+    assert "cut short" in imagebuild(*judge, cwd=tmp_path, status=2).stderr
+
+
+def test_here_tests_this_environment_with_no_engine(site, tmp_path):
+    env = {"PYTHONPATH": str(site), "DOCKER_HOST": f"unix://{tmp_path}/absent.sock"}
+    printed = imagebuild("verify", "--here", "--json", "--import", "absent", env=env, status=1)
+    checks = {check["name"]: check["status"] for check in json.loads(printed.stdout)["checks"]}
+    assert (checks["cudnn"], checks["import:absent"]) == ("passed", "failed")

@@ -3,43 +3,77 @@
 import pytest
 
 from imagebuild.model.report import Report, Tier
-from imagebuild.probe.facts import GPU_STEPS, DeviceInfo, DriverInfo, Facts, StepOutcome
+from imagebuild.probe.facts import (
+    ALL_REDUCE,
+    GPU_READY,
+    GPU_STEPS,
+    DeviceInfo,
+    DriverInfo,
+    Facts,
+    StepOutcome,
+    on_gpu,
+)
 from imagebuild.verify.evidence import ProbeResult
 from imagebuild.verify.gpu import gpu_checks
+from imagebuild.verify.verification import with_earlier_gpu_tier
 from tests.support.evidence import claiming, evidence
 from tests.support.sabotage import causes, failures
 
-H100 = DriverInfo(True, "570.124.06", [DeviceInfo("NVIDIA H100", (9, 0))])
-DONE = dict.fromkeys(GPU_STEPS, StepOutcome("done"))
-FAILED = dict.fromkeys(GPU_STEPS, StepOutcome("failed", "it fell back to the CPU from GPU 0"))
+CARD, PASCAL = DeviceInfo("NVIDIA H100", (9, 0)), DeviceInfo("P100", (6, 0))
+DONE, WRONG = StepOutcome("done"), StepOutcome("wrong", "it gave 3, not 2")
+FELL_BACK = StepOutcome("failed", "it fell back to the CPU from GPU 0")
+FULL = StepOutcome("failed", "RuntimeError: CUDA error: out of memory")
+BUSY = {GPU_READY: StepOutcome("failed", "only 9 of its 81920 MiB are free")}
+SKIPPED = ["skipped"] * 5
 
 
-def judge(driver, outcomes=None, required=False, static=None, finished=True):
-    facts = Facts(framework="torch", driver=driver, outcomes=outcomes or {}, finished=finished)
-    return gpu_checks(static or evidence(), ProbeResult(facts), required)
+def host(*devices, version="570.124.06"):
+    return DriverInfo(True, version, list(devices))
+
+
+def steps(outcome=DONE, **others):
+    return {GPU_READY: DONE} | dict.fromkeys(GPU_STEPS, outcome) | others
+
+
+def judge(driver, *cards, required=False, static=None, **answer):
+    """`cards` holds the outcomes on each GPU."""
+    outcomes = {on_gpu(k, i): v for i, card in enumerate(cards) for k, v in card.items()}
+    outcomes[ALL_REDUCE] = DONE
+    finished = answer.pop("finished", True)
+    facts = Facts(framework="torch", driver=driver, outcomes=outcomes, finished=finished)
+    return gpu_checks(static or evidence(), ProbeResult(facts, **answer), required)
+
+
+def report(*arguments, **options):
+    return Report("id", tuple(judge(*arguments, **options)))
 
 
 def statuses(checks):
     return [check.status.value for check in checks]
 
 
+def warnings(checks):
+    return {f.cause.value: f.message for c in checks for f in c.findings if not f.is_error}
+
+
 def test_it_passes_only_when_every_step_did():
-    assert Report("id", tuple(judge(H100, DONE))).tiers_passed == (Tier.GPU,)
-    fell_back = DONE | {"gpu-matmul": FAILED["gpu-matmul"]}
-    assert set(failures(judge(H100, fell_back))) == {"gpu-matmul"}
+    assert report(host(CARD), steps()).tiers_passed == (Tier.GPU,)
+    fell_back = steps() | {"gpu-matmul": FELL_BACK}
+    assert set(failures(judge(host(CARD, CARD), steps(), fell_back))) == {"gpu-matmul"}
 
 
-def test_steps_that_a_crash_kept_from_running_fail():
+def test_a_crash_fails_its_step_and_the_later_ones_do_not_pass():
     outcomes = {
+        GPU_READY: DONE,
         "gpu-framework": StepOutcome("started"),
         "crash": StepOutcome("failed", "killed by SIGBUS"),
     }
-    assert statuses(judge(H100, outcomes)) == ["failed"] * 4
+    assert statuses(judge(host(CARD), outcomes))[:4] == ["failed", "skipped", "skipped", "skipped"]
 
 
 def test_no_gpu_is_a_skip_unless_one_is_required():
     absent = DriverInfo(offered=False, error="libcuda.so.1: cannot open shared object file")
-    assert statuses(judge(absent)) == ["skipped"] * 4
+    assert statuses(judge(absent)) == SKIPPED
     assert causes(judge(absent, required=True)) == {"no-gpu-access"}
 
 
@@ -54,31 +88,60 @@ def test_no_gpu_is_a_skip_unless_one_is_required():
         ),
     ],
 )
-def test_a_gpu_that_is_offered_and_cannot_be_reached_fails(error, cause):
-    assert causes(judge(DriverInfo(offered=True, error=error))) == {cause}
+def test_a_hosts_fault_only_warns_unless_a_gpu_is_required(error, cause):
+    broken = DriverInfo(offered=True, error=error)
+    assert (statuses(judge(broken)), set(warnings(judge(broken)))) == (SKIPPED, {cause})
+    assert causes(judge(broken, required=True)) == {cause}
+
+
+@pytest.mark.parametrize("busy", [BUSY, steps(FULL)], ids=["before", "during"])
+def test_one_busy_gpu_of_eight_is_a_warning(busy):
+    cards = [steps()] * 3 + [busy] + [steps()] * 4
+    checks = judge(host(*[CARD] * 8), *cards)
+    assert statuses(checks) == ["passed"] * 5
+    assert "GPU 3" in warnings(checks)["no-gpu-access"]
+    assert checks[1].detail.endswith("on 7 GPUs")
+    assert causes(judge(host(*[CARD] * 8), *cards, required=True)) == {"no-gpu-access"}
+
+
+def test_a_hang_warns_and_names_flags_that_build_has():
+    hung = {GPU_READY: DONE, "gpu-framework": StepOutcome("started")}
+    checks = judge(host(CARD), hung, finished=False, timed_out=True)
+    assert statuses(checks) == SKIPPED
+    assert "--gpus" in checks[0].findings[0].remedy
+
+
+def test_an_unsuited_gpu_does_not_keep_the_others_from_being_tested():
+    checks = judge(host(PASCAL, CARD), steps(FELL_BACK), steps())
+    assert statuses(checks) == ["passed"] * 5
+    assert "gpu-arch-unsupported" in warnings(checks)
 
 
 @pytest.mark.parametrize(
     ("driver", "cause"),
-    [
-        (DriverInfo(True, "470.82.01", [DeviceInfo("A100", (8, 0))]), "driver-too-old"),
-        (DriverInfo(True, "570.124.06", [DeviceInfo("P100", (6, 0))]), "gpu-arch-unsupported"),
-    ],
+    [(host(CARD, version="470.82.01"), "driver-too-old"), (host(PASCAL), "gpu-arch-unsupported")],
 )
 def test_a_host_that_the_labels_rule_out_does_not_fail_the_image(driver, cause):
-    assert statuses(judge(driver, FAILED)) == ["skipped"] * 4
-    assert causes(judge(driver, FAILED, required=True)) == {cause}
-    assert statuses(judge(driver, FAILED, static=evidence(claims=None))) == ["failed"] * 4
+    assert statuses(judge(driver, steps(FELL_BACK))) == SKIPPED
+    assert causes(judge(driver, steps(FELL_BACK), required=True)) == {cause}
+    assert "gpu-matmul" in failures(judge(driver, steps(FELL_BACK), static=evidence(claims=None)))
+
+
+def test_a_wrong_result_counts_on_any_gpu_and_outlasts_a_run_without_one():
+    wrong = report(host(PASCAL), steps(FULL) | {"gpu-matmul": WRONG})
+    assert wrong.failed_on_gpu
+    assert with_earlier_gpu_tier(report(host(CARD), BUSY), wrong).failed_on_gpu
+    assert not with_earlier_gpu_tier(report(host(CARD), steps()), wrong).failed_on_gpu
 
 
 def test_a_framework_without_nccl_has_no_all_reduce():
     static = evidence(claiming(nccl=None), loaded={"nccl": []})
-    assert [check.name for check in judge(H100, DONE, static=static)] == list(GPU_STEPS[:3])
+    assert [check.name for check in judge(host(CARD), steps(), static=static)] == list(GPU_STEPS)
 
 
-@pytest.mark.parametrize(("framework", "steps"), [("onnxruntime", 3), ("unknown", 4), (None, 4)])
-def test_a_loaded_nccl_is_tried_unless_the_framework_is_known_to_use_none(framework, steps):
-    assert len(judge(H100, DONE, static=evidence(framework=framework))) == steps
+@pytest.mark.parametrize(("framework", "count"), [("onnxruntime", 4), ("unknown", 5), (None, 5)])
+def test_a_loaded_nccl_is_tried_unless_the_framework_is_known_to_use_none(framework, count):
+    assert len(judge(host(CARD), steps(), static=evidence(framework=framework))) == count
 
 
 def test_a_probe_that_stops_early_fails():

@@ -14,6 +14,7 @@ from imagebuild.probe.facts import (
     LoadedLibrary,
     MemoryLimit,
     NativeDependency,
+    NativeLibrary,
     StepOutcome,
 )
 from imagebuild.verify.evidence import Evidence, ProbeResult
@@ -36,7 +37,8 @@ def warnings(check):
 
 @pytest.mark.parametrize("claims", [CLAIMS, None], ids=["ours", "foreign"])
 def test_a_sound_image_passes_every_check_with_no_finding(claims):
-    results = checks(claims=claims, gpus=["H800"]).values()
+    kernels = {"ops": [NativeLibrary("ops/_C.so", is_extension=True, sass=["90"])]}
+    results = checks(claims=claims, gpus=["H800"], libraries=kernels).values()
     assert {(check.status, check.findings) for check in results} == {(Status.PASSED, ())}
 
 
