@@ -117,10 +117,17 @@ class _Nvrtc:
         headers = Path(runtime or "/", "../../include").resolve()
         has_header = (headers / "cuda_fp16.h").exists()
         source = "#include <cuda_fp16.h>\n" * has_header + _CUDA_SOURCE
-        ptx = self.compile(source, [f"--gpu-architecture=sm_{target}", f"-I{headers}"], "PTX")
+        options = [f"--gpu-architecture=sm_{target}", f"-I{headers}"]
+        ptx = self.compile(source, options, "PTX")
         linker = find_library("nvJitLink")
-        if linker:
-            _link(ctypes.CDLL(linker), ptx, target)
+        try:
+            if linker:
+                _link(ctypes.CDLL(linker), ptx, target)
+        except StepError as error:
+            # The first releases link only where the driver starts. NVRTC then does it all.
+            if not re.search("cuInit|libcuda|dlopen", str(error)):
+                raise
+            self.compile(source, options, "CUBIN")
 
     def compile(self, source: str, options: list[str], output: str) -> bytes:
         """Return the `PTX` or the `CUBIN` of CUDA source."""
@@ -172,6 +179,11 @@ def _triton_compiler() -> _Compiler:
     triton, version = import_module("triton"), _triton_version()
     if version < (2, 3):
         raise NotApplicableError(f"Triton {triton.__version__} compiles only where there is a GPU")
+    _show_driver_to_triton()
+    if version < (3, 0):  # it builds a launcher with each kernel, and asks the GPU's kind
+        if not has_driver():
+            raise NotApplicableError(f"Triton {triton.__version__} needs {facts.DRIVER_LIBRARY}")
+        import_module("triton.runtime.driver").driver.binary_ext = "cubin"
     Path(folder, "imagebuild_kernel.py").write_text(_TRITON_SOURCE)  # Triton reads the source
     sys.path.append(folder)
     kernel = import_module("imagebuild_kernel").kernel
@@ -186,14 +198,17 @@ def _triton_compiler() -> _Compiler:
     return compile_for
 
 
+def _show_driver_to_triton() -> None:
+    """Name the lent driver's folder, since older releases ask only the loader's cache."""
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        if Path(folder, facts.DRIVER_LIBRARY).exists():
+            os.environ.setdefault("TRITON_LIBCUDA_PATH", folder)
+
+
 def _build_triton_launcher() -> str:
     """Build the C module with which Triton starts kernels. It needs gcc, Python.h and -lcuda."""
     if not has_driver():
         return f"but not its launcher, which needs {facts.DRIVER_LIBRARY}"
-    # Older releases ask only the loader's cache, which lacks a driver that was lent.
-    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
-        if Path(folder, facts.DRIVER_LIBRARY).exists():
-            os.environ.setdefault("TRITON_LIBCUDA_PATH", folder)
     is_new = _triton_version() >= (3, 0)
     import_module(
         "triton.backends.nvidia.driver" if is_new else "triton.runtime.driver"
@@ -206,15 +221,22 @@ def _xla_compiler() -> _Compiler:
     import jax
     from jax.experimental import topologies
 
-    def compile_for(target: str) -> None:
+    def device(target: str) -> Any:
         card = _XLA_TARGET % (target[:-1], target[-1])
-        described = topologies.get_topology_desc(
-            platform="cuda", target_config=card, topology="1x1x1"
-        )
-        sharding = jax.sharding.SingleDeviceSharding(described.devices[0])
+        options = {"platform": "cuda", "target_config": card, "topology": "1x1x1"}
+        return topologies.get_topology_desc(**options).devices[0]
+
+    def compile_for(target: str) -> None:
+        sharding = jax.sharding.SingleDeviceSharding(device(target))
         shape = jax.ShapeDtypeStruct((16,), "float32", sharding=sharding)
         jax.jit(jax.numpy.arcsinh).lower(shape).compile()  # it needs libdevice and ptxas
 
+    try:
+        run_forked(lambda: str(device(_BASELINE)))
+    except StepError as error:
+        if "No visible GPU devices" in str(error):
+            message = f"JAX {jax.__version__} compiles only where there is a GPU"
+            raise NotApplicableError(message) from error
     return compile_for
 
 
