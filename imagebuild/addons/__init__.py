@@ -54,4 +54,5 @@ def keeps_nvcc(cell: Cell) -> bool:
 
 def needs_nvcc(cell: Cell) -> bool:
     """Return True if the final image or one of its builder stages needs nvcc."""
-    return keeps_nvcc(cell) or any(source.cuda for source in content_of(cell).sources)
+    compiles = cell.compiles_cuda or any(source.cuda for source in content_of(cell).sources)
+    return compiles or keeps_nvcc(cell)

@@ -40,9 +40,7 @@ def check(
 
     plain, variant = _parse("framework", spellings.split_variant, framework)
     name, version = _parse("framework", spellings.parse_framework, plain)
-    targets = Targets(
-        split_gpus(gpus), _parse("driver", spellings.parse_driver, driver) if driver else None
-    )
+    targets = parse_targets(gpus, driver)
     question = Cell(
         framework=name,
         version=version or OPEN,
@@ -81,6 +79,13 @@ def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:
     if isinstance(log, str):
         return explain_text(log)
     return explain_file(log) if isinstance(log, Path) else explain_stream(log)
+
+
+def parse_targets(gpus: Sequence[str], driver: str | None) -> Targets:
+    """Return the hardware that the options `gpus` and `driver` name."""
+    from imagebuild.compat.spellings import parse_driver
+
+    return Targets(split_gpus(gpus), _parse("driver", parse_driver, driver) if driver else None)
 
 
 def split_gpus(gpus: Sequence[str]) -> tuple[str, ...]:

@@ -1,10 +1,9 @@
 """A matrix file, and all that can be done with it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -22,6 +21,7 @@ from imagebuild.site.settings import load_site
 
 if TYPE_CHECKING:
     from imagebuild.build.builder import BuildResult
+    from imagebuild.lock.locking import UnlockedCellsError
     from imagebuild.publish.ci import CiJob
     from imagebuild.publish.publisher import PushResult
 
@@ -42,19 +42,31 @@ class Project:
     def init(
         file: str | Path = DEFAULT_MATRIX,
         *,
+        from_file: str | Path | None = None,
+        packages: Sequence[str] = (),
+        gpus: Sequence[str] = (),
+        driver: str | None = None,
         ci: Literal["github"] | None = None,
         reporter: Reporter = SILENT,
     ) -> None:
-        """Write a starter matrix and, with `ci`, workflows. It never overwrites a file."""
+        """Write a matrix and, with `ci`, workflows. It never overwrites a file.
+
+        The matrix is for `from_file` and `packages`, or else for the project in its folder.
+        """
+        from imagebuild.api.starting import first_matrix, write_workflows
+
         exists = os.path.lexists(file)
-        if exists and not ci:
+        if exists and (not ci or from_file or packages or gpus or driver):
             raise InputError(
                 f"{file} exists already.", "Edit it, or name a new file with `-f FILE`."
             )
+        text = (
+            "" if exists else first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
+        )
         if ci:
-            _write_workflows(Path(file), reporter)
+            write_workflows(Path(file), reporter)
         if not exists:
-            write_atomically(Path(file), (files("imagebuild.matrix") / "starter.yaml").read_bytes())
+            write_atomically(Path(file), text)
             reporter.message(f"Wrote {file}.")
 
     @staticmethod
@@ -72,21 +84,42 @@ class Project:
         return self._plan
 
     def lock(
-        self, *, check: bool = False, upgrade: bool = False, refresh_base: bool = False
+        self,
+        *,
+        check: bool = False,
+        upgrade: bool = False,
+        upgrade_packages: Sequence[str] = (),
+        refresh_base: bool = False,
     ) -> Lock:
-        """Update the lock file. With `check`, raise FailedError if it is stale instead."""
+        """Update the lock file. With `check`, raise FailedError if it is stale instead.
+
+        Cells that cannot be resolved raise FailedError, after the others have been written.
+        """
         from imagebuild.lock.locking import current_lock, update_lock
 
         plan, notify = self.workable_plan(), self.reporter.message
         if check:
             return current_lock(plan)
         return update_lock(
-            plan, load_site(), upgrade=upgrade, refresh_base=refresh_base, notify=notify
+            plan,
+            load_site(),
+            upgrade=upgrade,
+            upgrade_packages=upgrade_packages,
+            refresh_base=refresh_base,
+            notify=notify,
         )
 
     def render(self, *, check: bool = False) -> list[Path]:
         """Write `dockerfiles/` and return the files that changed. With `check`, only list them."""
-        return self._render(self._recipes(self.lock(check=check)), write=not check)
+        if check:
+            return self._render(self._recipes(self.lock(check=True)), write=False)
+        lock, unlocked = self._lock_what_resolves()
+        changed = self._render(
+            self._recipes(lock), write=True, spared=unlocked.failures if unlocked else ()
+        )
+        if unlocked:
+            raise unlocked
+        return changed
 
     def build(
         self,
@@ -108,7 +141,7 @@ class Project:
         An image that fails does not stop the others: its result has an `error`. `gpu_ids` and
         `timeout` are those of `verify`.
         """
-        from imagebuild.build.builder import build_images
+        from imagebuild.build.builder import BuildResult, BuildStatus, build_images
         from imagebuild.build.session import BuildOptions, BuildSession
         from imagebuild.engine.client import Engine
         from imagebuild.publish.publisher import Publisher
@@ -123,16 +156,29 @@ class Project:
         for name, judgement in chosen.items():
             for finding in judgement.findings:
                 reporter.message(f"{name}: {finding.as_text()}")
-        site, engine, lock = load_site(), Engine.connect(), self.lock()
+        site, engine = load_site(), Engine.connect()
+        lock, unlocked = self._lock_what_resolves()
+        failures = unlocked.failures if unlocked else {}
         if not chosen.keys() & lock.images.keys():
+            if unlocked and chosen.keys() & failures.keys():
+                raise unlocked
             findings = [finding for name in chosen for finding in lock.dropped[name]]
             raise FailedError("The wheels of every chosen cell refuse it.", findings=findings)
+        for name in sorted(chosen.keys() & lock.dropped.keys()):
+            reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
         recipes = self._recipes(lock)
-        self._render(recipes, write=True)
+        self._render(recipes, write=True, spared=failures)
         publisher = Publisher(plan, engine, site, reporter.message, hold=hold) if push else None
         options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
         session = BuildSession(engine, site, options, publisher)
-        return build_images([r for r in recipes if r.id in chosen], plan, session, reporter, jobs)
+        results = build_images(
+            [r for r in recipes if r.id in chosen], plan, session, reporter, jobs
+        )
+        results += (
+            BuildResult(name, BuildStatus.FAILED, f"{plan.repository}:{name}", error=failures[name])
+            for name in chosen.keys() & failures.keys()
+        )
+        return sorted(results, key=lambda result: result.id)
 
     def push(
         self,
@@ -206,38 +252,31 @@ class Project:
             )
         return jobs
 
+    def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
+        from imagebuild.lock.locking import UnlockedCellsError
+
+        try:
+            return self.lock(), None
+        except UnlockedCellsError as error:
+            if not error.lock.images:
+                raise
+            return error.lock, error
+
     def _recipes(self, lock: Lock, *patterns: str | None) -> Sequence[Recipe]:
         from imagebuild.render.recipes import recipes_for
 
         return recipes_for(self._plan, lock, *patterns)
 
-    def _render(self, recipes: Sequence[Recipe], *, write: bool) -> list[Path]:
+    def _render(
+        self, recipes: Sequence[Recipe], *, write: bool, spared: Collection[str] = ()
+    ) -> list[Path]:
         from imagebuild.render.folders import RenderedFolders, folder_contents
 
-        folders, wanted = RenderedFolders(self._plan.file), folder_contents(self._plan, recipes)
+        for note in dict.fromkeys(note for recipe in recipes for note in recipe.notes):
+            self.reporter.message(note)
+        folders = RenderedFolders(self._plan.file, spared)
+        wanted = folder_contents(self._plan, recipes)
         stale = folders.stale_paths(wanted)
         if write:
             folders.write(wanted)
         return stale
-
-
-def _write_workflows(file: Path, reporter: Reporter) -> None:
-    from imagebuild.publish.ci import own_source, repository_root, workflow_files
-
-    root, source = repository_root(file), own_source()
-    matrix = (file.parent.resolve() / file.name).relative_to(root).as_posix()
-    wanted = {
-        Path(os.path.relpath(root / name)): text.encode()
-        for name, text in workflow_files(matrix, source).items()
-    }
-    for path, data in wanted.items():
-        if os.path.lexists(path) and path.read_bytes() != data:
-            raise InputError(f"{path} exists already.", "Remove it to get a new one.")
-    for path, data in wanted.items():
-        write_atomically(path, data)
-        reporter.message(f"Wrote {path}.")
-    if source is None:
-        reporter.warning(
-            "This imagebuild was installed from a local path, which a runner cannot reach. Set the"
-            " repository variable IMAGEBUILD_SOURCE to what pip should install, such as a Git URL."
-        )

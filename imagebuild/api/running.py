@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch, Mount, is_image_file
-from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.cell import DEFAULT_MATRIX, Service
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.progress import SILENT, Reporter
@@ -69,6 +69,8 @@ def run_command(
         found = pull(found, program, show_progress=show_pull)
     check_hardware(found, visible, reporter.warning, force=force)
     chosen = chosen_needs(needs, stated, found.claims, machine.memory, reporter.warning)
+    if found.claims and found.claims.service.command and not (options.command or options.workdir):
+        options = replace(options, workdir=found.claims.service.working_dir or None)
     if described is None and program:
         wants_gpus = bool(visible.gpus) or chosen.gpus == "required"
         local_image = found.reference if found.is_local else None
@@ -161,6 +163,7 @@ def launcher(
         srun=srun,
         pyxis=through == "pyxis",
         extra_commands=commands_for(name),
+        service=_service_of(image, found, Path(file)),
     )
     files = launcher_files(runtime, launch)
     if output is not None:
@@ -194,6 +197,13 @@ def _find_for_elsewhere(
     found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
     check_hardware(found, host, reporter.warning, force=True)
     return found, stated
+
+
+def _service_of(image: str, found: FoundImage, file: Path) -> Service:
+    if found.claims:
+        return found.claims.service
+    named = None if ids_of_framework(image) else in_matrix(image, file)
+    return named[1].start if named else Service()
 
 
 def _job_name(reference: str) -> str:

@@ -23,7 +23,7 @@ from imagebuild.layers.disk import disk_needed, free_disk
 from imagebuild.layers.pipeline import making_layers, spliced_stack
 from imagebuild.layers.transfer import CannotSpliceError, exported_image
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.claims import BASE_ORIGIN_LABEL
+from imagebuild.model.claims import BASE_ORIGIN_LABEL, RECIPE_LABEL, to_labels
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe
@@ -191,7 +191,7 @@ class ImageBuilder:
 
     def _build_here(self, log: BuildLog, scope: ExitStack) -> Image:
         """Build the image on spliced layers or, failing that, from the Dockerfile alone."""
-        recipe, labels = self.recipe, _provenance_labels(self.plan.folder)
+        recipe, labels = self.recipe, self._labels()
         stack = self._splice(log, scope) if self.session.options.splice else None
         system = self.systems.reference(recipe, log)
         log.step("final" if stack else "stack and final")
@@ -200,6 +200,13 @@ class ImageBuilder:
         return self.session.build_stage(
             recipe, "final", log, start=system, arguments=arguments, labels=labels
         )
+
+    def _labels(self) -> dict[str, str]:
+        """Return the labels that no Dockerfile holds: the run's, and the hashes of a project."""
+        own = dict(self.recipe.cell.service.labels)
+        labels = {k: v for k, v in _provenance_labels(self.plan.folder).items() if k not in own}
+        claimed = to_labels(self.recipe.claims) if self.recipe.project else {}
+        return labels | {k: v for k, v in claimed.items() if k.startswith(RECIPE_LABEL)}
 
     def _splice(self, log: BuildLog, scope: ExitStack) -> str | None:
         def system() -> str:
@@ -231,7 +238,7 @@ class ImageBuilder:
                 log,
                 start=base.id,
                 arguments={"BASE": "base"},
-                labels={**_provenance_labels(self.plan.folder), BASE_ORIGIN_LABEL: base.origin},
+                labels={**self._labels(), BASE_ORIGIN_LABEL: base.origin},
                 named_contexts={"base": f"oci-layout://{folder}@{manifest_blob(exported).digest}"},
                 no_cache=session.options.refresh,
             )

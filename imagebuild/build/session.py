@@ -1,10 +1,12 @@
 """What the builds of one run share: the engine, the site, buildx and the publisher."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -21,10 +23,11 @@ from imagebuild.model.recipe import Recipe
 from imagebuild.publish.changes import Freshness
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.reference import Reference, is_loopback
+from imagebuild.render.context import write_file
 from imagebuild.render.stages import index_argument
 from imagebuild.site.addresses import host_of
 from imagebuild.site.files import write_atomically
-from imagebuild.site.network import child_environment
+from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint
 from imagebuild.sources.conda import conda_tool
@@ -120,25 +123,28 @@ class BuildSession:
         """Build one target of the Dockerfile. `start` is a local image to test the network in."""
         buildx = self._find_buildx(log)
         secrets = {"ca": self.site.ca_bundle, "netrc": self.site.netrc}  # no layer keeps these
-        # A copy, so that the image matches its hash even if `dockerfiles/` changes meanwhile.
-        with tempfile.TemporaryDirectory(prefix="imagebuild-") as context:
-            for name, file in recipe.context.items():
-                write_atomically(Path(context, name), file.data, executable=file.executable)
-            for folder in Path(context).glob("*/**/"):  # or the user's umask would reach the image
-                folder.chmod(0o755)
+        mirrors = build_arguments(self.site)
+        private = {name: mirrors.pop(name) for name in _private_arguments(recipe) & mirrors.keys()}
+        with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+            context, secrets["mirrors"] = Path(scratch, "context"), Path(scratch, "mirrors")
+            write_atomically(
+                Path(scratch, "mirrors"), "".join(f"{k}={v}\n" for k, v in private.items())
+            )
+            _write_context(recipe, context, with_project=target == "final")
             request = BuildRequest(
-                context=Path(context),
+                context=context,
+                dockerfile=context / recipe.home / "Dockerfile",
                 target=target,
                 platform=recipe.cell.platform,
-                arguments={**build_arguments(self.site), **arguments},
+                arguments={**mirrors, **arguments},
                 labels={MADE_LABEL: target, **labels},
                 secrets={name: path for name, path in secrets.items() if path},
                 named_contexts=named_contexts or {},
-                host_network=self._needs_host_network(start, log),
+                host_network=self._needs_host_network(start, log) or _names_loopback(recipe),
                 no_cache=no_cache,
                 quick_gzip=self.engine.has_containerd_store,
             )
-            digests = buildx.build(request, log.line)
+            digests = buildx.build(request, log.line, partial(hide_mirror_paths, site=self.site))
         image = next(filter(None, map(self.engine.find_image, digests)), None)
         if image is None:
             raise EngineError(
@@ -162,6 +168,31 @@ class BuildSession:
             if not self._has_bridge:
                 log.message("The engine has no usable bridge network, so builds use the host's.")
         return not self._has_bridge or uses_loopback(self.site)
+
+
+def _write_context(recipe: Recipe, folder: Path, *, with_project: bool) -> None:
+    """Copy a build's files, so that the image matches its hash even if they change meanwhile."""
+    files = {recipe.home + name: file for name, file in recipe.context.items()}
+    files.pop(f"{recipe.home}Dockerfile.dockerignore", None)  # these are chosen already
+    for name, file in (files | dict(recipe.project if with_project else {})).items():
+        write_file(folder / name, file)
+    for parent, _, _ in os.walk(folder):  # or the user's umask would reach the image
+        Path(parent).chmod(0o755)
+
+
+def _private_arguments(recipe: Recipe) -> set[str]:
+    """Name the mirrors to pass as a secret: the last stage uses them, and its history is kept.
+
+    A user's template that declares one gets it as a build argument, since it reads no secret.
+    """
+    return {"APT_MIRROR", "PYTHON_INDEX"} - {*recipe.template_arguments}
+
+
+def _names_loopback(recipe: Recipe) -> bool:
+    sources = recipe.locked.sources
+    files = (*recipe.locked.wheels, *(each.archive for each in sources if each.archive))
+    addresses = (*(file.address for file in files), *(each.package.git or "" for each in sources))
+    return any(is_loopback(host_of(each)) for each in addresses if each.startswith(("http", "git")))
 
 
 def site_buildx(site: Site, builder: str | None, notify: Callable[[str], None]) -> Buildx:
@@ -191,12 +222,5 @@ def build_arguments(site: Site) -> dict[str, str | None]:
 
 def uses_loopback(site: Site) -> bool:
     """Return True if a mirror or a proxy is on loopback, so a build needs the host's network."""
-    addresses = [
-        site.apt_mirror,
-        site.python_index,
-        site.conda_channel,
-        *site.vendor_indexes.values(),
-        *site.git_mirrors.values(),
-        *(address for name, address in site.proxies.items() if name != "no_proxy"),
-    ]
-    return any(is_loopback(host_of(address)) for address in addresses if address)
+    proxies = (address for name, address in site.proxies.items() if name != "no_proxy")
+    return any(is_loopback(host_of(address)) for address in (*site.mirrors, *proxies))

@@ -36,6 +36,9 @@ def lock(
     file: Path = FILE,
     check: bool = switch("--check", "Only say, offline, whether the lock is current."),
     upgrade: bool = switch("--upgrade", "Forget every pin, and take the newest that fit."),
+    upgrade_packages: list[str] | None = option(
+        "Forget the pin of one package. May be repeated.", "--upgrade-package", "-P", metavar="NAME"
+    ),
     refresh_base: bool = switch("--refresh-base", "Pin each base's newest digest."),
 ) -> None:
     """Pin every file of every image, by hash, in a lock file beside the matrix.
@@ -48,15 +51,22 @@ def lock(
 
         imagebuild lock --check
 
+        imagebuild lock --upgrade-package transformers
+
         imagebuild lock --upgrade -f images/matrix.yaml
     """
-    if check and (upgrade or refresh_base):
+    if check and (upgrade or upgrade_packages or refresh_base):
         raise InputError(
             "--check changes nothing, so it cannot go with --upgrade or --refresh-base.",
             "Give one of them.",
         )
     project = imagebuild.Project.load(file, reporter=TERMINAL)
-    locked = project.lock(check=check, upgrade=upgrade, refresh_base=refresh_base)
+    locked = project.lock(
+        check=check,
+        upgrade=upgrade,
+        upgrade_packages=upgrade_packages or (),
+        refresh_base=refresh_base,
+    )
     if check:
         say(f"{file.with_suffix('.lock')} is current.")
         return

@@ -40,15 +40,32 @@ MOST_IDS = 3
 
 def init(
     file: Path = FILE,
+    from_file: Path | None = option(
+        "Only this file's packages, with no code.", "--from", metavar="FILE"
+    ),
+    package: list[str] | None = option("Only this package. Repeatable.", metavar="NAME"),
+    gpu: list[str] | None = option("A card to serve: H800, 'RTX 4090', sm_90. Repeatable."),
+    driver: str | None = option("The oldest among the hosts: 535.104.05, or 535."),
     ci: Literal["github"] | None = option(
         "Also write workflows that publish the images. A matrix may exist."
     ),
 ) -> None:
-    """Write a starter matrix: PyTorch 2.8.0, CUDA 12.8 and Python 3.12. It never overwrites.
+    """Write a matrix for the project in this folder, or else a starter. It never overwrites.
 
-    Example: imagebuild init && imagebuild build
+    \b
+    Examples:
+      imagebuild init && imagebuild build
+      imagebuild init --package vllm --gpu H100 --driver 550
     """
-    imagebuild.Project.init(file, ci=ci, reporter=TERMINAL)
+    imagebuild.Project.init(
+        file,
+        from_file=from_file,
+        packages=package or (),
+        gpus=gpu or (),
+        driver=driver,
+        ci=ci,
+        reporter=TERMINAL,
+    )
     flag = "" if file == DEFAULT_MATRIX else f" -f {shlex.quote(str(file))}"
     if ci:
         say(f"Next: `imagebuild render{flag}`, then commit it all.")

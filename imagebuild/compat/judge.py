@@ -103,6 +103,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     cudnn = rules.select_library(rules.CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
     nccl = rules.select_library(rules.NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
+    pip = cell.content.pip
     usable = build if choice.usable else None
     findings = (
         *choice.findings,
@@ -118,7 +119,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         ),
         *sweep_findings(usable),
         *rules.toolkit_findings(cuda, platform),
-        *(rules.numpy_findings(build, cell.content.pip) if build and cell.content.pip else ()),
+        *(rules.numpy_findings(build, pip, cell.python, platform) if build and pip else ()),
         *rules.addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
         *(bases.compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
     )

@@ -21,7 +21,7 @@ from imagebuild.model.locked import Stack
 from imagebuild.model.versions import minor_of, numbers, starts_with
 
 OLDEST_PYTHON = "3.7"  # the probe's
-_NUMPY = re.compile(r"\s*numpy\s*([<>=!~][^;]*)", re.IGNORECASE)
+_NUMPY = re.compile(r"\s*numpy\s*[<>=!~]", re.IGNORECASE)
 _NUMPY_MINORS = [f"1.{minor}" for minor in range(27)] + [f"2.{minor}" for minor in range(30)]
 _KnownFailure = Mapping[str, Any]
 ENDED = ("11",)  # the CUDA majors that get no more releases of either
@@ -146,9 +146,15 @@ def addon_findings(
 
 
 @lru_cache(maxsize=1024)
-def numpy_findings(build: Build, requirements: tuple[str, ...]) -> tuple[Finding, ...]:
+def numpy_findings(
+    build: Build, requirements: tuple[str, ...], python: str, platform: Platform
+) -> tuple[Finding, ...]:
     """Return a finding if the requirements ask for a NumPy that the build cannot use."""
-    asked = ",".join(match[1].strip() for match in map(_NUMPY.match, requirements) if match)
+    from packaging.requirements import Requirement  # most cells never get here
+
+    system = platform.markers(python if python.count(".") > 1 else f"{python}.99")
+    named = map(Requirement, filter(_NUMPY.match, requirements))
+    asked = ",".join(str(r.specifier) for r in named if not r.marker or r.marker.evaluate(system))
     if not asked or _can_meet(f"{asked},{build.numpy}"):
         return ()
     name = release_title(build.framework, build.version)

@@ -49,6 +49,7 @@ class BuildRequest:
     named_contexts: Mapping[str, str] = field(default_factory=dict)
     host_network: bool = False
     no_cache: bool = False
+    dockerfile: Path | None = None  # default: the one at the top of the context
     quick_gzip: bool = False  # for an engine that compresses each layer that it builds
 
     def flags(self) -> list[str]:
@@ -64,6 +65,7 @@ class BuildRequest:
             f"--platform={self.platform}",
             *(f"--{flag}={value}" for flag, values in repeated.items() for value in values),
             *(["--network=host", "--allow=network.host"] if self.host_network else []),
+            *([f"--file={self.dockerfile}"] if self.dockerfile else []),
             *(["--no-cache"] if self.no_cache else []),
             "--output=type=docker,compression=gzip,compression-level=1"
             if self.quick_gzip
@@ -79,10 +81,16 @@ class Buildx:
     builder: str
     environment: Mapping[str, str] = field(repr=False)
 
-    def build(self, request: BuildRequest, on_line: Callable[[str], None]) -> list[str]:
+    def build(
+        self,
+        request: BuildRequest,
+        on_line: Callable[[str], None],
+        hide: Callable[[str], str] = str,
+    ) -> list[str]:
         """Build an image into the engine with no tag, and return the digests that may be its id.
 
         The id is the manifest's digest on containerd's store, and the config's on the classic one.
+        `hide` takes secrets out of each line of output.
         """
         with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
             results = Path(scratch, "results.json")
@@ -95,11 +103,14 @@ class Buildx:
                     str(request.context),
                 ],
                 on_line,
+                hide,
             )
             digests = json.loads(results.read_bytes())
         return [digests[key] for key in _DIGEST_KEYS if key in digests]
 
-    def _run(self, arguments: Sequence[str], on_line: Callable[[str], None]) -> None:
+    def _run(
+        self, arguments: Sequence[str], on_line: Callable[[str], None], hide: Callable[[str], str]
+    ) -> None:
         tail: deque[str] = deque(maxlen=_TAIL)
         with subprocess.Popen(
             [*self.program, *arguments],
@@ -112,7 +123,7 @@ class Buildx:
         ) as process:
             try:
                 for line in process.stdout or ():
-                    tail.append(line.rstrip())
+                    tail.append(hide(line.rstrip()))
                     on_line(tail[-1])
             except BaseException:
                 process.terminate()

@@ -27,6 +27,7 @@ class Torch(Framework):
     vendor = "pytorch"
     vendor_index = "https://download.pytorch.org/whl/cu{}"
     commands = ("torchrun",)
+    precedence = 3
     variables_for = (("keras", "KERAS_BACKEND", "torch"),)
 
     def libraries(self, build: Build) -> dict[str, str]:
@@ -76,6 +77,7 @@ class Jax(Framework):
     native_folder = "jaxlib"
     components = ("cuda-nvrtc",)  # cuDNN compiles kernels with it; older releases leave it out
     declares_cuda_minor = False
+    precedence = 2  # its projects often have TensorFlow too, to read data
     variables_for = (("keras", "KERAS_BACKEND", "jax"),)
 
     def distributions(self, build: Build) -> tuple[str, ...]:
@@ -142,6 +144,7 @@ class OnnxRuntime(Framework):
     native_folder = "onnxruntime/capi"
     components = ("cublas", "cufft", "curand", "cuda-nvrtc", "cuda-runtime")
     uses_nccl = False
+    precedence = 0
     extras = ("cuda", "cudnn")
     stamps = (Stamp("cuda", "onnxruntime/capi/*_info.py", r"(?m)^cuda_version = '([\d.]+)'"),)
     vendor = "onnxruntime"

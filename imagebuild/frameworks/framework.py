@@ -89,6 +89,8 @@ class Framework:
     vendor_index: ClassVar[str] = ""
     commands: ClassVar[tuple[str, ...]] = ()  # programs that it installs, for a module to wrap
     declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
+    # Where a project has several, `init` takes the highest. One of 0 usually serves another.
+    precedence: ClassVar[int] = 1
     # A package that can use several frameworks, with the variable and the value that choose this.
     variables_for: ClassVar[tuple[tuple[str, str, str], ...]] = ()
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from imagebuild.model.cell import Service
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import flag_size
@@ -57,6 +58,7 @@ class Launch:
     srun: str = "srun"
     pyxis: bool = False
     extra_commands: tuple[str, ...] = ()  # the framework's programs, which a module wraps too
+    service: Service = Service()  # how the image starts by itself
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -73,6 +75,11 @@ class Launch:
     def scheduled_gpus(self) -> int:
         """The number of GPUs to ask a scheduler for, on each node."""
         return 0 if self.needs.gpus == "none" else self.gpu_count or 1
+
+    @property
+    def is_server(self) -> bool:
+        """Whether the image is started as the service that it describes."""
+        return self.service.is_server
 
     @property
     def gpu_choice(self) -> str:

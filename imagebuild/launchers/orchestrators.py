@@ -1,10 +1,12 @@
 """The launchers that are settings for an orchestrator: Compose, Kubernetes and Spark."""
 
+import math
 import re
 from collections.abc import Iterator
 
 from imagebuild.launchers.launch import HOME, WORKSPACE, Launch, Mount
 from imagebuild.launchers.text import from_template, yaml_file
+from imagebuild.model.cell import HealthCheck
 from imagebuild.model.errors import InputError
 from imagebuild.model.layout import LAUNCHED_VARIABLE, NATIVE_LIBRARIES, PYTHON, SCRIPTS
 from imagebuild.model.needs import UNLIMITED
@@ -14,18 +16,19 @@ from imagebuild.model.sizes import flag_size
 _COMPOSE_COMMENT = """\
 Starts {name} with what it needs. Written by imagebuild.
 
-  IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm main COMMAND
+  {command}
 
 Compose cannot ask the engine what it allows. If the start fails with
   "error setting rlimit type 8": lower memlock to the engine's ceiling, in bytes
   "could not select device driver": install the NVIDIA Container Toolkit, or remove `deploy`
   an error about the network: add `network_mode: host`
 """
+_COMPOSE_RUN = "IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm main COMMAND"
 _INFINIBAND_COMMENT = "For InfiniBand, add `devices: [/dev/infiniband]` and `cap_add: [IPC_LOCK]`."
 _GPU = "nvidia.com/gpu"
 _LONGEST_NAME = 63
 _JOB_COMMENT = """\
-A Job that runs {name}. Written by imagebuild.
+A {kind} that runs {name}. Written by imagebuild.
 
   kubectl apply -f kubernetes.yaml
 
@@ -45,7 +48,9 @@ Settings = Iterator[tuple[str, str]]
 
 def _compose(launch: Launch) -> dict[str, ContextFile]:
     """Return `compose.yaml`, with one service."""
-    comment = _COMPOSE_COMMENT.format(name=launch.name)
+    comment = _COMPOSE_COMMENT.format(
+        name=launch.name, command="docker compose up --detach" if launch.is_server else _COMPOSE_RUN
+    )
     if launch.needs.infiniband == "auto":
         comment += _INFINIBAND_COMMENT
     return {"compose.yaml": yaml_file(comment, {"services": {"main": _compose_service(launch)}})}
@@ -71,6 +76,13 @@ def _compose_service(launch: Launch) -> dict[str, object]:
         **({"ipc": "host"} if needs.ipc == "host" else {"shm_size": flag_size(needs.shm_size)}),
         "ulimits": {"memlock": needs.memlock, "stack": needs.stack},
     }
+    if launch.service.command and not launch.command:
+        service["working_dir"] = _for_compose(launch.service.working_dir or WORKSPACE)
+    if launch.is_server:  # it has its own user and code, and its health check is in the image
+        del service["user"], service["working_dir"]
+        service["volumes"] = list(map(_compose_volume, launch.mounts))
+        service["ports"] = [f"{port.partition('/')[0]}:{port}" for port in launch.service.ports]
+        service["restart"] = "unless-stopped"
     if needs.infiniband == "required":
         service |= {"devices": ["/dev/infiniband"], "cap_add": ["IPC_LOCK"]}
     if needs.gpus != "none":
@@ -93,17 +105,59 @@ def _for_compose(text: str) -> str:
 
 
 def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
-    """Return `kubernetes.yaml`: a Job, with a memory volume on /dev/shm."""
+    """Return `kubernetes.yaml`: a Job or a Deployment, with a memory volume on /dev/shm."""
     needs = launch.needs
     memlock = "infinity" if needs.memlock == UNLIMITED else needs.memlock
-    job = {
+    job: dict[str, object] = {
         "apiVersion": "batch/v1",
         "kind": "Job",
         "metadata": {"name": _dns_label(launch.name)},
         "spec": {"backoffLimit": 0, "template": {"spec": _pod(launch)}},
     }
-    comment = _JOB_COMMENT.format(name=launch.name, memlock=memlock, stack=needs.stack)
-    return {"kubernetes.yaml": yaml_file(comment, job)}
+    documents = _deployment(launch) if launch.is_server else [job]
+    kind = documents[0]["kind"]
+    comment = _JOB_COMMENT.format(kind=kind, name=launch.name, memlock=memlock, stack=needs.stack)
+    return {"kubernetes.yaml": yaml_file(comment, *documents)}
+
+
+def _deployment(launch: Launch) -> list[dict[str, object]]:
+    """Return a Deployment and, if the image has ports, the Service in front of it."""
+    name = _dns_label(launch.name)
+    labels, pod = {"app.kubernetes.io/name": name}, _pod(launch) | {"restartPolicy": "Always"}
+    template = {"metadata": {"labels": dict(labels)}, "spec": pod}
+    spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
+    ports = [{"name": f"{p.lower()}-{n}", "port": n, "protocol": p} for n, p in _ports(launch)]
+    # Unlike a Deployment's name, a Service's must start with a letter.
+    front = {"name": name if name[0].isalpha() else _dns_label(f"s-{name}")}
+    service = {"metadata": front, "spec": {"selector": dict(labels), "ports": ports}}
+    return [
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec},
+        *([{"apiVersion": "v1", "kind": "Service", **service}] if ports else []),
+    ]
+
+
+def _ports(launch: Launch) -> list[tuple[int, str]]:
+    parts = (port.partition("/") for port in launch.service.ports)
+    return [(int(number), protocol.upper() or "TCP") for number, _, protocol in parts]
+
+
+def _probes(check: HealthCheck) -> dict[str, object]:
+    """Return a health check as probes with Docker's defaults. Kubernetes ignores the image's."""
+    period, retries = check.interval or 30, check.retries or 3
+
+    def probe(failures: int) -> dict[str, object]:
+        return {
+            "exec": {"command": [_for_kubelet(word) for word in check.test]},
+            "periodSeconds": period,
+            "timeoutSeconds": check.timeout or 30,
+            "failureThreshold": failures,
+        }
+
+    return {
+        "startupProbe": probe(retries + math.ceil(check.start_period / period)),
+        "readinessProbe": probe(retries),
+        "livenessProbe": probe(retries),
+    }
 
 
 def _quantity(size: int) -> str:
@@ -141,6 +195,10 @@ def _container(launch: Launch) -> dict[str, object]:
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     if launch.needs.infiniband == "required":  # not by default: the baseline profile refuses it
         container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+    if ports := _ports(launch):
+        container["ports"] = [{"containerPort": number, "protocol": kind} for number, kind in ports]
+    if launch.service.healthcheck:
+        container |= _probes(launch.service.healthcheck)
     variables |= launch.variables
     container["env"] = [
         {"name": name, "value": _for_kubelet(text)} for name, text in variables.items()

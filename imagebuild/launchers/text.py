@@ -22,9 +22,11 @@ def from_template(name: str, launch: Launch, **values: object) -> ContextFile:
     return ContextFile(text.encode(errors="surrogateescape"), executable=text.startswith("#!"))
 
 
-def yaml_file(comment: str, document: object) -> ContextFile:
-    """Return a YAML file that holds the document under a comment."""
-    body = yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000)
+def yaml_file(comment: str, *documents: object) -> ContextFile:
+    """Return a YAML file that holds the documents under a comment."""
+    body = yaml.dump_all(
+        documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000
+    )
     head = "".join(f"# {line}".rstrip() + "\n" for line in comment.splitlines())
     return ContextFile((head + body).encode())
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from imagebuild.addons import content_of
 from imagebuild.compat.judge import Judgement, Verdict
 from imagebuild.lock.image import SharedParts, lock_image
 from imagebuild.lock.newer import judge_from_wheels
+from imagebuild.lock.references import ReferenceReader
 from imagebuild.lock.resolver import Resolver
 from imagebuild.matrix.plan import Plan, require_workable
 from imagebuild.model.cell import AUTO, Cell
-from imagebuild.model.errors import FailedError, NetworkError
-from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.model.errors import FailedError, ImagebuildError, NetworkError
+from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage
 from imagebuild.model.versions import minor_of, starts_with
 from imagebuild.probe.nvidia import library_of
 from imagebuild.registry.reference import Reference
@@ -22,7 +23,6 @@ from imagebuild.site.tasks import checkpoint, run_all
 
 _AT_ONCE = 4
 _SECONDS_TO_STOP = 5  # for tasks to end the programs that they started
-_MOST_EXPLAINED = 10
 
 
 def resolve_matrix(
@@ -32,8 +32,11 @@ def resolve_matrix(
     previous: Lock,
     site: Site,
     notify: Callable[[str], None],
-) -> Lock:
-    """Return the plan's lock, with the previous images of cells that are not in `stale`."""
+) -> tuple[Lock, dict[str, ImagebuildError]]:
+    """Return the plan's lock, and the errors of the cells that could not be resolved, by id.
+
+    Cells that are not in `stale` keep their previous images.
+    """
     images = {id_: image for id_, image in previous.images.items() if id_ not in stale}
     judgements = [
         judge_from_wheels(each, site, notify)
@@ -50,9 +53,36 @@ def resolve_matrix(
     for judgement in sorted(accepted, key=_resolution_order):
         # These cells can share the layers of NVIDIA's libraries.
         groups[minor_of(judgement.cell.cuda), judgement.cell.platform].append(judgement)
-    work = _MatrixResolver(plan, inputs, previous, images, Resolver(site, notify))
+    for note in dict.fromkeys(
+        n for j in accepted if j.cell.id in stale for n in j.cell.content.notes
+    ):
+        notify(note)
+    work = _MatrixResolver(plan, previous, images, Resolver(site, notify))
     work.run(list(groups.values()))
-    return Lock(dict(sorted(images.items())), dropped, inputs)
+    locked = {id_: each for id_, each in inputs.items() if id_ not in work.failures}
+    return Lock(dict(sorted(images.items())), dropped, locked), work.failures
+
+
+def without_pins(lock: Lock, names: Collection[str]) -> Lock:
+    """Return a lock to resolve from, in which these packages have no version to keep."""
+
+    def others(files: Iterable[LockedFile]) -> tuple[LockedFile, ...]:
+        return tuple(file for file in files if file.name not in names)
+
+    images = {
+        id_: replace(
+            image,
+            wheels=others(image.wheels),
+            python=image.python if others(image.python) == image.python else (),
+            sources=tuple(
+                replace(source, build_wheels=others(source.build_wheels))
+                for source in image.sources
+                if source.package.name not in names
+            ),
+        )
+        for id_, image in lock.images.items()
+    }
+    return replace(lock, images=images)
 
 
 def pin_bases(
@@ -88,19 +118,18 @@ class _MatrixResolver:
     """Resolves groups of cells side by side, and the cells of one group in order."""
 
     _plan: Plan
-    _inputs: Mapping[str, Inputs]
     _previous: Lock
     _images: dict[str, LockedImage]
     _resolver: Resolver
 
     def __post_init__(self) -> None:
-        self._parts = SharedParts(self._previous, self._resolver.site)
-        self._failures: dict[str, FailedError] = {}
+        earlier = self._previous.images.values()
+        self._parts = SharedParts(self._previous, self._resolver)
+        self._references = ReferenceReader(self._plan.folder, self._resolver, earlier)
+        self.failures: dict[str, ImagebuildError] = {}
 
     def run(self, groups: Sequence[Sequence[Judgement]]) -> None:
         run_all(self._resolve_group, groups, _AT_ONCE, grace=_SECONDS_TO_STOP)
-        if self._failures:
-            raise _combined_error(self._failures)
 
     def _resolve_group(self, group: Sequence[Judgement]) -> None:
         for judgement in group:
@@ -108,8 +137,10 @@ class _MatrixResolver:
                 checkpoint()
                 try:
                     self._images[judgement.cell.id] = self._resolve(judgement, group)
-                except FailedError as error:
-                    self._failures[judgement.cell.id] = error
+                except (FailedError, NetworkError) as error:
+                    if isinstance(error, NetworkError) and not _has_own_sources(judgement):
+                        raise  # every other cell would wait for the same index in vain
+                    self.failures[judgement.cell.id] = error
 
     def _resolve(self, judgement: Judgement, group: Sequence[Judgement]) -> LockedImage:
         cell = judgement.cell
@@ -117,34 +148,17 @@ class _MatrixResolver:
         done = [(j.cell, self._images[j.cell.id]) for j in group if j.cell.id in self._images]
         return lock_image(
             judgement,
-            self._parts.of(cell, self._inputs[cell.id]),
+            self._parts,
             _preferred_versions(cell, self._previous.images, done),
             self._plan.folder,
             self._resolver,
+            self._references,
         )
 
 
-def _combined_error(failures: Mapping[str, FailedError]) -> FailedError:
-    """Return one error that gives each cause once, however many cells it stops."""
-    cells: dict[Finding, list[str]] = defaultdict(list)
-    for id_, error in sorted(failures.items()):
-        for finding in error.findings or [
-            Finding(Cause.NO_SOURCE, Severity.ERROR, error.message, error.remedy)
-        ]:
-            cells[finding].append(id_)
-    findings = [
-        replace(finding, message=f"{ids[0]}{_and_more(len(ids) - 1)}: {finding.message}")
-        for finding, ids in list(cells.items())[:_MOST_EXPLAINED]
-    ]
-    return FailedError(
-        f"{min(failures)}{_and_more(len(failures) - 1)} cannot be locked.",
-        "The lock file is unchanged.",
-        findings,
-    )
-
-
-def _and_more(count: int) -> str:
-    return f" and {count} more" if count else ""
+def _has_own_sources(judgement: Judgement) -> bool:
+    content, build = content_of(judgement.cell), judgement.build
+    return bool(content.dependencies or content.sources or (build and build.source != PYPI))
 
 
 def _resolution_order(judgement: Judgement) -> tuple[bool, bool]:

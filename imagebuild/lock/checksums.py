@@ -11,7 +11,7 @@ which is taken from the locked image, frozen here, or tried in every form that i
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 from typing import Final
@@ -27,8 +27,10 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, library_name
 from imagebuild.lock.source_metadata import folder_files
 from imagebuild.model.cell import Cell, Content, SourcePackage
+from imagebuild.model.dependencies import DirectReference, ReferenceKind
 from imagebuild.model.locked import Inputs, LockedImage, Stack
 from imagebuild.model.versions import numbers
+from imagebuild.site.files import file_digest
 
 _HALF: Final = 8  # of a checksum's 16 digits
 
@@ -61,7 +63,6 @@ _ADDON_PACKAGES: Final[Mapping[str, Content]] = {
 def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     """Return a cell's checksums. Those of Python and nvcc let cells share their conda packages."""
     cell, content = judgement.cell, content_of(judgement.cell)
-    system = (cell.platform, describe_base(cell.base).glibc)
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl, cell.python)
     stated = checksum(axes, cell.platform, cell.base, _stated_in_matrix(cell, folder))
     effect = checksum(
@@ -70,11 +71,11 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
         (sorted(content.pip), source_inputs(content.sources, folder)),
         # The wheels of packages are judged against the targets, and the framework is not.
         *([sorted(cell.targets.gpus), sorted(cell.allow)] if content.pip else []),
-        *_later_inputs(content),
+        *_later_inputs(cell, content, folder),
     )
     return Inputs(
-        python=checksum(system, python_specs(cell)),
-        compiler=checksum(system, compiler_specs(cell)),
+        python=conda_checksum(cell, prefix_specs(cell)),
+        compiler=conda_checksum(cell, compiler_specs(cell)),
         packages=stated[:_HALF] + effect[:_HALF],
     )
 
@@ -92,6 +93,18 @@ def same_inputs(locked: Inputs, wanted: Inputs, judgement: Judgement) -> bool:
 def python_specs(cell: Cell) -> tuple[str, ...]:
     """Return the conda specs of the cell's Python: CPython, and neither free-threaded nor debug."""
     return (f'python[version="{cell.python}.*", build="^.*_(cpython|cp3[0-9]+)$"]',)
+
+
+def prefix_specs(cell: Cell) -> tuple[str, ...]:
+    """Return all that decides the conda packages in the prefix of the cell's Python."""
+    steering = content_of(cell).dependencies
+    own = (*steering.conda, *steering.environment)
+    return (*python_specs(cell), *((*own, cell.cuda, *steering.excluded) if own else ()))
+
+
+def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
+    """Return a checksum that is equal among cells that can share these conda packages."""
+    return checksum((cell.platform, describe_base(cell.base).glibc), specs)
 
 
 def compiler_specs(cell: Cell) -> tuple[str, ...]:
@@ -112,6 +125,14 @@ def source_inputs(sources: Iterable[SourcePackage], folder: Path) -> list[object
     ]
 
 
+def references_of(cell: Cell) -> tuple[DirectReference, ...]:
+    """Return the packages that a cell names by their place, its project among them."""
+    references, project = content_of(cell).dependencies.references, cell.project
+    if project and project.install and project.path not in (each.location for each in references):
+        return (*references, DirectReference(ReferenceKind.FOLDER, project.path))
+    return references
+
+
 def checksum(*values: object) -> str:
     """Return 16 hexadecimal digits that stand for JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
@@ -129,14 +150,35 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
         cell.addons,
         # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
         [each.commit for addon in addons for each in addon.content.sources if each.commit],
-        *_later_inputs(content),
+        *_later_inputs(cell, content, folder),
     )
 
 
-def _later_inputs(content: Content) -> list[object]:
+def _later_inputs(cell: Cell, content: Content, folder: Path) -> list[object]:
     """Return the values of keys that the first release lacked, and nothing if none is used."""
-    values = {"excused": sorted(content.excused)}
+    steering = replace(content.dependencies, references=())
+    places = [each.url for each in steering.indexes if "://" not in each.url]
+    values = {
+        "excused": sorted(content.excused),
+        **asdict(steering),
+        "references": [_reference_inputs(each, folder) for each in references_of(cell)],
+        "files": [sorted(map(_file_inputs, (folder / each).glob("*.*"))) for each in places],
+    }
     return [item for item in values.items() if item[1]]
+
+
+def _reference_inputs(reference: DirectReference, folder: Path) -> object:
+    """Return a reference, with a folder's metadata or a file's hash if it is a local one."""
+    stated = {key: value for key, value in asdict(reference).items() if value}
+    if reference.kind is ReferenceKind.FOLDER:
+        return stated, folder_files(folder / reference.location / reference.subdirectory)
+    if reference.is_local:
+        return stated, _file_inputs(folder / reference.location)
+    return stated | {"location": reference.location.removeprefix(folder.as_uri())}
+
+
+def _file_inputs(path: Path) -> tuple[str, str]:
+    return path.name, file_digest(path) if path.is_file() else ""
 
 
 def same_legacy_inputs(
@@ -145,7 +187,7 @@ def same_legacy_inputs(
     """Return True if the first release can have written these checksums for the cell as it is."""
     cell = judgement.cell
     content = sum(map(_addon_packages, addons_of(cell)), Content()) + cell.content
-    if _later_inputs(content):
+    if _later_inputs(cell, content, folder):
         return False
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl)
     pip, sources = sorted(content.pip), source_inputs(content.sources, folder)

@@ -7,11 +7,9 @@ libraries it needs, nor that two wheels write the same files.
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imagebuild.addons import content_of
@@ -20,23 +18,25 @@ from imagebuild.compat.builds import releases
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import library_name
-from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
-from imagebuild.lock.resolver import Resolver, name_of, origin
+from imagebuild.lock.ages import Choices, Proposal
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, name_of
+from imagebuild.lock.resolver import Resolver
+from imagebuild.lock.uv import origin
 from imagebuild.lock.wheel_contents import WheelListing, WheelReader
 from imagebuild.model.cell import Cell, Pairs
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.model.locked import PYPI, LockedFile, SystemLibrary
+from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of, symbols_from, with_missing_symbols, with_unmet_needs
 from imagebuild.probe.facts import NativeLibrary
-from imagebuild.probe.frameworks import framework_probe
 from imagebuild.probe.nvidia import cuda_major_of, library_of, library_with
 from imagebuild.site.tasks import run_all
 
 _MOST_RELEASES = 12  # of one package, to try before giving up
 _AT_ONCE = 8
-_LEAD = timedelta(days=2)  # an extension may come out a little before its framework
+_SMALL = 64 * MIB  # such wheels are read side by side, before any is known to be needed
 _MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
 _FIRST_WITHOUT_SUFFIX = 13
 _STRAY = re.compile(r"(tests?|docs?|examples?|benchmarks?|scripts)/|setup\.py|[^/]+\.libs/")
@@ -49,6 +49,7 @@ class Fitted:
 
     request: ResolveRequest
     resolution: Resolution
+    first_choices: Mapping[str, Version] = field(default_factory=dict)
     left_out: Pairs = ()
     excused: tuple[str, ...] = ()
     system_libraries: tuple[SystemLibrary, ...] = ()
@@ -76,20 +77,25 @@ class Fitter:
     cuda_pins: Mapping[str, str]  # the versions of all the wheels of the image's CUDA
     resolver: Resolver
     reader: WheelReader
+    _tried: set[str] = field(default_factory=set)  # proposals, by their constraint
 
     def fit(self, request: ResolveRequest) -> Fitted:
         """Return a resolution that fits. Raise UnsolvableError or FailedError if there is none."""
-        state = Fitted(*self.resolver.settle(request))
-        repairs = (self._without_twin, self._without_latecomer, self._without_misfit)
+        try:
+            state = self._settled(Fitted(request, {}))
+        except UnsolvableError as error:
+            raise UnsolvableError(self.resolver.explain(request, error)) from error
+        repairs = (self._without_twin, self._of_one_age, self._without_misfit)
         while changed := next(filter(None, (repair(state) for repair in repairs)), None):
             state = changed
         return self._with_libraries(state)
 
     def _settled(self, state: Fitted, **changes: tuple[str, ...]) -> Fitted:
         """Resolve again, with additions to the request's lists."""
-        lists = {key: (*getattr(state.request, key), *more) for key, more in changes.items()}
-        request, resolution = self.resolver.settle(replace(state.request, **lists))  # type: ignore[arg-type]
-        return replace(state, request=request, resolution=resolution)
+        request, answer = self.resolver.settle(state.request.adding(**changes))
+        return replace(
+            state, request=request, resolution=answer.files, first_choices=answer.first_choices
+        )
 
     def _listings(self, state: Fitted) -> dict[str, WheelListing]:
         wheels = state.wheels
@@ -122,38 +128,38 @@ class Fitter:
         is_for_gpu = re.search(r"gpu|cuda|-cu\d\d", wheel.name) is not None
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
-    def _without_latecomer(self, state: Fitted) -> Fitted | None:
-        """Trade a release from after the framework's next one for a release of its own time.
-
-        A framework's C++ classes change between its minors, though their symbols may not. So an
-        extension that takes such symbols, and names no release, is for the newest of its day.
-        """
-        framework = FRAMEWORKS[self.cell.framework]
-        if not framework_probe(framework.name).SYMBOLS:
-            return None
-        for wheel in self._added(state):
-            if wheel.source != PYPI or self._known_misfit(wheel) or library_of(wheel.name):
-                continue
-            if _bounds(self.reader.listing(wheel), framework.project):
-                continue
-            libraries = self.reader.libraries(wheel)
-            if not any(s[:2] == "_Z" for x in libraries for s in symbols_from(framework.name, x)):
-                continue
-            dates = self.resolver.release_dates
-            own_time = contemporaries(
-                dates(wheel.name), dates(framework.project), self.cell.version
-            )
-            if own_time and Version(wheel.version) > max(own_time):
-                bounds = f"{wheel.name}>={min(own_time)},<={max(own_time)}"
+    def _of_one_age(self, state: Fitted) -> Fitted | None:
+        """Take the first proposal of a better release that costs no other package its own."""
+        wheels = [
+            w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
+        ]
+        choices = Choices(self.cell, state.request, wheels, self.resolver, self.reader)
+        choices.refuse_relics(state.resolution, state.first_choices, self.named)
+        for proposal in choices.proposals(state.first_choices, self.named):
+            if proposal.constraint not in self._tried:
+                self._tried.add(proposal.constraint)
                 with suppress(UnsolvableError):
-                    better = self._settled(state, constraints=(bounds,))
-                    if chosen := better.wheels.get(wheel.name):
-                        self.resolver.notify(
-                            f"{self.cell.id}: {wheel.name} {wheel.version} is from the time of a"
-                            f" later {framework.title}. {chosen.version} is used."
-                        )
+                    better = self._settled(state, constraints=(proposal.constraint,))
+                    if self._is_gain(proposal, state, better):
+                        chosen = better.resolution[proposal.name].version
+                        self.resolver.notify(f"{self.cell.id}: {proposal.reason} {chosen} is used.")
                         return better
         return None
+
+    def _is_gain(self, proposal: Proposal, before: Fitted, after: Fitted) -> bool:
+        """Return True if only packages that may give way to the proposal have gone down."""
+        if not (wheel := after.wheels.get(proposal.name)) or self._known_misfit(wheel):
+            return False
+        lowered = {
+            name
+            for name, file in after.resolution.items()
+            if Version(file.version) < Version(before.resolution.get(name, file).version)
+        }
+        if not proposal.is_upgrade:
+            return not (lowered - {wheel.name}) & {*self.named, *self._made_to_fit(before)}
+        # The newer release must not cost more than the packages that it needs itself.
+        needed = self.reader.listing(wheel).bounds.keys() - self._made_to_fit(before)
+        return lowered <= needed - dict(before.request.preferred).keys()
 
     def _without_misfit(self, state: Fitted) -> Fitted | None:
         """Replace or excuse the first wheel that does not fit, if there is one."""
@@ -161,6 +167,8 @@ class Fitter:
         wheels = [wheel for wheel in self._added(state) if wheel.name not in excused]
         # What is known without reading a wheel comes first, since it may spare the reading.
         wheels.sort(key=lambda wheel: self._known_misfit(wheel) is None)
+        if wheels and not self._known_misfit(wheels[0]):
+            run_all(self.reader.libraries, [w for w in wheels if w.size < _SMALL], _AT_ONCE)
         for wheel in wheels:
             if misfit := self._misfit(wheel, state):
                 if (better := self._other_release(wheel.name, misfit, state)) is None:
@@ -175,9 +183,8 @@ class Fitter:
         """Return the nearest resolution in which this package fits or is gone, if there is one."""
         # Packages that were made for this very framework are not worth trading for old ones.
         held = (f"{n}=={state.wheels[n].version}" for n in self._made_to_fit(state) if n != name)
-        request = replace(state.request, constraints=(*state.request.constraints, *held))
         state = replace(
-            state, request=replace(request, never_compiled=(*request.never_compiled, name))
+            state, request=state.request.adding(constraints=held, never_compiled=[name])
         )
         for _ in range(_MOST_RELEASES):
             try:
@@ -222,7 +229,7 @@ class Fitter:
         return {
             wheel.name
             for wheel in self._added(state)
-            if _pins(self.reader.listing(wheel), FRAMEWORKS[self.cell.framework].project)
+            if FRAMEWORKS[self.cell.framework].project in self.reader.listing(wheel).pinned
         }
 
     def _misfit(self, wheel: LockedFile, state: Fitted) -> _Misfit | None:
@@ -275,7 +282,7 @@ class Fitter:
         )
         for framework in FRAMEWORKS.values():
             host = state.wheels.get(framework.project)
-            if host in (None, wheel) or _pins(self.reader.listing(wheel), framework.project):
+            if host in (None, wheel) or framework.project in self.reader.listing(wheel).pinned:
                 continue
             if host and any(symbols_from(framework.name, each) for each in libraries):
                 sources = (host, *self._added(state))
@@ -345,42 +352,8 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
             shared[pair] = shared.get(pair, 0) + 1
     for (one, other), count in shared.items():
         is_most = 2 * count > min(sizes[one], sizes[other])
-        if is_most and not (_requires(listings[one], other) or _requires(listings[other], one)):
+        if is_most and not (other in listings[one].bounds or one in listings[other].bounds):
             yield one, other
-
-
-def contemporaries(
-    package: Mapping[Version, datetime], framework: Mapping[Version, datetime], release: str
-) -> list[Version]:
-    """Return the package's releases from the time when this minor was the framework's newest."""
-    minor = numbers(release)[:2]
-    start = min((at for v, at in framework.items() if v.release[:2] == minor), default=None)
-    later = [at for v, at in framework.items() if v.release[:2] > minor and not v.is_prerelease]
-    if start is None or not later:
-        return []
-    return [version for version, at in package.items() if start <= at + _LEAD < min(later)]
-
-
-def _requirements_on(listing: WheelListing, name: str) -> Iterator[str]:
-    """Yield what follows the name in each of a wheel's requirements on a package."""
-    for line in listing.requires:
-        match = re.match(r"\s*([\w.-]+)\s*(?:\[.*?\])?\s*\(?(.*)", line)
-        if match and canonicalize_name(match[1]) == name and "extra" not in match[2]:
-            yield match[2]
-
-
-def _requires(listing: WheelListing, name: str) -> bool:
-    return any(True for _ in _requirements_on(listing, name))
-
-
-def _pins(listing: WheelListing, name: str) -> bool:
-    return any(rest.startswith("==") for rest in _requirements_on(listing, name))
-
-
-def _bounds(listing: WheelListing, name: str) -> bool:
-    return any(
-        re.search("==|~=|<", rest.partition(";")[0]) for rest in _requirements_on(listing, name)
-    )
 
 
 def _cuda_majors_in_data(project: str) -> dict[str, int]:

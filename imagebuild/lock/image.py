@@ -9,27 +9,37 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imagebuild.compat.bases import describe_base, header_wheels
+from imagebuild.addons import needs_nvcc
+from imagebuild.compat.bases import compiler_findings, describe_base, header_wheels
 from imagebuild.compat.cuda import find_toolkit, toolkit_for
 from imagebuild.compat.judge import Judgement
 from imagebuild.compat.wheels import read_stamps
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
-from imagebuild.lock.checksums import compiler_specs, python_specs
+from imagebuild.lock.checksums import compiler_specs, conda_checksum, prefix_specs, python_specs
+from imagebuild.lock.conda_packages import (
+    Environment,
+    solve_prefix,
+    sort_environment,
+    without_shadows,
+)
 from imagebuild.lock.newer import cuda_libraries
-from imagebuild.lock.packages import add_packages
+from imagebuild.lock.packages import PackageResolver
+from imagebuild.lock.references import ReferenceReader
 from imagebuild.lock.request import (
+    Answer,
     Resolution,
     ResolveRequest,
     TargetSystem,
     UnsolvableError,
     by_name,
 )
-from imagebuild.lock.resolver import Resolver, name_of, resolve
+from imagebuild.lock.resolver import Resolver
+from imagebuild.lock.uv import resolve
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage, Stack
+from imagebuild.model.locked import PYPI, Lock, LockedFile, LockedImage, Stack
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda
@@ -50,36 +60,46 @@ class CellParts:
     python: _Files
     compiler: _Files
     fetch_tools: _Files
+    environment: Environment
 
 
 class SharedParts:
     """Resolves Python, nvcc and the fetch tools once for all the cells that can share them."""
 
-    def __init__(self, previous: Lock, site: Site) -> None:
-        self._site = site
+    def __init__(self, previous: Lock, resolver: Resolver) -> None:
+        self._resolver, self._site = resolver, resolver.site
         self._guard = threading.Lock()
         self._known: dict[tuple[str, ...], _Files] = {}
         for id_, image in previous.images.items():
-            self._known["python", previous.inputs[id_].python] = image.python
+            if image.python:
+                self._known["python", previous.inputs[id_].python] = image.python
             if image.compiler:
                 self._known["compiler", previous.inputs[id_].compiler] = image.compiler
         tools = (file for image in previous.images.values() for file in image.clients)
         self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
 
-    def of(self, cell: Cell, inputs: Inputs) -> CellParts:
+    def of(self, cell: Cell) -> CellParts:
         """Return a cell's parts, and resolve those that no other cell has."""
         glibc = describe_base(cell.base).glibc
 
-        def solve(kind: str, checksum: str, specs: tuple[str, ...]) -> _Files:
+        def solve(kind: str, specs: tuple[str, ...]) -> _Files:
             solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
-            return self._cached((kind, checksum), solved) if specs else ()
+            return self._cached((kind, conda_checksum(cell, specs)), solved) if specs else ()
 
         fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
         tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
-        python = solve("python", inputs.python, python_specs(cell))
-        compiler = solve("compiler", inputs.compiler, compiler_specs(cell))
+        environment = sort_environment(cell, self._resolver)
+        own = ("python", conda_checksum(cell, prefix_specs(cell)))
+        python = self._known.get(own) or solve("python", python_specs(cell))
+        if prefix_specs(cell) != python_specs(cell):
+            python = self._cached(
+                own, partial(solve_prefix, cell, python, environment, self._resolver)
+            )
+        compiler = solve("compiler", compiler_specs(cell))
         version = next(file.version for file in python if file.name == "python")
-        return CellParts(TargetSystem(version, glibc, cell.platform), python, compiler, tools)
+        return CellParts(
+            TargetSystem(version, glibc, cell.platform), python, compiler, tools, environment
+        )
 
     def _cached(self, key: tuple[str, ...], make: Callable[[], _Files]) -> _Files:
         with self._guard:
@@ -90,7 +110,7 @@ class SharedParts:
     def _fetch_tools(self, system: TargetSystem) -> _Files:
         try:
             request = ResolveRequest(system, FETCH_TOOLS, preferred=self._tool_pins)
-            return by_name(resolve(request, self._site))
+            return by_name(resolve(request, self._site).files)
         except UnsolvableError as error:
             raise FailedError(
                 f"The package index lacks what a Dockerfile installs with. {error.explanation}",
@@ -100,13 +120,15 @@ class SharedParts:
 
 def lock_image(
     judgement: Judgement,
-    parts: CellParts,
+    shared: SharedParts,
     preferred: Sequence[tuple[str, str]],
     folder: Path,
     resolver: Resolver,
+    references: ReferenceReader,
 ) -> LockedImage:
     """Resolve one cell to exact files. Raise FailedError if that cannot be done."""
-    cell, build, system = judgement.cell, judgement.build, parts.system
+    cell, build, parts = judgement.cell, judgement.build, shared.of(judgement.cell)
+    system = parts.system
     if build is None:
         raise FailedError(
             f"No build of {cell.framework} {cell.version} for CUDA {cell.cuda} was found.",
@@ -127,29 +149,57 @@ def lock_image(
     if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
         arrived = {name: f"=={file.version}" for name, file in files.items()}
         cuda = toolkit_for(cell, replace(build, declared=arrived)).release
-    stack = _stack(judgement, build, files, cuda, system.python)
+    _stack(judgement, build, files, cuda, system.python)  # a wrong mirror is the likelier fault
+    from_conda = parts.environment.requirements
     try:
-        fitted, sources = add_packages(cell, folder, request, files, pins, resolver)
+        packages = PackageResolver(
+            judgement, folder, request, files, pins, from_conda, resolver, references
+        ).resolve()
     except UnsolvableError as error:
         remedy = (
             "The axes fix the framework and NVIDIA's libraries. Name another version under"
             " `packages`, or change the axes to suit the package."
         )
         raise _failed(Cause.PACKAGE_CONFLICT, error.explanation, remedy) from error
+    fitted, sources = packages.fitted, packages.sources
+    with_cuda = [source.package.name for source in sources if source.package.cuda]
+    if with_cuda and not needs_nvcc(cell):
+        if _can_have_nvcc(cell, with_cuda, resolver.notify):
+            with_nvcc = replace(judgement, cell=replace(cell, compiles_cuda=True))
+            chosen = [(name, file.version) for name, file in fitted.resolution.items()]
+            return lock_image(with_nvcc, shared, chosen, folder, resolver, references)
+        sources = tuple(replace(s, package=replace(s.package, cuda=False)) for s in sources)
+    if lacking := parts.environment.lacking:
+        resolver.notify(
+            f"warning: {cell.id} lacks {', '.join(lacking)} of its conda environment, which neither"
+            " conda-forge nor PyPI has. Add what you need of those under `packages.apt`."
+        )
+    is_bare = prefix_specs(cell) == python_specs(cell)
     return LockedImage(
         id=cell.id,
-        stack=stack,
+        stack=_stack(judgement, build, fitted.resolution, cuda, system.python),
         base_digest=None,
-        python=parts.python,
+        python=parts.python if is_bare else without_shadows(parts.python, fitted.resolution),
         wheels=by_name(fitted.wheels),
         clients=parts.fetch_tools,
-        overrides=tuple(sorted(map(name_of, request.overrides))),
+        overrides=packages.overrides,
         compiler=parts.compiler,
         sources=sources,
         system_libraries=fitted.system_libraries,
-        left_out=tuple(sorted(fitted.left_out)),
+        left_out=fitted.left_out,
         excused=tuple(sorted(fitted.excused)),
     )
+
+
+def _can_have_nvcc(cell: Cell, packages: Sequence[str], notify: Callable[[str], None]) -> bool:
+    """Say that packages have CUDA code, and return True if the cell can compile that."""
+    fact = f"{cell.id}: {' and '.join(packages)} must be compiled, and may have CUDA code."
+    findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.base)
+    for finding in (each for each in findings if each.is_error):
+        notify(f"warning: {fact} {finding.message} {finding.remedy}")
+        return False
+    notify(f"{fact} nvcc is supplied for that.")
+    return True
 
 
 def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, python: str) -> Stack:
@@ -199,11 +249,18 @@ def _resolve_stack(
     cell, framework = judgement.cell, FRAMEWORKS[build.framework]
     cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
     named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
-    request, resolution = resolver.settle(
+    # `==2.26.2.*` also matches 2.26.2.post1, which no package's pin of 2.26.2 accepts.
+    exact = {
+        name: axis
+        for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl))
+        if len(numbers(axis)) > 2
+    }
+    first = {**pins, **exact}
+    request, answer = resolver.settle(
         ResolveRequest(
             system,
             requirements=(*framework.requirements(build), *named, *header_wheels(cell), "pip"),
-            preferred=(*(pin for pin in preferred if pin[0] not in pins), *pins.items()),
+            preferred=(*(pin for pin in preferred if pin[0] not in first), *first.items()),
             vendor=build.source,
             from_vendor=() if build.source == PYPI else (framework.project, *framework.companions),
             only_wheels=(*framework.distributions(build), *framework.companions),
@@ -215,9 +272,9 @@ def _resolve_stack(
         {} if _keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
     )
     # Enforcing one group can move an earlier one, so each round looks at them all.
-    while wrong := next(filter(None, [_unmet(group, resolution) for group in wanted]), None):
-        request, resolution = _enforce(wrong, request, resolver)
-    return request, resolution
+    while wrong := next(filter(None, [_unmet(group, answer.files) for group in wanted]), None):
+        request, answer = _enforce(wrong, request, resolver)
+    return request, answer.files
 
 
 def _keeps_own_cuda(cell: Cell, build: Build) -> bool:
@@ -236,7 +293,7 @@ def _unmet(wanted: Mapping[str, str], resolution: Resolution) -> tuple[str, ...]
 
 def _enforce(
     wrong: tuple[str, ...], request: ResolveRequest, resolver: Resolver
-) -> tuple[ResolveRequest, Resolution]:
+) -> tuple[ResolveRequest, Answer]:
     try:
         return resolver.settle(replace(request, constraints=request.constraints + wrong))
     except UnsolvableError:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
+from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -49,6 +50,7 @@ class _FileForm(_Form):
     version: str
     sha256: str
     size: int
+    address: str = ""
 
 
 class _InputsForm(_Form):
@@ -74,6 +76,13 @@ class _SourceForm(_Form):
     version: VersionText
     archive: Key | None = None
     build_wheels: tuple[Key, ...] = ()
+    # Of a package that the matrix does not list under `source`:
+    git: str | None = None
+    commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
+    revision: Annotated[str, Field(pattern=r"^[A-Za-z0-9_./+-]{0,201}$")] = ""
+    path: str | None = None
+    subdirectory: Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]{0,500}$")] = ""
+    cuda: bool = False
 
 
 class _SystemLibraryForm(_Form):
@@ -124,7 +133,7 @@ def read_lock(path: Path) -> Lock | None:
     """Return the lock, or None if there is no such file. Raise InputError if it is damaged."""
     try:
         with path.open("rb") as stream:
-            return parse_lock(stream.read(LARGEST_LOCK + 1))
+            return parse_lock(stream.read(LARGEST_LOCK + 1), path.absolute().parent)
     except FileNotFoundError:
         return None
     except NewerFormatError as error:
@@ -136,13 +145,13 @@ def read_lock(path: Path) -> Lock | None:
         ) from error
 
 
-def parse_lock(data: bytes) -> Lock:
+def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
     """Read a lock, or raise ValueError. `locking` adds what only the matrix says."""
     form = _read_form(data)
-    files = {key: _read_file(key, **dict(file)) for key, file in form.files.items()}
+    files = {key: _read_file(key, file, folder) for key, file in form.files.items()}
     entries: dict[str, _ImageForm | _DroppedForm] = {**form.images, **form.dropped}
     return Lock(
-        images={id_: _read_image(id_, image, files) for id_, image in form.images.items()},
+        images={id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()},
         dropped={
             id_: tuple(Finding(**dict(finding)) for finding in cell.findings)
             for id_, cell in form.dropped.items()
@@ -152,13 +161,14 @@ def parse_lock(data: bytes) -> Lock:
     )
 
 
-def format_lock(lock: Lock) -> str:
+def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     """Return the text of the lock file, in which each file is described once, on one line."""
     document = {
         "version": FORMAT,
         "bases": dict(sorted(lock.bases.items())),
         "images": {
-            id_: _image_json(lock.images[id_], lock.inputs[id_]) for id_ in sorted(lock.images)
+            id_: _image_json(lock.images[id_], lock.inputs[id_], folder)
+            for id_ in sorted(lock.images)
         },
         "dropped": {
             id_: {"inputs": asdict(lock.inputs[id_]), "findings": [f.as_json() for f in findings]}
@@ -167,7 +177,7 @@ def format_lock(lock: Lock) -> str:
     }
     head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
     lines = [
-        f"    {json.dumps(key)}: {json.dumps(_file_json(file))}"
+        f"    {json.dumps(key)}: {json.dumps(_file_json(file, folder))}"
         for key, file in sorted(_all_files(lock).items())
     ]
     return head + ',\n  "files": {\n' + ",\n".join(lines) + "\n  }\n}\n"
@@ -185,6 +195,11 @@ def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
     for base, digest in after.bases.items():
         if before.bases.get(base) != digest:
             yield f"{base}: pinned to {digest}"
+
+
+def package_names(image: LockedImage) -> set[str]:
+    """Return the names of all that an image is made from."""
+    return {*_versions(image)}
 
 
 def _read_form(data: bytes) -> _LockForm:
@@ -209,14 +224,38 @@ def _read_form(data: bytes) -> _LockForm:
         raise ValueError(f"{place}: {first['msg']}") from error
 
 
-def _read_file(key: Key, name: str, version: str, sha256: str, size: int) -> LockedFile:
+def _read_file(key: Key, form: _FileForm, folder: Path) -> LockedFile:
     source, _, filename = key.partition("/")
-    if not is_source(source) or ("/" in filename) != (source == CONDA_FORGE):
+    if not is_source(source, form.address) or ("/" in filename) != (source == CONDA_FORGE):
         raise ValueError(f"{key[:300]!r} is not a file of a known source")
-    return checked_file(LockedFile(name, version, filename, sha256, size, source))
+    address = form.address and _read_address(form.address, folder)
+    return checked_file(
+        LockedFile(form.name, form.version, filename, form.sha256, form.size, source, address)
+    )
 
 
-def _read_image(id_: str, form: _ImageForm, files: Mapping[Key, LockedFile]) -> LockedImage:
+def _read_address(text: str, folder: Path) -> str:
+    """Return an address. The file holds a path in the matrix's folder relative to that."""
+    address = text if "://" in text else (folder / _inside(unquote(text))).as_uri()
+    if not re.fullmatch(names.ADDRESS, address):
+        raise ValueError(f"{text[:80]!r} is not a valid address")
+    return address
+
+
+def _address_json(address: str, folder: Path) -> str:
+    home = folder.as_uri().rstrip("/")
+    return "." if address == home else address.removeprefix(f"{home}/")
+
+
+def _inside(path: str) -> str:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise ValueError(f"the path {path[:80]!r} leads out of its folder")
+    return path
+
+
+def _read_image(
+    id_: str, form: _ImageForm, files: Mapping[Key, LockedFile], folder: Path
+) -> LockedImage:
     def listed(keys: Sequence[Key], *endings: str) -> tuple[LockedFile, ...]:
         for key in keys:
             if key not in files:
@@ -230,7 +269,15 @@ def _read_image(id_: str, form: _ImageForm, files: Mapping[Key, LockedFile]) -> 
         raise ValueError(f"{id_[:200]} lacks its Python {form.stack.python}")
     sources = (
         LockedSource(
-            package=SourcePackage(name, cuda=False),
+            package=SourcePackage(
+                name,
+                git=source.git and _read_address(source.git, folder),
+                commit=source.commit,
+                path=source.path and _inside(source.path),
+                cuda=source.cuda,
+                revision=source.revision,
+                subdirectory=_inside(source.subdirectory),
+            ),
             version=source.version,
             archive=listed([source.archive], "")[0] if source.archive else None,
             build_wheels=listed(source.build_wheels, ".whl"),
@@ -272,13 +319,14 @@ def _all_files(lock: Lock) -> dict[str, LockedFile]:
     return files
 
 
-def _image_json(image: LockedImage, inputs: Inputs) -> dict[str, Any]:
+def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, Any]:
     sources = {
         source.package.name: _without_empty(
             {
                 "version": source.version,
                 "archive": source.archive and _file_key(source.archive),
                 "build_wheels": _file_keys(source.build_wheels),
+                **_place_json(source.package, folder),
             }
         )
         for source in image.sources
@@ -313,13 +361,22 @@ def _file_keys(files: Iterable[LockedFile]) -> list[str]:
     return list(map(_file_key, files))
 
 
-def _file_json(file: LockedFile) -> dict[str, Any]:
-    return {"name": file.name, "version": file.version, "sha256": file.sha256, "size": file.size}
+def _file_json(file: LockedFile, folder: Path) -> dict[str, Any]:
+    facts = {"name": file.name, "version": file.version, "sha256": file.sha256, "size": file.size}
+    return facts | _without_empty({"address": _address_json(file.address, folder)})
+
+
+def _place_json(package: SourcePackage, folder: Path) -> dict[str, Any]:
+    keys = ("commit", "revision", "path", "subdirectory", "cuda")
+    return {"git": _address_json(package.git or "", folder)} | {
+        k: getattr(package, k) for k in keys
+    }
 
 
 def _versions(image: LockedImage) -> dict[str, str]:
     """Return the versions by name. A wheel wins over a build tool or conda package of its name."""
-    return {file.name: file.version for file in reversed(_files_of(image))}
+    trees = {s.package.name: (s.package.commit or "")[:12] or s.version for s in image.sources}
+    return {file.name: file.version for file in reversed(_files_of(image))} | trees
 
 
 def _version_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:

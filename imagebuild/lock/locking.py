@@ -1,22 +1,51 @@
 """Keeps a matrix's lock file in step with the matrix."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from imagebuild.addons import content_of
 from imagebuild.lock.checksums import inputs_of
-from imagebuild.lock.lockfile import describe_changes, format_lock, read_lock
+from imagebuild.lock.lockfile import describe_changes, format_lock, package_names, read_lock
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
-from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
+from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import Site
+from imagebuild.site.yaml_tree import suggestion
 
 _MOST_SHOWN = 10
+
+
+class UnlockedCellsError(FailedError):
+    """Some cells cannot be resolved. `lock` holds the others, and `failures` the errors by id."""
+
+    def __init__(self, failures: Mapping[str, ImagebuildError], lock: Lock) -> None:
+        cells: dict[Finding, list[str]] = defaultdict(list)  # each cause is given once
+        for id_, error in sorted(failures.items()):
+            own = Finding(Cause.NO_SOURCE, Severity.ERROR, error.message, error.remedy)
+            for finding in error.findings or [own]:
+                cells[finding].append(id_)
+        super().__init__(
+            f"{_and_more(sorted(failures))} cannot be locked.",
+            "The other images are locked." if lock.images else "The lock file is unchanged.",
+            [replace(f, message=f"{_and_more(ids)}: {f.message}") for f, ids in cells.items()][
+                :_MOST_SHOWN
+            ],
+        )
+        self.failures, self.lock = failures, lock
+        self.exit_status = max(error.exit_status for error in failures.values())
+
+
+def _and_more(ids: Sequence[str]) -> str:
+    return ids[0] + f" and {len(ids) - 1} more" * (len(ids) > 1)
 
 
 def lock_path(plan: Plan) -> Path:
@@ -47,34 +76,60 @@ def update_lock(
     site: Site,
     *,
     upgrade: bool = False,
+    upgrade_packages: Collection[str] = (),
     refresh_base: bool = False,
     notify: Callable[[str], None],
 ) -> Lock:
-    """Resolve what is missing or stale, and return the lock. The file changes at most once."""
+    """Resolve what is missing or stale, and return the lock. The file changes at most once.
+
+    If some cells cannot be resolved, the others are written, and UnlockedCellsError is raised.
+    """
     path, inputs = lock_path(plan), _inputs(plan)
     lock = read_lock(path) or Lock()
-    if not (upgrade or refresh_base or stale_cells(lock, plan, inputs)):
+    if not (upgrade or upgrade_packages or refresh_base or stale_cells(lock, plan, inputs)):
         return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
     from filelock import FileLock
 
-    from imagebuild.lock.cells import pin_bases, resolve_matrix
+    from imagebuild.lock.cells import pin_bases, resolve_matrix, without_pins
 
     name = hashlib.sha256(bytes(path.resolve())).hexdigest()
     with FileLock(cache_folder("locks") / f"{name}.lock"):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
         stale = stale_cells(before, plan, inputs)
-        lock = resolve_matrix(plan, inputs, stale, Lock() if upgrade else before, site, notify)
+        names = {canonicalize_name(each) for each in upgrade_packages}
+        again = {*stale, *_images_with(names, before)}
+        previous = Lock() if upgrade else without_pins(before, names)
+        lock, failures = resolve_matrix(plan, inputs, again, previous, site, notify)
+        if failures and not lock.images:
+            unreachable = (each for each in failures.values() if isinstance(each, NetworkError))
+            raise next(unreachable, UnlockedCellsError(failures, lock))
         bases = pin_bases(plan, before, stale, upgrade or refresh_base, site, notify)
         lock = replace(lock, bases=bases)
-        text = format_lock(lock)
-        if text != format_lock(before):
+        # A cell that fails keeps its pins, for the day that it resolves again.
+        kept = {id_: image for id_, image in before.images.items() if id_ in failures}
+        whole = replace(
+            lock, images={**lock.images, **kept}, inputs={**before.inputs, **lock.inputs}
+        )
+        text = format_lock(whole, plan.folder)
+        if text != format_lock(before, plan.folder):
             write_atomically(path.resolve(), text)
-            for line in describe_changes(before, lock):
+            for line in describe_changes(before, whole):
                 notify(line)
             notify(f"Wrote {path}")
+    if failures:
+        raise UnlockedCellsError(failures, _with_matrix_details(lock, plan))
     return _with_matrix_details(lock, plan)
+
+
+def _images_with(names: Collection[str], lock: Lock) -> set[str]:
+    """Return the ids of the images that have one of these packages, each of which must be there."""
+    contents = {id_: package_names(image) for id_, image in lock.images.items()}
+    known = set[str]().union(*contents.values())
+    for name in sorted({*names} - known) if known else ():
+        raise InputError(f"No image has the package {name}.", suggestion(name, known).capitalize())
+    return {id_ for id_, own in contents.items() if own & {*names}}
 
 
 def _with_matrix_details(lock: Lock, plan: Plan) -> Lock:

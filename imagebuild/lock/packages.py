@@ -1,175 +1,286 @@
 """Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from imagebuild.addons import content_of
+from imagebuild.compat.judge import Judgement
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Framework, library_name
+from imagebuild.lock import wishes
+from imagebuild.lock.checksums import references_of
 from imagebuild.lock.fitting import Fitted, Fitter
-from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name
-from imagebuild.lock.resolver import Resolver, name_of, resolve, with_archives
-from imagebuild.lock.source_metadata import (
-    SourceMetadata,
-    archive_files,
-    folder_files,
-    read_source_metadata,
-)
+from imagebuild.lock.references import PinnedPlaces, ReferenceReader, Tree
+from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
+from imagebuild.lock.resolver import Resolver
+from imagebuild.lock.uv import resolve
 from imagebuild.lock.wheel_contents import WheelReader
-from imagebuild.model.cell import Cell, SourcePackage
-from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.finding import Cause, Finding, error
+from imagebuild.model.cell import AUTO, Content, SourcePackage
+from imagebuild.model.dependencies import IndexRole, PackageIndex
+from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.probe.nvidia import library_of
-from imagebuild.sources.git import commit_archive
+from imagebuild.site.tasks import run_all
+
+_AT_ONCE = 8
+# Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
+_USUAL_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja")
 
 
-def add_packages(
-    cell: Cell,
-    folder: Path,
-    stack: ResolveRequest,
-    stack_files: Resolution,
-    cuda_pins: Mapping[str, str],
-    resolver: Resolver,
-) -> tuple[Fitted, tuple[LockedSource, ...]]:
-    """Return all the image's packages, and those of them to compile. Raises UnsolvableError."""
-    content = content_of(cell)
-    declared = {source.name: source for source in content.sources}
-    fixed = {
-        name: file.version
-        for name, file in stack_files.items()
-        if library_of(name) or name in stack.only_wheels
-    }
-    pip = [line for line in content.pip if stack.system.needs(Requirement(line))]
-    _refuse(list(replacements(pip, declared, fixed)))
+@dataclass(frozen=True)
+class Packages:
+    """All the packages of an image."""
 
-    trees = {
-        name: _tree_metadata(source, folder, resolver)
-        for name, source in declared.items()
-        if source.git or source.path
-    }
-    indexed = [name + source.specifier for name, source in declared.items() if name not in trees]
-    wanted = [*pip, *indexed, *(line for tree in trees.values() for line in tree.requires or ())]
-    fitted = Fitted(stack, stack_files)
-    if wanted:
+    fitted: Fitted
+    sources: tuple[LockedSource, ...] = ()
+    overrides: tuple[str, ...] = ()  # packages that may be outside the range that another declares
+
+
+@dataclass(frozen=True)
+class PackageResolver:
+    """Resolves one cell's packages around its stack."""
+
+    judgement: Judgement
+    folder: Path
+    stack: ResolveRequest
+    stack_files: Resolution
+    cuda_pins: Mapping[str, str]
+    from_conda: Sequence[str]  # the requirements of environment files that PyPI serves
+    resolver: Resolver
+    references: ReferenceReader
+
+    def resolve(self) -> Packages:
+        """Return the image's packages. Raises UnsolvableError or FailedError."""
+        content, system = self._content, self.stack.system
+        variant = self.judgement.build.cuda if self.judgement.build else ""
+        stated = self._applying(line for line in content.pip if line not in content.from_files)
+        stated = [wishes.without_variant(line, self._versions, variant) for line in stated]
+        declared = [source.name for source in content.sources]
+        if findings := list(wishes.replacements(stated, declared, self._versions.fixed)):
+            raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
+
+        wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
+        places = self.references.read(content.sources, wanted, system)
+        listed = [*self._applying(content.from_files), *self.from_conda, *places.requirements]
+        request = self._request(stated, listed, places)
+        fitted = Fitted(self.stack, self.stack_files)
+        if stated or listed or declared:
+            named = {*map(name_of, (*self.judgement.cell.content.pip, *listed)), *declared}
+            cell, pins = self.judgement.cell, self.cuda_pins
+            fitter = Fitter(cell, self.stack_files, named, pins, self.resolver, self._reader)
+            fitted = fitter.fit(request)
+        self._check_hashes(fitted)
+        yielding = [line for line in listed if self._versions.decides(name_of(line))]
+        self._report(fitted, yielding)
+        overrides = {*map(name_of, (*request.overrides, *self._unmet_by_trees(places, fitted)))}
+        absent = {*request.excluded, *overrides} - fitted.resolution.keys() - places.trees.keys()
+        left_out = dict.fromkeys(absent, "") | dict(fitted.left_out)
+        return Packages(
+            replace(fitted, left_out=tuple(sorted(left_out.items()))),
+            self._sources(places, fitted),
+            tuple(sorted(overrides - absent)),
+        )
+
+    @cached_property
+    def _content(self) -> Content:
+        return content_of(self.judgement.cell)
+
+    @cached_property
+    def _reader(self) -> WheelReader:
+        return WheelReader(self.resolver)
+
+    @property
+    def _framework(self) -> Framework:
+        return FRAMEWORKS[self.judgement.cell.framework]
+
+    @cached_property
+    def _versions(self) -> wishes.StackVersions:
+        files, own = self.stack_files, self.stack.only_wheels
+        fixed = {name: f.version for name, f in files.items() if library_of(name) or name in own}
+        content, wheel = self._content, files.get(self._framework.project)
+        has_files = content.from_files or content.dependencies or self.judgement.cell.project
+        pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
+        return wishes.StackVersions(fixed, {*own, *pinned})
+
+    def _is_stack(self, name: str) -> bool:
+        return name in self.stack.only_wheels or bool(library_of(name))
+
+    def _applying(self, lines: Iterable[str]) -> list[str]:
+        return [line for line in lines if self.stack.system.needs(Requirement(line))]
+
+    def _request(
+        self, stated: Sequence[str], listed: Sequence[str], places: PinnedPlaces
+    ) -> ResolveRequest:
+        stack, versions, steering = self.stack, self._versions, self._content.dependencies
+        indexed = [
+            s.name + s.specifier for s in self._content.sources if s.name not in places.trees
+        ]
+        wanted = [*stated, *indexed, *wishes.loosened(listed, versions, self.cuda_pins)]
+        # A wheel or a repository takes the place of the versions that other lines ask for.
+        wanted = [_unbounded(line) if name_of(line) in places.wheels else line for line in wanted]
+        kept = wishes.exact_pins([*listed, *self._applying(steering.kept)])
+        kept = {name: version for name, version in kept.items() if name not in versions.fixed}
+        kept |= {name: Version(v).public for name, v in kept.items() if versions.decides(name)}
+        preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
+        compiled = (*map(name_of, indexed), *filter(stack.may_compile, steering.no_binary))
+
+        def ours(lines: Iterable[str]) -> list[str]:
+            return [line for line in lines if not versions.decides(name_of(line))]
+
         request = replace(
             stack,
             requirements=(*stack.requirements, *wanted),
-            constraints=(*stack.constraints, *(f"{name}=={fixed[name]}" for name in fixed)),
-            overrides=tuple(f"{name}=={fixed[name]}" for name in map(name_of, stack.overrides)),
-            excluded=tuple(trees),
+            constraints=(*stack.constraints, *self._stack_bounds(), *ours(steering.constraints)),
+            overrides=(
+                *(f"{name}=={versions.fixed[name]}" for name in map(name_of, stack.overrides)),
+                *ours(steering.overrides),
+            ),
+            excluded=(*places.trees, *(n for n in steering.excluded if n not in versions.fixed)),
+            preferred=(*preferred, *kept.items(), *versions.fixed.items()),
+            always_compiled=compiled,
+            direct=places.wheels,
+            hashes=self._hashes,
+            exclude_newer=min(steering.exclude_newer, default=""),
+            timeless=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
         )
-        archives = [*map(name_of, indexed), *_without_wheels(pip, request, resolver)]
-        named = {*map(name_of, cell.content.pip), *declared}
-        fitter = Fitter(cell, stack_files, named, cuda_pins, resolver, WheelReader(resolver))
-        fitted = fitter.fit(with_archives(request, archives))
+        return self._with_indexes(request.with_archives(compiled), wanted, kept)
 
-    request, resolution, wheels = fitted.request, fitted.resolution, fitted.wheels
-    archived = {name: file for name, file in resolution.items() if name not in wheels}
-    metadata = trees | {name: resolver.metadata(file) for name, file in archived.items()}
-    sources = (
-        LockedSource(
-            package=declared.get(name) or SourcePackage(name, cuda=False),
-            version=archived[name].version if name in archived else metadata[name].version,
-            archive=archived.get(name),
-            build_wheels=_build_wheels(name, metadata[name], request, wheels, fixed, resolver),
+    def _stack_bounds(self) -> list[str]:
+        """Hold the stack. A cuDNN or an NCCL that the axes leave open may move for a package."""
+        judgement, bounds = self.judgement, {n: f"=={v}" for n, v in self._versions.fixed.items()}
+        for library in ("cudnn", "nccl"):
+            name = library_name(library, judgement.cell.cuda)
+            if name in bounds and getattr(judgement.cell, library) == AUTO:
+                bounds[name] = getattr(judgement, f"{library}_specifier")
+        return [name + specifier for name, specifier in bounds.items()]
+
+    def _with_indexes(
+        self, request: ResolveRequest, wanted: Sequence[str], kept: Mapping[str, str]
+    ) -> ResolveRequest:
+        """Take each package that was named for an index from there, if the index has it."""
+        pins = {**kept, **wishes.exact_pins(wanted)}
+        named = wishes.needed_indexes(self._content.dependencies.indexes, self._framework, pins)
+        indexes = [
+            each if "://" in each.url else replace(each, url=(self.folder / each.url).as_uri())
+            for each in named
+        ]
+        asked = {name_of(line): Requirement(line).specifier for line in wanted}
+
+        def index_of(name: str) -> PackageIndex | None:
+            own = [index for index in indexes if name in index.packages]
+            explicit = next((each for each in own if each.role is IndexRole.EXPLICIT), None)
+            first = [*own, *(each for each in indexes if each.role is IndexRole.DEFAULT)]
+            if explicit or name not in asked:
+                return explicit
+            return self.resolver.index_with(name, first, asked[name])
+
+        taken = {*request.direct, *request.excluded}
+        listed = {*asked, *(name for index in indexes for name in index.packages)} - taken
+        names = [name for name in sorted(listed) if not self._is_stack(name)] * bool(indexes)
+        found = zip(names, run_all(index_of, names, _AT_ONCE), strict=True)
+        return replace(
+            request,
+            placed={name: index for name, index in found if index},
+            other_indexes=tuple(each for each in indexes if each.role is not IndexRole.EXPLICIT),
         )
-        for name in sorted(metadata)
-    )
-    return fitted, tuple(sources)
 
+    @cached_property
+    def _hashes(self) -> dict[str, set[str]]:
+        allowed: dict[str, set[str]] = {}
+        for pin, sha256 in self._content.dependencies.hashes:
+            if not self._versions.decides(name_of(pin)):
+                allowed.setdefault(name_of(pin), set()).add(sha256)
+        return allowed
 
-def replacements(
-    requirements: Iterable[str], compiled: Iterable[str], fixed: Mapping[str, str]
-) -> Iterator[Finding]:
-    """Yield an error for each package asked for that would replace one that the axes fix."""
-    for name in compiled:
-        if name in fixed or library_of(name):
-            problem = f"{name}, compiled from source, would replace the image's own."
-            yield error(Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
-    for requirement in map(Requirement, requirements):
-        name = canonicalize_name(requirement.name)
-        if name in fixed and not requirement.specifier.contains(fixed[name], prereleases=True):
-            problem = f"{requirement} would replace the image's {name} {fixed[name]}."
-            yield error(Cause.PACKAGE_CONFLICT, problem, _axis_remedy(name))
+    def _check_hashes(self, fitted: Fitted) -> None:
+        for name, file in fitted.resolution.items():
+            if file.sha256 not in self._hashes.get(name, [file.sha256]):
+                raise FailedError(
+                    f"{file.filename} has the hash {file.sha256}, which its line does not list.",
+                    "Add the hashes of this platform's files, or find out why the file changed.",
+                )
 
+    def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
+        """Say where the image differs from the project's files."""
+        cell, steering = self.judgement.cell, self._content.dependencies
+        versions = {name: file.version for name, file in fitted.resolution.items()}
+        pins = self._applying([*steering.kept, *steering.constraints, *steering.overrides])
+        decided = [line for line in pins if self._versions.decides(name_of(line))]
+        if moved := wishes.overruled([*yielding, *decided], versions):
+            self.resolver.notify(
+                f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
+                f" framework's build and what that was made with: {moved}."
+            )
+        kept = [line for line in self._applying(steering.kept) if line not in decided]
+        if moved := wishes.overruled(kept, versions):
+            self.resolver.notify(
+                f"warning: {cell.id}: some versions of the project's lock do not fit this image's"
+                f" Python, CUDA or other packages: {moved}."
+            )
 
-def _without_wheels(
-    pip: Iterable[str], request: ResolveRequest, resolver: Resolver
-) -> Iterable[str]:
-    for requirement in map(Requirement, pip):
-        name = canonicalize_name(requirement.name)
-        settled = name in (*request.only_wheels, *request.excluded) or library_of(name)
-        if not settled:
-            pinned = [version for each, version in request.preferred if each == name]
-            specifier = requirement.specifier
-            if pinned and specifier.contains(pinned[0], prereleases=True):
-                specifier &= f"=={pinned[0]}"
-            if resolver.newest_has_no_wheels(name, specifier):
-                yield name
+    def _unmet_by_trees(self, places: PinnedPlaces, fitted: Fitted) -> list[str]:
+        """Return the trees' requirements that gave way, which verification must not insist on."""
+        return [
+            line
+            for line in places.requirements
+            if self._versions.decides(name := name_of(line))
+            and not (
+                name in fitted.resolution
+                and Requirement(line).specifier.contains(fitted.resolution[name].version, True)
+            )
+        ]
 
+    def _sources(self, places: PinnedPlaces, fitted: Fitted) -> tuple[LockedSource, ...]:
+        trees = dict(places.trees)
+        for name in fitted.resolution.keys() - fitted.wheels.keys():
+            file = fitted.resolution[name]
+            metadata = replace(self.resolver.metadata(file), version=file.version)
+            trees[name] = Tree(SourcePackage(name, cuda=metadata.has_cuda_code), metadata, file)
+        # The matrix says how its own sources are compiled, so the lock does not.
+        bare = {each.name: SourcePackage(each.name, cuda=False) for each in self._content.sources}
 
-def _tree_metadata(source: SourcePackage, folder: Path, resolver: Resolver) -> SourceMetadata:
-    try:
-        if source.git:
-            archive = commit_archive(source.git, source.commit or "", folder, resolver.site)
-            metadata = read_source_metadata(archive_files(archive))
-        else:
-            metadata = read_source_metadata(folder_files(folder / (source.path or "")))
-    except ValueError as fault:
-        raise InputError(
-            f"The source package {source.name} at {source.git or source.path} cannot be used:"
-            f" {fault}.",
-            "Name the folder, or a repository, that has the package at its top.",
-        ) from fault
-    if metadata.requires is None:
-        resolver.notify(
-            f"warning: {source.name} computes its requirements in setup.py, which `lock` does not"
-            " run. List them under `packages.pip`."
+        def locked(name: str) -> LockedSource:
+            tree = trees[name]
+            tools = self._build_wheels(tree, fitted)
+            return LockedSource(
+                bare.get(name, tree.package), tree.metadata.version, tree.archive, tools
+            )
+
+        return tuple(run_all(locked, sorted(trees), _AT_ONCE))
+
+    def _build_wheels(self, tree: Tree, fitted: Fitted) -> tuple[LockedFile, ...]:
+        """Return the extra wheels that a source package needs while it compiles.
+
+        It compiles against the image's own framework, whichever one it asks to be built with.
+        """
+        image, wheels, name = fitted.request, fitted.wheels, tree.package.name
+        extra = [line for each, line in self._content.dependencies.build_requires if each == name]
+        own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
+        preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
+        request = ResolveRequest(
+            image.system,
+            requirements=(*own, *extra, *_USUAL_BUILD_TOOLS),
+            excluded=(*self._versions.fixed, *image.only_wheels),
+            preferred=tuple(preferred.items()),
+            exclude_newer=image.exclude_newer,
         )
-    return metadata
+        # The framework's bound on setuptools holds while it compiles extensions, if it can.
+        bounds = [line for line in image.requirements if name_of(line) in _USUAL_BUILD_TOOLS]
+        try:
+            try:
+                answer = resolve(request.adding(constraints=bounds), self.resolver.site)
+            except UnsolvableError:
+                answer = resolve(request, self.resolver.site)
+        except UnsolvableError as fault:
+            raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
+        return tuple(file for file in by_name(answer.files) if wheels.get(file.name) != file)
 
 
-def _build_wheels(
-    name: str,
-    metadata: SourceMetadata,
-    image: ResolveRequest,
-    wheels: Resolution,
-    fixed: Mapping[str, str],
-    resolver: Resolver,
-) -> tuple[LockedFile, ...]:
-    """Return the extra wheels that a source package needs while it compiles.
-
-    It compiles against the image's own framework, whichever one it asks to be built with.
-    """
-    # Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
-    usual = ("setuptools", "wheel", "packaging", "ninja")
-    kept = [line for line in image.requirements if name_of(line) in usual]
-    preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
-    request = ResolveRequest(
-        image.system,
-        requirements=(*metadata.build_requires, *usual),
-        excluded=(*fixed, *image.only_wheels),
-        preferred=tuple(preferred.items()),
-    )
-    try:
-        try:  # the framework's bound on setuptools holds while it compiles extensions, if it can
-            resolution = resolve(replace(request, constraints=tuple(kept)), resolver.site)
-        except UnsolvableError:
-            resolution = resolve(request, resolver.site)
-    except UnsolvableError as fault:
-        raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
-    return tuple(file for file in by_name(resolution) if wheels.get(file.name) != file)
-
-
-def _refuse(findings: Sequence[Finding]) -> None:
-    if findings:
-        raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
-
-
-def _axis_remedy(name: str) -> str:
-    library = library_of(name)
-    axis = library if library in ("cudnn", "nccl") else "cuda" if library else "framework"
-    return f"Remove it from `packages`, and choose its version on the `{axis}` axis."
+def _unbounded(line: str) -> str:
+    requirement = Requirement(line)
+    return f"{requirement.name}[{','.join(requirement.extras)}]"

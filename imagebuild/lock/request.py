@@ -1,16 +1,21 @@
 """One question for the resolver, and the system that its answer must suit."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from imagebuild.model.cell import Platform
+from imagebuild.model.dependencies import PackageIndex
 from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.versions import numbers
+from imagebuild.probe.nvidia import library_of
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 OLDEST_GLIBC_MINOR = 17  # an older base is resolved for this one
@@ -31,11 +36,13 @@ class TargetSystem:
         """The platform as uv spells it, such as `x86_64-manylinux_2_36`."""
         return f"{self.platform.machine}-manylinux_2_{self._glibc_minor}"
 
-    def needs(self, requirement: Requirement) -> bool:
+    def needs(self, requirement: Requirement, extras: Iterable[str] = ()) -> bool:
         """Return True if the requirement has no marker, or one that holds on this system."""
-        environment = self.platform.markers(self.python)
+        marker, environment = requirement.marker, self.platform.markers(self.python)
         try:
-            return requirement.marker is None or requirement.marker.evaluate(environment)
+            return not marker or any(
+                marker.evaluate(environment | {"extra": e}) for e in ("", *extras)
+            )
         except (ValueError, KeyError):  # a comparison with no meaning: the resolver has a rule
             return True
 
@@ -92,18 +99,61 @@ class ResolveRequest:
     # keeps uv from running their code to find out.
     archives: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
 
-    def source_of(self, name: str) -> str:
-        """Return the index that a package must come from."""
-        return self.vendor if name in self.from_vendor else PYPI
+    always_compiled: tuple[str, ...] = ()  # those of `archives` that stay so, wheels or not
+    placed: Mapping[str, PackageIndex] = field(default_factory=dict)  # by the package's name
+    other_indexes: tuple[PackageIndex, ...] = ()  # these may serve packages that are not placed
+    direct: Mapping[str, LockedFile] = field(default_factory=dict)  # wheels named by their address
+    hashes: Mapping[str, Collection[str]] = field(
+        default_factory=dict
+    )  # the files allowed, by name
+    exclude_newer: str = ""
+    timeless: tuple[str, ...] = ()  # packages to which that date does not apply
+
+    def source_of(self, name: str) -> tuple[str, str]:
+        """Return the index that a package must come from, and its address if the user gave one."""
+        if index := self.placed.get(name):
+            return index.source, index.url
+        return self.vendor if name in self.from_vendor else PYPI, ""
+
+    def may_compile(self, name: str) -> bool:
+        """Return True if a package may come as a source archive."""
+        wheels = (*self.only_wheels, *self.never_compiled, *self.direct, *self.excluded)
+        return not library_of(name) and name not in wheels
+
+    def adding(self, **lists: Iterable[Any]) -> Self:
+        """Return the request with more entries in some of its lists."""
+        longer: dict[str, Any] = {key: (*getattr(self, key), *more) for key, more in lists.items()}
+        return replace(self, **longer)
+
+    def with_archives(self, names: Iterable[str]) -> Self:
+        """Return the request with these packages taken as source archives too."""
+        return replace(self, archives={**{name: {} for name in names}, **self.archives})
 
 
+@dataclass(frozen=True)
+class Answer:
+    """The files that uv chose, and what it would have liked."""
+
+    files: Resolution
+    first_choices: Mapping[str, Version]  # the version that it tried first, of every package met
+    urls: Mapping[LockedFile, str]
+
+
+@dataclass
 class UnsolvableError(Exception):
     """No set of packages satisfies a request. The caller adds the remedy."""
 
-    def __init__(self, explanation: str, without_wheels: tuple[str, ...] = ()) -> None:
-        super().__init__(explanation)
-        self.explanation = explanation
-        self.without_wheels = without_wheels  # a source archive of these might have served
+    explanation: str
+    without_wheels: tuple[str, ...] = ()  # a source archive of these might have served
+    first_choices: Mapping[str, Version] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.explanation
+
+
+def name_of(requirement: str) -> str:
+    """Return the normalised name of a requirement's package."""
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip(), maxsplit=1)[0])
 
 
 def by_name(resolution: Resolution) -> tuple[LockedFile, ...]:

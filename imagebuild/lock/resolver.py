@@ -1,288 +1,257 @@
-"""Resolves requests with uv, which sees only the request and never runs a package's code."""
+"""Resolves a request in rounds, since uv alone may neither read a source archive nor pick an index.
+
+Held to wheels, uv would pass over a release that has none, and settle for one that is years old.
+Each round therefore looks at what uv tried first, and tells it what the archives of those require.
+"""
 
 import re
-import sys
-import tempfile
-import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING
 
-import tomli_w
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
-from uv import find_uv_bin
 
-from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
+from imagebuild.lock.request import Answer, ResolveRequest, TargetSystem, UnsolvableError, name_of
 from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
-from imagebuild.model.errors import NetworkError
+from imagebuild.lock.uv import resolve
+from imagebuild.model.dependencies import IndexRole, PackageIndex
 from imagebuild.model.locked import PYPI, LockedFile
 from imagebuild.model.sizes import human_size
-from imagebuild.probe.nvidia import library_of
-from imagebuild.site.files import cache_folder
-from imagebuild.site.network import child_environment
-from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.downloads import fetch_file, fetch_unpinned, remote_size
+from imagebuild.site.tasks import run_all
+from imagebuild.sources.downloads import fetch_file, remote_size
 from imagebuild.sources.index import file_url, project_links
-from imagebuild.sources.names import index_url, is_flat, served_file, version_of
+from imagebuild.sources.names import served_file, version_of
 
-_MOST_ROUNDS = 25
-_PROJECT = "this-image"  # uv's explanations read "Because this-image depends on ..."
-# The rest of uv's variables would make the lock depend on the host.
-_KEPT_VARIABLES = re.compile(r"UV_(HTTP_|CONCURRENT_|INSECURE_HOST|NATIVE_TLS|SYSTEM_CERTS)")
-_NO_SOLUTION = "No solution found when resolving dependencies"
-_NOT_ANSWERED = re.compile(r"could not be queried|returned a 40[13]")
-_WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
+
+_MOST_ROUNDS = 40
+_MOST_ARCHIVES = 4  # of one package, to read before giving up on its older releases
+_AT_ONCE = 8
+_SHORT = 500  # characters of an explanation
+_FOR_LINUX = re.compile(r"-(any|[^-]*linux[^-]*)\.whl$")
+_NOT_FOUND = re.compile(
+    r"([\w.-]+) was not found in the package registry|there (?:is|are) no versions? of ([\w.-]+)"
+    r"|only ([\w.-]+)[<>=]"
+)
+_WITHOUT_ARCHIVES = re.compile(r"source distribution is required for `([\w.-]+)`")
+_Releases = dict[Version, list["DistributionPackage"]]
 
 
 @dataclass(frozen=True)
 class Resolver:
-    """Asks uv, and reads the metadata of the source archives that it chooses."""
+    """Asks uv and the indexes, and remembers their answers for one run."""
 
     site: Site
     notify: Callable[[str], None]
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
     _urls: dict[LockedFile, str] = field(default_factory=dict)
+    _releases: dict[tuple[str, str], _Releases] = field(default_factory=dict)
 
-    def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Resolution]:
+    def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Answer]:
         """Resolve until the request needs no additions, and return it with its answer.
 
         Raises UnsolvableError.
         """
         for _ in range(_MOST_ROUNDS):
             try:
-                resolution = resolve(request, self.site, self._urls)
+                answer = resolve(request, self.site)
             except UnsolvableError as error:
-                completed = with_archives(request, _may_compile(error.without_wheels, request))
+                completed = self._after_failure(request, error)
                 if completed == request:
                     raise
             else:
-                completed = self._completed(request, resolution)
+                self._urls.update(answer.urls)
+                completed = self._after_success(request, answer)
                 if completed == request:
-                    return request, resolution
+                    return request, answer
             request = completed
         raise UnsolvableError(
             f"None of the newest releases of {', '.join(request.archives)} fits the other packages."
         )
 
+    def explain(self, request: ResolveRequest, error: UnsolvableError) -> str:
+        """Return why a request fails. Of a package with no release that fits, one is explained."""
+        text, newest = error.explanation, error.first_choices
+        asked = dict.fromkeys(map(name_of, request.requirements))
+        listed = [n for n in asked if n in newest and len(_mentions(n, text)) > 3]
+        if len(text) > _SHORT and listed:
+            try:
+                self.settle(request.adding(constraints=(f"{n}=={newest[n]}" for n in listed)))
+            except UnsolvableError as short:
+                return f"No release of {' or '.join(listed)} fits. Of the newest: {short}"
+        return text
+
     def url_of(self, file: LockedFile) -> str:
         """Return a file's address, without asking its index again if uv has told it."""
         return self._urls.get(file) or file_url(file, self.site)
 
-    def metadata(self, archive: LockedFile) -> SourceMetadata:
+    def metadata(self, archive: LockedFile, subdirectory: str = "") -> SourceMetadata:
         """Return a source archive's metadata. The archive is downloaded and read once."""
         if archive not in self._metadata:
             self.notify(f"Reading {archive.filename} ({human_size(archive.size)})")
+            path = fetch_file(archive, self.site, url=self.url_of(archive))
             try:
-                files = archive_files(fetch_file(archive, self.site, url=self.url_of(archive)))
-                self._metadata[archive] = read_source_metadata(files)
+                self._metadata[archive] = read_source_metadata(archive_files(path, subdirectory))
             except ValueError as error:
                 raise UnsolvableError(f"{archive.filename} cannot be used: {error}.") from error
         return self._metadata[archive]
 
-    def newest_has_no_wheels(self, name: str, specifier: SpecifierSet) -> bool:
-        """Return True if the newest release within the specifier has only a source archive.
-
-        Held to wheels, a resolver would then settle for a release that may be years old.
-        """
-        kinds: dict[Version, set[str | None]] = {}
-        for link in project_links(name, PYPI, self.site).values():
-            if not link.is_yanked and (version := version_of(link.version)):
-                kinds.setdefault(version, set()).add(link.package_type)
-        newest = max(specifier.filter(kinds), default=None)
-        return newest is not None and "sdist" in kinds[newest] and "wheel" not in kinds[newest]
+    def releases(self, name: str, source: str = PYPI, address: str = "") -> _Releases:
+        """Return the files that an index has of a project, by version."""
+        if (name, source) not in self._releases:
+            found: _Releases = {}
+            for link in project_links(name, source, self.site, address).values():
+                if version := version_of(link.version):
+                    found.setdefault(version, []).append(link)
+            self._releases[name, source] = found
+        return self._releases[name, source]
 
     def release_dates(self, name: str) -> dict[Version, datetime]:
         """Return when each release of a project came out, as far as the index tells."""
-        dates: dict[Version, datetime] = {}
-        for link in project_links(name, PYPI, self.site).values():
-            if link.upload_time and (version := version_of(link.version)):
-                dates[version] = min(link.upload_time, dates.get(version, link.upload_time))
-        return dates
+        times = {v: [f.upload_time for f in files] for v, files in self.releases(name).items()}
+        return {v: min(filter(None, each)) for v, each in times.items() if any(each)}
 
-    def _completed(self, request: ResolveRequest, resolution: Resolution) -> ResolveRequest:
-        # uv takes a package from a vendor's index only if it is asked for by name.
-        asked = {name_of(requirement) for requirement in request.requirements}
-        companions = [name for name in request.from_vendor if name in resolution.keys() - asked]
-        archives = dict(request.archives)
-        for name in archives.keys() & resolution.keys():
-            requires = self.metadata(resolution[name]).requires or ()
-            archives[name] = {**archives[name], resolution[name].version: requires}
-        previews = [
-            name for name, file in resolution.items() if Version(file.version).is_prerelease
-        ]
-        outdated = [
-            name
-            for name in _may_compile(previews, request)
-            if name not in asked and self.newest_has_no_wheels(name, SpecifierSet())
-        ]
-        requirements = (*request.requirements, *companions)
-        return with_archives(
-            replace(request, requirements=requirements, archives=archives), outdated
+    def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
+        """Return PyPI's wheel of a release for a system, if it has one and states its hash."""
+        links = {link.filename: link for link in self.releases(name).get(version, ())}
+        link = links.get(system.best_wheel(links) or "")
+        if not link or "sha256" not in link.digests:
+            return None
+        wheel = served_file(
+            name=name,
+            version=str(version),
+            filename=link.filename,
+            sha256=link.digests["sha256"],
+            size=link.size or remote_size(link.url, link.filename, self.site) or 0,
+            source=PYPI,
+        )
+        self._urls[wheel] = link.url
+        return wheel
+
+    def index_with(
+        self, name: str, indexes: Iterable[PackageIndex], specifier: SpecifierSet = SpecifierSet()
+    ) -> PackageIndex | None:
+        """Return the first of these indexes that has a release within the specifier."""
+        for index in indexes:
+            versions = self.releases(name, index.source, index.url)
+            if any(specifier.contains(version, prereleases=True) for version in versions):
+                return index
+        return None
+
+    def _after_failure(self, request: ResolveRequest, error: UnsolvableError) -> ResolveRequest:
+        text = error.explanation
+        lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
+        lacking |= {*error.without_wheels}
+        if (moved := self._with_other_indexes(request, lacking)) != request:
+            return moved
+        if wheels := {*_WITHOUT_ARCHIVES.findall(text)} - {*request.always_compiled}:
+            return _as_wheels(request, wheels & request.archives.keys())
+        # If a package's wheels conflict, its old releases from before it had any are no way out.
+        names = (name for name in error.without_wheels if not _mentions(name, text))
+        unbuilt = (*names, *self._without_wheels(request, error.first_choices))
+        return request.with_archives(filter(request.may_compile, unbuilt))
+
+    def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
+        chosen = {name: Version(file.version) for name, file in answer.files.items()}
+        # uv takes a package from another index only if it is asked for by name.
+        asked = set(map(name_of, request.requirements))
+        if unasked := sorted({*request.from_vendor, *request.placed} & chosen.keys() - asked):
+            return request.adding(requirements=unasked)
+        first = tuple(each for each in request.other_indexes if each.role is IndexRole.DEFAULT)
+        if (moved := self._with_other_indexes(request, chosen, first)) != request:
+            return moved
+        preferred = {name: Version(v) for name, v in request.preferred if name in chosen}
+        wanted = {**answer.first_choices, **preferred}
+        passed_over = {name: v for name, v in wanted.items() if chosen.get(name) != v}
+        unbuilt = list(filter(request.may_compile, self._without_wheels(request, passed_over)))
+        if {*unbuilt} - request.archives.keys():
+            return request.with_archives(unbuilt)
+        optional = request.archives.keys() & chosen.keys() - {*request.always_compiled}
+        if wheels := {name for name in optional if self._has_wheel(request, name, chosen[name])}:
+            return _as_wheels(request, wheels)
+        return self._with_metadata(request, answer)
+
+    def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
+        """Tell uv what the archives that it chose require."""
+        files = [answer.files[name] for name in sorted(request.archives.keys() & answer.files)]
+        for file, metadata in zip(files, run_all(self.metadata, files, _AT_ONCE), strict=True):
+            known = request.archives[file.name]
+            if metadata.is_stub:
+                return self._past_stub(request, file)
+            if metadata.references:
+                raise UnsolvableError(
+                    f"{file.filename} needs {name_of(metadata.references[0])} from an address,"
+                    " which no package on an index may."
+                )
+            if file.version not in known:
+                known = {**known, file.version: metadata.requires or ()}
+                request = replace(request, archives={**request.archives, file.name: known})
+                if len(known) == _MOST_ARCHIVES:
+                    oldest = min(known, key=Version)
+                    request = request.adding(constraints=[f"{file.name}>={oldest}"])
+        return request
+
+    def _past_stub(self, request: ResolveRequest, stub: LockedFile) -> ResolveRequest:
+        if (moved := self._with_other_indexes(request, [stub.name])) != request:
+            return moved
+        raise UnsolvableError(
+            f"{stub.filename} is only a stub, which downloads unpinned files while it is built."
+            f" Name the index that has the wheels of {stub.name} under `packages.index`."
         )
 
+    def _with_other_indexes(
+        self,
+        request: ResolveRequest,
+        names: Iterable[str],
+        among: Collection[PackageIndex] | None = None,
+    ) -> ResolveRequest:
+        """Ask for those of these packages that a user's index has, from there."""
+        indexes = request.other_indexes if among is None else among
+        asked, ours = set(map(name_of, request.requirements)), request.timeless
+        free = sorted(name for name in names if name not in (*request.placed, *ours)) * bool(
+            indexes
+        )
+        found = run_all(lambda name: self.index_with(name, indexes), free, _AT_ONCE)
+        moved = {name: index for name, index in zip(free, found, strict=True) if index}
+        unasked = {*moved, *(name for name in names if name in request.placed)} - asked
+        archives = {name: known for name, known in request.archives.items() if name not in moved}
+        request = replace(request, placed={**request.placed, **moved}, archives=archives)
+        return request.adding(requirements=sorted(unasked))
 
-def name_of(requirement: str) -> str:
-    """Return the normalised name of a requirement's package."""
-    return canonicalize_name(Requirement(requirement).name)
-
-
-def with_archives(request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
-    """Return the request with these packages taken as source archives too."""
-    return replace(request, archives={**{name: {} for name in names}, **request.archives})
-
-
-def _may_compile(names: Iterable[str], request: ResolveRequest) -> list[str]:
-    wheels = (*request.only_wheels, *request.never_compiled)
-    return [name for name in names if not library_of(name) and name not in wheels]
-
-
-def resolve(
-    request: ResolveRequest, site: Site, urls: dict[LockedFile, str] | None = None
-) -> Resolution:
-    """Return one file for each package that the request needs, and add its address to `urls`.
-
-    Raises UnsolvableError.
-    """
-    packages = tomllib.loads(_compile(request, site, "pylock.toml")).get("packages", [])
-    chosen = dict(_chosen_file(package, request, site) for package in packages)
-    if urls is not None:
-        urls |= {file: url for file, url in chosen.items() if not url.startswith("file:")}
-    return {file.name: file for file in chosen}
-
-
-def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
-    """Return the shortest chain of packages from one that was asked for to `name`."""
-    listing = _compile(request, site, "requirements.txt", "--annotation-style", "line")
-    needed_by = {
-        package: [part.split()[0] for part in via.split(", ")]
-        for package, via in re.findall(r"^([\w.-]+)==.*# via (.*)$", listing, re.MULTILINE)
-    }
-    chains = [[name]]
-    for chain in chains:  # which grows
-        parents = needed_by.pop(chain[0], [])
-        if _PROJECT in parents:
-            return chain
-        chains += [[parent, *chain] for parent in parents]
-    return [name]
-
-
-def _compile(request: ResolveRequest, site: Site, output: str, *options: str) -> str:
-    environment = {
-        name: value
-        for name, value in child_environment(site).items()
-        if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in _input_files(request, site).items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
-        result = run_program(command, environment, folder=Path(folder))
-    if result.returncode:
-        raise _failure(result.stderr)
-    return result.stdout
-
-
-def _arguments(request: ResolveRequest, site: Site) -> list[str]:
-    options = {
-        "--config-file": "uv.toml",
-        "--constraints": "constraints.txt",
-        "--overrides": "overrides.txt",
-        "--excludes": "excludes.txt",
-        "--default-index": index_url(PYPI, site),
-        "--python": sys.executable,
-        "--python-version": request.system.python,
-        "--python-platform": request.system.uv_platform,
-        "--only-binary": ":all:",
-        "--cache-dir": str(cache_folder("uv")),
-        "--color": "never",
-    }
-    return [
-        *("pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"),
-        *(f"{option}={value}" for option, value in options.items()),
-        *(f"--no-binary={name}" for name in request.archives),
-    ]
-
-
-def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
-    project = {"name": _PROJECT, "version": "0", "dependencies": request.requirements}
-    preferred = [{"name": name, "version": version} for name, version in request.preferred]
-    settings: dict[str, Any] = {}
-    if request.vendor != PYPI:
-        url = index_url(request.vendor, site)
-        shape = "flat" if is_flat(url) else "simple"
-        settings["index"] = [{"name": "vendor", "url": url, "explicit": True, "format": shape}]
-        settings["sources"] = {name: {"index": "vendor"} for name in request.from_vendor}
-        preferred += [
-            pin | {"index": url} for pin in preferred if pin["name"] in request.from_vendor
+    def _without_wheels(
+        self, request: ResolveRequest, versions: Mapping[str, Version]
+    ) -> list[str]:
+        """Return the packages whose given version has a source archive, and no wheel for Linux."""
+        names = [name for name in sorted(versions) if request.may_compile(name)]
+        files = run_all(lambda name: self._files(request, name, versions[name]), names, _AT_ONCE)
+        return [
+            name
+            for name, filenames in zip(names, files, strict=True)
+            if any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
+            and not any(map(_FOR_LINUX.search, filenames))
         ]
-    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives] + [
-        {"name": name, "version": version, "requires-dist": requirements}
-        for name, versions in request.archives.items()
-        for version, requirements in versions.items()
-    ]
-    return {
-        "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
-        "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
-        "constraints.txt": "\n".join(request.constraints),
-        "overrides.txt": "\n".join(request.overrides),
-        "excludes.txt": "\n".join(request.excluded),
-        # uv prefers the versions that its output file already holds.
-        "pylock.toml": tomli_w.dumps(
-            {"lock-version": "1.0", "created-by": "uv", "packages": preferred}
-        ),
-        "requirements.txt": "\n".join(f"{name}=={version}" for name, version in request.preferred),
-    }
+
+    def _has_wheel(self, request: ResolveRequest, name: str, version: Version) -> bool:
+        return request.system.best_wheel(self._files(request, name, version)) is not None
+
+    def _files(self, request: ResolveRequest, name: str, version: Version) -> list[str]:
+        links = self.releases(name, *request.source_of(name)).get(version, ())
+        return [link.filename for link in links]
 
 
-def _failure(stderr: str) -> Exception:
-    said = stderr[max(stderr.find("error: "), 0) :].removeprefix("error: ")
-    lines = [line.strip().removeprefix("cause: ") for line in said.splitlines() if line.strip()]
-    if _NO_SOLUTION in said and not _NOT_ANSWERED.search(said):
-        explanation = " ".join(line for line in lines[1:] if "--no-build" not in line)
-        names = map(canonicalize_name, _WITHOUT_WHEELS.findall(said))
-        return UnsolvableError(explanation.replace(_PROJECT, "the image"), tuple(names))
-    if _NO_SOLUTION in said:
-        lines = [line.removeprefix("hint: ") for line in lines if _NOT_ANSWERED.search(line)]
-    elif len(lines) > 2:
-        lines = [next((line for line in lines if "Failed to" in line), lines[0]), lines[-1]]
-    return NetworkError(
-        f"A package index could not be read: {': '.join(lines)}",
-        "Check the network. Mirrors, credentials, proxies and a CA go in the site settings.",
+def _as_wheels(request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+    archives = {name: known for name, known in request.archives.items() if name not in names}
+    return replace(request, archives=archives).adding(never_compiled=sorted(names))
+
+
+def _mentions(name: str, explanation: str) -> list[str]:
+    """Return the places where uv says what some releases of a package depend on."""
+    versions = r"(?:\[[^\]]*\])?[<>=!~][^ ]*(?: [<>=][^ ]*)?"
+    pattern = (
+        rf"all versions of {re.escape(name)} depend|(?<![\w.-]){re.escape(name)}{versions} depend"
     )
-
-
-def _chosen_file(
-    package: dict[str, Any], request: ResolveRequest, site: Site
-) -> tuple[LockedFile, str]:
-    name = package["name"]
-    offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
-    by_filename = {
-        unquote(urlsplit(file.get("url", "")).path.rpartition("/")[2]): file for file in offered
-    }
-    filename = (
-        min(by_filename) if name in request.archives else request.system.best_wheel(by_filename)
-    )
-    if not filename or "version" not in package:
-        raise UnsolvableError(f"{name} has no wheel on an index for this image.", (name,))
-    file = by_filename[filename]
-    sha256, size = file.get("hashes", {}).get("sha256"), file.get("size")
-    if sha256 and size is None:
-        size = remote_size(file["url"], filename, site)
-    if not sha256 or size is None:
-        sha256, size = fetch_unpinned(file["url"], filename, site)
-    chosen = served_file(
-        name=name,
-        version=package["version"],
-        filename=filename,
-        sha256=sha256.lower(),
-        size=size,
-        source=request.source_of(name),
-    )
-    return chosen, file["url"]
+    return re.findall(pattern, explanation)

@@ -5,6 +5,7 @@ That script often imports the framework, which the host lacks, and may be for an
 
 import ast
 import configparser
+import posixpath
 import re
 import tarfile
 import tomllib
@@ -17,7 +18,9 @@ from importlib.metadata import Distribution
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from packaging.markers import Marker
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from imagebuild.model.sizes import MIB
 from imagebuild.sources.names import version_of
@@ -31,9 +34,13 @@ _IN_A_FOLDER = (
     "requirements/*.txt",
 )
 _IN_AN_ARCHIVE = re.compile(
-    r"(?:\./)?[^/]+/(pyproject\.toml|setup\.(py|cfg)|PKG-INFO|requirements(/?[^/]*)\.txt"
-    r"|([^/]+/)?[^/]+\.egg-info/requires\.txt)"
+    r"(^|/)(pyproject\.toml|setup\.(py|cfg)|PKG-INFO|CMakeLists\.txt"
+    r"|requirements(/?[^/]*)\.txt|[^/]+\.egg-info/requires\.txt)$"
 )
+_BUILD_FILES = ("pyproject.toml", "setup.py")
+_CUDA_CODE = re.compile(r"CUDAExtension|\bnvcc\b|(?i:LANGUAGES[^)]*CUDA|enable_language\(CUDA)")
+_STUB_BUILDERS = re.compile(r"(wheel|nvidia)[-_]stub")
+_WITH_PKG_RESOURCES = "setuptools<81"
 UNKNOWN_VERSION = "0"
 _SETUPTOOLS = ("setuptools", "wheel")
 
@@ -45,11 +52,15 @@ class SourceMetadata:
     version: str
     requires: tuple[str, ...] | None  # None when only running its code would tell
     build_requires: tuple[str, ...]
+    name: str = ""  # empty when only running its code would tell
+    references: tuple[str, ...] = ()  # requirements by address
+    has_cuda_code: bool = False
+    is_stub: bool = False  # its build downloads the real package
 
 
 def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
     """Read a package's metadata from the text of its files, by path. Raises ValueError."""
-    if not files.keys() & {"pyproject.toml", "setup.py"}:
+    if not files.keys() & {*_BUILD_FILES}:
         raise ValueError("it has neither a pyproject.toml nor a setup.py")
     try:
         return _read(files)
@@ -67,31 +78,34 @@ def folder_files(folder: Path) -> dict[str, str]:
     }
 
 
-def archive_files(archive: Path) -> dict[str, str]:
+def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
     """Return the text of the metadata files in a tar or zip archive. Raises ValueError."""
     try:
-        return _zip_files(archive) if archive.suffix == ".zip" else _tar_files(archive)
+        files = _zip_files(archive) if zipfile.is_zipfile(archive) else _tar_files(archive)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise ValueError(f"{archive.name} cannot be unpacked ({error})") from error
+    # Most archives have one folder at their top, and some have none.
+    is_bare = files.keys() & {posixpath.join(subdirectory, name) for name in _BUILD_FILES}
+    home = ("" if is_bare else "[^/]+/") + (re.escape(f"{subdirectory}/") if subdirectory else "")
+    return {m[1]: text for path, text in files.items() if (m := re.fullmatch(f"{home}(.*)", path))}
 
 
 def _tar_files(archive: Path) -> dict[str, str]:
     files = {}
     with tarfile.open(archive, "r|*", bufsize=MIB // 16) as members:
         for member in members:
-            match = _IN_AN_ARCHIVE.fullmatch(member.name)
-            wanted = match and member.isfile() and member.size <= _LARGEST
-            if match and wanted and (stream := members.extractfile(member)):
-                files[match[1]] = _text(stream.read())
+            wanted = _IN_AN_ARCHIVE.search(member.name) and member.size <= _LARGEST
+            if wanted and member.isfile() and (stream := members.extractfile(member)):
+                files[member.name.removeprefix("./")] = _text(stream.read())
     return files
 
 
 def _zip_files(archive: Path) -> dict[str, str]:
     with zipfile.ZipFile(archive) as members:
         return {
-            match[1]: _text(members.read(member))
+            member.filename: _text(members.read(member))
             for member in members.infolist()
-            if (match := _IN_AN_ARCHIVE.fullmatch(member.filename)) and member.file_size <= _LARGEST
+            if _IN_AN_ARCHIVE.search(member.filename) and member.file_size <= _LARGEST
         }
 
 
@@ -104,7 +118,8 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     project, built = pyproject.get("project", {}), _BuiltMetadata(files)
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(files.get("setup.cfg", ""))
-    setup = _setup_arguments(files.get("setup.py", ""))
+    script = files.get("setup.py", "")
+    setup = _setup_arguments(script)
 
     answers: tuple[Any, ...] = (
         built.requires if "PKG-INFO" in files else None,
@@ -120,6 +135,22 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
         *_split(setup.get("setup_requires") or []),
+        *[_WITH_PKG_RESOURCES] * bool(re.search(r"(?m)^(import|from) pkg_resources", script)),
+    ]
+    # PKG-INFO has the extras among the rest, under markers.
+    extras = project.get("optional-dependencies") or setup.get("extras_require") or {}
+    optional = [
+        _under_extra(line, extra)
+        for extra, lines in (extras.items() if "PKG-INFO" not in files else ())
+        for line in _split(lines)
+    ]
+    needed = list(map(Requirement, _split(requires or ()))) + list(filter(None, optional))
+    names = [
+        built.name if "PKG-INFO" in files else None,
+        project.get("name"),
+        pyproject.get("tool", {}).get("poetry", {}).get("name"),
+        config.get("metadata", "name", fallback=None),
+        setup.get("name"),
     ]
     versions = [
         built.version if "PKG-INFO" in files else None,
@@ -129,8 +160,13 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     ]
     return SourceMetadata(
         version=str(next(filter(None, map(version_of, versions)), UNKNOWN_VERSION)),
-        requires=None if requires is None else _checked(_split(requires)),
-        build_requires=_checked(build_requires),
+        requires=None if requires is None else _lines(r for r in needed if not r.url),
+        build_requires=_lines(r for r in map(Requirement, build_requires) if not r.url),
+        name=canonicalize_name(next(filter(None, names), "")),
+        references=_lines(r for r in needed if r.url and "extra" not in str(r.marker)),
+        has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
+        is_stub=any(map(_STUB_BUILDERS.match, build_requires))
+        or ("--extra-index-url" in script and "PKG-INFO" in files and not needed),
     )
 
 
@@ -207,9 +243,16 @@ def _split(value: str | Iterable[str]) -> list[str]:
     return [line for line in bare if line and not line.startswith("-")]
 
 
-def _checked(lines: Iterable[str]) -> tuple[str, ...]:
-    requirements = [Requirement(line) for line in lines]
-    for requirement in requirements:
-        if requirement.url and "extra" not in str(requirement.marker):
-            raise ValueError(f"it needs {requirement.name} from an address, which no lock can hold")
-    return tuple(dict.fromkeys(str(each) for each in requirements if not each.url))
+def _under_extra(line: str, extra: str) -> Requirement | None:
+    """Return a requirement that holds only with an extra, or None if either is malformed."""
+    try:
+        requirement = Requirement(line)
+        own = f"({requirement.marker}) and " if requirement.marker else ""
+        requirement.marker = Marker(f"{own}extra == {canonicalize_name(extra, validate=True)!r}")
+    except ValueError:
+        return None
+    return requirement
+
+
+def _lines(requirements: Iterable[Requirement]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(str, requirements)))

@@ -118,6 +118,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
         elif name not in (*image.overrides, *trees) and not _allows(specifier, versions[name]):
             yield f"has {name} {versions[name]}, and needs {name}{specifier}"
     declared = {source.name: source for source in content_of(cell).sources}
+    # The lock itself holds the place of a reference, and its checksum covers that.
+    trees -= {s.package.name for s in image.sources if s.package.git or s.package.path}
     for tree in sorted(trees ^ {each.name for each in declared.values() if each.git or each.path}):
         yield f"does not take {tree} from the source that the cell names"
 

@@ -1,6 +1,7 @@
 """Reads what is inside a wheel, fetching as little as it can. Answers are kept by its hash."""
 
 import json
+import re
 import shutil
 import tempfile
 import zipfile
@@ -10,7 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from email.parser import BytesHeaderParser
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from imagebuild.lock.resolver import Resolver
 from imagebuild.model.errors import NetworkError
@@ -40,6 +44,25 @@ class WheelListing:
     def libraries(self) -> list[str]:
         """The paths of its shared libraries."""
         return [path for path in self.files if is_library(path)] if self.native_size else []
+
+    @cached_property
+    def bounds(self) -> dict[str, str]:
+        """The versions that it takes of each package that it requires without an extra."""
+        found: dict[str, str] = {}
+        for line in self.requires:
+            match = re.match(r"\s*([\w.-]+)\s*(?:\[.*?\])?\s*\(?([^;)]*)(.*)", line)
+            if match and "extra" not in match[3]:
+                found.setdefault(canonicalize_name(match[1]), match[2].replace(" ", ""))
+        return found
+
+    @property
+    def pinned(self) -> list[str]:
+        """The packages of which it takes only one release."""
+        return [name for name, bound in self.bounds.items() if bound.startswith("==")]
+
+    def caps(self, name: str) -> bool:
+        """Return True if it refuses later releases of a package."""
+        return re.search("==|~=|<", self.bounds.get(name, "")) is not None
 
 
 class WheelReader:

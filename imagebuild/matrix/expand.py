@@ -4,6 +4,7 @@ Each axis value is compared with the selectors once, and remembered as a set of 
 that a cell costs one intersection however many selectors there are.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any, Final, TypeVar
 
 from imagebuild.compat.bases import base_for
 from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, Targets
+from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, ProjectCode, Service, Targets
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RuntimeNeeds
@@ -26,6 +27,8 @@ from imagebuild.site.yaml_tree import Problem, file_error
 _Settings = TypeVar("_Settings", Targets, RuntimeNeeds)
 CELL_LIMIT: Final = 200_000  # before `exclude`
 ID_LIMIT: Final = 96  # a tag has 128 characters, and `push` adds a release or exact versions
+_LONGEST_LINE = 65_400  # in bytes, less what the instruction itself takes
+_MOST_STEPS = 100
 _Message = tuple[KeyPath, str]
 
 
@@ -79,6 +82,8 @@ class _CellOptions:
     targets: Targets = Targets()
     needs: RuntimeNeeds = RuntimeNeeds()
     content: Content = Content()
+    project: ProjectCode | None = None
+    service: Service = Service()
 
     def updated_by(self, options: Options) -> "_CellOptions":
         """Apply later options: lists add up, and for any other key the later value wins."""
@@ -89,7 +94,20 @@ class _CellOptions:
             targets=_updated(self.targets, options.targets),
             needs=_updated(self.needs, options.runtime),
             content=_joined(self.content, options.as_content()),
+            project=options.project or self.project,
+            service=_service_with(self.service, options),
         )
+
+
+def _service_with(earlier: Service, options: Options) -> Service:
+    return Service(
+        command=options.command or earlier.command,
+        user=options.user or earlier.user,
+        working_dir=options.working_dir or earlier.working_dir,
+        ports=tuple(dict.fromkeys((*earlier.ports, *options.ports))),
+        healthcheck=options.healthcheck or earlier.healthcheck,
+        labels=tuple(sorted({**dict(earlier.labels), **options.labels}.items())),
+    )
 
 
 def _joined(earlier: Content, later: Content) -> Content:
@@ -182,6 +200,8 @@ def _expand(file: MatrixFile) -> _Expansion:
             if fault := _id_fault(cell, earlier):
                 found.append((("include", position), fault))
             cells[cell.id] = replace(cell, allow=cell.allow | earlier.allow)
+    for content in {id(cell.content): cell.content for cell in cells.values()}.values():
+        found += (fault for fault in _content_faults(content) if fault not in found)
     ordered = tuple(cells[name] for name in sorted(cells))
     return _Expansion(ordered, tuple(found), tuple(expander.unused_entries()))
 
@@ -204,6 +224,21 @@ def _size_faults(file: MatrixFile) -> Iterator[_Message]:
     for key, count in selectors.items():
         if count > SELECTOR_LIMIT:
             yield (key,), f"{count:,} selectors are more than the limit of {SELECTOR_LIMIT:,}"
+
+
+def _content_faults(content: Content) -> Iterator[_Message]:
+    """Yield a fault for content that is more than a Dockerfile or an image can hold."""
+    script = "put long commands in a script, and copy that with `files`"
+    # The tests go in one label, as JSON in quotes.
+    if (
+        len(json.dumps(json.dumps(content.tests, ensure_ascii=False), ensure_ascii=False).encode())
+        > _LONGEST_LINE
+    ):
+        yield ("tests",), f"the tests are longer than a Dockerfile's line of 64 KiB; {script}"
+    if any(len(json.dumps(s, ensure_ascii=False).encode()) > _LONGEST_LINE for s in content.steps):
+        yield ("steps",), f"a step is longer than a Dockerfile's line of 64 KiB; {script}"
+    if len(content.steps) > _MOST_STEPS:
+        yield ("steps",), f"each step is a layer, and an image holds only {_MOST_STEPS}; join some"
 
 
 def _id_fault(cell: Cell, earlier: Cell) -> str | None:
@@ -273,6 +308,8 @@ class _Expander:
             targets=options.targets,
             needs=options.needs,
             content=options.content,
+            project=options.project,
+            service=options.service,
             defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 

@@ -23,6 +23,15 @@ from imagebuild.compat import spellings
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.spellings import parse_driver, parse_framework, split_variant
 from imagebuild.launchers import RUNTIMES
+from imagebuild.matrix.service_schema import (
+    CommandLine,
+    HealthEntry,
+    ImageFolder,
+    Labels,
+    Ports,
+    ProjectEntry,
+    User,
+)
 from imagebuild.model.cell import AUTO, DEFAULT_REPOSITORY, Platform
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
@@ -279,6 +288,13 @@ class Options(UserContent):
     targets: Hardware = Hardware()
     runtime: Runtime = Runtime()
     allow: Causes = optional("Causes of refusal to overrule. The labels say so.")
+    project: ProjectEntry | None = optional("The folder of your own code.", None)
+    command: CommandLine = optional("What the image runs when it is given no command.")
+    user: User = optional("Who runs it: a name, which is created, or a uid.", "")
+    working_dir: ImageFolder = optional("Where it runs. Default: the project's folder.", "")
+    ports: Ports = optional("The ports that it listens on.")
+    healthcheck: HealthEntry | None = optional("A command that tells whether it is well.", None)
+    labels: Labels = optional("Labels of your own.", {})
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:

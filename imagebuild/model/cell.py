@@ -1,18 +1,20 @@
 """A cell of the matrix: its versions, and what the user and the add-ons put beside them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
+from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RuntimeNeeds
 
 Pairs = tuple[tuple[str, str], ...]
 AUTO: Final = "auto"
 NO_FRAMEWORK: Final = "none"
+PORT: Final = r"[1-9][0-9]{0,4}(/udp)?"
 DEFAULT_BASE: Final = "debian:12-slim"
 DEFAULT_MATRIX: Final = Path("matrix.yaml")
 DEFAULT_REPOSITORY: Final = "imagebuild"
@@ -30,6 +32,8 @@ class SourcePackage:
     cuda: bool = True  # whether its builder stage needs nvcc
     env: Pairs = ()  # set while it compiles
     imports: tuple[str, ...] = ()  # modules that verification imports; default: its extensions
+    revision: str = ""  # what the user wrote, where `lock` found the commit
+    subdirectory: str = ""
 
     @property
     def remote_git(self) -> bool:
@@ -46,6 +50,43 @@ class FileCopy:
 
 
 @dataclass(frozen=True)
+class ProjectCode:
+    """The user's own code, which goes in the image's top layers."""
+
+    path: str  # a folder, relative to the matrix file
+    destination: str = "/app"
+    install: bool = False  # whether it is a package, and is installed too
+
+
+@dataclass(frozen=True)
+class HealthCheck:
+    """A command that tells whether a service is well. Times are in seconds, and 0 is a default."""
+
+    test: tuple[str, ...]
+    interval: int = 0
+    timeout: int = 0
+    start_period: int = 0
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class Service:
+    """How an image starts when it is given no command."""
+
+    command: tuple[str, ...] = ()
+    user: str = ""
+    working_dir: str = ""
+    ports: tuple[str, ...] = ()  # such as 8000 or 53/udp
+    healthcheck: HealthCheck | None = None
+    labels: Pairs = ()
+
+    @property
+    def is_server(self) -> bool:
+        """Whether it keeps running, unlike a job."""
+        return bool(self.ports or self.healthcheck)
+
+
+@dataclass(frozen=True)
 class Content:
     """Packages, variables, files and commands to add to an image."""
 
@@ -59,13 +100,18 @@ class Content:
     tests: tuple[str, ...] = ()  # shell commands that verification runs
     imports: tuple[str, ...] = ()  # modules that verification imports, beside the named packages
     excused: tuple[str, ...] = ()  # packages that neither `lock` nor verification judges
+    dependencies: Dependencies = Dependencies()
+    from_files: tuple[str, ...] = ()  # those of `pip` that only a project's files name
+    notes: tuple[str, ...] = ()  # on what those files say, and an image has no use for
 
     def __add__(self, later: "Content") -> "Content":
         """Join both in order, without repeats. A variable that both set takes the later value."""
         merged: dict[str, Any] = {
             each.name: tuple(dict.fromkeys(getattr(self, each.name) + getattr(later, each.name)))
             for each in fields(self)
+            if each.name != "dependencies"
         }
+        merged["dependencies"] = self.dependencies + later.dependencies
         merged["env"] = tuple(dict(self.env + later.env).items())
         merged["steps"] = self.steps + later.steps  # running a step twice may be meant
         return Content(**merged)
@@ -151,6 +197,9 @@ class Cell:
     content: Content = Content()  # the user's own; `addons.content_of` adds the add-ons'
     required: bool = False  # named under `include`: a refusal is an error
     defined_addons: tuple[Addon, ...] = ()  # those of `addons` that the matrix itself defines
+    project: ProjectCode | None = None
+    service: Service = Service()
+    compiles_cuda: bool = False  # `lock` found CUDA code in a package that it must compile
 
     @cached_property
     def id(self) -> str:
@@ -167,6 +216,12 @@ class Cell:
         if self.name:
             parts.append(self.name)
         return "-".join(parts)
+
+    @property
+    def start(self) -> Service:
+        """How the image starts. One with a project starts in that, unless it is told otherwise."""
+        home = self.project.destination if self.project else ""
+        return replace(self.service, working_dir=self.service.working_dir or home)
 
     @property
     def addons(self) -> tuple[str, ...]:

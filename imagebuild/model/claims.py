@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Final, TypeVar, get_args
+from dataclasses import asdict, dataclass, field
+from typing import Any, Final, TypeVar, get_args
 
+from imagebuild.model.cell import PORT, HealthCheck, Service
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
@@ -23,6 +24,7 @@ PULLED: Final = "pulled"
 BOOTSTRAPPED: Final = "bootstrapped"
 
 _WORDS = re.compile(r"[A-Za-z0-9_.=+ -]*")
+_HEALTH_NUMBERS = ("interval", "timeout", "start_period", "retries")
 _Choice = TypeVar("_Choice")
 
 
@@ -47,6 +49,7 @@ class Claims:
     modules: tuple[str, ...] = ()  # likewise
     excused: tuple[str, ...] = ()  # packages that are not tested
     left_out: tuple[str, ...] = ()  # packages that are required, and missing on purpose
+    service: Service = Service()  # for launchers, which may not have the image's own settings
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
@@ -83,6 +86,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "packages.modules": " ".join(claims.modules),
         "packages.excused": " ".join(claims.excused),
         "packages.left-out": " ".join(claims.left_out),
+        "service": _json({key: value for key, value in asdict(claims.service).items() if value}),
         "recipe": claims.recipe,
         "recipe.inputs": _pairs(claims.inputs),
     }
@@ -147,7 +151,18 @@ class _Reader:
             modules=self.words("packages.modules"),
             excused=self.words("packages.excused"),
             left_out=self.words("packages.left-out"),
+            service=self.service(),
         )
+
+    def service(self) -> Service:
+        given: dict[str, Any] = self.mapping("service")
+        user, folder = _texts([given.get("user", ""), given.get("working_dir", "")])
+        ports, check = _texts(given.get("ports", [])), given.get("healthcheck", {})
+        if not isinstance(check, dict) or not all(re.fullmatch(PORT, port) for port in ports):
+            raise ValueError(f"{PREFIX}service holds a wrong port or health check")
+        times = {key: int(str(check[key])) for key in _HEALTH_NUMBERS if key in check}
+        health = HealthCheck(_texts(check.get("test")), **times) if check else None
+        return Service(_texts(given.get("command", [])), user, folder, ports, health)
 
     def stack(self) -> Stack:
         return Stack(

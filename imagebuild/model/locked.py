@@ -1,4 +1,4 @@
-"""What a lock pins. It names each source and never holds an address."""
+"""What a lock pins. It holds no address but those that the user wrote."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from imagebuild.model.finding import Finding
 
 PYPI: Final = "pypi"
 CONDA_FORGE: Final = "conda-forge"
+DIRECT: Final = "direct"  # a file that is named by its address, or by a path beside the matrix
 VENDORS: Final = ("pytorch", "paddle", "onnxruntime")  # those with an index for each CUDA
 
 
@@ -45,6 +46,7 @@ class LockedFile:
     sha256: str
     size: int
     source: str = PYPI  # or CONDA_FORGE, or a vendor's index such as pytorch-cu126
+    address: str = ""  # of an index that the user named or, where the source is DIRECT, of the file
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """A locked cell, ready to build."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
+from typing import Final
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
 from imagebuild.model.locked import LockedFile, LockedImage
+
+RENDERED: Final = "dockerfiles"  # the folder beside the matrix that `render` writes
 
 
 class LayerKind(StrEnum):
@@ -35,6 +39,29 @@ class ContextFile:
 
 
 @dataclass(frozen=True)
+class CopiedFile:
+    """A user's file in a build context. It stays on disk until it is copied."""
+
+    path: Path
+    mode: int  # without what lets others write, which only says what the umask was
+    sha256: str  # of its contents, or of a link's target
+    is_link: bool = False
+
+    @property
+    def executable(self) -> bool:
+        """Whether its owner may run it."""
+        return bool(self.mode & 0o100)
+
+    @property
+    def data(self) -> bytes:
+        """Its whole contents."""
+        return self.path.read_bytes()
+
+
+ContextFiles = Mapping[str, ContextFile | CopiedFile]  # by relative path
+
+
+@dataclass(frozen=True)
 class Recipe:
     """All that is needed to build one image: its build context, its layers and its labels."""
 
@@ -43,8 +70,16 @@ class Recipe:
     base: str  # with its digest, where the lock has one
     layers: tuple[Layer, ...]  # lowest first
     claims: Claims
-    context: Mapping[str, ContextFile]  # the Dockerfile and all that it reads, by relative path
+    context: ContextFiles  # the Dockerfile and all that it reads, apart from the project
     system_hash: str  # equal among recipes with the same `system` part
+    project: ContextFiles = field(default_factory=dict)  # by path from the matrix's folder
+    notes: tuple[str, ...] = ()  # on the files that ignore files keep out
+    template_arguments: tuple[str, ...] = ()  # the build arguments of the user's templates
+
+    @property
+    def home(self) -> str:
+        """The path from the build context to the Dockerfile's folder, with its last slash."""
+        return f"{RENDERED}/{self.id}/" if self.cell.project else ""
 
     @property
     def id(self) -> str:

@@ -26,6 +26,8 @@ from imagebuild.site.tasks import run_all
 PARALLEL_READS = 8
 _VERSIONS = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "python": "Python"}
 _PARTS = {
+    "project": "the project's code",
+    "service": "how it starts",
     "base": "the base image",
     "system": "the system packages",
     "nvidia": "the NVIDIA libraries",

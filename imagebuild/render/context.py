@@ -7,12 +7,13 @@ import ast
 import hashlib
 import io
 import json
-import os
 import re
+import shlex
+import shutil
 import subprocess
 import tarfile
 import tokenize
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -20,15 +21,20 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from imagebuild.model.cell import Cell, Content, FileCopy
+from imagebuild.addons import content_of
+from imagebuild.model.cell import Cell, Content, FileCopy, Service, SourcePackage
+from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.errors import InputError
-from imagebuild.model.locked import LockedSource
-from imagebuild.model.recipe import ContextFile, Layer, LayerKind
+from imagebuild.model.locked import LockedImage
+from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile, Layer, LayerKind
 from imagebuild.model.sizes import MIB, human_size
-from imagebuild.render.stages import stage_name
+from imagebuild.render.local_files import LocalFiles, copied, path_inside
+from imagebuild.render.stages import is_local, stage_name
+from imagebuild.site.files import atomic_writer, open_input, write_atomically
 
 _LARGEST = 100 * MIB
-_LEFT_OUT = {".git", ".imagebuild", ".venv", "__pycache__"}
+_MOST_COPIES = 40  # each is a layer, and Docker stops at 125
+COPY_SCRIPT = "files/copy.sh"
 
 # Quoted and escaped text is matched first, so that a `#` in it is kept. Here-documents are not
 # understood, and our scripts have none.
@@ -47,41 +53,88 @@ def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str
     return [(f"files/{n}", _destination(folder, copy)) for n, copy in enumerate(copies, start=1)]
 
 
-def user_files(
-    folder: Path, copies: tuple[FileCopy, ...], sources: tuple[LockedSource, ...]
-) -> Mapping[str, ContextFile]:
-    """Return the user's files and local source packages, by their paths in the build context."""
-    found: dict[str, ContextFile] = {}
-    for copy, (path, _) in zip(copies, copies_of(folder, copies), strict=True):
-        found |= _read_local(folder, copy.source, path)
-    for package in (source.package for source in sources):
+def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFiles:
+    """Return the user's files, wheels and source packages, by their paths in the build context."""
+    found: dict[str, ContextFile | CopiedFile] = {}
+    copies = content_of(cell).files
+    places = copies_of(local.folder, copies)
+    for copy, (path, _) in zip(copies, places, strict=True):
+        found |= _read_local(local, copy.source, path)
+    if len(copies) > _MOST_COPIES:
+        found[COPY_SCRIPT] = ContextFile(_copy_script(places, found).encode())
+    for package in (source.package for source in locked.sources):
         path = f"sources/{stage_name(package.name)}"
-        if package.path:
-            found |= _read_local(folder, package.path, path)
+        if package.path and path_in_project(package, cell) is None:
+            found |= _read_local(local, package.path, path)
         elif package.git and package.commit and not package.remote_git:
             found |= _read_commit(package.git, package.commit, path)
+    for file in filter(is_local, (*locked.wheels, *(each.archive for each in locked.sources))):
+        assert file is not None
+        path_here = path_inside(local.folder, url2pathname(urlsplit(file.address).path))
+        found[f"wheels/{file.filename}"] = replace(copied(path_here), mode=0o644)
     return found
 
 
-def path_inside(folder: Path, source: str | Path) -> Path:
-    """Return the real path, or raise InputError if it is missing or leads out of `folder`.
+def local_paths(cell: Cell, locked: LockedImage) -> list[str]:
+    """Return the paths beside the matrix that an image takes files from."""
+    packages = (source.package for source in locked.sources)
+    return [
+        *([cell.project.path] if cell.project else []),
+        *(copy.source for copy in content_of(cell).files),
+        *(each.path for each in packages if each.path and path_in_project(each, cell) is None),
+    ]
 
-    A link must not carry one of the host's files into an image.
-    """
-    path = (folder / source).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise InputError(
-            f"{source} leads out of the matrix's folder.", "Copy it into that folder instead."
-        )
-    if not (path.is_file() or path.is_dir()):
-        raise InputError(f"{source} is not a file or a folder.", "Check its path in the matrix.")
-    return path
+
+def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
+    """Return a package's path from the project's folder, if it is a part of the project."""
+    if not (cell.project and package.path) or package in content_of(cell).sources:
+        return None
+    path = PurePosixPath(package.path)
+    return (
+        str(path.relative_to(cell.project.path)) if path.is_relative_to(cell.project.path) else None
+    )
+
+
+def write_file(path: Path, file: ContextFile | CopiedFile) -> None:
+    """Write a file of a build context atomically. A user's file is read in pieces."""
+    if isinstance(file, ContextFile):
+        write_atomically(path, file.data, executable=file.executable)
+    elif file.is_link:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(file.path.readlink())
+    else:
+        with open_input(file.path) as source, atomic_writer(path, mode=file.mode) as target:
+            shutil.copyfileobj(source, target, MIB)
 
 
 def _destination(folder: Path, copy: FileCopy) -> str:
     if copy.destination.endswith("/") and path_inside(folder, copy.source).is_file():
         return copy.destination + PurePosixPath(copy.source).name
     return copy.destination
+
+
+def _copy_script(places: Iterable[tuple[str, str]], found: ContextFiles) -> str:
+    """Return a script that does in one layer what a `COPY` of each would."""
+    lines = []
+    for path, destination in places:
+        target = shlex.quote(destination)
+        if path in found:
+            lines.append(f'mkdir -p "$(dirname {target})"; cp -p /imagebuild/{path} {target}')
+        else:
+            contents = f"/imagebuild/{path} -mindepth 1 -maxdepth 1"
+            lines.append(f"mkdir -p {target}; find {contents} -exec cp -a -t {target} {{}} +")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _read_local(local: LocalFiles, source: str, context_path: str) -> dict[str, CopiedFile]:
+    """Place a file or a folder beside the matrix at `context_path`. Links are followed."""
+    paths = {}
+    for name, path in local.select(source).files.items():
+        if path.is_dir():
+            raise InputError(f"{path} is a link to a folder.", "Put the folder itself there.")
+        paths[f"{context_path}/{name}".rstrip("/")] = path_inside(local.folder, path)
+    _check_size(source, sum(path.stat().st_size for path in paths.values()))
+    return {name: copied(path) for name, path in paths.items()}
 
 
 @cache
@@ -95,25 +148,6 @@ def _our_scripts(comments: bool) -> Mapping[str, ContextFile]:
                 text = shell_code(text) if is_shell else python_code(text)
             found[f"scripts/{path.name}"] = ContextFile(text.encode(), executable=is_shell)
     return found
-
-
-def _read_local(folder: Path, source: str, context_path: str) -> dict[str, ContextFile]:
-    """Read a file or a folder beside the matrix, and place it at `context_path`."""
-    root = path_inside(folder, source)
-    if not root.is_dir():
-        paths = {context_path: root}
-    else:
-        paths = {
-            f"{context_path}/{path.relative_to(root).as_posix()}": path_inside(folder, path)
-            for path in _walk(root, rendered=folder.resolve() / "dockerfiles")
-        }
-    if not paths:
-        raise InputError(f"The folder {source} is empty.", "Remove it from the matrix.")
-    _check_size(source, sum(path.stat().st_size for path in paths.values()))
-    return {
-        name: ContextFile(path.read_bytes(), executable=bool(path.stat().st_mode & 0o100))
-        for name, path in sorted(paths.items())
-    }
 
 
 def _read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
@@ -136,16 +170,8 @@ def _check_size(source: str, size: int) -> None:
     if size > _LARGEST:
         raise InputError(
             f"{source} holds {human_size(size)}, and the limit is {human_size(_LARGEST)}.",
-            "Download large files in a step, or mount them when the image runs.",
+            "Ignore large files in .dockerignore, download them in a step, or mount them.",
         )
-
-
-def _walk(root: Path, rendered: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(root):
-        folders[:] = [f for f in folders if f not in _LEFT_OUT and Path(parent, f) != rendered]
-        for link in (Path(parent, f) for f in folders if Path(parent, f).is_symlink()):
-            raise InputError(f"{link} is a link to a folder.", "Put the folder itself there.")
-        yield from (Path(parent, name) for name in names if name not in _LEFT_OUT)
 
 
 def digest(*values: object) -> str:
@@ -154,7 +180,7 @@ def digest(*values: object) -> str:
 
 
 def part_hashes(
-    cell: Cell, base: str, system: str, layers: Iterable[Layer], copied: Mapping[str, ContextFile]
+    cell: Cell, base: str, system: str, layers: Iterable[Layer], copies: ContextFiles
 ) -> dict[str, str]:
     """Return a short hash of each part of a recipe, so that a rebuild can say what changed."""
     by_kind: dict[LayerKind, list[str]] = {kind: [] for kind in LayerKind}
@@ -165,9 +191,10 @@ def part_hashes(
         "base": base,
         "system": system,
         **{kind.value: sorted(hashes) for kind, hashes in by_kind.items()},
-        "content": [_without_git(cell.content), cell.addons, defined, copied],
+        "content": [_without_git(cell.content), cell.addons, defined, copies],
         "runtime": cell.needs,
         "targets": cell.targets.gpus,
+        **({"service": cell.service} if cell.service != Service() else {}),
     }
     return {name: digest(value)[:8] for name, value in parts.items()}
 
@@ -198,13 +225,18 @@ def _join_code(lines: Iterable[str]) -> str:
 
 
 def _without_git(content: Content) -> Content:
-    """Drop repositories' addresses, since a local one depends on the host. The commits stay."""
-    return replace(content, sources=tuple(replace(each, git=None) for each in content.sources))
+    """Drop what the pins cover, and repositories' addresses, which may depend on the host."""
+    sources = tuple(replace(each, git=None) for each in content.sources)
+    return replace(content, sources=sources, dependencies=Dependencies(), from_files=(), notes=())
 
 
 def _as_json(value: object) -> object:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
+    if isinstance(value, CopiedFile):  # as a ContextFile, where it has one of the usual modes
+        contents = {"data": value.sha256} if value.sha256 != _as_json(b"") else {}
+        mode = {0o644: {}, 0o755: {"executable": True}}.get(value.mode, {"mode": value.mode})
+        return {**contents, **mode}
     if not is_dataclass(value):
         raise TypeError(f"{type(value).__name__} has no stable hash")
     return {each.name: held for each in fields(value) if (held := getattr(value, each.name))}

@@ -4,22 +4,23 @@ Each folder lists what we wrote in it. Only a listed file is ever replaced or re
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from imagebuild.engine.ledger import named_lock
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.errors import InputError
-from imagebuild.model.recipe import ContextFile, Recipe
-from imagebuild.site.files import write_atomically
+from imagebuild.model.recipe import RENDERED, ContextFile, ContextFiles, CopiedFile, Recipe
+from imagebuild.render.context import digest, write_file
+from imagebuild.site.files import file_digest, write_atomically
 
 _LISTING = ".rendered.json"
 _FORMAT = 1
-FolderFiles = Mapping[str, ContextFile]
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,14 @@ class RenderedFolders:
     """The `dockerfiles/` folder beside a matrix file, with a subfolder for each image."""
 
     matrix: Path
+    spared: Collection[str] = ()  # the ids of images whose folders stay as they are
 
     @property
     def root(self) -> Path:
         """The path of `dockerfiles/`."""
-        return self.matrix.parent / "dockerfiles"
+        return self.matrix.parent / RENDERED
 
-    def stale_paths(self, wanted: Mapping[str, FolderFiles]) -> list[Path]:
+    def stale_paths(self, wanted: Mapping[str, ContextFiles]) -> list[Path]:
         """Return the paths that `write` would change, given every image's files by id."""
         stale = []
         for folder, files in self._folders(wanted):
@@ -41,27 +43,38 @@ class RenderedFolders:
             stale += [folder / name for name in self._listed(folder) - set(files)]
         return sorted(stale)
 
-    def write(self, wanted: Mapping[str, FolderFiles]) -> None:
+    def write(self, wanted: Mapping[str, ContextFiles]) -> None:
         """Write the files that differ, and remove those of ours that are no longer wanted."""
-        for folder, files in self._folders(wanted):
-            listed = self._listed(folder)
-            changed = [name for name in files if not _equal(folder / name, files[name])]
-            for name in set(changed) - listed:
-                _refuse_to_overwrite(folder / name)
-            # Listed first, so that an interrupted run still knows its own files.
-            self._write_listing(folder, listed | set(files))
-            for name in changed:
-                write_atomically(folder / name, files[name].data, executable=files[name].executable)
-            for name in listed - set(files):
-                _remove(folder, name)
-            self._write_listing(folder, set(files))
+        copies: dict[CopiedFile, Path] = {}
+        with named_lock(f"render-{digest(str(self.root.resolve()))}"):
+            for folder, files in self._folders(wanted):
+                self._refuse_shared(folder)
+                listed = self._listed(folder)
+                changed = [name for name in files if not _equal(folder / name, files[name])]
+                for name in listed - set(files):
+                    _remove(folder, name)
+                for name in set(changed) - listed:
+                    _refuse_to_overwrite(folder / name)
+                # Listed first, so that an interrupted run still knows its own files.
+                self._write_listing(folder, set(files))
+                for name in changed:
+                    _write_once(folder / name, files[name], copies)
 
-    def _folders(self, wanted: Mapping[str, FolderFiles]) -> Iterable[tuple[Path, FolderFiles]]:
+    def _refuse_shared(self, folder: Path) -> None:
+        owner = str(_read_listing(folder).get("matrix", self.matrix.name))
+        if owner != self.matrix.name and self.matrix.with_name(Path(owner).name).is_file():
+            raise InputError(
+                f"{owner} and {self.matrix.name} both have an image {folder.name}.",
+                "Give one of them a `name` under `include`, or move one matrix to another folder.",
+            )
+
+    def _folders(self, wanted: Mapping[str, ContextFiles]) -> Iterable[tuple[Path, ContextFiles]]:
         """Return the wanted folders, and with no files, those that this matrix no longer has."""
-        earlier: dict[str, FolderFiles] = {
+        earlier: dict[str, ContextFiles] = {
             listing.parent.name: {}
             for listing in self.root.glob(f"*/{_LISTING}")
             if _read_listing(listing.parent).get("matrix") == self.matrix.name
+            and listing.parent.name not in self.spared
         }
         return ((self.root / name, files) for name, files in {**earlier, **wanted}.items())
 
@@ -81,17 +94,18 @@ class RenderedFolders:
             write_atomically(folder / _LISTING, json.dumps(listing, indent=1) + "\n")
 
 
-def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, FolderFiles]:
+def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, ContextFiles]:
     """Return each image's build context and launchers, by image id."""
     return {recipe.id: {**recipe.context, **_launchers(plan, recipe)} for recipe in recipes}
 
 
-def _launchers(plan: Plan, recipe: Recipe) -> FolderFiles:
+def _launchers(plan: Plan, recipe: Recipe) -> ContextFiles:
     launch = Launch(
         image=f"{plan.repository}:{recipe.id}",
         name=recipe.id,
         needs=recipe.cell.needs,
         extra_commands=FRAMEWORKS[recipe.cell.framework].commands,
+        service=recipe.claims.service,
     )
     return {
         path: file
@@ -108,12 +122,24 @@ def _read_listing(folder: Path) -> Mapping[str, object]:
     return {}
 
 
-def _equal(path: Path, wanted: ContextFile) -> bool:
-    return (
-        path.is_file()
-        and path.read_bytes() == wanted.data
-        and bool(path.stat().st_mode & 0o100) == wanted.executable
-    )
+def _equal(path: Path, wanted: ContextFile | CopiedFile) -> bool:
+    if not path.is_file() or bool(path.stat().st_mode & 0o100) != wanted.executable:
+        return False
+    if isinstance(wanted, ContextFile):
+        return path.read_bytes() == wanted.data
+    # Git keeps no other permission than that one, but a private file's copy must be private too.
+    is_exposed = path.stat().st_mode & 0o044 & ~wanted.mode
+    return not is_exposed and file_digest(path) == wanted.sha256
+
+
+def _write_once(path: Path, file: ContextFile | CopiedFile, copies: dict[CopiedFile, Path]) -> None:
+    """Write a file. Where another image has the same one of the user's, link to that."""
+    if isinstance(file, CopiedFile) and copies.setdefault(file, path) != path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with suppress(OSError):  # not every file system has hard links
+            return path.hardlink_to(copies[file])
+    return write_file(path, file)
 
 
 def _refuse_to_overwrite(path: Path) -> None:

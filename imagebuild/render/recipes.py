@@ -14,12 +14,14 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
 from imagebuild.model.layout import site_packages
-from imagebuild.model.locked import Lock, LockedImage, Stack
+from imagebuild.model.locked import DIRECT, Lock, LockedImage, Stack
 from imagebuild.model.recipe import ContextFile, Layer, Recipe
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
 from imagebuild.render import context, stages
+from imagebuild.render.local_files import LocalFiles
 from imagebuild.render.templating import render_dockerfile, render_template
+from imagebuild.site.files import read_text
 
 OCI = "org.opencontainers.image."
 _SHORT = 12
@@ -34,21 +36,29 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
         for judgement in plan.select(pattern)
         if judgement.cell.id in lock.images  # `lock` may refuse a release that the data lacks
     }
-    return tuple(make_recipe(lock.images[name], cells[name], plan.folder) for name in sorted(cells))
+    local = LocalFiles(plan.folder, (plan.file.name, plan.file.with_suffix(".lock").name))
+    return tuple(
+        make_recipe(lock.images[id_], cells[id_], plan.folder, local) for id_ in sorted(cells)
+    )
 
 
-def make_recipe(locked: LockedImage, cell: Cell, folder: Path) -> Recipe:
+def make_recipe(
+    locked: LockedImage, cell: Cell, folder: Path, local: LocalFiles | None = None
+) -> Recipe:
     """Return the recipe of one locked cell. The user's paths are relative to `folder`."""
+    local = local or LocalFiles(folder)
+    cell = replace(cell, compiles_cuda=any(source.package.cuda for source in locked.sources))
     pin_base = locked.base_digest is not None and "@" not in cell.base
     base = f"{cell.base}@{locked.base_digest}" if pin_base else cell.base
     layers = stages.plan_layers(locked)
+    copied = context.user_files(local, cell, locked)
     values = _template_values(locked, cell, folder, base, layers)
+    values = {**values, "has_copy_script": context.COPY_SCRIPT in copied, "here": ""}
 
     # The hashes cover the files as they are without our comments, and without the hashes' labels.
     claims = _unhashed_claims(locked, cell)
     code = _generated_files(cell, claims, values, folder, comments=False)
     pins = stages.pin_files(locked, layers)
-    copied = context.user_files(folder, content_of(cell).files, locked.sources)
     stage = _SYSTEM_STAGE.findall(code["Dockerfile"].data.decode())[0]
     system = context.digest(
         cell.platform, base, stage, context.scripts_used_by(stage, comments=False)
@@ -58,8 +68,33 @@ def make_recipe(locked: LockedImage, cell: Cell, folder: Path) -> Recipe:
         recipe=context.digest(cell.platform, {**code, **pins, **copied}),
         inputs=context.part_hashes(cell, base, system, layers, copied),
     )
-    generated = _generated_files(cell, claims, values, folder, comments=True)
-    return Recipe(cell, locked, base, layers, claims, {**generated, **pins, **copied}, system)
+    notes = tuple(filter(None, map(local.note_on, context.local_paths(cell, locked))))
+    texts = (read_text(folder / name) for name in content_of(cell).templates)
+    arguments = tuple(name for text in texts for name in re.findall(r"(?i:ARG)\s+(\w+)", text))
+    recipe = Recipe(cell, locked, base, layers, claims, {}, system, {}, notes, arguments)
+    generated = _generated_files(
+        cell, claims, {**values, "here": recipe.home}, folder, comments=True
+    )
+    return _with_project(replace(recipe, context={**generated, **pins, **copied}), local)
+
+
+def _with_project(recipe: Recipe, local: LocalFiles) -> Recipe:
+    """Add the project's files. They count in the hashes, though not in those of the Dockerfile.
+
+    So an edit of the code makes the image stale, and leaves `dockerfiles/` as it is.
+    """
+    if not (project := recipe.cell.project):
+        return recipe
+    files, claims = local.project(project.path), recipe.claims
+    ignore = ContextFile(local.dockerignore(project.path, recipe.home).encode())
+    code = context.digest(files)
+    inputs = {**claims.inputs, "project": code[:8]}
+    return replace(
+        recipe,
+        claims=replace(claims, recipe=context.digest(claims.recipe, code), inputs=inputs),
+        context={**recipe.context, "Dockerfile.dockerignore": ignore},
+        project=files,
+    )
 
 
 def _generated_files(
@@ -78,7 +113,7 @@ def _generated_files(
     values = {
         **values,
         "comments": comments,
-        "labels": _labels(claims, cell.base),
+        "labels": _labels(claims, cell),
         "entrypoint_texts": entrypoint_texts,
         "addon_scripts": script_paths,
     }
@@ -103,7 +138,12 @@ def _template_values(
         "title": _title(locked.stack),
         "base": base,
         "layers": layers,
-        "vendors": stages.vendor_indexes(locked.wheels),
+        "vendors": stages.vendor_indexes(locked),
+        "is_local": stages.is_local,
+        "in_project": {
+            s.package.name: context.path_in_project(s.package, cell) for s in locked.sources
+        },
+        "service": cell.start,
         "system": stages.system_packages(cell, locked, compiler.system_packages),
         "compiler": compiler,
         "content": content,
@@ -125,8 +165,11 @@ def _variables(locked: LockedImage, cell: Cell) -> dict[str, str]:
 
 def _named_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
     """Return the installed packages that the user asked for, apart from the stack's own."""
-    content, twins = cell.content, dict(locked.left_out)
-    names = {canonicalize_name(Requirement(line).name) for line in content.pip}
+    content, twins, declared = cell.content, dict(locked.left_out), content_of(cell).sources
+    names: set[str] = {canonicalize_name(Requirement(line).name) for line in content.pip}
+    names |= {wheel.name for wheel in locked.wheels if wheel.source == DIRECT}
+    names |= {s.package.name for s in locked.sources if s.package.git and s.package not in declared}
+    names |= {spec.split()[0].rpartition("::")[2] for spec in content.dependencies.environment}
     named = {twins.get(name, name) for name in (*names, *(each.name for each in content.sources))}
     installed = {wheel.name for wheel in locked.wheels if not library_of(wheel.name)}
     installed |= {source.package.name for source in locked.sources}
@@ -155,15 +198,17 @@ def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
         modules=content.imports,
         excused=tuple(sorted({*content.excused, *locked.excused})),
         left_out=tuple(name for name, _ in locked.left_out),
+        service=replace(cell.start, labels=()),
     )
 
 
-def _labels(claims: Claims, base: str) -> Mapping[str, str]:
+def _labels(claims: Claims, cell: Cell) -> Mapping[str, str]:
     return {
         f"{OCI}title": claims.id,
         f"{OCI}description": _title(claims.stack),
         f"{OCI}version": claims.id,
-        f"{OCI}base.name": base,
+        f"{OCI}base.name": cell.base,
+        **dict(cell.service.labels),
         **to_labels(claims),
     }
 

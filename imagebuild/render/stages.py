@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from urllib.parse import quote
 
 from imagebuild.addons import addons_of, content_of, keeps_nvcc, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base, nvcc_targets
@@ -10,8 +11,9 @@ from imagebuild.compat.gpus import find_gpu
 from imagebuild.frameworks import index_address
 from imagebuild.frameworks.framework import HEADERS_ONLY
 from imagebuild.model.cell import DEFAULT_BASE, Cell
+from imagebuild.model.dependencies import FLAT_INDEX
 from imagebuild.model.layout import CUDA_HOME
-from imagebuild.model.locked import CONDA_FORGE, PYPI, LockedFile, LockedImage
+from imagebuild.model.locked import CONDA_FORGE, DIRECT, PYPI, LockedFile, LockedImage
 from imagebuild.model.recipe import ContextFile, Layer, LayerKind
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers
@@ -19,6 +21,7 @@ from imagebuild.probe.nvidia import library_of
 
 _LARGE = 32 * MIB
 _MOST_LARGE_PACKAGES = 60  # Docker's classic store stops at 125 layers
+_MOST_IN_A_LAYER = 250  # their files are open at once, and many hosts allow only 1,024
 
 # Those that more frameworks use come first.
 _CUDA_ORDER = ("cublas", "cufft", "curand", "cuda-nvrtc", "nvjitlink", "cusparse", "cusolver")
@@ -61,11 +64,16 @@ def _nvidia_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
 def _package_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
     by_size = sorted(wheels, key=lambda wheel: -wheel.size)
     large = [wheel for wheel in by_size if wheel.size >= _LARGE][:_MOST_LARGE_PACKAGES]
-    # A layer has one source, so that nothing else is ever asked of a vendor's index.
-    alone = [wheel for wheel in by_size if wheel in large or wheel.source != PYPI]
+    alone = [w for w in by_size if w in large or (w.source != PYPI and not w.address)]
     for wheel in alone:
         yield Layer(f"wheel-{stage_name(wheel.name)}", LayerKind.PACKAGES, (wheel,))
-    yield Layer("packages", LayerKind.PACKAGES, tuple(w for w in wheels if w not in alone))
+    # A layer has one source, so that nothing else is ever asked of another index.
+    for source in sorted({wheel.source for wheel in wheels}, key=lambda each: (each == PYPI, each)):
+        name = "packages" if source == PYPI else f"from-{stage_name(source)}"
+        rest = tuple(wheel for wheel in wheels if wheel.source == source and wheel not in alone)
+        for start in range(0, len(rest), _MOST_IN_A_LAYER):
+            part = rest[start : start + _MOST_IN_A_LAYER]
+            yield Layer(name + f"-{start}" * bool(start), LayerKind.PACKAGES, part)
 
 
 def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, ContextFile]:
@@ -74,34 +82,60 @@ def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, Cont
     groups |= {"clients": locked.clients, "nvcc": locked.compiler}
     for source in locked.sources:
         name = stage_name(source.package.name)
-        groups[f"source-{name}"] = (source.archive,) if source.archive else ()
+        archive, inside = source.archive, source.package.subdirectory
+        if archive and inside:
+            archive = replace(archive, address=f"{archive.address}#subdirectory={inside}")
+        groups[f"source-{name}"] = (archive,) if archive else ()
         groups[f"tools-{name}"] = source.build_wheels
     return {
-        f"pins/{name}.txt": ContextFile("".join(f"{_pin_line(file)}\n" for file in files).encode())
+        f"pins/{name}.txt": ContextFile(_pin_lines(files).encode())
         for name, files in groups.items()
         if files
     }
 
 
+def is_local(file: LockedFile | None) -> bool:
+    """Return True for a wheel or an archive from the matrix's folder."""
+    return file is not None and file.address.startswith("file:")
+
+
+def _pin_lines(files: Sequence[LockedFile]) -> str:
+    options = "--no-index\n" * files[0].source.startswith(FLAT_INDEX)
+    return options + "".join(f"{_pin_line(file)}\n" for file in files)
+
+
 def _pin_line(file: LockedFile) -> str:
     if file.source == CONDA_FORGE:
         return f"{file.sha256}  {file.filename}"
+    if file.source == DIRECT:
+        place, mark, inside = file.address.partition("#")
+        address = (
+            (f"file:///wheels/{quote(file.filename)}" if is_local(file) else place) + mark + inside
+        )
+        return f"{file.name} @ {address} --hash=sha256:{file.sha256}"
     return f"{file.name}=={file.version} --hash=sha256:{file.sha256}"
 
 
 @dataclass(frozen=True)
 class VendorIndex:
-    """A framework vendor's package index, as a Dockerfile names it."""
+    """A vendor's or a user's package index, as a Dockerfile names it."""
 
     argument: str  # the build argument that names a mirror
     address: str
+    variable: str = "PYTHON_INDEX"  # in which our scripts take it
 
 
-def vendor_indexes(wheels: Iterable[LockedFile]) -> dict[str, VendorIndex]:
-    """Return the vendors' indexes that the wheels come from, by source name."""
+def vendor_indexes(locked: LockedImage) -> dict[str, VendorIndex]:
+    """Return the indexes beside PyPI that the image's files come from, by source name."""
+    files = (*locked.wheels, *(source.archive for source in locked.sources if source.archive))
     return {
-        source: VendorIndex(index_argument(source), index_address(source))
-        for source in {wheel.source for wheel in wheels} - {PYPI}
+        file.source: VendorIndex(
+            index_argument(file.source),
+            file.address or index_address(file.source),
+            "FIND_LINKS" if file.source.startswith(FLAT_INDEX) else "PYTHON_INDEX",
+        )
+        for file in files
+        if file.source not in (PYPI, DIRECT)
     }
 
 

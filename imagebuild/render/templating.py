@@ -13,7 +13,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from imagebuild.model import layout
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
-from imagebuild.render.context import path_inside
+from imagebuild.render.local_files import path_inside
 from imagebuild.render.stages import stage_name
 from imagebuild.site.files import read_text
 

@@ -273,7 +273,7 @@ def _user(options: RunOptions, engine: HostEngine, caller: Caller) -> Words:
 def _folders(options: RunOptions) -> Words:
     mounts = options.mounts
     if options.workspace:
-        yield from ("--workdir", WORKSPACE)
+        yield from ("--workdir", options.workdir or WORKSPACE)
         if all(mount.target.rstrip("/") != WORKSPACE for mount in mounts):
             mounts = (Mount(options.workspace, WORKSPACE), *mounts)
     yield from _pairs("--mount", *(mount.option for mount in mounts))

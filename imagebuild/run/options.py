@@ -37,6 +37,7 @@ class RunOptions:
     name: str | None = None
     restart: str | None = None
     engine_flags: tuple[str, ...] = ()
+    workdir: str | None = None  # in the container. None: where the workspace appears
 
 
 @dataclass(frozen=True)

@@ -66,10 +66,11 @@ def repository(text: str) -> str:
 def vendor_source(text: str) -> str:
     """Return the name of a vendor's index, such as `pytorch-cu126`, or raise ValueError."""
     vendor, _, cuda = text.lower().partition("-cu")
-    if vendor not in VENDORS or not re.fullmatch(r"[0-9]+", cuda):
+    is_named = re.fullmatch(r"(index|links)-[a-z0-9.-]+", text.lower())  # by a matrix or a project
+    if not is_named and (vendor not in VENDORS or not re.fullmatch(r"[0-9]+", cuda)):
         raise ValueError(
             f"an index is named for its vendor ({', '.join(VENDORS)}) and its CUDA,"
-            " as in pytorch-cu126"
+            " as in pytorch-cu126, or is index-NAME or links-NAME"
         )
     return text.lower()
 

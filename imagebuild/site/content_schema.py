@@ -17,8 +17,18 @@ from pydantic import (
 )
 
 from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage
+from imagebuild.model.dependencies import Dependencies, DirectReference, PackageIndex
 from imagebuild.site import values
 from imagebuild.site.forms import Many, Section, one_of, optional, read_with, read_words, text_of
+from imagebuild.site.project_files import read_project_file
+from imagebuild.site.project_files.conda import parse_spec
+from imagebuild.site.project_files.listing import (
+    Listing,
+    index_name,
+    joined,
+    parse_index_place,
+    parse_package,
+)
 
 _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
 
@@ -33,16 +43,17 @@ def _in_folder(reader: Callable[[str, Path], object]) -> PlainValidator:
     return PlainValidator(validate, json_schema_input_type=str)
 
 
-def _local(kind: values.PathKind) -> PlainValidator:
+def local_path(kind: values.PathKind) -> PlainValidator:
+    """Return a validator for a path in the matrix's folder."""
     return _in_folder(partial(values.parse_local_path, kind=kind))
 
 
-def _variable_value(value: object) -> str:
+def variable_value(value: object) -> str:
     """Return the value as typed, with any spaces that quotes protect."""
     return values.one_line(value if isinstance(value, str) else text_of(value or ""))
 
 
-def _as_variables(given: object) -> object:
+def as_variables(given: object) -> object:
     """Return variables as a mapping, given `NAME: value` or Compose's `- NAME=value`."""
     if isinstance(given, dict):
         pairs = list(given.items())
@@ -64,6 +75,7 @@ def _assignment(item: object) -> tuple[str, str]:
 Command = Annotated[str, read_with(values.parse_command)]
 SystemPackageNames = Annotated[tuple[str, ...], read_words(values.parse_system_package)]
 PackageNames = Annotated[tuple[str, ...], read_words(values.parse_package_name)]
+Requirements = Many[Annotated[str, read_with(values.normalize_requirement)]]
 Scripts = dict[
     Annotated[str, read_with(values.parse_script_name)],
     Annotated[str, read_with(values.parse_script)],
@@ -76,9 +88,9 @@ Switch = Annotated[
 Variables = Annotated[
     dict[
         Annotated[str, read_with(values.parse_variable)],
-        Annotated[str, PlainValidator(_variable_value)],
+        Annotated[str, PlainValidator(variable_value)],
     ],
-    BeforeValidator(_as_variables),
+    BeforeValidator(as_variables),
     WithJsonSchema({"type": ["object", "array", "string"]}),
 ]
 
@@ -93,7 +105,7 @@ class Source(Section):
         "A repository's address, without credentials.", None
     )
     commit: Annotated[str, read_with(values.parse_commit)] | None = optional("All 40 digits.", None)
-    path: Annotated[str, _local("folder")] | None = optional(
+    path: Annotated[str, local_path("folder")] | None = optional(
         "A folder, relative to this file.", None
     )
     cuda: Switch = optional("Whether compiling it needs nvcc.", True)
@@ -139,17 +151,86 @@ SourceEntry = Annotated[
 ]
 
 
+class RequirementsFile(Section):
+    """A file in which a project lists its packages."""
+
+    path: Annotated[str, read_with(str)] = Field(
+        description="A requirements file, pyproject.toml, uv.lock, pylock.toml, poetry.lock or"
+        " conda environment, relative to this file."
+    )
+    extras: PackageNames = optional("The project's extras to install.")
+    groups: PackageNames = optional("The project's dependency groups to install.")
+
+
+def _read_file(given: object, info: ValidationInfo) -> Listing:
+    assert isinstance(info.context, Path)
+    entry = RequirementsFile.model_validate(given if isinstance(given, dict) else {"path": given})
+    return read_project_file(entry.path, info.context, entry.extras, entry.groups)
+
+
+class Index(Section):
+    """A package index, and the only packages that come from it."""
+
+    name: Annotated[str, read_with(index_name)] | None = optional("For the site settings.", None)
+    url: Annotated[str, _in_folder(parse_index_place)] = Field(
+        description="Its address, or a folder of wheels relative to this file."
+    )
+    packages: PackageNames = Field(description="The packages to take from it.")
+    format: Annotated[str, read_with(one_of(("simple", "flat"), "a format"))] = optional(
+        "simple, or flat for one page of links.", "simple"
+    )
+
+    def as_index(self) -> PackageIndex:
+        """Return the index that this entry describes."""
+        is_flat = self.format == "flat" or self.url.endswith(".html") or "://" not in self.url
+        name = self.name or index_name(self.url)
+        return PackageIndex(name, self.url, self.packages, is_flat=is_flat)
+
+
 class Packages(Section):
     """The packages to install."""
 
     apt: SystemPackageNames = optional("System packages, for the base's own package manager.")
-    pip: Many[Annotated[str, read_with(values.normalize_requirement)]] = optional(
-        "Python requirements, by name."
+    pip: Many[Annotated[str | DirectReference, _in_folder(parse_package)]] = optional(
+        "Python requirements: by name, by address or by path."
     )
-    requirements: Many[Annotated[tuple[str, ...], _in_folder(values.read_requirements)]] = optional(
-        "Requirements files, relative to this file."
-    )
+    requirements: Many[
+        Annotated[
+            Listing, PlainValidator(_read_file, json_schema_input_type=RequirementsFile | str)
+        ]
+    ] = optional("Files that list packages, relative to this file.")
     source: Many[SourceEntry] = optional("Packages to compile.")
+    conda: Many[Annotated[str, read_with(lambda text: str(parse_spec(text)))]] = optional(
+        "Packages from conda-forge, such as ffmpeg=6."
+    )
+    index: Many[Index] = optional("Other package indexes.")
+    constraint_dependencies: Requirements = optional("Bounds that hold if a package is needed.")
+    override_dependencies: Requirements = optional("These replace what other packages require.")
+    exclude_dependencies: PackageNames = optional("Packages to leave out, whatever needs them.")
+    exclude_newer: Annotated[str, read_with(values.parse_time)] | None = optional(
+        "Resolve as of this date.", None
+    )
+    extra_build_dependencies: dict[
+        Annotated[str, read_with(values.parse_package_name)], Requirements
+    ] = optional("For a package that is compiled, more requirements of its build.", {})
+
+    def as_dependencies(self) -> Dependencies:
+        """Return all that these keys and their files say, apart from requirements by name."""
+        own = Dependencies(
+            references=tuple(each for each in self.pip if isinstance(each, DirectReference)),
+            indexes=tuple(each.as_index() for each in self.index),
+            constraints=self.constraint_dependencies,
+            overrides=self.override_dependencies,
+            excluded=self.exclude_dependencies,
+            build_requires=tuple(
+                (name, line)
+                for name, lines in sorted(self.extra_build_dependencies.items())
+                for line in lines
+            ),
+            exclude_newer=(self.exclude_newer,) if self.exclude_newer else (),
+            conda=tuple(sorted(self.conda)),
+        )
+        return own + joined(self.requirements).dependencies
 
     @field_validator("source")
     @classmethod
@@ -164,7 +245,9 @@ class Packages(Section):
 class File(Section):
     """A file or a folder to copy into the image."""
 
-    source: Annotated[str, _local("file or folder")] = Field(description="Relative to this file.")
+    source: Annotated[str, local_path("file or folder")] = Field(
+        description="Relative to this file."
+    )
     destination: Annotated[str, read_with(values.parse_image_path)] = Field(
         description="An absolute path in the image."
     )
@@ -186,7 +269,7 @@ class UserContent(Section):
     env: Variables = optional("Variables. `$` stays literal.", {})
     files: Many[File] = optional("Files and folders to copy into the image.")
     steps: Many[Command] = optional("Shell commands, run as root after the rest.")
-    templates: Many[Annotated[str, _local("file")]] = optional(
+    templates: Many[Annotated[str, local_path("file")]] = optional(
         "Jinja files that override blocks of the Dockerfile."
     )
     tests: Many[Command] = optional("Shell commands that verification runs.")
@@ -195,10 +278,11 @@ class UserContent(Section):
     def as_content(self) -> Content:
         """Return the content, with requirements and variables sorted."""
         packages = self.packages
-        listed = {each for file in packages.requirements for each in file}
+        files = joined(packages.requirements)
+        named = {each for each in packages.pip if isinstance(each, str)}
         return Content(
             apt=packages.apt,
-            pip=tuple(sorted({*packages.pip, *listed})),
+            pip=tuple(sorted({*named, *files.requirements})),
             sources=tuple(source.as_package() for source in packages.source),
             env=tuple(sorted(self.env.items())),
             files=tuple(FileCopy(file.source, file.destination) for file in self.files),
@@ -207,6 +291,9 @@ class UserContent(Section):
             tests=self.tests,
             imports=self.verify.imports,
             excused=self.verify.excuse,
+            dependencies=packages.as_dependencies(),
+            from_files=tuple(sorted({*files.requirements} - named)),
+            notes=tuple(dict.fromkeys(files.notes)),
         )
 
 

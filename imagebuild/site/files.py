@@ -1,10 +1,12 @@
 """Reads users' text files, writes files atomically, and finds the user's folders."""
 
+import hashlib
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, Final, Literal
@@ -78,8 +80,20 @@ def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
     return None
 
 
+def file_digest(path: Path) -> str:
+    """Return a file's SHA-256. It is read in pieces, and again only after it has changed."""
+    status = path.stat()
+    return _file_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=65536)
+def _file_digest(path: Path, *_identity: int) -> str:
+    with open_input(path) as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @contextmanager
-def atomic_writer(path: Path, *, executable: bool = False) -> Iterator[BinaryIO]:
+def atomic_writer(path: Path, *, mode: int = 0o644) -> Iterator[BinaryIO]:
     """Yield a stream that replaces `path` if the block succeeds, and leaves no trace if not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".imagebuild-", suffix=".tmp")
@@ -87,7 +101,7 @@ def atomic_writer(path: Path, *, executable: bool = False) -> Iterator[BinaryIO]
     try:
         with os.fdopen(descriptor, "wb") as stream:
             yield stream
-        temporary.chmod(0o755 if executable else 0o644)
+        temporary.chmod(mode)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -95,7 +109,7 @@ def atomic_writer(path: Path, *, executable: bool = False) -> Iterator[BinaryIO]
 
 def write_atomically(path: Path, data: str | bytes, *, executable: bool = False) -> None:
     """Write a file so that no reader ever sees a part of it."""
-    with atomic_writer(path, executable=executable) as stream:
+    with atomic_writer(path, mode=0o755 if executable else 0o644) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
 
 

@@ -65,6 +65,18 @@ def child_environment(site: Site, *, git_repository: str = "") -> dict[str, str]
     return environment
 
 
+def hide_mirror_paths(text: str, site: Site) -> str:
+    """Return a tool's output without the paths of the site's mirrors, which may hold a token."""
+    servers = {"://".join(urlsplit(each)[:2]) for each in site.mirrors if each.startswith("http")}
+    for server in servers:
+        text = re.sub(
+            rf"(?<={re.escape(server)}/)[^\s`'\"()]+?(?=/[^/\s]+\.\w+\b(?!/)|[\s`'\"()]|$)",
+            "***",
+            text,
+        )
+    return text
+
+
 @contextmanager
 def network_errors(what: str) -> Iterator[None]:
     """Turn a failed request into a NetworkError. `what` is a noun: "the index", "numpy's wheel"."""

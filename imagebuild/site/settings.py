@@ -45,6 +45,12 @@ class Site:
     # No tool reads a proxy's credentials from a netrc. Keyed like `proxies`.
     proxy_logins: Mapping[str, Login] = field(default_factory=dict, repr=False)
 
+    @property
+    def mirrors(self) -> tuple[str, ...]:
+        """The addresses of the mirrors of packages and of Git repositories."""
+        single = (self.apt_mirror, self.python_index, self.conda_channel)
+        return (*filter(None, single), *self.vendor_indexes.values(), *self.git_mirrors.values())
+
 
 def load_site() -> Site:
     """Read the site's settings. Raise InputError if one that is used is invalid."""

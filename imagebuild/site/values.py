@@ -5,7 +5,7 @@ Each raises ValueError.
 
 import posixpath
 import re
-from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -13,9 +13,7 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
 
-from imagebuild.model.errors import InputError
 from imagebuild.site.addresses import check_address
-from imagebuild.site.files import read_text
 
 PathKind = Literal["file", "folder", "file or folder"]
 _SCP_STYLE = re.compile(r"(\w[\w.-]*@[\w.-]+):/?(?!/)(.+)", re.ASCII)
@@ -27,15 +25,12 @@ _MODULE = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _SCRIPT_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _LONGEST = 1000
-_MOST_FILES = 100
 _ARCHIVE = re.compile(r"\.(whl|zip|tgz|tar(\.\w+)?)$", re.IGNORECASE)
-_NESTED = re.compile(r"(?:-r|--requirement[ =])\s*(.+)")
-_COMMENT = re.compile(r"(^|\s)#.*")
-_FROM_SOURCE = "a Git commit or a folder goes under packages.source"
+_FROM_SOURCE = "an address or a path has no place here"
 _HINTS = (
     (
         r"^(-i|-f|--(extra-)?index-url|--find-links|--trusted-host)",
-        "mirrors go in the site settings",
+        "an index goes under packages.index, and a mirror in the site settings",
     ),
     (r"^(-e|--editable|\.|/)|://", _FROM_SOURCE),
     (r"\s--hash", "leave out the hashes, since the lock records its own"),
@@ -185,39 +180,10 @@ def normalize_requirement(text: str) -> str:
     return str(parse_requirement(text))
 
 
-def read_requirements(text: str, folder: Path) -> tuple[str, ...]:
-    """Return the requirements of a file and of those that it names with `-r`."""
-    files = [parse_local_path(text, folder, "file")]
-    found, faults = [], []
-    for name in files:  # which grows
-        for number, line in _logical_lines(folder / name):
-            try:
-                if nested := _NESTED.fullmatch(line):
-                    beside = posixpath.join(posixpath.dirname(name), nested[1])
-                    if (path := parse_local_path(beside, folder, "file")) not in files:
-                        files.append(path)
-                else:
-                    found.append(normalize_requirement(line))
-            except ValueError as error:
-                faults.append(f"{name}:{number}: {error}")
-        if len(files) > _MOST_FILES:
-            raise ValueError(f"{text!r} names more files than the limit of {_MOST_FILES}")
-    if faults:
-        more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
-        raise ValueError(". ".join(faults[:3]) + more)
-    return tuple(found)
-
-
-def _logical_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line with its number, without comments, joining those that end in a backslash."""
+def parse_time(text: str) -> str:
+    """Return a time in UTC. A date alone stands for the end of that day."""
     try:
-        lines = read_text(path).split("\n")
-    except InputError as error:
-        raise ValueError(error.message) from None
-    parts: list[str] = []
-    for number, line in enumerate([*lines, ""], start=1):
-        parts.append(_COMMENT.sub("", line).strip())
-        if not parts[-1].endswith("\\"):
-            if whole := " ".join(part.removesuffix("\\").strip() for part in parts).strip():
-                yield number - len(parts) + 1, whole
-            parts = []
+        moment = datetime.fromisoformat(f"{text}T23:59:59" if len(text) == 10 else text)
+    except ValueError:
+        raise ValueError(f"{text[:80]!r} is not a date, such as 2025-10-01") from None
+    return f"{moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"

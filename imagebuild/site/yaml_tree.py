@@ -21,7 +21,10 @@ TEXT_LIMIT: Final = 32_000_000  # characters, likewise
 
 _MOST_SHOWN = 50
 _LONGEST_MESSAGE = 400
-_LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"/:@]+:[^\s/@]+@(?!sha256:)")
+# A password may hold a slash. After a host and a path, an @ starts a Git revision.
+_LOGIN = re.compile(
+    r"(?<=://)(?!([\w-]+(\.[\w-]+)+(:\d+)?)?/)\S*@|[^\s'\"/:@]+:[^\s/@]+@(?!sha256:)"
+)
 
 # Only white space, or the fence that came along from a web page.
 _BLANK_LINE = re.compile(r"^([ \t\xa0\u3000]+|```\w*)$", re.MULTILINE)

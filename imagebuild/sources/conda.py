@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -14,7 +15,7 @@ from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
 from imagebuild.site.files import cache_folder
-from imagebuild.site.network import child_environment
+from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
@@ -27,10 +28,19 @@ _PYTHON = (sys.executable, "-P")  # -P: the scripts' neighbours must not shadow 
 
 
 def solve(
-    specs: Sequence[str], platform: Platform, glibc: str, site: Site
+    specs: Sequence[str],
+    platform: Platform,
+    glibc: str,
+    site: Site,
+    constraints: Sequence[str] = (),
 ) -> tuple[LockedFile, ...]:
     """Return the newest packages that satisfy `specs` on that system, sorted by name."""
-    return _solve(specs, platform.conda_subdir, glibc, site)
+    return _solve(specs, platform.conda_subdir, glibc, site, constraints)
+
+
+def needs_python(names: Sequence[str], platform: Platform, site: Site) -> dict[str, bool]:
+    """Return whether each package is one for Python. Those that conda-forge lacks are left out."""
+    return _ask({"names": list(names), "subdir": platform.conda_subdir}, site)
 
 
 def package_list(files: Sequence[LockedFile]) -> str:
@@ -74,25 +84,15 @@ def conda_tool(package: str, site: Site, notify: Callable[[str], None]) -> Path:
 
 
 def _solve(
-    specs: Sequence[str], subdir: str | None, glibc: str | None, site: Site
+    specs: Sequence[str],
+    subdir: str | None,
+    glibc: str | None,
+    site: Site,
+    constraints: Sequence[str] = (),
 ) -> tuple[LockedFile, ...]:
-    request = {
-        "specs": list(specs),
-        "subdir": subdir,
-        "glibc": glibc,
-        "channel": site.conda_channel,
-        "cache": str(cache_folder("repodata")),
-    }
-    result = run_program(
-        [*_PYTHON, _SOLVE_SCRIPT], child_environment(site), stdin=json.dumps(request)
+    answer = _ask(
+        {"specs": specs, "constraints": constraints, "subdir": subdir, "glibc": glibc}, site
     )
-    if result.returncode:
-        reason = result.stderr.replace("\nCaused by", "")
-        raise NetworkError(
-            f"The list of conda-forge's packages could not be read: {reason}",
-            "Check the network, and the mirror, proxy and CA in the site settings.",
-        )
-    answer = json.loads(result.stdout)
     if "unsolvable" in answer:
         system = f"{subdir} with glibc {glibc}" if subdir else "this host"
         raise FailedError(
@@ -101,3 +101,17 @@ def _solve(
         )
     files = (served_file(**package, source=CONDA_FORGE) for package in answer["packages"])
     return tuple(sorted(files, key=lambda file: file.name))
+
+
+def _ask(question: dict[str, Any], site: Site) -> dict[str, Any]:
+    request = question | {"channel": site.conda_channel, "cache": str(cache_folder("repodata"))}
+    result = run_program(
+        [*_PYTHON, _SOLVE_SCRIPT], child_environment(site), stdin=json.dumps(request)
+    )
+    if result.returncode:
+        reason = hide_mirror_paths(result.stderr.replace("\nCaused by", ""), site)
+        raise NetworkError(
+            f"The list of conda-forge's packages could not be read: {reason}",
+            "Check the network, and the mirror, proxy and CA in the site settings.",
+        )
+    return dict(json.loads(result.stdout))

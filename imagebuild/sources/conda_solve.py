@@ -28,7 +28,12 @@ TIMEOUT = 120
 
 
 async def solved(
-    specs: list[str], subdir: str | None, glibc: str | None, channel: str | None, cache: str
+    specs: list[str],
+    constraints: list[str],
+    subdir: str | None,
+    glibc: str | None,
+    channel: str | None,
+    cache: str,
 ) -> list[dict[str, Any]]:
     """Return the packages that satisfy the specs. With no subdir and glibc, solve for this host."""
     if glibc is None:
@@ -41,7 +46,8 @@ async def solved(
     records = await solve(
         [Channel(channel or "conda-forge")],
         specs,
-        gateway=Gateway(cache_dir=Path(cache), client=Client.default_client(timeout=TIMEOUT)),
+        constraints=constraints,
+        gateway=gateway(cache),
         platforms=[Subdir(subdir) if subdir else Subdir.current(), Subdir("noarch")],
         virtual_packages=system,
     )
@@ -57,8 +63,25 @@ async def solved(
     ]
 
 
+async def needs_python(
+    names: list[str], subdir: str, channel: str | None, cache: str
+) -> dict[str, bool]:
+    """Return whether the newest build of each package that the channel has depends on Python."""
+    places = [Channel(channel or "conda-forge")], [Subdir(subdir), Subdir("noarch")]
+    found = await gateway(cache).query(*places, names, recursive=False)
+    records = sorted((record for group in found for record in group), key=lambda r: r.version)
+    return {r.name.normalized: any(d.split()[0] == "python" for d in r.depends) for r in records}
+
+
+def gateway(cache: str) -> Gateway:
+    """Return a reader of channels that keeps their lists in the folder `cache`."""
+    return Gateway(cache_dir=Path(cache), client=Client.default_client(timeout=TIMEOUT))
+
+
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     """Return the packages for a request, or the solver's reason why there are none."""
+    if "names" in request:
+        return asyncio.run(needs_python(**request))
     try:
         return {"packages": asyncio.run(solved(**request))}
     except SolverError as error:

@@ -1,9 +1,10 @@
-"""One commit of a Git repository, as an archive in the cache."""
+"""Reads Git repositories: the commit that a revision names, and a commit's files."""
 
 import re
 import shutil
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,43 +16,80 @@ from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
 
 _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
+COMMIT = r"[0-9a-f]{40}"
 
 
 def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Path:
     """Return a tar file of a commit, without submodules. A local path starts at `folder`."""
-    if not re.fullmatch(r"[0-9a-f]{40}", commit):
+    if not re.fullmatch(COMMIT, commit):
         raise InputError(f"{commit[:80]!r} is not a commit.", "Give all 40 digits.")
-    if shutil.which("git") is None:
-        raise FailedError(f"Reading {repository} needs git, which is missing.", "Install git.")
     archive = cache_folder("git") / f"{commit}.tar"
-    with FileLock(archive.with_suffix(".lock")), tempfile.TemporaryDirectory() as clone:
+    with FileLock(archive.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
         if archive.exists():
             return archive
-
-        usual = child_environment(site)
-        with_login = child_environment(site, git_repository=repository)
-
-        def git(*arguments: str, env: dict[str, str] = usual) -> subprocess.CompletedProcess[str]:
-            command = ["git", *_GIVE_UP_WHEN_STALLED, f"--git-dir={clone}", *arguments]
-            return run_program(command, env, folder=folder)
-
-        def fetch(*arguments: str) -> subprocess.CompletedProcess[str]:
-            """Try without the host's login first, which may be a token for its package index."""
-            result = git("fetch", *arguments)
-            if result.returncode and with_login != usual:
-                return git("fetch", *arguments, env=with_login)
-            return result
-
-        git("init", "--bare")
-        if fetch("--depth=1", "--", repository, commit).returncode:
-            # Some servers hand out only what a branch or a tag names.
-            whole = fetch("--tags", "--", repository, "+refs/heads/*:refs/heads/*")
-            if whole.returncode:
-                raise _unreachable(repository, whole.stderr)
+        clone = _Clone(repository, scratch, folder, site)
+        if clone.ask("fetch", "--depth=1", "--", repository, commit).returncode:
+            clone.fetch_all()  # some servers hand out only what a branch or a tag names
         unfinished = archive.with_suffix(".partial")
-        if git("archive", "--format=tar", "--prefix=tree/", f"-o{unfinished}", commit).returncode:
+        options = ("--format=tar", "--prefix=tree/", f"-o{unfinished}")
+        if clone.git("archive", *options, commit).returncode:
             raise FailedError(f"{repository} has no commit {commit}.", "Check it in the matrix.")
         return unfinished.replace(archive)
+
+
+def find_commit(repository: str, revision: str, folder: Path, site: Site) -> str:
+    """Return the commit that a tag, a branch or the start of a commit names, or else HEAD's."""
+    if re.fullmatch(COMMIT, revision.lower()):
+        return revision.lower()
+    name = revision or "HEAD"
+    with tempfile.TemporaryDirectory() as scratch:
+        clone = _Clone(repository, scratch, folder, site)
+        listed = clone.ask("ls-remote", "--", repository, name, f"{name}^{{}}")
+        if listed.returncode:
+            raise _unreachable(repository, listed.stderr)
+        commits = {ref: commit for commit, ref in map(str.split, listed.stdout.splitlines())}
+        for ref in (f"refs/tags/{name}^{{}}", f"refs/tags/{name}", f"refs/heads/{name}", name):
+            if ref in commits:
+                return commits[ref]
+        if re.fullmatch(r"[0-9a-fA-F]{4,39}", name):
+            clone.fetch_all()
+            if found := clone.git("rev-parse", "--verify", "-q", f"{name}^{{commit}}").stdout:
+                return found.strip()
+    raise FailedError(f"{repository} has no branch, tag or commit {name}.", "Check its spelling.")
+
+
+@dataclass(frozen=True)
+class _Clone:
+    """An empty, bare repository to fetch into."""
+
+    repository: str
+    path: str
+    folder: Path
+    site: Site
+
+    def __post_init__(self) -> None:
+        if shutil.which("git") is None:
+            message = f"Reading {self.repository} needs git, which is missing."
+            raise FailedError(message, "Install git.")
+        self.git("init", "--bare")
+
+    def git(self, *arguments: str, login_for: str = "") -> subprocess.CompletedProcess[str]:
+        command = ["git", *_GIVE_UP_WHEN_STALLED, f"--git-dir={self.path}", *arguments]
+        environment = child_environment(self.site, git_repository=login_for)
+        return run_program(command, environment, folder=self.folder)
+
+    def ask(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """Ask the server, first without its host's login, which may be a package index's token."""
+        result = self.git(*arguments)
+        with_login = child_environment(self.site, git_repository=self.repository)
+        if result.returncode and with_login != child_environment(self.site):
+            return self.git(*arguments, login_for=self.repository)
+        return result
+
+    def fetch_all(self) -> None:
+        done = self.ask("fetch", "--tags", "--", self.repository, "+refs/heads/*:refs/heads/*")
+        if done.returncode:
+            raise _unreachable(self.repository, done.stderr)
 
 
 def _unreachable(repository: str, stderr: str) -> Exception:

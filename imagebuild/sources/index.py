@@ -2,6 +2,7 @@
 
 import io
 from functools import lru_cache
+from html import escape
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,11 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import requests
+from packaging.utils import canonicalize_name
 from requests.adapters import BaseAdapter
 
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.model.locked import CONDA_FORGE, DIRECT, LockedFile
 from imagebuild.site.network import network_errors, session
 from imagebuild.site.settings import Site
 from imagebuild.sources.names import index_url, is_flat
@@ -27,7 +29,9 @@ def file_url(file: LockedFile, site: Site) -> str:
     """Return a locked file's address at this site. Raise NetworkError if its index lacks it."""
     if file.source == CONDA_FORGE:
         return f"{(site.conda_channel or _default_channel()).rstrip('/')}/{file.filename}"
-    links = project_links(file.name, file.source, site)
+    if file.source == DIRECT:
+        return file.address
+    links = project_links(file.name, file.source, site, file.address)
     if file.filename not in links:
         raise NetworkError(
             f"The index {file.source} does not offer {file.filename}, which the lock names.",
@@ -35,20 +39,25 @@ def file_url(file: LockedFile, site: Site) -> str:
             " `imagebuild lock --upgrade`.",
         )
     url = links[file.filename].url
-    if url.startswith("file:") and not index_url(file.source, site).startswith("file:"):
+    if url.startswith("file:") and not index_url(file.source, site, file.address).startswith(
+        "file:"
+    ):
         raise NetworkError(f"The index {file.source} links to a file on this host.", _CHECK_IT)
     return url
 
 
-def project_links(name: str, source: str, site: Site) -> "dict[str, DistributionPackage]":
+def project_links(
+    name: str, source: str, site: Site, address: str = ""
+) -> "dict[str, DistributionPackage]":
     """Return a project's files by name, and none if the index does not know the project."""
     from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, UnsupportedRepoVersionError
 
-    index = index_url(source, site)
-    url = index if is_flat(index) else f"{index.rstrip('/')}/{name}/"
+    index = index_url(source, site, address)
+    url = index if is_flat(source, index) else f"{index.rstrip('/')}/{name}/"
     with network_errors(f"the index {source}"), open_session(url, site) as http:
         response = http.get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
-        if response.status_code == 404:
+        # An index on a storage bucket answers 403 for a project that it lacks.
+        if response.status_code == 404 or (response.status_code == 403 and _is_bucket(response)):
             return {}
         response.raise_for_status()
     try:
@@ -58,7 +67,12 @@ def project_links(name: str, source: str, site: Site) -> "dict[str, Distribution
             f"The index {source} answered for {name} with something that is not a list of files.",
             _CHECK_IT,
         ) from error
-    return {link.filename.rpartition("/")[2]: link for link in page.packages}
+    own = (each for each in page.packages if canonicalize_name(each.project or name) == name)
+    return {link.filename.rpartition("/")[2]: link for link in own}
+
+
+def _is_bucket(response: requests.Response) -> bool:
+    return b"<Code>AccessDenied</Code>" in response.content
 
 
 def open_session(url: str, site: Site) -> requests.Session:
@@ -83,10 +97,11 @@ class _FolderAdapter(BaseAdapter):
         response = requests.Response()
         response.request, response.url = request, request.url or ""
         path = Path(url2pathname(urlsplit(response.url).path))
-        path = path / "index.html" if path.is_dir() else path
-        status = HTTPStatus.OK if path.is_file() else HTTPStatus.NOT_FOUND
+        path = path / "index.html" if (path / "index.html").is_file() else path
+        status = HTTPStatus.OK if path.exists() else HTTPStatus.NOT_FOUND
         response.status_code, response.reason = status.value, status.phrase
-        response.raw = io.BytesIO()
+        links = (f'<a href="{f.as_uri()}">{escape(f.name)}</a>' for f in sorted(path.glob("*")))
+        response.raw = io.BytesIO("".join(links).encode())
         if path.is_file():
             response.raw = path.open("rb")
             response.headers["Content-Length"] = str(path.stat().st_size)

@@ -6,13 +6,15 @@ from typing import Final
 from packaging.version import InvalidVersion, Version
 
 from imagebuild.frameworks import index_address
+from imagebuild.model.dependencies import FLAT_INDEX, NAMED_INDEX
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import CONDA_FORGE, PYPI, LockedFile
+from imagebuild.model.locked import CONDA_FORGE, DIRECT, PYPI, LockedFile
 from imagebuild.site.settings import Site
 
 NAME: Final = r"[a-z0-9_][a-z0-9_.-]{0,199}"
 VERSION: Final = r"[A-Za-z0-9][A-Za-z0-9_.+!]{0,99}"
 SHA256: Final = r"[0-9a-f]{64}"
+ADDRESS: Final = r"(https?|file|ssh|git)://[A-Za-z0-9_.~%+:/@=,?&\[\]-]{1,2000}"
 _FILENAME: Final = r"([a-z][a-z0-9-]{0,30}/)?[A-Za-z0-9_][A-Za-z0-9_.+!-]{0,240}"
 _PATTERNS: Final = {
     "name": NAME,
@@ -20,6 +22,7 @@ _PATTERNS: Final = {
     "filename": _FILENAME,
     "sha256": SHA256,
     "source": NAME,
+    "address": f"({ADDRESS})?",
 }
 
 
@@ -35,11 +38,18 @@ def checked_file(file: LockedFile) -> LockedFile:
 
 
 def served_file(
-    *, name: str, version: str, filename: str, sha256: str, size: int, source: str
+    *,
+    name: str,
+    version: str,
+    filename: str,
+    sha256: str,
+    size: int,
+    source: str,
+    address: str = "",
 ) -> LockedFile:
     """Return a file as an index describes it. Raise NetworkError if the description is invalid."""
     try:
-        return checked_file(LockedFile(name, version, filename, sha256, size, source))
+        return checked_file(LockedFile(name, version, filename, sha256, size, source, address))
     except ValueError as error:
         raise NetworkError(
             f"The source {source} describes {name[:80]!r} wrongly: {error}.",
@@ -55,23 +65,25 @@ def version_of(text: str | None) -> Version | None:
         return None
 
 
-def is_source(name: str) -> bool:
-    """Return True if this names PyPI, conda-forge or a vendor's index."""
+def is_source(name: str, address: str = "") -> bool:
+    """Return True if this names PyPI, conda-forge, a vendor's index or a user's address."""
+    if address:
+        return name == DIRECT or name.startswith((NAMED_INDEX, FLAT_INDEX))
     try:
         return name in (PYPI, CONDA_FORGE) or bool(index_address(name))
     except KeyError:
         return False
 
 
-def index_url(source: str, site: Site) -> str:
+def index_url(source: str, site: Site, address: str = "") -> str:
     """Return the address of an index at this site, which may be a mirror's."""
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
     if source == PYPI:
         return site.python_index or PYPI_SIMPLE_ENDPOINT
-    return site.vendor_indexes.get(source) or index_address(source)
+    return site.vendor_indexes.get(source) or address or index_address(source)
 
 
-def is_flat(url: str) -> bool:
+def is_flat(source: str, url: str) -> bool:
     """Return True if this is one page of links to every file, as pip's `--find-links` reads."""
-    return url.endswith(".html")
+    return source.startswith(FLAT_INDEX) or url.endswith(".html")

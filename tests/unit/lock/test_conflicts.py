@@ -4,8 +4,8 @@ import pytest
 from packaging.version import Version
 
 from imagebuild.lock.fitting import contemporaries, twins
-from imagebuild.lock.packages import replacements
 from imagebuild.lock.wheel_contents import WheelListing
+from imagebuild.lock.wishes import replacements
 
 FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
 

@@ -1,0 +1,88 @@
+"""Writing a first matrix, and the workflows that publish its images."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from imagebuild.api.advice import parse_targets
+from imagebuild.compat.gpus import find_gpu
+from imagebuild.matrix import starter
+from imagebuild.model.cell import Targets
+from imagebuild.model.errors import InputError
+from imagebuild.model.progress import Reporter
+from imagebuild.site.files import write_atomically
+from imagebuild.site.project_files.listing import Listing, joined, parse_package
+from imagebuild.site.settings import load_site
+
+_STARTER_FRAMEWORK = "torch"
+
+
+def first_matrix(
+    file: Path,
+    from_file: str | Path | None,
+    packages: Sequence[str],
+    gpus: Sequence[str],
+    driver: str | None,
+    reporter: Reporter,
+) -> str:
+    """Return the text of a new matrix, and report why it has its axes."""
+    folder, given = file.absolute().parent, parse_targets(gpus, driver)
+    targets = Targets(tuple(find_gpu(name).name for name in given.gpus), given.driver)
+    if from_file or packages:
+        wanted = _asked_for(from_file, packages, folder)
+    elif found := starter.find_project(folder, reporter.warning):
+        wanted = found
+    elif targets == Targets():
+        return starter.starter_text()
+    else:
+        wanted = starter.Wanted(Listing.of(_STARTER_FRAMEWORK))
+
+    from imagebuild.lock.axes import AxesFinder
+    from imagebuild.lock.resolver import Resolver
+
+    if wanted.file:
+        reporter.message(
+            f"Reading {wanted.file}" + "".join(f", with its extra {e}" for e in wanted.extras)
+        )
+    resolver = Resolver(load_site(), reporter.message)
+    axes = AxesFinder(wanted.listing, targets, folder, resolver).find()
+    cell, why = axes.cell, axes.reasons
+    reporter.message(f"Framework: {f'{cell.framework} {cell.version}'.strip()}. {why['framework']}")
+    reporter.message(f"CUDA: {cell.cuda}. {why['cuda']}")
+    reporter.message(f"Python: {cell.python}. {why['python']}")
+    return starter.matrix_text(wanted, cell, why, folder)
+
+
+def _asked_for(file: str | Path | None, packages: Sequence[str], folder: Path) -> starter.Wanted:
+    try:
+        path = os.path.relpath(Path(file).absolute(), folder) if file else ""
+        read = starter.read_wanted(path, folder) if path else starter.Wanted(Listing())
+        named = joined(Listing.of(parse_package(each, folder)) for each in packages)
+    except ValueError as error:
+        raise InputError(
+            f"{error}.".replace("?.", "?"), "Correct it, and run `init` again."
+        ) from error
+    return starter.Wanted(read.listing + named, read.file, read.extras, tuple(packages))
+
+
+def write_workflows(file: Path, reporter: Reporter) -> None:
+    """Write GitHub's workflows for a matrix. Raises InputError if another file is in the way."""
+    from imagebuild.publish.ci import own_source, repository_root, workflow_files
+
+    root, source = repository_root(file), own_source()
+    matrix = (file.parent.resolve() / file.name).relative_to(root).as_posix()
+    wanted = {
+        Path(os.path.relpath(root / name)): text.encode()
+        for name, text in workflow_files(matrix, source).items()
+    }
+    for path, data in wanted.items():
+        if os.path.lexists(path) and path.read_bytes() != data:
+            raise InputError(f"{path} exists already.", "Remove it to get a new one.")
+    for path, data in wanted.items():
+        write_atomically(path, data)
+        reporter.message(f"Wrote {path}.")
+    if source is None:
+        reporter.warning(
+            "This imagebuild was installed from a local path, which a runner cannot reach. Set the"
+            " repository variable IMAGEBUILD_SOURCE to what pip should install, such as a Git URL."
+        )

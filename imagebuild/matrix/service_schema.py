@@ -1,0 +1,127 @@
+"""The schema of the keys that put a project in an image, and that say how the image starts."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
+
+from imagebuild.model.cell import PORT, HealthCheck, ProjectCode
+from imagebuild.model.claims import PREFIX
+from imagebuild.site import values
+from imagebuild.site.content_schema import Switch, as_variables, local_path, variable_value
+from imagebuild.site.forms import Section, optional, read_with, read_words, text_of
+from imagebuild.site.project_files.pyproject import is_package
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
+_LAST_PORT = 65535
+_NEEDS_A_SHELL = re.compile(r"[$|&;<>*?`()~\n]|^\w+=")
+
+
+def _read_command(given: object) -> tuple[str, ...]:
+    """Return a command's words. A list is taken as it is, and a text as a shell would take it."""
+    if isinstance(given, list):
+        return tuple(each if isinstance(each, str) else text_of(each) for each in given)
+    text = values.parse_command(text_of(given))
+    return ("sh", "-c", text) if _NEEDS_A_SHELL.search(text) else tuple(shlex.split(text))
+
+
+def _read_test(given: object) -> tuple[str, ...]:
+    """Return a health check's command. Compose starts its lists with CMD or CMD-SHELL."""
+    first, *rest = words = _read_command(given)
+    if first in ("CMD", "CMD-SHELL") and not rest:
+        raise ValueError("the command is empty")
+    return {"CMD": tuple(rest), "CMD-SHELL": ("sh", "-c", " ".join(rest))}.get(first, words)
+
+
+def _parse_duration(text: str) -> int:
+    if not re.fullmatch(r"(\d{1,6}\s*[hms]\s*)+|\d{1,6}", text.lower(), re.ASCII):
+        raise ValueError(f"{text!r} is not a time, such as 30s or 1m30s")
+    return sum(int(n) * _SECONDS[unit] for n, unit in re.findall(r"(\d+)\s*([hms]?)", text.lower()))
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,4}", text):
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _parse_port(text: str) -> str:
+    port = text.lower().removesuffix("/tcp")
+    if not re.fullmatch(PORT, port) or int(port.partition("/")[0]) > _LAST_PORT:
+        raise ValueError(f"{text!r} is not a port in the container, such as 8000 or 53/udp")
+    return port
+
+
+def _parse_user(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,31}(:\w[\w.-]{0,31})?", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a user; write one such as app, 1000 or 1000:1000")
+    return text
+
+
+def _parse_label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][\w.-]*", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a label's name; use letters and digits, with . _ or -")
+    if text.startswith(PREFIX):
+        raise ValueError(f"labels that start with {PREFIX} are imagebuild's own")
+    return text
+
+
+_WORDS = WithJsonSchema({"type": ["string", "array"]})
+_Duration = Annotated[int, read_with(_parse_duration)]
+CommandLine = Annotated[tuple[str, ...], PlainValidator(_read_command), _WORDS]
+ImageFolder = Annotated[
+    str, read_with(lambda text: values.parse_image_path(text).rstrip("/") or "/")
+]
+Labels = Annotated[
+    dict[Annotated[str, read_with(_parse_label)], Annotated[str, PlainValidator(variable_value)]],
+    BeforeValidator(as_variables),
+    WithJsonSchema({"type": ["object", "array", "string"]}),
+]
+Ports = Annotated[tuple[str, ...], read_words(_parse_port)]
+User = Annotated[str, read_with(_parse_user)]
+
+
+class Health(Section):
+    """A command that tells whether the service is well."""
+
+    test: Annotated[tuple[str, ...], PlainValidator(_read_test), _WORDS] = Field(
+        description="The command. It exits with 0 if the service is well."
+    )
+    interval: _Duration = optional("The time between checks. Default: 30s.", 0)
+    timeout: _Duration = optional("The time that one check may take. Default: 30s.", 0)
+    start_period: _Duration = optional("The time to start in, when no failure counts.", 0)
+    retries: Annotated[int, read_with(_parse_count)] = optional("Default: 3.", 0)
+
+
+class Project(Section):
+    """Your own code, which goes in the image's top layers."""
+
+    path: Annotated[str, local_path("folder")] = optional("Relative to this file.", ".")
+    destination: ImageFolder = optional("Its place in the image. Default: /app.", "/app")
+    install: Switch | None = optional("Default: true if it is a Python package.", None)
+
+
+def _read_health(given: object) -> HealthCheck:
+    return HealthCheck(
+        **dict(Health.model_validate(given if isinstance(given, dict) else {"test": given}))
+    )
+
+
+def _read_project(given: object, info: ValidationInfo) -> ProjectCode:
+    assert isinstance(info.context, Path)
+    entries = given if isinstance(given, dict) else {"path": given}
+    project = Project.model_validate(entries, context=info.context)
+    install = (
+        is_package(info.context / project.path) if project.install is None else project.install
+    )
+    return ProjectCode(project.path, project.destination, install)
+
+
+HealthEntry = Annotated[
+    HealthCheck, PlainValidator(_read_health, json_schema_input_type=Health | str | list[str])
+]
+ProjectEntry = Annotated[
+    ProjectCode, PlainValidator(_read_project, json_schema_input_type=Project | str)
+]
