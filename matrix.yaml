@@ -24,6 +24,16 @@ include:
     targets: {gpus: [A100, H800]}
     tests: ["python -c 'import accelerate, tensorboardX'"]
 
+  # Serving language models.
+  - {framework: torch==2.8.0, cuda: 12.8, python: 3.12, name: vllm, packages: {pip: [vllm]}}
+
+  # Images, sound and video.
+  - framework: torch==2.8.0
+    cuda: 12.8
+    python: 3.12
+    name: media
+    packages: {pip: [torchvision, torchaudio, opencv-python]}
+
   # CUDA 13, for drivers from 580.
   - {framework: torch==2.14.1, cuda: 13.0, python: 3.13}
   - {framework: jax==0.11.0, cuda: 13.0, python: 3.13}

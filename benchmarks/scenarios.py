@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from benchmarks import baseline
+from benchmarks import baseline, packages
 from benchmarks.measuring import median_seconds, timed
 from benchmarks.ours import Project
 from benchmarks.results import Cost, Results
@@ -15,7 +15,7 @@ from tests.support.cli import COMMAND
 PYTHONS = ("3.12", "3.11", "3.13")
 _ON_ONE_IMAGE = ("one-image", "verify", "run", "small-change")
 _ON_THREE = ("three-pythons", "unchanged", "memory")
-SCENARIOS = ("plan", "check", *_ON_ONE_IMAGE, *_ON_THREE, "containerd")
+SCENARIOS = ("plan", "check", *_ON_ONE_IMAGE, *_ON_THREE, "containerd", "lock", "vllm")
 
 _FIRST_IMAGE = f"torch2.8.0-cuda12.8-py{PYTHONS[0]}"
 _LARGE_MATRIX = {
@@ -35,6 +35,10 @@ _LARGE_MATRIX = {
 
 def measure(chosen: Collection[str], results: Results, *, with_baseline: bool) -> None:
     _offline(chosen, results)
+    if "lock" in chosen:
+        packages.lock_project(results)
+    if "vllm" in chosen:
+        packages.vllm(results)
     one = _one_image(chosen, results) if set(chosen) & set(_ON_ONE_IMAGE) else None
     three = _three_pythons(chosen, results) if set(chosen) & set(_ON_THREE) else None
     if with_baseline and {"one-image", "three-pythons"} & set(chosen):

@@ -50,7 +50,9 @@ def first_matrix(
     reporter.message(f"Framework: {f'{cell.framework} {cell.version}'.strip()}. {why['framework']}")
     reporter.message(f"CUDA: {cell.cuda}. {why['cuda']}")
     reporter.message(f"Python: {cell.python}. {why['python']}")
-    return starter.matrix_text(wanted, cell, why, folder)
+    if axes.exclude_newer:
+        reporter.message(f"Packages as of {axes.exclude_newer}. {starter.WHY_DATED}")
+    return starter.matrix_text(wanted, cell, why, axes.exclude_newer, folder)
 
 
 def _asked_for(file: str | Path | None, packages: Sequence[str], folder: Path) -> starter.Wanted:

@@ -1,9 +1,10 @@
 """Works out the framework, its release, the CUDA and the Python from a project's packages."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 
@@ -30,12 +31,15 @@ from imagebuild.probe.nvidia import library_of
 from imagebuild.site.project_files.conda import parse_spec
 from imagebuild.site.project_files.listing import Listing
 from imagebuild.site.tasks import run_all
+from imagebuild.site.values import parse_time
 
 # The most packages have wheels for the first.
 _PYTHONS = ("3.12", "3.11", "3.10", "3.13", "3.9", "3.14", "3.8", "3.15")
 _USUAL_CUDA = 12  # it serves more drivers and more packages than any other major
 _MOST_TRIED = 8  # releases of the framework
 _AT_ONCE = 8
+_GRACE = timedelta(days=180)  # for which a project is taken to have worked with new releases
+_FEW_PINS = 3
 _LABEL = re.compile(r"(?:[+/.]|%2[Bb])cu(1\d)(\d)(?!\d)")  # +cu126, /whl/cu126
 _MAJOR = re.compile(r"(?:-cu|cuda-?)(1[1-3])(?:x|\b|_)")  # cupy-cuda12x, jax[cuda12]
 _Versions = dict[str, Version]
@@ -47,6 +51,8 @@ class Axes:
 
     cell: Cell
     reasons: dict[str, str]
+    resolves: bool  # whether uv found the packages to agree
+    exclude_newer: str = ""  # a date to resolve as of
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,41 @@ class AxesFinder:
 
     def find(self) -> Axes:
         """Return the axes. Raise FailedError if no release serves the targets."""
+        axes = self._axes()
+        with suppress(FailedError, NetworkError):
+            if date := self._own_time(axes.cell):
+                listing = self.listing + Listing.steering(exclude_newer=[parse_time(date)])
+                if (dated := replace(self, listing=listing)._axes()).resolves:
+                    return replace(dated, exclude_newer=date)
+        return axes
+
+    def _own_time(self, cell: Cell) -> str:
+        """Return a date soon after the project's pins were new, if that is long ago.
+
+        What such a project leaves open has moved on since, and no longer works with what it pins.
+        """
+        steering, project = self.listing.dependencies, FRAMEWORKS[cell.framework].project
+        if self._offline or steering.kept or steering.exclude_newer:
+            return ""
+        lines = [wishes.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
+        lines += [
+            spec.requirement for spec in map(parse_spec, steering.environment) if spec.specifier
+        ]
+        if project and self.listing.cuda:  # an old CUDA holds the framework back as a pin does
+            lines.append(f"{project}=={cell.version}")
+        bounded = [each for each in map(Requirement, lines) if each.specifier]
+        dates = run_all(lambda r: self.resolver.release_dates(name_of(r.name)), bounded, _AT_ONCE)
+        times, held = [], set()
+        for requirement, known in zip(bounded, dates, strict=True):
+            if allowed := sorted(requirement.specifier.filter(known)):
+                is_held = allowed[-1] < max(SpecifierSet().filter(known))
+                times.append(known[allowed[-1 if is_held else 0]])
+                held |= {requirement.name} if is_held else set()
+        is_old = times and max(times) + 2 * _GRACE < datetime.now(UTC)
+        is_pinned = project in held or len(held) >= _FEW_PINS
+        return f"{max(times) + _GRACE:%Y-%m-%d}" if is_old and is_pinned else ""
+
+    def _axes(self) -> Axes:
         python, versions, why_python = self._python()
         framework = self._framework(python, versions)
         cuda, why_cuda = self._cuda(framework, python, versions)
@@ -71,13 +112,16 @@ class AxesFinder:
             raise FailedError(message, "Name other hardware, or change the pins.", best.errors)
         if cell.python != python:
             why_python = f"This release has no build for Python {python}."
+            versions = self._resolve(cell.python)
         if not cuda:
             why_cuda = "It is the CUDA of this release's usual build."
             if self.targets != Targets():
                 why_cuda = "This release's build for it serves the targets."
         elif not cell.cuda.startswith(cuda):
             why_cuda = f"{why_cuda[:-1]}, which this release or the targets cannot use."
-        return Axes(cell, {"framework": why, "cuda": why_cuda, "python": why_python})
+        return Axes(
+            cell, {"framework": why, "cuda": why_cuda, "python": why_python}, bool(versions)
+        )
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -112,7 +156,8 @@ class AxesFinder:
             why = f"The packages cannot be resolved for Python {usual}."
         elif stated:
             why = f"The project asks for Python {' and '.join(stated)}"
-            why += "." if allowed else ", which no image can have."
+            several = ", and the most packages have wheels for this one" * (len(allowed) > 1)
+            why += f"{several}." if allowed else ", which no image can have."
         else:
             why = "The most packages have wheels for it."
         return python, versions, " ".join(why.split())
@@ -184,9 +229,16 @@ class AxesFinder:
             is_own = name in named and precedence > 0
             return is_own and "cuda" in extras, is_own, precedence
 
-        locked = () if versions else map(name_of, self.listing.dependencies.kept)
-        best = max(filter(_framework_of, (*named, *versions, *locked)), key=claim, default="")
+        brought = [*versions] or self._brought_by(named, python)
+        best = max(filter(_framework_of, (*named, *brought)), key=claim, default="")
         return _framework_of(best) or FRAMEWORKS[NO_FRAMEWORK]
+
+    def _brought_by(self, names: Collection[str], python: str) -> list[str]:
+        """Return what packages need that cannot be resolved together, whatever their versions."""
+        unbounded = Listing(tuple(name for name in names if not self._is_foreign(name)))
+        brought = [*replace(self, listing=unbounded)._resolve(python)]
+        owners = (each.project for each in FRAMEWORKS.values() if {*each.companions} & {*names})
+        return [*brought, *owners, *map(name_of, self.listing.dependencies.kept)]
 
     def _cuda(self, framework: Framework, python: str, versions: _Versions) -> tuple[str, str]:
         """Return the CUDA, or just its major, that the project names, and where it does."""
@@ -244,7 +296,7 @@ class AxesFinder:
         if len(judged) == 1 and bounds:
             return judged[0], why
         working = [each for each in judged if not each.errors]
-        for best in self._resolving(framework, working, python, versions):
+        for best in self._resolving(framework, working, cuda, versions):
             if best.cell.version == str(free) and best is not working[0]:
                 return best, f"The newest releases of the packages need {framework.project} {free}."
             return (
@@ -254,7 +306,7 @@ class AxesFinder:
         return judged[0], why if bounds else f"The project has {framework.project}."
 
     def _resolving(
-        self, framework: Framework, judged: Sequence[Judgement], python: str, free: _Versions
+        self, framework: Framework, judged: Sequence[Judgement], cuda: str, free: _Versions
     ) -> Iterator[Judgement]:
         """Yield the cells that the packages resolve on: first one that holds none of them back."""
         own = {framework.project, *framework.companions}
@@ -264,12 +316,17 @@ class AxesFinder:
             if n in free and n not in own and not _framework_of(n)
         ]
         as_resolved = [
-            each for each in judged if each.cell.version == str(free.get(framework.project))
+            each
+            for each in judged
+            if each.cell.version == str(free.get(framework.project))
+            and (each.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(each))
         ]
         for each in judged[:_MOST_TRIED] if free else ():
             if each in as_resolved:
                 yield each
-            elif found := self._resolve(python, f"{framework.project}=={each.cell.version}"):
+            elif found := self._resolve(
+                each.cell.python, f"{framework.project}=={each.cell.version}"
+            ):
                 is_held_back = any(found.get(name, free[name]) < free[name] for name in named)
                 yield as_resolved[0] if is_held_back and as_resolved else each
         yield from as_resolved
@@ -294,10 +351,14 @@ def _drawbacks(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]
         bool(judgement.errors),
         not cell.cuda.startswith(cuda),
         cell.python != python,
-        not build or build.source != PYPI,
+        not _is_on_pypi(judgement),
         bool(build and cuda and not build.cuda.startswith(cuda)),
         not cuda and numbers(cell.cuda)[0] != _USUAL_CUDA,
     )
+
+
+def _is_on_pypi(judgement: Judgement) -> bool:
+    return judgement.build is None or judgement.build.source == PYPI
 
 
 def _framework_of(package: str) -> Framework | None:

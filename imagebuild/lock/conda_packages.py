@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from imagebuild.addons import content_of
 from imagebuild.compat.bases import describe_base
 from imagebuild.lock.checksums import python_specs
-from imagebuild.lock.request import name_of
+from imagebuild.lock.request import TargetSystem, name_of
 from imagebuild.lock.resolver import Resolver
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError
@@ -32,6 +32,7 @@ class Environment:
     requirements: tuple[str, ...] = ()  # from PyPI
     specs: tuple[CondaSpec, ...] = ()  # from conda-forge
     lacking: tuple[str, ...] = ()  # from neither
+    provided: tuple[str, ...] = ()  # the Python packages among `specs`
 
 
 def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
@@ -44,12 +45,18 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
         return Environment()
     for_python = conda.needs_python([spec.name for spec in specs], cell.platform, resolver.site)
 
+    system = TargetSystem(cell.python, describe_base(cell.base).glibc, cell.platform)
+
     def is_on_pypi(spec: CondaSpec) -> bool:
         # Another channel's program may share its name with some project on PyPI.
         if not for_python.get(spec.name, spec.channel not in ("bioconda", "nvidia")):
             return False
         releases = resolver.releases(name_of(spec.requirement))
-        return any(SpecifierSet(spec.specifier).contains(v, prereleases=True) for v in releases)
+        files = [
+            f.filename for v in SpecifierSet(spec.specifier).filter(releases) for f in releases[v]
+        ]
+        # conda-forge's build spares the compiling of a source archive.
+        return bool(system.best_wheel(files) if spec.name in for_python else files)
 
     on_pypi = dict(zip(specs, run_all(is_on_pypi, specs, _AT_ONCE), strict=True))
     rest = [spec for spec in specs if not on_pypi[spec]]
@@ -57,6 +64,7 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
         tuple(spec.requirement for spec in specs if on_pypi[spec]),
         tuple(replace(spec, channel="") for spec in rest if spec.name in for_python),
         tuple(spec.name for spec in rest if spec.name not in for_python),
+        tuple(name_of(spec.name) for spec in rest if for_python.get(spec.name)),
     )
 
 

@@ -150,10 +150,9 @@ def lock_image(
         arrived = {name: f"=={file.version}" for name, file in files.items()}
         cuda = toolkit_for(cell, replace(build, declared=arrived)).release
     _stack(judgement, build, files, cuda, system.python)  # a wrong mirror is the likelier fault
-    from_conda = parts.environment.requirements
     try:
         packages = PackageResolver(
-            judgement, folder, request, files, pins, from_conda, resolver, references
+            judgement, folder, request, files, pins, parts.environment, resolver, references
         ).resolve()
     except UnsolvableError as error:
         remedy = (

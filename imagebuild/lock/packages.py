@@ -14,6 +14,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Framework, library_name
 from imagebuild.lock import wishes
 from imagebuild.lock.checksums import references_of
+from imagebuild.lock.conda_packages import Environment
 from imagebuild.lock.fitting import Fitted, Fitter
 from imagebuild.lock.references import PinnedPlaces, ReferenceReader, Tree
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
@@ -24,6 +25,7 @@ from imagebuild.model.cell import AUTO, Content, SourcePackage
 from imagebuild.model.dependencies import IndexRole, PackageIndex
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
 from imagebuild.site.tasks import run_all
 
@@ -50,7 +52,7 @@ class PackageResolver:
     stack: ResolveRequest
     stack_files: Resolution
     cuda_pins: Mapping[str, str]
-    from_conda: Sequence[str]  # the requirements of environment files that PyPI serves
+    environment: Environment
     resolver: Resolver
     references: ReferenceReader
 
@@ -66,7 +68,11 @@ class PackageResolver:
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
         places = self.references.read(content.sources, wanted, system)
-        listed = [*self._applying(content.from_files), *self.from_conda, *places.requirements]
+        listed = [
+            *self._applying(content.from_files),
+            *self.environment.requirements,
+            *places.requirements,
+        ]
         request = self._request(stated, listed, places)
         fitted = Fitted(self.stack, self.stack_files)
         if stated or listed or declared:
@@ -129,6 +135,8 @@ class PackageResolver:
         preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
         compiled = (*map(name_of, indexed), *filter(stack.may_compile, steering.no_binary))
 
+        provided = {*self.environment.provided} - self.stack_files.keys()
+
         def ours(lines: Iterable[str]) -> list[str]:
             return [line for line in lines if not versions.decides(name_of(line))]
 
@@ -140,7 +148,10 @@ class PackageResolver:
                 *(f"{name}=={versions.fixed[name]}" for name in map(name_of, stack.overrides)),
                 *ours(steering.overrides),
             ),
-            excluded=(*places.trees, *(n for n in steering.excluded if n not in versions.fixed)),
+            excluded=(
+                *places.trees,
+                *(n for n in (*steering.excluded, *sorted(provided)) if n not in versions.fixed),
+            ),
             preferred=(*preferred, *kept.items(), *versions.fixed.items()),
             always_compiled=compiled,
             direct=places.wheels,
@@ -151,11 +162,15 @@ class PackageResolver:
         return self._with_indexes(request.with_archives(compiled), wanted, kept)
 
     def _stack_bounds(self) -> list[str]:
-        """Hold the stack. A cuDNN or an NCCL that the axes leave open may move for a package."""
-        judgement, bounds = self.judgement, {n: f"=={v}" for n, v in self._versions.fixed.items()}
+        """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
+        judgement, cell, fixed = self.judgement, self.judgement.cell, self._versions.fixed
+        bounds = {name: f"=={version}" for name, version in fixed.items()}
+        if cell.cuda == minor_of(cell.cuda):  # any earlier patch release will do
+            patched = fixed.keys() & self.cuda_pins.keys()
+            bounds |= {n: f"=={minor_of(fixed[n])}.*,<={fixed[n]}" for n in patched}
         for library in ("cudnn", "nccl"):
-            name = library_name(library, judgement.cell.cuda)
-            if name in bounds and getattr(judgement.cell, library) == AUTO:
+            name = library_name(library, cell.cuda)
+            if name in bounds and getattr(cell, library) == AUTO:
                 bounds[name] = getattr(judgement, f"{library}_specifier")
         return [name + specifier for name, specifier in bounds.items()]
 
@@ -211,7 +226,7 @@ class PackageResolver:
         versions = {name: file.version for name, file in fitted.resolution.items()}
         pins = self._applying([*steering.kept, *steering.constraints, *steering.overrides])
         decided = [line for line in pins if self._versions.decides(name_of(line))]
-        if moved := wishes.overruled([*yielding, *decided], versions):
+        if moved := wishes.overruled(yielding, versions) or wishes.overruled(decided, versions):
             self.resolver.notify(
                 f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
                 f" framework's build and what that was made with: {moved}."

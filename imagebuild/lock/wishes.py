@@ -14,12 +14,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
+from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Framework
 from imagebuild.lock.request import name_of
 from imagebuild.model.dependencies import IndexRole, PackageIndex
 from imagebuild.model.finding import Cause, Finding, error
 from imagebuild.probe.nvidia import library_of
-from imagebuild.frameworks import FRAMEWORKS
 
 # Extras and local versions that choose a build for some hardware, as the axes do.
 HARDWARE = re.compile(r"cu\d|cuda|cudnn|gpu|cpu|tpu|rocm")
@@ -66,15 +66,18 @@ def exact_pins(lines: Iterable[str]) -> dict[str, str]:
 
 
 def overruled(lines: Iterable[str], versions: Mapping[str, str]) -> str:
-    """Describe the requirements that these versions do not meet, or return nothing."""
-    found = dict.fromkeys(
-        f"{name} {versions[name]} (not {requirement.specifier})"
-        for requirement in map(Requirement, lines)
-        if (name := name_of(requirement.name)) in versions
-        and not _without_local(requirement.specifier).contains(versions[name], prereleases=True)
-    )
+    """Describe the packages whose version meets none of these requirements, or return nothing."""
+    wanted: dict[str, list[SpecifierSet]] = {}
+    for requirement in map(Requirement, lines):
+        wanted.setdefault(name_of(requirement.name), []).append(requirement.specifier)
+    found = [
+        f"{name} {versions[name]} (not {wanted[name][0]})"
+        for name in wanted
+        if name in versions
+        and not any(_without_local(each).contains(versions[name], True) for each in wanted[name])
+    ]
     more = f" and {len(found) - _MOST_SHOWN} more" * (len(found) > _MOST_SHOWN)
-    return ", ".join(list(found)[:_MOST_SHOWN]) + more
+    return ", ".join(found[:_MOST_SHOWN]) + more
 
 
 def without_variant(line: str, stack: StackVersions, variant: str) -> str:

@@ -21,6 +21,7 @@ _USUAL_FILES = (
     *("requirements/*.txt", "env*.y*ml", "conda*.y*ml", "pylock.*.toml", "setup.py", "setup.cfg"),
 )
 _FOR_OTHER_USES = re.compile(r"[-_/.](dev|tests?|docs?|lint|cpu|mac\w*|win\w*|rocm|amd|[xnt]pu)\b")
+WHY_DATED = "The pins are old, and later releases of the other packages may not work with them."
 _GPU_EXTRA = re.compile(r"gpu|nvidia|cuda|cu(da)?-?1\d+")
 
 
@@ -71,7 +72,9 @@ def starter_text() -> str:
     return (files("imagebuild.matrix") / "starter.yaml").read_text()
 
 
-def matrix_text(wanted: Wanted, cell: Cell, reasons: Mapping[str, str], folder: Path) -> str:
+def matrix_text(
+    wanted: Wanted, cell: Cell, reasons: Mapping[str, str], date: str, folder: Path
+) -> str:
     """Return a matrix of one cell, with the reason for each axis in a comment."""
     release = cell.framework + f"=={cell.version}" * (cell.framework != NO_FRAMEWORK)
     axes = {"framework": release, "cuda": cell.cuda, "python": cell.python}
@@ -95,6 +98,8 @@ def matrix_text(wanted: Wanted, cell: Cell, reasons: Mapping[str, str], folder: 
         lines += [f"  requirements: {_flow(wanted.file)}"]
     if wanted.packages:
         lines += [f"  pip: {_flow(wanted.packages)}"]
+    if date:
+        lines += [f"  # {WHY_DATED}", f"  exclude_newer: {date}"]
     if wanted.is_project:
         lines += ["", "# The code goes in /app, without what .dockerignore or .gitignore lists."]
         lines += ["project: ."]

@@ -85,3 +85,40 @@ def test_a_library_that_needs_a_newer_glibc(checks_after, tmp_path):
     path = f"{site_packages('3.12')}/torch/lib/libfuture.so"
     checks = checks_after(TORCH, files={path: library_for_a_newer_glibc(tmp_path)})
     assert causes(checks) == {"glibc-too-old"}
+
+
+def installed(folder):
+    return {f"{site_packages('3.12')}/{p.name}": p for p in folder.iterdir() if p.is_dir()}
+
+
+def errors(checks):
+    return {(f.cause.value, f.message) for check in checks for f in check.findings if f.is_error}
+
+
+@pytest.mark.parametrize(
+    ("requirement", "cause"),
+    [
+        ("torchvision==0.21.0", "package-conflict"),  # made for another torch
+        ("torchaudio==2.11.0", "cuda-mismatch"),
+    ],
+)
+def test_a_wheel_for_another_stack_is_named(checks_after, unpacked, requirement, cause):
+    checks = checks_after(TORCH, files=installed(unpacked(requirement, TORCH)))
+    name = requirement.partition("=")[0]
+    assert (cause, True) in {(c, name in message) for c, message in errors(checks)}
+    assert by_name(checks)["package-libraries"].status == "failed"
+
+
+def test_a_packages_deleted_library_is_named(checks_after, unpacked):
+    folder = unpacked("pillow==11.3.0", TORCH)
+    next(folder.glob("pillow.libs/libjpeg*")).unlink()
+    found = errors(checks_after(TORCH, files=installed(folder)))
+    assert any("pillow" in message and "libjpeg" in message for _, message in found)
+
+
+def test_a_package_with_no_code_for_a_target_is_named(engine, real_image, unpacked):
+    files = installed(unpacked("xformers==0.0.32.post1", TORCH))
+    with altered(engine, real_image(**TORCH), files=files) as image:
+        assert not errors(verify_image(engine, image, gpus=["A100"]).checks)
+        ((cause, message),) = errors(verify_image(engine, image, gpus=["V100"]).checks)
+    assert (cause, "xformers" in message) == ("gpu-arch-unsupported", True)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 import ssl
 import subprocess
@@ -34,6 +35,7 @@ class Index:
     # For a file's name, what to do to its next downloads: "drop", "stall", "corrupt" or a status.
     faults: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Range header) of each request
+    dates: dict = field(default_factory=dict)  # for a file's name, the day of its upload
     closing: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -134,13 +136,21 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def send_project(self, index, name):
-        links = []
+        links, dated = [], []
         for file in sorted(index.folder.iterdir()):
-            if canonicalize_name(re.split(r"-\d", file.name)[0]) == name:
+            if name in ("index.html", canonicalize_name(re.split(r"-\d", file.name)[0])):
                 digest = hashlib.sha256(file.read_bytes()).hexdigest()
                 address = f"/files/{quote(file.name)}" + f"#sha256={digest}" * index.hashes
                 links.append(f'<a href="{address}">{file.name}</a><br>')
-        if links:
+                time = f"{index.dates.get(file.name, '2020-01-01')}T12:00:00Z"
+                hashes = {"sha256": digest}
+                dated.append(
+                    {"filename": file.name, "url": address, "hashes": hashes, "upload-time": time}
+                )
+        if links and index.dates:
+            page = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": dated})
+            self.answer(200, page.encode(), {"Content-Type": "application/vnd.pypi.simple.v1+json"})
+        elif links:
             page = f"<!DOCTYPE html><html><body>{''.join(links)}</body></html>"
             self.answer(200, page.encode(), {"Content-Type": "text/html"})
         elif index.pass_on:

@@ -6,6 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from imagebuild.site.yaml_tree import suggestion
 
 _Table = Mapping[str, Any]
 _LARGEST_LOCK = 64 * MIB
+_LONGEST_MARKER = 800
 
 
 def read_pyproject(
@@ -66,12 +68,13 @@ def read_lock(path: str, folder: Path, extras: Sequence[str], groups: Sequence[s
             for each in listing.dependencies.references
         )
         kept = [
-            _requirement(each["name"], f"=={each['version']}", _locked_marker(each))
+            _requirement(each["name"], f"=={each['version']}", marker)
             for each in packages
             if "version" in each
+            for marker in _locked_markers(each)
         ]
     listing = replace(listing, dependencies=replace(listing.dependencies, references=references))
-    return listing + Listing.steering(kept=kept)
+    return listing + Listing.steering(kept=dict.fromkeys(kept))
 
 
 def is_package(folder: Path) -> bool:
@@ -370,12 +373,16 @@ def _locked_commit(package: _Table) -> tuple[str, str] | None:
     return (canonicalize_name(package["name"]), parse_revision(commit)) if commit else None
 
 
-def _locked_marker(package: _Table) -> str:
-    """Return where a lock's version applies, if the lock has several versions of the package."""
-    markers = package.get("resolution-markers") or package.get("markers") or []
-    texts = markers.values() if isinstance(markers, dict) else markers
-    either = markers if isinstance(markers, str) else " or ".join(f"({each})" for each in texts)
-    return "" if "extra" in either else either
+def _locked_markers(package: _Table) -> Iterator[str]:
+    """Yield the systems on which a lock's version applies, whichever extras are chosen."""
+    given = package.get("resolution-markers") or package.get("markers") or ""
+    markers = (
+        given.values() if isinstance(given, dict) else [given] if isinstance(given, str) else given
+    )
+    for marker in markers:
+        plain = re.sub(r"""extra\s*[=!]=\s*(['"]).*?\1""", "os_name != ''", marker)
+        if _may_hold(plain):
+            yield plain if len(plain) < _LONGEST_MARKER else ""
 
 
 def _poetry_specifier(constraint: str) -> str:
@@ -401,6 +408,7 @@ def _all_of(*markers: str) -> str:
     return str(Marker(" and ".join(f"({marker})" for marker in given))) if given else ""
 
 
+@lru_cache(maxsize=4096)
 def _may_hold(marker: str) -> bool:
     """Return False for a marker that no image meets, such as one for macOS."""
     with suppress(ValueError, KeyError):

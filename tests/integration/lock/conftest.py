@@ -8,6 +8,7 @@ import pytest
 from imagebuild.compat.cuda import toolkit
 from imagebuild.lock.locking import current_lock, update_lock
 from imagebuild.matrix.plan import load_plan
+from imagebuild.model.errors import FailedError
 from imagebuild.site.settings import load_site
 from imagebuild.sources import conda
 from tests.support.index import Index, serve_index
@@ -24,8 +25,8 @@ solve_for_real = conda.solve
 
 
 @cache
-def solve_once(specs, platform, glibc):
-    return solve_for_real(specs, platform, glibc, load_site())
+def solve_once(specs, platform, glibc, *constraints):
+    return solve_for_real(specs, platform, glibc, load_site(), constraints)
 
 
 @dataclass
@@ -41,6 +42,24 @@ class Project:
     def write(self, matrix=None, **settings):
         self.workspace.write(matrix, **settings)
         return self
+
+    def put(self, name, text):
+        (self.workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.workspace / name).write_text(text)
+        return self
+
+    def require(self, text, axes=None, **packages):
+        """Write a requirements file, and a matrix that names it."""
+        packages = {"requirements": "requirements.txt", **packages}
+        return self.put("requirements.txt", text).write(axes, packages=packages)
+
+    def has_said(self, text):
+        return any(text in line for line in self.said)
+
+    def refusal(self):
+        with pytest.raises(FailedError) as caught:
+            self.lock()
+        return "\n".join(finding.message for finding in caught.value.findings)
 
     def publish(self, name, version, *requires, **options):
         return make_wheel(self.index.folder, name, version, requires=requires, **options)
@@ -67,7 +86,11 @@ class Project:
 def project(tmp_path, monkeypatch):
     for name in ("project", "index"):
         (tmp_path / name).mkdir()
-    monkeypatch.setattr(conda, "solve", lambda *question: solve_once(*question[:3]))
+    monkeypatch.setattr(
+        conda,
+        "solve",
+        lambda *question, **more: solve_once(*question[:3], *more.get("constraints", ())),
+    )
     with serve_index(tmp_path / "index", pass_on=False) as index:
         monkeypatch.setenv("IMAGEBUILD_PYTHON_INDEX", index.url)
         project = Project(Workspace(tmp_path / "project"), index).write()

@@ -10,8 +10,8 @@ import certifi
 import pytest
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.network import child_environment
-from imagebuild.site.settings import certificates_in, load_site
+from imagebuild.site.network import child_environment, hide_mirror_paths
+from imagebuild.site.settings import Site, certificates_in, load_site
 
 SETTINGS = """\
 version: 1
@@ -197,3 +197,15 @@ def test_a_named_file_must_exist(monkeypatch, home):
     monkeypatch.setenv("IMAGEBUILD_SETTINGS", str(home / "none.yaml"))
     with pytest.raises(InputError, match="No such file"):
         load_site()
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"),
+    [
+        ("at `http://m:1/TOKEN/simple/six/` failed", "at `http://m:1/***` failed"),
+        ("(http://m:1/TOKEN.a/f/six-1.whl)", "(http://m:1/***/six-1.whl)"),
+        ("http://other/a/b", "http://other/a/b"),
+    ],
+)
+def test_a_mirrors_path_is_hidden_in_a_tools_output(said, shown):
+    assert hide_mirror_paths(said, Site(python_index="http://m:1/TOKEN/simple")) == shown
