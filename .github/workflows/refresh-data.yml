@@ -30,6 +30,7 @@ jobs:
           scripts/setup
           .venv/bin/python scripts/read_nvidia.py
           .venv/bin/python scripts/read_frameworks.py
+          .venv/bin/python scripts/read_debian.py
           .venv/bin/imagebuild render
       - name: Sweep the release lines that are new
         continue-on-error: true # a failure is a result too, and belongs in the pull request

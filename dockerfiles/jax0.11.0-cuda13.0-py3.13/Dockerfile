@@ -6,6 +6,7 @@
 #   --secret id=ca,src=FILE       a CA bundle
 #   --secret id=netrc,src=FILE    credentials
 #   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
 ARG SYSTEM=system
@@ -18,7 +19,7 @@ FROM ${BASE} AS system
 WORKDIR /workspace
 # A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
 
@@ -27,7 +28,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM ${SYSTEM} AS fetch
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates python3-pip
 ARG PYTHON_INDEX
@@ -35,73 +36,73 @@ ARG CONDA_CHANNEL
 COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
 WORKDIR /pins
 COPY pins/clients.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
         --require-hashes --requirement clients.txt --target /opt/clients
 
 FROM fetch AS cublas
 COPY pins/cublas.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cublas.txt
 
 FROM fetch AS cufft
 COPY pins/cufft.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cufft.txt
 
 FROM fetch AS cuda-nvrtc
 COPY pins/cuda-nvrtc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
 
 FROM fetch AS nvjitlink
 COPY pins/nvjitlink.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvjitlink.txt
 
 FROM fetch AS cusparse
 COPY pins/cusparse.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusparse.txt
 
 FROM fetch AS cusolver
 COPY pins/cusolver.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusolver.txt
 
 FROM fetch AS cuda-nvcc
 COPY pins/cuda-nvcc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvcc.txt
 
 FROM fetch AS nvshmem
 COPY pins/nvshmem.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvshmem.txt
 
 FROM fetch AS nvvm
 COPY pins/nvvm.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvvm.txt
 
 FROM fetch AS cuda-small
 COPY pins/cuda-small.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-small.txt
 
 FROM fetch AS cudnn
 COPY pins/cudnn.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cudnn.txt
 
 FROM fetch AS nccl
 COPY pins/nccl.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nccl.txt
 
 FROM fetch AS python
 COPY pins/python.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda python.txt /opt/python
 
 FROM fetch AS python-environment
@@ -109,22 +110,22 @@ COPY --from=python /layer/ /
 
 FROM python-environment AS wheel-jax-cuda13-pjrt
 COPY pins/wheel-jax-cuda13-pjrt.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-jax-cuda13-pjrt.txt
 
 FROM python-environment AS wheel-jaxlib
 COPY pins/wheel-jaxlib.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-jaxlib.txt
 
 FROM python-environment AS wheel-scipy
 COPY pins/wheel-scipy.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-scipy.txt
 
 FROM python-environment AS packages
 COPY pins/packages.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages packages.txt
 
 
@@ -158,7 +159,7 @@ FROM ${STACK} AS final
 ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
@@ -192,5 +193,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=4e56d0661d695aea53121ebcbd220db98f59bf937f5cf02f39fcf1af41bb754d \
-      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=4bf58954ff3ac6aca99c4cab2d98c93bc396dc4fef224110dfdd83127c06fea3 \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

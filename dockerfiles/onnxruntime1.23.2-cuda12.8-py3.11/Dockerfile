@@ -6,6 +6,7 @@
 #   --secret id=ca,src=FILE       a CA bundle
 #   --secret id=netrc,src=FILE    credentials
 #   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
 ARG SYSTEM=system
@@ -18,7 +19,7 @@ FROM ${BASE} AS system
 WORKDIR /workspace
 # A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
 
@@ -27,7 +28,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM ${SYSTEM} AS fetch
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates python3-pip
 ARG PYTHON_INDEX
@@ -35,48 +36,48 @@ ARG CONDA_CHANNEL
 COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
 WORKDIR /pins
 COPY pins/clients.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
         --require-hashes --requirement clients.txt --target /opt/clients
 
 FROM fetch AS cublas
 COPY pins/cublas.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cublas.txt
 
 FROM fetch AS cufft
 COPY pins/cufft.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cufft.txt
 
 FROM fetch AS curand
 COPY pins/curand.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia curand.txt
 
 FROM fetch AS cuda-nvrtc
 COPY pins/cuda-nvrtc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
 
 FROM fetch AS nvjitlink
 COPY pins/nvjitlink.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvjitlink.txt
 
 FROM fetch AS cuda-small
 COPY pins/cuda-small.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-small.txt
 
 FROM fetch AS cudnn
 COPY pins/cudnn.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cudnn.txt
 
 FROM fetch AS python
 COPY pins/python.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda python.txt /opt/python
 
 FROM fetch AS python-environment
@@ -84,12 +85,12 @@ COPY --from=python /layer/ /
 
 FROM python-environment AS wheel-onnxruntime-gpu
 COPY pins/wheel-onnxruntime-gpu.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-onnxruntime-gpu.txt
 
 FROM python-environment AS packages
 COPY pins/packages.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages packages.txt
 
 
@@ -116,7 +117,7 @@ FROM ${STACK} AS final
 ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
@@ -149,5 +150,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=97f3e914d66972b99bc669b320f17196674b918e548e1afe2c96cdcd75343a2b \
-      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=69f32ea6dbc7f53cfa3b548cc4c29f6a19a743de2904ff83cd754131b9f436dd \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -6,6 +6,7 @@
 #   --secret id=ca,src=FILE       a CA bundle
 #   --secret id=netrc,src=FILE    credentials
 #   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
 ARG SYSTEM=system
@@ -18,7 +19,7 @@ FROM ${BASE} AS system
 WORKDIR /workspace
 # A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
 
@@ -27,7 +28,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM ${SYSTEM} AS fetch
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates python3-pip
 ARG PYTHON_INDEX
@@ -35,58 +36,58 @@ ARG CONDA_CHANNEL
 COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
 WORKDIR /pins
 COPY pins/clients.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
         --require-hashes --requirement clients.txt --target /opt/clients
 
 FROM fetch AS cublas
 COPY pins/cublas.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cublas.txt
 
 FROM fetch AS cufft
 COPY pins/cufft.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cufft.txt
 
 FROM fetch AS curand
 COPY pins/curand.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia curand.txt
 
 FROM fetch AS cuda-nvrtc
 COPY pins/cuda-nvrtc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
 
 FROM fetch AS cusparse
 COPY pins/cusparse.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusparse.txt
 
 FROM fetch AS cusolver
 COPY pins/cusolver.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusolver.txt
 
 FROM fetch AS cuda-small
 COPY pins/cuda-small.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-small.txt
 
 FROM fetch AS cudnn
 COPY pins/cudnn.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cudnn.txt
 
 FROM fetch AS nccl
 COPY pins/nccl.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nccl.txt
 
 FROM fetch AS python
 COPY pins/python.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda python.txt /opt/python
 
 FROM fetch AS python-environment
@@ -94,12 +95,12 @@ COPY --from=python /layer/ /
 
 FROM python-environment AS wheel-paddlepaddle-gpu
 COPY pins/wheel-paddlepaddle-gpu.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-paddlepaddle-gpu.txt
 
 FROM python-environment AS packages
 COPY pins/packages.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages packages.txt
 
 
@@ -128,7 +129,7 @@ FROM ${STACK} AS final
 ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
@@ -162,5 +163,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=b2a1962fb45364832c0058e95621a821d3a92a91b72f03583f01059c206a3406 \
-      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=54458c952d54b0fce815ac393f7302ac8c80b9a40e1dc450b18edb23612cc145 \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

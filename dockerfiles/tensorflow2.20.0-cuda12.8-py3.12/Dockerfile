@@ -6,6 +6,7 @@
 #   --secret id=ca,src=FILE       a CA bundle
 #   --secret id=netrc,src=FILE    credentials
 #   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
 ARG SYSTEM=system
@@ -18,7 +19,7 @@ FROM ${BASE} AS system
 WORKDIR /workspace
 # A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
 
@@ -27,7 +28,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM ${SYSTEM} AS fetch
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates python3-pip
 ARG PYTHON_INDEX
@@ -35,63 +36,63 @@ ARG CONDA_CHANNEL
 COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
 WORKDIR /pins
 COPY pins/clients.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
         --require-hashes --requirement clients.txt --target /opt/clients
 
 FROM fetch AS cublas
 COPY pins/cublas.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cublas.txt
 
 FROM fetch AS cufft
 COPY pins/cufft.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cufft.txt
 
 FROM fetch AS curand
 COPY pins/curand.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia curand.txt
 
 FROM fetch AS cuda-nvrtc
 COPY pins/cuda-nvrtc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
 
 FROM fetch AS nvjitlink
 COPY pins/nvjitlink.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvjitlink.txt
 
 FROM fetch AS cusparse
 COPY pins/cusparse.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusparse.txt
 
 FROM fetch AS cusolver
 COPY pins/cusolver.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusolver.txt
 
 FROM fetch AS cuda-nvcc
 COPY pins/cuda-nvcc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvcc.txt
 
 FROM fetch AS cuda-small
 COPY pins/cuda-small.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-small.txt
 
 FROM fetch AS cudnn
 COPY pins/cudnn.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cudnn.txt
 
 FROM fetch AS python
 COPY pins/python.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda python.txt /opt/python
 
 FROM fetch AS python-environment
@@ -99,12 +100,12 @@ COPY --from=python /layer/ /
 
 FROM python-environment AS wheel-tensorflow
 COPY pins/wheel-tensorflow.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-tensorflow.txt
 
 FROM python-environment AS packages
 COPY pins/packages.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages packages.txt
 
 
@@ -134,7 +135,7 @@ FROM ${STACK} AS final
 ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
@@ -171,5 +172,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=41cca72196719becddee6078b413ae506e198597f45fe7a2da5cb3223c4657e5 \
-      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=a345a798a11136dff0755f1f6628cac01bdee676b238a06228b0358e2ae0b490 \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -75,12 +75,12 @@ cdi=$(printf '%s\n' "$devices" | tr , '\n' | sed 's|^|--device nvidia.com/gpu=|'
 case $devices in all) hook="--gpus all" ;; *) hook="--gpus \"device=$devices\"" ;; esac
 if [ "$gpus" = none ]; then
     flags="$flags --env NVIDIA_VISIBLE_DEVICES=void"
-elif accepts --network none $hook; then
-    flags="$flags $hook"
-elif reason=$refusal && accepts --network none $cdi; then
+elif accepts --network none $cdi; then
     flags="$flags $cdi --env NVIDIA_VISIBLE_DEVICES=void" # or the older hook would act as well
+elif accepts --network none $hook; then # second, since its containers can lose their GPUs
+    flags="$flags $hook"
 else
-    reason=$(printf '%s\n' "$reason" | head -n 1)
+    reason=$(printf '%s\n' "$refusal" | head -n 1)
     [ "$gpus" = auto ] || stop 1 "GPUs were asked for, and the engine has none to give: $reason"
     warn "No GPU is available, so this runs on the CPU. The engine said: $reason"
     flags="$flags --env NVIDIA_VISIBLE_DEVICES=void"

@@ -6,6 +6,7 @@
 #   --secret id=ca,src=FILE       a CA bundle
 #   --secret id=netrc,src=FILE    credentials
 #   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
 ARG SYSTEM=system
@@ -18,7 +19,7 @@ FROM ${BASE} AS system
 WORKDIR /workspace
 # A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
 
@@ -27,7 +28,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
 
 FROM ${SYSTEM} AS fetch
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh ca-certificates python3-pip
 ARG PYTHON_INDEX
@@ -35,68 +36,68 @@ ARG CONDA_CHANNEL
 COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
 WORKDIR /pins
 COPY pins/clients.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
         --require-hashes --requirement clients.txt --target /opt/clients
 
 FROM fetch AS cublas
 COPY pins/cublas.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cublas.txt
 
 FROM fetch AS cufft
 COPY pins/cufft.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cufft.txt
 
 FROM fetch AS curand
 COPY pins/curand.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia curand.txt
 
 FROM fetch AS cuda-nvrtc
 COPY pins/cuda-nvrtc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
 
 FROM fetch AS nvjitlink
 COPY pins/nvjitlink.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nvjitlink.txt
 
 FROM fetch AS cusparse
 COPY pins/cusparse.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusparse.txt
 
 FROM fetch AS cusolver
 COPY pins/cusolver.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusolver.txt
 
 FROM fetch AS cusparselt
 COPY pins/cusparselt.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cusparselt.txt
 
 FROM fetch AS cuda-small
 COPY pins/cuda-small.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cuda-small.txt
 
 FROM fetch AS cudnn
 COPY pins/cudnn.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia cudnn.txt
 
 FROM fetch AS nccl
 COPY pins/nccl.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh nvidia nccl.txt
 
 FROM fetch AS python
 COPY pins/python.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda python.txt /opt/python
 
 FROM fetch AS python-environment
@@ -104,22 +105,22 @@ COPY --from=python /layer/ /
 
 FROM python-environment AS wheel-torch
 COPY pins/wheel-torch.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-torch.txt
 
 FROM python-environment AS wheel-triton
 COPY pins/wheel-triton.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages wheel-triton.txt
 
 FROM python-environment AS packages
 COPY pins/packages.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages packages.txt
 
 FROM fetch AS nvcc
 COPY pins/nvcc.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh conda nvcc.txt /opt/nvcc
 
 
@@ -151,7 +152,7 @@ FROM ${STACK} AS prepared
 ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
@@ -160,7 +161,7 @@ RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.s
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
     && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
 ARG APT_MIRROR
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
     /imagebuild/install-apt.sh libaio-dev libopenmpi-dev openmpi-bin openssh-client
 COPY --from=nvcc /layer/ /
@@ -172,7 +173,7 @@ ENV PATH=$CUDA_HOME/bin:$PATH
 
 FROM python-environment AS tools-deepspeed
 COPY pins/tools-deepspeed.txt .
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     /imagebuild/fetch.sh packages tools-deepspeed.txt
 
 FROM prepared AS compile-deepspeed
@@ -182,19 +183,19 @@ ENV PATH=/opt/tools/bin:$PATH PYTHONPATH=/opt/tools/lib/python3.12/site-packages
 ENV DS_BUILD_OPS=0
 ARG PYTHON_INDEX
 COPY pins/source-deepspeed.txt /source.txt
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/online.sh,target=/imagebuild/online.sh \
     --mount=source=scripts/compile-wheel.sh,target=/imagebuild/compile-wheel.sh \
     /imagebuild/online.sh /imagebuild/compile-wheel.sh --no-binary :all: --require-hashes -r /source.txt
 
 FROM prepared AS final
-RUN --mount=from=compile-deepspeed,source=/wheels,target=/wheels \
-    python -m pip install --no-index --no-deps --no-cache-dir --root-user-action ignore /wheels/*.whl
+RUN --mount=from=compile-deepspeed,source=/compiled,target=/compiled \
+    python -m pip install --no-index --no-deps --no-cache-dir --root-user-action ignore /compiled/*.whl
 ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 ENV OMPI_ALLOW_RUN_AS_ROOT=1 \
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 ARG PYTHON_INDEX
-RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc \
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/online.sh,target=/imagebuild/online.sh \
     ["/imagebuild/online.sh", "sh", "-ec", "[ ! -d /usr/lib64/openmpi ] || { ln -s /usr/lib64/openmpi/bin/* /usr/local/bin; echo /usr/lib64/openmpi/lib > /etc/ld.so.conf.d/openmpi.conf; ldconfig -X; }"]
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
@@ -228,5 +229,6 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.addons="deepspeed openmpi" \
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
-      imagebuild.recipe=eedb0a299c0297389553b49480fa0ece0fcec31121285778ed853a2efae93ebc \
-      imagebuild.recipe.inputs="base=035fbf86 system=0d8a06e0 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"
+      imagebuild.packages="accelerate tensorboardx" \
+      imagebuild.recipe=277234eedf18e26ce39302b491fe1b6f338af7def3c1959f412c9be1cf146206 \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -23,7 +23,7 @@ def _read_command(given: object) -> tuple[str, ...]:
     """Return a command's words. A list is taken as it is, and a text as a shell would take it."""
     if isinstance(given, list):
         return tuple(each if isinstance(each, str) else text_of(each) for each in given)
-    text = values.parse_command(text_of(given))
+    text = values.parse_command(text_of(given)).replace("\xa0", " ")  # as pasted from a web page
     return ("sh", "-c", text) if _NEEDS_A_SHELL.search(text) else tuple(shlex.split(text))
 
 

@@ -15,6 +15,7 @@ from imagebuild.cli.app import COMMANDS, create_app
 from imagebuild.matrix.plan import load_plan
 from imagebuild.site.settings import load_site
 from tests.support.cli import ROOT
+from tests.support.git import write_files
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLI = typer.main.get_command(create_app())
@@ -45,6 +46,8 @@ def command_lines(script):
 def test_an_example_file_loads(text, tmp_path, monkeypatch):
     file = tmp_path / "example.yaml"
     file.write_text(text)
+    project = "[project]\noptional-dependencies.gpu = []\n[dependency-groups]\ntrain = []"
+    write_files(tmp_path, {"requirements.txt": "", "uv.lock": "", "pyproject.toml": project})
     if {"matrix", "include"} & set(yaml.safe_load(text)):
         assert load_plan(file).images
         return

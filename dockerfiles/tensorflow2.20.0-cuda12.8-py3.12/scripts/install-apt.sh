@@ -12,6 +12,9 @@ export APT_CONFIG="$settings/apt.conf" DEBIAN_FRONTEND=noninteractive
     [ ! -s /run/secrets/ca ] || echo 'Acquire::https::CaInfo "/run/secrets/ca";'
 } > "$APT_CONFIG"
 
+# A build argument would put the mirror's address in the image's history.
+[ -n "${APT_MIRROR:-}" ] || [ ! -s /run/secrets/mirrors ] ||
+    APT_MIRROR=$(sed -n 's/^APT_MIRROR=//p' /run/secrets/mirrors)
 if [ -n "${APT_MIRROR:-}" ]; then
     mirror=$(printf '%s' "${APT_MIRROR%/}" | sed 's/[&#\\]/\\&/g')
     mkdir "$settings/sources"

@@ -11,7 +11,13 @@ fi
 if [ -s /run/secrets/netrc ]; then
     export NETRC=/run/secrets/netrc
 fi
+# A build argument would put the mirror's address in the image's history.
+[ -n "${PYTHON_INDEX:-}" ] || [ ! -s /run/secrets/mirrors ] ||
+    PYTHON_INDEX=$(sed -n 's/^PYTHON_INDEX=//p' /run/secrets/mirrors)
 if [ -n "${PYTHON_INDEX:-}" ]; then
-    export PIP_INDEX_URL="$PYTHON_INDEX" UV_DEFAULT_INDEX="$PYTHON_INDEX"
+    export PYTHON_INDEX PIP_INDEX_URL="$PYTHON_INDEX" UV_DEFAULT_INDEX="$PYTHON_INDEX"
+fi
+if [ -n "${FIND_LINKS:-}" ]; then
+    export PIP_FIND_LINKS="$FIND_LINKS" UV_FIND_LINKS="$FIND_LINKS"
 fi
 exec "$@"

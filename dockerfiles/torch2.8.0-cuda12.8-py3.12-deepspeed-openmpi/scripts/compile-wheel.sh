@@ -1,5 +1,5 @@
 #!/bin/sh
-# Compiles what its arguments name into /wheels, against the packages that the image has.
+# Compiles what its arguments name into /compiled, against the packages that the image has.
 set -eu
 
 # One nvcc job can take 4 GiB, and a build that runs out of memory dies with no useful message.
@@ -14,4 +14,13 @@ jobs=$((memory / (4 * 1024 * 1024)))
 export MAX_JOBS="${MAX_JOBS:-$jobs}"
 export CMAKE_BUILD_PARALLEL_LEVEL="$MAX_JOBS"
 
-python -m pip wheel --verbose --no-deps --no-build-isolation --no-cache-dir --wheel-dir /wheels "$@"
+# A copied folder has no Git history to take a version from.
+if [ -d /source ] && [ ! -e /source/.git ]; then
+    export SETUPTOOLS_SCM_PRETEND_VERSION="${SETUPTOOLS_SCM_PRETEND_VERSION:-0}"
+fi
+
+python -m pip wheel --verbose --no-deps --no-build-isolation --no-cache-dir --wheel-dir /compiled "$@" || {
+    echo "If its build lacks a Python package, name that under packages.extra_build_dependencies."
+    echo "If it lacks a header or a program, name the system package under packages.apt."
+    exit 1
+}

@@ -29,4 +29,8 @@ done
 find /opt/nvidia -name 'lib*.so' -printf '%h\n' | sort -u > /etc/ld.so.conf.d/00-nvidia-wheels.conf
 ldconfig -X
 
+# Triton links with -lcuda, and some runtimes bring the driver with no libcuda.so.
+mkdir -p /usr/local/lib
+[ -e /usr/local/lib/libcuda.so ] || echo '/* GNU ld script */ INPUT(libcuda.so.1)' > /usr/local/lib/libcuda.so
+
 ln -s "$site_packages/$native_folder" /opt/native

@@ -88,7 +88,10 @@ def is_package(folder: Path) -> bool:
             project.table("tool.poetry").get("package-mode"),
         )
         stated = next((each for each in tools if each is not None), None)
-        builds = "build-system" in project.document or (folder / "setup.py").is_file()
+        is_named = bool(project.name) or (folder / "setup.cfg").is_file()
+        builds = ("build-system" in project.document and is_named) or (
+            folder / "setup.py"
+        ).is_file()
     return builds if stated is None else bool(stated)
 
 

@@ -22,6 +22,7 @@ from imagebuild.site.project_files.listing import (
 
 _MOST_FILES = 100
 _MOST_SHOWN = 3
+_BUILD_FILES = ("pyproject.toml", "setup.py")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _FIRST_OPTION = re.compile(r"(?:^|\s)(?=--?[A-Za-z])")
 _LONG_NAMES = {
@@ -109,6 +110,9 @@ class _Reader:
         if not text.strip():
             return joined(found)
         wanted = self._package(path, text.strip())
+        is_here = isinstance(wanted, DirectReference) and wanted.location == "."
+        if is_here and not any((self.folder / name).exists() for name in _BUILD_FILES):
+            return Listing(notes=(f"{path}: this folder is no package, so it is not installed.",))
         hashes = [v.lower().removeprefix("sha256:") for o, v in options if o == "--hash"]
         hashes = [each for each in hashes if ":" not in each]  # the lock knows only SHA-256
         if isinstance(wanted, DirectReference):

@@ -37,7 +37,7 @@ def read(tmp_path):
     ],
 )
 def test_a_reference_is_read_as_pip_reads_it(read, line, expected):
-    (reference,) = read({"requirements.txt": line}).dependencies.references
+    (reference,) = read({"requirements.txt": line, "setup.py": ""}).dependencies.references
     assert vars(reference).items() >= expected.items()
 
 

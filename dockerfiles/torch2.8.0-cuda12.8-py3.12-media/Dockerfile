@@ -1,0 +1,198 @@
+# PyTorch 2.8.0 with CUDA 12.8.1, cuDNN 9.10.2.21, NCCL 2.27.3 and Python 3.12.15
+#
+# Written by `imagebuild render` from the matrix and its lock: change those, not this file.
+# It builds with a plain `docker build .` under BuildKit. On a closed network, add what applies:
+#
+#   --secret id=ca,src=FILE       a CA bundle
+#   --secret id=netrc,src=FILE    credentials
+#   --build-arg NAME=ADDRESS      BASE, APT_MIRROR, PYTHON_INDEX, CONDA_CHANNEL
+#   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
+
+ARG BASE=debian:12-slim
+ARG SYSTEM=system
+ARG STACK=stack
+
+
+# --- system: the base and the packages that every image has ---
+
+FROM ${BASE} AS system
+WORKDIR /workspace
+# A compiler for kernels that frameworks generate at run time, and the RDMA libraries for NCCL.
+ARG APT_MIRROR
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
+    /imagebuild/install-apt.sh ca-certificates g++ ibverbs-providers libgomp1 libibverbs1 librdmacm1
+
+
+# --- downloads: a stage for each layer, so that images share each download ---
+
+FROM ${SYSTEM} AS fetch
+ARG APT_MIRROR
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
+    /imagebuild/install-apt.sh ca-certificates python3-pip
+ARG PYTHON_INDEX
+ARG CONDA_CHANNEL
+COPY scripts/online.sh scripts/fetch.sh scripts/conda_install.py /imagebuild/
+WORKDIR /pins
+COPY pins/clients.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/online.sh python3 -m pip install --quiet --no-cache-dir --no-deps \
+        --require-hashes --requirement clients.txt --target /opt/clients
+
+FROM fetch AS cublas
+COPY pins/cublas.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cublas.txt
+
+FROM fetch AS cufft
+COPY pins/cufft.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cufft.txt
+
+FROM fetch AS curand
+COPY pins/curand.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia curand.txt
+
+FROM fetch AS cuda-nvrtc
+COPY pins/cuda-nvrtc.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cuda-nvrtc.txt
+
+FROM fetch AS nvjitlink
+COPY pins/nvjitlink.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia nvjitlink.txt
+
+FROM fetch AS cusparse
+COPY pins/cusparse.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cusparse.txt
+
+FROM fetch AS cusolver
+COPY pins/cusolver.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cusolver.txt
+
+FROM fetch AS cusparselt
+COPY pins/cusparselt.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cusparselt.txt
+
+FROM fetch AS cuda-small
+COPY pins/cuda-small.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cuda-small.txt
+
+FROM fetch AS cudnn
+COPY pins/cudnn.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia cudnn.txt
+
+FROM fetch AS nccl
+COPY pins/nccl.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh nvidia nccl.txt
+
+FROM fetch AS python
+COPY pins/python.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh conda python.txt /opt/python
+
+FROM fetch AS python-environment
+COPY --from=python /layer/ /
+
+FROM python-environment AS wheel-torch
+COPY pins/wheel-torch.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh packages wheel-torch.txt
+
+FROM python-environment AS wheel-triton
+COPY pins/wheel-triton.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh packages wheel-triton.txt
+
+FROM python-environment AS wheel-opencv-python
+COPY pins/wheel-opencv-python.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh packages wheel-opencv-python.txt
+
+FROM python-environment AS packages
+COPY pins/packages.txt .
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    /imagebuild/fetch.sh packages packages.txt
+
+
+# --- stack: plain file trees from the lock, the most widely shared first ---
+
+FROM ${SYSTEM} AS stack
+COPY --from=cublas /layer/ /
+COPY --from=cufft /layer/ /
+COPY --from=curand /layer/ /
+COPY --from=cuda-nvrtc /layer/ /
+COPY --from=nvjitlink /layer/ /
+COPY --from=cusparse /layer/ /
+COPY --from=cusolver /layer/ /
+COPY --from=cusparselt /layer/ /
+COPY --from=cuda-small /layer/ /
+COPY --from=cudnn /layer/ /
+COPY --from=nccl /layer/ /
+COPY --from=python /layer/ /
+COPY --from=wheel-torch /layer/ /
+COPY --from=wheel-triton /layer/ /
+COPY --from=wheel-opencv-python /layer/ /
+COPY --from=packages /layer/ /
+
+
+# --- final: whatever must run ---
+
+FROM ${STACK} AS final
+# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
+# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
+    PYTHONNOUSERSITE=1 \
+    LANG=C.UTF-8 \
+    LNAME=user
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
+    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+# opencv-python links to libGL.so.1, libglib-2.0.so.0, libgthread-2.0.so.0, libxcb.so.1.
+# torchaudio links to libavcodec.so.59, libavdevice.so.59, libavfilter.so.8, libavformat.so.59, libavutil.so.57.
+ARG APT_MIRROR
+RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
+    --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
+    /imagebuild/install-apt.sh libavcodec59 libavdevice59 libavfilter8 libavformat59 libavutil57 libgl1 libglib2.0-0 libxcb1
+RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
+    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
+CMD ["bash"]
+LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-media \
+      org.opencontainers.image.description="PyTorch 2.8.0 with CUDA 12.8.1, cuDNN 9.10.2.21, NCCL 2.27.3 and Python 3.12.15" \
+      org.opencontainers.image.version=torch2.8.0-cuda12.8-py3.12-media \
+      org.opencontainers.image.base.name=debian:12-slim \
+      imagebuild.format=1 \
+      imagebuild.id=torch2.8.0-cuda12.8-py3.12-media \
+      imagebuild.framework=torch \
+      imagebuild.framework.version=2.8.0 \
+      imagebuild.framework.cuda=12.8 \
+      imagebuild.cuda=12.8.1 \
+      imagebuild.cudnn=9.10.2.21 \
+      imagebuild.nccl=2.27.3 \
+      imagebuild.python=3.12.15 \
+      imagebuild.gpu.architectures="sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120" \
+      imagebuild.gpu.lowest-driver=525.60.13 \
+      imagebuild.runtime.shm-size=8g \
+      imagebuild.runtime.memlock=unlimited \
+      imagebuild.runtime.stack=64m \
+      imagebuild.runtime.ipc=private \
+      imagebuild.runtime.gpus=auto \
+      imagebuild.runtime.infiniband=auto \
+      imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
+      imagebuild.packages="opencv-python torchaudio torchvision" \
+      imagebuild.recipe=22f30a4484b646b29382686883295ae7b43693543fa5aff7683cf94290420930 \
+      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=46d9363c content=7cf8cdac runtime=6e603aec targets=cf1cbb66"

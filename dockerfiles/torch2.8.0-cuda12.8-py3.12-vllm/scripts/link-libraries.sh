@@ -1,0 +1,36 @@
+#!/bin/sh
+# Makes NVIDIA's libraries in /opt/nvidia reachable in each way that frameworks look for them.
+set -eu
+site_packages=$1
+native_folder=$2
+
+# Where pip would have put them, which is where frameworks look first.
+mkdir -p /opt/nvidia/nvidia
+for entry in /opt/nvidia/*; do
+    installed=$site_packages/${entry##*/}
+    case $entry in
+    *.dist-info) cp -a "$entry" "$installed" ;; # uv does not follow links to these
+    *)
+        if [ -e "$installed" ]; then # another wheel shares the namespace
+            cp -aT "$installed" "$entry"
+            rm -r "$installed"
+        fi
+        ln -s "$entry" "$installed"
+        ;;
+    esac
+done
+
+# By a name with no version, as Paddle and the linker do.
+find /opt/nvidia -name 'lib*.so.*' | sort | while read -r library; do
+    [ -e "${library%%.so.*}.so" ] || ln -s "${library##*/}" "${library%%.so.*}.so"
+done
+
+# Through the loader's cache, ahead of any copy that the base has.
+find /opt/nvidia -name 'lib*.so' -printf '%h\n' | sort -u > /etc/ld.so.conf.d/00-nvidia-wheels.conf
+ldconfig -X
+
+# Triton links with -lcuda, and some runtimes bring the driver with no libcuda.so.
+mkdir -p /usr/local/lib
+[ -e /usr/local/lib/libcuda.so ] || echo '/* GNU ld script */ INPUT(libcuda.so.1)' > /usr/local/lib/libcuda.so
+
+ln -s "$site_packages/$native_folder" /opt/native
