@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     """Print a message on standard error."""
-    print(printable(message), file=sys.stderr, flush=True)
+    print(f"{printable(message)}\n", end="", file=sys.stderr, flush=True)  # one write, for threads
 
 
 def warn(message: str) -> None:

@@ -56,7 +56,7 @@ class Choices:
         pins = self.request.preferred
         free = [w for w in self.wheels if w.source == PYPI and (w.name, w.version) not in pins]
         for wheel in free:
-            if (newest := first.get(wheel.name)) and newest > Version(wheel.version):
+            if (newest := first.get(wheel.name)) and self._is_held_back(wheel, newest):
                 reason = f"{wheel.name} {wheel.version} is old, and only lets others be newer."
                 yield Proposal(wheel.name, f">={newest}", reason, is_upgrade=True)
         yield from self._later_majors({w.name: w for w in free if w.name not in named})
@@ -93,6 +93,14 @@ class Choices:
     @property
     def _framework(self) -> Framework:
         return FRAMEWORKS[self.cell.framework]
+
+    def _is_held_back(self, wheel: LockedFile, newest: Version) -> bool:
+        """Return True if a later release suits this system, and no other package refuses it."""
+        return (
+            newest > Version(wheel.version)
+            and not any(self.reader.listing(each).caps(wheel.name) for each in self.wheels)
+            and self.resolver.wheel_of(wheel.name, newest, self.request.system) is not None
+        )
 
     def _is_earlier(self, file: LockedFile) -> bool:
         """Return True unless a release is known to be no older than this minor of the framework."""

@@ -288,7 +288,7 @@ class AxesFinder:
         why = f"The project asks for {framework.project}{bounds}."
         if not allowed:
             near = numbers(pinned or re.sub(r"^\D*|,.*", "", str(bounds)))
-            allowed = [min(known, key=lambda v: (numbers(v) < near, numbers(v)))]
+            allowed = [min(known, key=lambda v: (numbers(v) < near, numbers(v)[:2]))]
             why = f"{why[:-1]}, and this is the nearest release that an image can have."
         newest = {minor_of(version): version for version in reversed(allowed)}
         judged = [self._judged(framework, v, cuda, python) for v in reversed(newest.values())]

@@ -6,7 +6,6 @@ libraries it needs, nor that two wheels write the same files.
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
@@ -138,28 +137,40 @@ class Fitter:
         for proposal in choices.proposals(state.first_choices, self.named):
             if proposal.constraint not in self._tried:
                 self._tried.add(proposal.constraint)
-                with suppress(UnsolvableError):
-                    better = self._settled(state, constraints=(proposal.constraint,))
-                    if self._is_gain(proposal, state, better):
-                        chosen = better.resolution[proposal.name].version
-                        self.resolver.notify(f"{self.cell.id}: {proposal.reason} {chosen} is used.")
-                        return better
+                if better := self._with_proposal(proposal, state):
+                    chosen = better.resolution[proposal.name].version
+                    self.resolver.notify(f"{self.cell.id}: {proposal.reason} {chosen} is used.")
+                    return better
         return None
 
-    def _is_gain(self, proposal: Proposal, before: Fitted, after: Fitted) -> bool:
-        """Return True if only packages that may give way to the proposal have gone down."""
-        if not (wheel := after.wheels.get(proposal.name)) or self._known_misfit(wheel):
-            return False
+    def _with_proposal(self, proposal: Proposal, state: Fitted) -> Fitted | None:
+        """Return the resolution with a proposal, unless that lowers a package that must stay.
+
+        An upgrade may lower only what its package needs. Nothing lowers one that is made for this
+        release of the framework.
+        """
+        before, name = state.resolution, proposal.name
+        own_needs = self.reader.listing(before[name]).bounds.keys()
+        named = {*self.named} - (own_needs if proposal.is_upgrade else set())
+        staying = (named | self._made_to_fit(state)) & before.keys() - {name}
+        floors = tuple(f"{n}>={Version(before[n].version).public}" for n in sorted(staying))
+        try:
+            after = self._settled(state, constraints=(proposal.constraint, *floors))
+        except UnsolvableError:
+            return None
+        wheel = after.wheels.get(name)
+        if wheel is None or self._known_misfit(wheel):
+            return None
         lowered = {
-            name
-            for name, file in after.resolution.items()
-            if Version(file.version) < Version(before.resolution.get(name, file).version)
+            each
+            for each, file in after.resolution.items()
+            if Version(file.version) < Version(before.get(each, file).version)
         }
-        if not proposal.is_upgrade:
-            return not (lowered - {wheel.name}) & {*self.named, *self._made_to_fit(before)}
-        # The newer release must not cost more than the packages that it needs itself.
-        needed = self.reader.listing(wheel).bounds.keys() - self._made_to_fit(before)
-        return lowered <= needed - dict(before.request.preferred).keys()
+        may_fall = self.reader.listing(wheel).bounds.keys() - dict(state.request.preferred).keys()
+        if proposal.is_upgrade and not lowered <= may_fall:
+            return None
+        lasting = tuple(line for line in after.request.constraints if line not in floors)
+        return replace(after, request=replace(after.request, constraints=lasting))
 
     def _without_misfit(self, state: Fitted) -> Fitted | None:
         """Replace or excuse the first wheel that does not fit, if there is one."""
@@ -168,7 +179,11 @@ class Fitter:
         # What is known without reading a wheel comes first, since it may spare the reading.
         wheels.sort(key=lambda wheel: self._known_misfit(wheel) is None)
         if wheels and not self._known_misfit(wheels[0]):
-            run_all(self.reader.libraries, [w for w in wheels if w.size < _SMALL], _AT_ONCE)
+            run_all(
+                self.reader.libraries,
+                [w for w in wheels if w.size < _SMALL and not library_of(w.name)],
+                _AT_ONCE,
+            )
         for wheel in wheels:
             if misfit := self._misfit(wheel, state):
                 if (better := self._other_release(wheel.name, misfit, state)) is None:

@@ -111,7 +111,7 @@ class PackageResolver:
         content, wheel = self._content, files.get(self._framework.project)
         has_files = content.from_files or content.dependencies or self.judgement.cell.project
         pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
-        return wishes.StackVersions(fixed, {*own, *pinned})
+        return wishes.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
 
     def _is_stack(self, name: str) -> bool:
         return name in self.stack.only_wheels or bool(library_of(name))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from packaging import tags
 from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
@@ -44,6 +45,13 @@ class TargetSystem:
                 marker.evaluate(environment | {"extra": e}) for e in ("", *extras)
             )
         except (ValueError, KeyError):  # a comparison with no meaning: the resolver has a rule
+            return True
+
+    def takes(self, requires_python: str | None) -> bool:
+        """Return True unless a package's `Requires-Python` rules this system out."""
+        try:
+            return SpecifierSet(requires_python or "").contains(self.python)
+        except InvalidSpecifier:
             return True
 
     def best_wheel(self, filenames: Iterable[str]) -> str | None:

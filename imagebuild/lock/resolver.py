@@ -119,7 +119,7 @@ class Resolver:
         """Return PyPI's wheel of a release for a system, if it has one and states its hash."""
         links = {link.filename: link for link in self.releases(name).get(version, ())}
         link = links.get(system.best_wheel(links) or "")
-        if not link or "sha256" not in link.digests:
+        if not link or "sha256" not in link.digests or not system.takes(link.requires_python):
             return None
         wheel = served_file(
             name=name,
@@ -152,7 +152,9 @@ class Resolver:
             return _as_wheels(request, wheels & request.archives.keys())
         # If a package's wheels conflict, its old releases from before it had any are no way out.
         names = (name for name in error.without_wheels if not _mentions(name, text))
-        unbuilt = (*names, *self._without_wheels(request, error.first_choices))
+        words = {*re.findall(r"[\w-]+", text)}
+        involved = {name: version for name, version in error.first_choices.items() if name in words}
+        unbuilt = (*names, *self._without_wheels(request, involved))
         return request.with_archives(filter(request.may_compile, unbuilt))
 
     def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
@@ -173,6 +175,9 @@ class Resolver:
         optional = request.archives.keys() & chosen.keys() - {*request.always_compiled}
         if wheels := {name for name in optional if self._has_wheel(request, name, chosen[name])}:
             return _as_wheels(request, wheels)
+        # What PyPI has only as an archive is often a placeholder for another index's wheel.
+        if (moved := self._with_other_indexes(request, optional)) != request:
+            return moved
         return self._with_metadata(request, answer)
 
     def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
@@ -181,7 +186,11 @@ class Resolver:
         for file, metadata in zip(files, run_all(self.metadata, files, _AT_ONCE), strict=True):
             known = request.archives[file.name]
             if metadata.is_stub:
-                return self._past_stub(request, file)
+                raise UnsolvableError(
+                    f"{file.filename} is only a stub, which downloads unpinned files while it is"
+                    f" built. Name the index that has the wheels of {file.name} under"
+                    " `packages.index`."
+                )
             if metadata.references:
                 raise UnsolvableError(
                     f"{file.filename} needs {name_of(metadata.references[0])} from an address,"
@@ -194,14 +203,6 @@ class Resolver:
                     oldest = min(known, key=Version)
                     request = request.adding(constraints=[f"{file.name}>={oldest}"])
         return request
-
-    def _past_stub(self, request: ResolveRequest, stub: LockedFile) -> ResolveRequest:
-        if (moved := self._with_other_indexes(request, [stub.name])) != request:
-            return moved
-        raise UnsolvableError(
-            f"{stub.filename} is only a stub, which downloads unpinned files while it is built."
-            f" Name the index that has the wheels of {stub.name} under `packages.index`."
-        )
 
     def _with_other_indexes(
         self,

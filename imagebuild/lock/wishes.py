@@ -5,7 +5,7 @@ in a project's own file gives way, since that project may feed several images.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
@@ -33,22 +33,31 @@ class StackVersions:
 
     fixed: Mapping[str, str]  # the framework's and NVIDIA's wheels
     following: Collection[str]  # made for one release of the framework, or pinned by it
+    companions: Collection[str] = ()  # those of `following` that are released with it
 
     def decides(self, name: str) -> bool:
         """Return True if a project's pin of this package gives way."""
         return name in self.fixed or name in self.following or bool(library_of(name))
 
 
-def loosened(lines: Iterable[str], stack: StackVersions, cuda_names: Collection[str]) -> list[str]:
+def loosened(lines: Sequence[str], stack: StackVersions, cuda_names: Collection[str]) -> list[str]:
     """Return a project's requirements without what the axes decide.
 
     `cuda_names` are the wheels of the image's CUDA. Those of another CUDA are left out.
     """
     kept = []
+    # A file that pins this very release of the framework is right about its companions' ranges.
+    pins = exact_pins(lines)
+    agrees = [
+        _public(v) == _public(stack.fixed[n])
+        for n, v in pins.items()
+        if n in stack.following and n in stack.fixed and not library_of(n)
+    ]
     for requirement in map(Requirement, lines):
         name = name_of(requirement.name)
         if stack.decides(name):
-            requirement.specifier = SpecifierSet()
+            holds = agrees and all(agrees) and name in stack.companions and name not in pins
+            requirement.specifier = requirement.specifier if holds else SpecifierSet()
             requirement.extras = {e for e in requirement.extras if not HARDWARE.search(e)}
         if not library_of(name) or name in stack.fixed or name in cuda_names:
             kept.append(str(requirement))
@@ -127,6 +136,10 @@ def needed_indexes(
 
 def _is_vendor(host: str, framework: Framework) -> bool:
     return bool(host) and host == urlsplit(framework.vendor_index).hostname
+
+
+def _public(version: str) -> Version:
+    return Version(Version(version).public)
 
 
 def _without_local(specifier: SpecifierSet) -> SpecifierSet:
