@@ -182,7 +182,7 @@ def pending_lines(cells: dict[str, Cell], results: dict[str, SweepResult]) -> li
     def is_settled(line: str) -> bool:
         cell, result = cells[line], results.get(line)
         expected = SweepStatus.REFUSED if judge(cell).errors else SweepStatus.PASSED
-        release = f"{cell.framework}{cell.version}-"
+        release = cell.id.partition("-")[0] + "-"  # with no framework, that of CUDA
         return bool(result and result.id.startswith(release) and result.status == expected)
 
     return [line for line in cells if not is_settled(line)]

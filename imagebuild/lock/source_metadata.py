@@ -33,10 +33,11 @@ _IN_A_FOLDER = (
     "requirements*.txt",
     "requirements/*.txt",
 )
-_IN_AN_ARCHIVE = re.compile(
-    r"(^|/)(pyproject\.toml|setup\.(py|cfg)|PKG-INFO|CMakeLists\.txt"
-    r"|requirements(/?[^/]*)\.txt|[^/]+\.egg-info/requires\.txt)$"
+_METADATA = (
+    r"pyproject\.toml|setup\.(py|cfg)|PKG-INFO|CMakeLists\.txt|requirements(/?[^/]*)\.txt"
+    r"|([^/]+/)?[^/]+\.egg-info/requires\.txt"
 )
+_IN_AN_ARCHIVE = re.compile(f"(^|/)({_METADATA})$")
 _BUILD_FILES = ("pyproject.toml", "setup.py")
 _CUDA_CODE = re.compile(r"CUDAExtension|\bnvcc\b|(?i:LANGUAGES[^)]*CUDA|enable_language\(CUDA)")
 _STUB_BUILDERS = re.compile(r"(wheel|nvidia)[-_]stub")
@@ -87,7 +88,8 @@ def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
     # Most archives have one folder at their top, and some have none.
     is_bare = files.keys() & {posixpath.join(subdirectory, name) for name in _BUILD_FILES}
     home = ("" if is_bare else "[^/]+/") + (re.escape(f"{subdirectory}/") if subdirectory else "")
-    return {m[1]: text for path, text in files.items() if (m := re.fullmatch(f"{home}(.*)", path))}
+    matches = {path: re.fullmatch(f"{home}({_METADATA})", path) for path in files}
+    return {match[1]: files[path] for path, match in matches.items() if match}
 
 
 def _tar_files(archive: Path) -> dict[str, str]:

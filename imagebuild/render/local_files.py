@@ -222,23 +222,23 @@ def _anchored(line: str) -> str:
 
 @cache
 def _matcher(pattern: str, own_name_only: bool) -> Callable[[str], bool]:
-    """Return a test of paths. Unless `own_name_only`, a folder's match counts for all in it."""
+    """Return a test of paths, in which a folder ends in a slash.
+
+    Unless `own_name_only`, a folder's match counts for all that is in it.
+    """
+    body = pattern.removeprefix("!").rstrip()
+    is_for_folders = own_name_only and body.endswith("/")
     try:
-        matches = PathSpec.from_lines("gitignore", [pattern.removeprefix("!")]).match_file
+        spec = PathSpec.from_lines("gitignore", [body.rstrip("/") if is_for_folders else body])
     except ValueError:  # Git passes over a malformed pattern too
         return lambda _: False
-    if not own_name_only or pattern[0] != "!":
-        return matches
-    # That a folder is let back in says nothing about the files in it.
-    is_for_folders, parent = pattern.rstrip().endswith("/"), posixpath.dirname
-    return lambda path: (
-        matches(path)
-        and (
-            path.endswith("/")
-            if is_for_folders
-            else not matches(f"{parent(path)}/{_ANY_FILE}") or pattern.endswith("*")
-        )
-    )
+
+    def matches_itself(path: str) -> bool:
+        found = next(filter(None, (p.match_file(path.rstrip("/")) for p in spec.patterns)), None)
+        is_of_parent = found and found.match[0].endswith("/") and not body.endswith("**")
+        return bool(found) and not is_of_parent and (path.endswith("/") or not is_for_folders)
+
+    return matches_itself if own_name_only else spec.match_file
 
 
 def _literal(path: str) -> str:

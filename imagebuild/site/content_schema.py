@@ -26,6 +26,7 @@ from imagebuild.site.project_files.listing import (
     Listing,
     index_name,
     joined,
+    login_notes,
     parse_index_place,
     parse_package,
 )
@@ -46,6 +47,20 @@ def _in_folder(reader: Callable[[str, Path], object]) -> PlainValidator:
 def local_path(kind: values.PathKind) -> PlainValidator:
     """Return a validator for a path in the matrix's folder."""
     return _in_folder(partial(values.parse_local_path, kind=kind))
+
+
+def _without_secret(text: str) -> str:
+    if login_notes("", text):
+        raise ValueError("credentials belong in the site settings' `netrc`, not in the matrix")
+    return text
+
+
+def _parse_package(text: str, folder: Path) -> str | DirectReference:
+    return parse_package(_without_secret(text), folder)
+
+
+def _parse_index(text: str, folder: Path) -> str:
+    return parse_index_place(_without_secret(text), folder)
 
 
 def variable_value(value: object) -> str:
@@ -172,7 +187,7 @@ class Index(Section):
     """A package index, and the only packages that come from it."""
 
     name: Annotated[str, read_with(index_name)] | None = optional("For the site settings.", None)
-    url: Annotated[str, _in_folder(parse_index_place)] = Field(
+    url: Annotated[str, _in_folder(_parse_index)] = Field(
         description="Its address, or a folder of wheels relative to this file."
     )
     packages: PackageNames = Field(description="The packages to take from it.")
@@ -191,7 +206,7 @@ class Packages(Section):
     """The packages to install."""
 
     apt: SystemPackageNames = optional("System packages, for the base's own package manager.")
-    pip: Many[Annotated[str | DirectReference, _in_folder(parse_package)]] = optional(
+    pip: Many[Annotated[str | DirectReference, _in_folder(_parse_package)]] = optional(
         "Python requirements: by name, by address or by path."
     )
     requirements: Many[

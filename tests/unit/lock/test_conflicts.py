@@ -3,7 +3,8 @@ from datetime import datetime
 import pytest
 from packaging.version import Version
 
-from imagebuild.lock.fitting import contemporaries, twins
+from imagebuild.lock.ages import contemporaries
+from imagebuild.lock.fitting import twins
 from imagebuild.lock.wheel_contents import WheelListing
 from imagebuild.lock.wishes import replacements
 

@@ -72,7 +72,6 @@ def test_build_requirements_come_from_every_place():
         {"pyproject.toml": "project = 1"},
         {"pyproject.toml": "[project]\ndependencies=1"},
         {"setup.py": "setup(install_requires=['two words'])"},
-        {"setup.py": "setup(install_requires=['a @ https://example.org/a.whl'])"},
     ],
 )
 def test_what_cannot_be_locked_is_a_value_error(files):
@@ -103,3 +102,8 @@ def test_folders_tar_files_and_zip_files_give_the_same_files(tmp_path):
     sdist.write_bytes(sdist.read_bytes()[:60])
     with pytest.raises(ValueError, match="cannot be unpacked"):
         archive_files(sdist)
+
+
+def test_requirements_by_address_are_kept_apart():
+    found = read_source_metadata({"setup.py": "setup(install_requires=['a @ https://x/a', 'b'])"})
+    assert (found.requires, len(found.references)) == (("b",), 1)

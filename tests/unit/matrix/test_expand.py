@@ -135,7 +135,7 @@ def test_requirements_files_are_read_as_pip_reads_them(load, refusal, tmp_path):
     text = "packages: {pip: rich, requirements: deps/main.txt}"
     expected = ("numpy<2,>=1.26", "rich", 'tqdm[slack]; os_name == "posix"')
     assert load(text).cells[0].content.pip == expected
-    (tmp_path / "deps/more.txt").write_text("tqdm\n--extra-index-url https://example.com\n-e .")
+    (tmp_path / "deps/more.txt").write_text("tqdm\n--no-such-option\n-e ./missing")
     assert "deps/more.txt:2: " in refusal(text)
     assert "deps/more.txt:3: " in refusal(text)
 
