@@ -44,14 +44,12 @@ def measure(chosen: Collection[str], results: Results, *, with_baseline: bool) -
     if with_baseline and {"one-image", "three-pythons"} & set(chosen):
         _against_classic(one, three if "three-pythons" in chosen else None, results)
     if "containerd" in chosen:
-        with fresh_rig("26") as rig:
+        with fresh_rig("28") as rig:
             one = _first_image(Project(rig, results))
         if with_baseline:
-            with fresh_rig("26") as rig:
+            with fresh_rig("28") as rig:
                 theirs = baseline.build_and_push(rig, PYTHONS[0], results)
-            results.at_least(
-                "One image, Docker 26.1, speed", theirs.seconds / one.seconds, 1.3, "x"
-            )
+            results.at_least("One image, Docker 28, speed", theirs.seconds / one.seconds, 1.3, "x")
 
 
 def _offline(chosen: Collection[str], results: Results) -> None:

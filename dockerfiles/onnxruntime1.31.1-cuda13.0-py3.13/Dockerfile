@@ -150,5 +150,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=52067f23390b40c8e4e07ff1315e242f8c5607aff5edbbd8c5afd27920644073 \
+      imagebuild.recipe=5a9373dd81fc9bd663f597dab1f35925c6e4cc657e05b27bb5059cd2ae92c9e8 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

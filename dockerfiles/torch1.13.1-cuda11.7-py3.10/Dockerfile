@@ -134,5 +134,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=bac92783d2c508c6fc1333f7e7550219fe0eb88c5e4916d27752c37052901d5b \
+      imagebuild.recipe=978d59f571d90df3050570fcee7dd86013bb3bd767aa6e60c452b4cfaeb86dd8 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -187,5 +187,5 @@ LABEL org.opencontainers.image.title=torch2.14.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cufile=1.15.1.6 nvidia-curand=10.4.0.35 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-cusparselt-cu13=0.8.1 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvtx=13.0.85" \
-      imagebuild.recipe=fa80a3f55a58b2e538e631745418fbdaab2f48571eb2304f5ff10d88a2842ac4 \
+      imagebuild.recipe=52435588f7a349dae8c38ac6dccf5e481e1a8b5400d78f6c501746d9ba9c69de \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -181,5 +181,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=c7b67a2e89d045927e07ea5926e3e32e3c8bebf57262b5f0f15579bd5b6fc8e0 \
+      imagebuild.recipe=d2cec55161aa8b8925f5a380ce43bbad635f7490d3ab4c930f8f19733f38789f \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

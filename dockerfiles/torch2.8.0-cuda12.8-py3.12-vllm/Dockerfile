@@ -230,5 +230,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-vllm \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.packages=vllm \
-      imagebuild.recipe=d1e2f3d9026621b5ec5551e1c4a4f7f23c0432b812c32350e18702b5d4f5a5b2 \
+      imagebuild.recipe=a0e5bd7e847ff4bb7c112851719e31a198ff84a9b12fb6bacdb6873b81afcda5 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=90365287 content=7fb68d60 runtime=6e603aec targets=cf1cbb66"

@@ -217,7 +217,7 @@ class ImageBuilder:
         session = self.session
         upload = session.publisher.upload_early if session.publisher else None
         stack = spliced_stack(
-            self.recipe, system, session.engine, session.site, notify=log.line, on_blob=upload
+            self.recipe, system, session.engine, session.site, notify=log.line, on_layer=upload
         )
         try:
             return scope.enter_context(stack)

@@ -37,8 +37,9 @@ def has_bridge(engine: ContainerEngine, image: str) -> bool:
         if engine.info.get("IPv4Forwarding") is False or not engine.has_default_network():
             return False
         said = _trial(engine, image, network=True)
-        if _ABSENT in said:
-            return True
+        if _ABSENT in said:  # Docker 28 looks for the program before it joins the network
+            said = _trial(engine, image, ("cat", "/proc/self/limits"), network=True)
+            return not _NETWORK_FAULT.search(said)
         return False if _NETWORK_FAULT.search(said) else None
 
     return _cached_answer(engine, "bridge", find_out) != 0

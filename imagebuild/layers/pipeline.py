@@ -14,7 +14,7 @@ from filelock import FileLock
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
 from imagebuild.layers.splicer import InstallScheme, splice
-from imagebuild.layers.store import CachedLayer, as_blob, find_layer, save_layer
+from imagebuild.layers.store import CachedLayer, find_layer, save_layer
 from imagebuild.layers.streams import Hasher, compressed, hex_of
 from imagebuild.layers.tars import tree_tar
 from imagebuild.layers.transfer import Feeder, cached_image
@@ -25,7 +25,7 @@ from imagebuild.model.locked import LockedFile
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
-from imagebuild.registry.manifests import LAYER_TYPE, Blob, digest_of
+from imagebuild.registry.manifests import LAYER_TYPE, digest_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 from imagebuild.sources import conda
@@ -47,16 +47,16 @@ def spliced_stack(
     site: Site,
     *,
     notify: Callable[[str], None],
-    on_blob: Callable[[Blob], object] | None = None,
+    on_layer: Callable[[CachedLayer], object] | None = None,
 ) -> Iterator[str]:
     """Put the recipe's layers on the system image in the engine, and yield a temporary tag.
 
-    `system_image` may be a function that builds it, so that downloads go on meanwhile. `on_blob`
+    `system_image` may be a function that builds it, so that downloads go on meanwhile. `on_layer`
     gets each layer in another thread, and a block that ends well waits for it.
     """
     with ExitStack() as scope:
         coming = scope.enter_context(making_layers(recipe.layers, recipe.cell.python, site))
-        offer = scope.enter_context(_early_uploads(on_blob, site, notify))
+        offer = scope.enter_context(_early_uploads(on_layer, notify))
         system = cached_image(engine, system_image() if callable(system_image) else system_image)
         offer(system.layers)
 
@@ -119,15 +119,15 @@ def _stack_config(system: bytes, layers: Sequence[tuple[Layer, CachedLayer]]) ->
 
 @contextmanager
 def _early_uploads(
-    on_blob: Callable[[Blob], object] | None, site: Site, notify: Callable[[str], None]
+    on_layer: Callable[[CachedLayer], object] | None, notify: Callable[[str], None]
 ) -> Iterator[Callable[[Sequence[CachedLayer]], None]]:
-    """Yield a function that hands layers to `on_blob` in the background, each once."""
+    """Yield a function that hands layers to `on_layer` in the background, each once."""
     calls: dict[str, Future[object]] = {}
 
     def offer(layers: Sequence[CachedLayer]) -> None:
         for layer in layers:
-            if on_blob and layer.digest not in calls:
-                calls[layer.digest] = uploads.start(on_blob, as_blob(layer, site))
+            if on_layer and layer.digest not in calls:
+                calls[layer.digest] = uploads.start(on_layer, layer)
 
     with TaskGroup(_UPLOADS) as uploads:
         yield offer

@@ -10,9 +10,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Final, Self
 
-from imagebuild.layers.streams import Hasher, coalesced, hex_of, inflated, read_exactly
+from filelock import FileLock
+
+from imagebuild.layers.streams import (
+    Hasher,
+    coalesced,
+    file_chunks,
+    hex_of,
+    inflated,
+    read_exactly,
+    zstd_compressed,
+)
 from imagebuild.model.locked import LockedFile
-from imagebuild.registry.manifests import LAYER_TYPE, Blob
+from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, Blob
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file
@@ -20,7 +30,6 @@ from imagebuild.sources.downloads import fetch_file
 FORMAT: Final = 1  # also changes when the same wheels would give other bytes
 _DIGEST: Final = re.compile(r"sha256:[0-9a-f]{64}")
 TAR_TYPE: Final = "application/vnd.oci.image.layer.v1.tar"
-ZSTD_TYPE: Final = f"{TAR_TYPE}+zstd"
 
 # A file's position, an offset and a length. File 0 is the layer's own, and the wheels follow.
 Piece = Sequence[int]
@@ -153,6 +162,23 @@ def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
     if layer.tar_size is None:
         return blob
     return Blob(layer.diff_id, layer.tar_size, lambda: inflated(blob.read()), TAR_TYPE)
+
+
+def as_zstd_blob(layer: CachedLayer, site: Site) -> Blob:
+    """Return the layer in zstd, with the same diff id. It is compressed once, and kept."""
+    if layer.media_type == ZSTD_TYPE:
+        return as_blob(layer, site)
+    name = f"zstd-{hex_of(layer.diff_id)}"
+    with FileLock(lock_file(name)):
+        digest = (get_record(name) or b"").decode()
+        if not holds(digest):
+            chunks = as_blob(layer, site).read()
+            with scratch_folder() as scratch:
+                tar = chunks if layer.media_type == TAR_TYPE else inflated(chunks)
+                keep(file := write_temporary(scratch, zstd_compressed(tar)))
+            put_record(name, (digest := file.digest).encode())
+    path = path_of(digest)
+    return Blob(digest, path.stat().st_size, lambda: file_chunks(path), ZSTD_TYPE)
 
 
 def read_pieces(pieces: Sequence[Piece], files: Sequence[Path]) -> Iterator[bytes]:

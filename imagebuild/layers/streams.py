@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 CHUNK: Final = MIB
 _GZIP_WINDOW: Final = 31
+# 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
+_ZSTD_WINDOW: Final = 27
+_ZSTD_LEVEL: Final = 3
 
 
 class Hasher:
@@ -87,6 +90,17 @@ def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         yield compressor.compress(chunk)
     yield compressor.flush()
+
+
+def zstd_compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the chunks as one zstd frame, whose bytes do not depend on how they were cut."""
+    import zstandard  # only a matrix that asks for zstd needs it
+
+    options = zstandard.ZstdCompressionParameters.from_level(
+        _ZSTD_LEVEL, window_log=_ZSTD_WINDOW, enable_ldm=True
+    )
+    compressor = zstandard.ZstdCompressor(compression_params=options)
+    yield from compressor.read_to_iter(as_stream(chunks), read_size=CHUNK, write_size=CHUNK)
 
 
 def inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -23,12 +23,19 @@ from imagebuild.layers.loopback import loopback_registry
 from imagebuild.layers.streams import CHUNK, Hasher, as_stream, chunks_of, compressed, hex_of
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import EngineError, ImagebuildError, InputError
-from imagebuild.registry.manifests import LAYER_TYPE, Blob, OciImage, config_blob, digest_of
+from imagebuild.registry.manifests import (
+    LAYER_TYPE,
+    ZSTD_TYPE,
+    Blob,
+    OciImage,
+    config_blob,
+    digest_of,
+)
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 
 _TRANSFERS: Final = 2  # one being unpacked, and the next arriving
-_COMPRESSIONS: Final = {b"\x1f\x8b\x08": LAYER_TYPE, b"\x28\xb5\x2f": store.ZSTD_TYPE}
+_COMPRESSIONS: Final = {b"\x1f\x8b\x08": LAYER_TYPE, b"\x28\xb5\x2f": ZSTD_TYPE}
 _Layers = Mapping[str, store.CachedLayer]  # by diff id
 
 

@@ -20,6 +20,7 @@ from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, ProjectCode
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.recipe import Compression
 from imagebuild.model.versions import starts_with
 from imagebuild.site.forms import KeyPath, Section, read_form
 from imagebuild.site.yaml_tree import Problem, file_error
@@ -42,6 +43,7 @@ class Matrix:
     launchers: tuple[str, ...]
     cells: tuple[Cell, ...]  # sorted by id, and not yet judged
     warnings: tuple[str, ...] = ()  # about the file, not about a cell
+    compression: Compression = "gzip"
 
     @property
     def folder(self) -> Path:
@@ -68,6 +70,7 @@ def load_matrix(file: Path) -> Matrix:
         release=form.content.release,
         launchers=form.content.launchers,
         cells=expansion.cells,
+        compression=form.content.compression,
         warnings=tuple(f"{file}:{form.line(at)}: {text}" for at, text in expansion.warnings),
     )
 

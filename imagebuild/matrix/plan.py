@@ -10,6 +10,7 @@ from imagebuild.compat.advice import nearest
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.matrix.expand import Matrix, load_matrix
 from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.recipe import Compression
 
 _MOST_EXPLAINED = 5
 
@@ -25,6 +26,7 @@ class Plan:
     images: tuple[Judgement, ...]  # sorted by id, as is `dropped`
     dropped: tuple[Judgement, ...]
     warnings: tuple[str, ...] = ()  # about the file, not about a cell
+    compression: Compression = "gzip"
 
     @property
     def folder(self) -> Path:
@@ -81,6 +83,7 @@ def judge_matrix(matrix: Matrix) -> Plan:
         images=tuple(each for each in ordered if each.verdict is not Verdict.REFUSED),
         dropped=tuple(each for each in ordered if each.verdict is Verdict.REFUSED),
         warnings=matrix.warnings,
+        compression=matrix.compression,
     )
 
 

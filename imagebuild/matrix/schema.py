@@ -36,6 +36,7 @@ from imagebuild.model.cell import AUTO, DEFAULT_REPOSITORY, Platform
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
+from imagebuild.model.recipe import Compression
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
@@ -175,6 +176,11 @@ Need = Annotated[
 ]
 IpcChoice = Annotated[
     Ipc, read_with(one_of(get_args(Ipc), "an IPC mode")), WithJsonSchema({"enum": [*get_args(Ipc)]})
+]
+CompressionChoice = Annotated[
+    Compression,
+    read_with(one_of(get_args(Compression), "a compression")),
+    WithJsonSchema({"enum": [*get_args(Compression)]}),
 ]
 Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
 Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
@@ -348,6 +354,7 @@ class MatrixFile(Options):
     include: Many[Include] = optional("Further images, each named outright.")
     overrides: Many[Override] = optional("Options for some cells. Later ones win.")
     launchers: Runtimes = optional("The launchers that `render` writes.", ("docker",))
+    compression: CompressionChoice = optional("Of published layers. Default: gzip.", "gzip")
     define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = optional(
         "Add-ons of your own, by name.", {}
     )

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Final
+from typing import Final, Literal
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
 from imagebuild.model.locked import LockedFile, LockedImage
 
+Compression = Literal["gzip", "zstd"]  # of published layers
 RENDERED: Final = "dockerfiles"  # the folder beside the matrix that `render` writes
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -16,7 +18,7 @@ from . import binaries, libraries
 from .driver import needing_driver
 from .facts import IMPORTED, NativeLibrary, ProbeRequest
 from .frameworks import FRAMEWORK_NAMES, framework_probe
-from .steps import NotApplicableError, StepError, run_forked
+from .steps import NotApplicableError, StepError, describe_exit, run_forked
 from .system import Distribution, is_library, normalise_name
 
 # What packages install by mistake, beside their own modules.
@@ -24,6 +26,21 @@ _STRAY = re.compile(
     r"_.*|tests?|testing|docs?|examples?|samples?|demos?|benchmarks?|scripts|tools|bin|build|setup"
     r"|conftest|third_?party"
 )
+
+_IMPORT = """
+import os, sys
+fault, *modules = sys.argv[1:]
+del sys.argv[1:]
+try:
+    for module in modules:
+        __import__(module)
+except BaseException as error:
+    sys.excepthook(*sys.exc_info())
+    with open(fault, "w", encoding="utf-8", errors="replace") as stream:
+        stream.write(f"{type(error).__name__}: {str(error).strip()[:6000]}")
+    os._exit(1)
+os._exit(0)
+"""
 
 
 def import_steps(
@@ -84,19 +101,25 @@ def _import_package(installed: Distribution | None) -> str:
 
 
 def _import_modules(modules: list[str]) -> str:
-    for module in modules:
-        try:
-            import_module(module)
-        except (ImportError, OSError) as error:
-            # A bare extension finds the framework's libraries only once that has been imported.
-            missing = re.search(r"(lib[\w.-]+): cannot open shared object", str(error))
-            owners = _installed_frameworks().items() if missing else ()
-            first = [name for name, folder in owners if missing and any(folder.rglob(missing[1]))]
-            if not first or first[0] in sys.modules:
-                raise
-            import_module(first[0])
-            import_module(module)
+    try:
+        _import_afresh(modules)
+    except StepError as error:
+        # A bare extension finds the framework's libraries only once that has been imported.
+        missing = re.search(r"(lib[\w.-]+): cannot open shared object", str(error))
+        owners = _installed_frameworks().items() if missing else ()
+        first = [name for name, folder in owners if missing and any(folder.rglob(missing[1]))]
+        if not first:
+            raise
+        _import_afresh([first[0], *modules])
     return f"imported {', '.join(modules)}"
+
+
+def _import_afresh(modules: list[str]) -> None:
+    """Import modules as a user would. What the probe has loaded could hide a clash of symbols."""
+    with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as fault:
+        status = subprocess.call([sys.executable, "-c", _IMPORT, fault.name, *modules])
+        if status:
+            raise StepError(fault.read() or describe_exit(status))
 
 
 def _import_extension(module: str) -> None:

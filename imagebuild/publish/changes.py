@@ -69,7 +69,7 @@ def find_changes(
     """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
     earlier: dict[str, Mapping[str, str]] = {}
-    freshness = Freshness(site)
+    freshness, other = Freshness(site), set[str]()
 
     def consider(found: Mapping[str, Mapping[str, str]]) -> None:
         for image_id, labels in found.items():
@@ -83,8 +83,14 @@ def find_changes(
     if destination := find_destination(plan, site):
         cells = [recipe.cell for recipe in pending.values()]
         remote = published_images(Registry(destination, site), cells)
-        consider({image_id: image.labels for image_id, image in remote.items()})
-    return {name: reasons(recipe.claims, earlier.get(name)) for name, recipe in pending.items()}
+        other = {id_ for id_, image in remote.items() if image.compression != plan.compression}
+        consider({id_: image.labels for id_, image in remote.items() if id_ not in other})
+    return {
+        name: (f"it is not published with {plan.compression}",)
+        if name in other
+        else reasons(recipe.claims, earlier.get(name))
+        for name, recipe in pending.items()
+    }
 
 
 def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:

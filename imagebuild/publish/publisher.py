@@ -4,24 +4,36 @@ import json
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import find_report
-from imagebuild.layers.transfer import exported_image
+from imagebuild.layers.store import CachedLayer, as_blob, as_zstd_blob
+from imagebuild.layers.transfer import cached_image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
-from imagebuild.model.recipe import Recipe
+from imagebuild.model.recipe import Compression, Recipe
 from imagebuild.model.report import Report, Tier
-from imagebuild.publish.changes import Freshness, require_destination
+from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
-from imagebuild.registry.manifests import Blob, Manifest, RemoteImage, digest_of
+from imagebuild.registry.manifests import (
+    ZSTD_TYPE,
+    Blob,
+    Manifest,
+    OciImage,
+    RemoteImage,
+    digest_of,
+)
 from imagebuild.registry.repository import CREATED, REPORT_TYPE, SBOM_TYPE, Registry, attach
 from imagebuild.site.settings import Site
+from imagebuild.site.tasks import run_all
 from imagebuild.verify.verification import verify_image
+
+_COMPRESSORS = 2  # each holds a window of 128 MiB
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,9 @@ class Publisher:
         self._site = site
         self._notify = notify
         self._hold = hold
+        self._plan = plan
+        self._zstd_layers: dict[str, tuple[str, int]] | None = None
+        self._reading = threading.Lock()
         self._tagger = Tagger(self.registry, plan.release, {one.cell.id for one in plan.images})
         self._early_uploads: dict[str, int] = {}
         self._tagging = threading.Lock()
@@ -87,7 +102,10 @@ class Publisher:
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
         """Return the image under a tag, if it is up to date with the recipe."""
         image = self.registry.read_image(tag, recipe.cell.platform)
-        return image if image and self.freshness.is_up_to_date(image.labels, recipe) else None
+        is_current = image and self.freshness.is_up_to_date(image.labels, recipe)
+        return (
+            image if image and is_current and image.compression == self._plan.compression else None
+        )
 
     def is_published(self, recipe: Recipe, *, passed_on_gpu: bool = False) -> bool:
         """Return True if the recipe's id is on an up-to-date image, tested on a GPU if asked."""
@@ -97,8 +115,9 @@ class Publisher:
         report = self.registry.report(image.digest)
         return report is not None and Tier.GPU in report.tiers_passed
 
-    def upload_early(self, blob: Blob) -> None:
+    def upload_early(self, layer: CachedLayer) -> None:
         """Upload a layer before verification. That is safe: no manifest refers to it yet."""
+        blob = self._blob_of(layer, self._plan.compression)
         if sent := self.registry.upload(blob):
             self._early_uploads[blob.digest] = sent
 
@@ -107,7 +126,7 @@ class Publisher:
         engine = self._engine()
         _check_evidence(recipe, engine, image_id, report)
         self._notify(f"{recipe.id}: pushing to {self.repository}")
-        manifest, sent = self._upload(engine, image_id, recipe.id)
+        manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
         sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id))
         sent += attach(self.registry, manifest, SBOM_TYPE, sbom)
         sent += self.attach_report(manifest, report)
@@ -115,7 +134,7 @@ class Publisher:
 
     def publish_system(self, image_id: str, tag: str) -> None:
         """Upload and tag a system image, for builds on other machines to start from."""
-        manifest, _ = self._upload(self._engine(), image_id, tag)
+        manifest, _ = self._upload(self._engine(), image_id, tag, "gzip")  # any engine pulls that
         self._tagger.apply(manifest, (tag,))
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
@@ -178,15 +197,33 @@ class Publisher:
             return (valid_tag(candidate_tag(recipe.id)),)
         return self._tagger.tags_for(recipe, manifest.digest)
 
-    def _upload(self, engine: Engine, image_id: str, tag: str) -> tuple[Manifest, int]:
-        image = exported_image(engine, image_id, self._site)
+    def _upload(
+        self, engine: Engine, image_id: str, tag: str, compression: Compression
+    ) -> tuple[Manifest, int]:
+        local = cached_image(engine, image_id)
         # Layers can compress differently elsewhere; the same image keeps its one manifest.
         present = self.registry.read_image(tag)
-        if present and present.config_digest == digest_of(image.config):
+        is_there = present and present.config_digest == digest_of(local.config)
+        if present and is_there and present.compression == compression:
             return present.manifest, 0
+        to_blob = partial(self._blob_of, compression=compression)
+        image = OciImage(local.config, tuple(run_all(to_blob, local.layers, _COMPRESSORS)))
         manifest, sent = self.registry.upload_image(image)
         early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
         return manifest, sent + early
+
+    def _blob_of(self, layer: CachedLayer, compression: Compression) -> Blob:
+        """Return a layer as it is published. The registry's zstd of it is taken, if it has one."""
+        if compression == "gzip":
+            return as_blob(layer, self._site)
+        with self._reading:
+            if self._zstd_layers is None:
+                cells = [each.cell for each in self._plan.images]
+                images = published_images(self.registry, cells).values()
+                self._zstd_layers = {k: v for each in images for k, v in each.zstd_layers.items()}
+        if known := self._zstd_layers.get(layer.diff_id):
+            return Blob(*known, lambda: as_zstd_blob(layer, self._site).read(), ZSTD_TYPE)
+        return as_zstd_blob(layer, self._site)
 
 
 def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Report) -> None:

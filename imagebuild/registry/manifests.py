@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
+from imagebuild.model.recipe import Compression
+
 MANIFEST_TYPE: Final = "application/vnd.oci.image.manifest.v1+json"
 INDEX_TYPE: Final = "application/vnd.oci.image.index.v1+json"
 CONFIG_TYPE: Final = "application/vnd.oci.image.config.v1+json"
 LAYER_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+gzip"
+ZSTD_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+zstd"
 ACCEPTED_TYPES: Final = (
     MANIFEST_TYPE,
     INDEX_TYPE,
@@ -66,11 +69,27 @@ class RemoteImage:
     config_digest: str
     labels: Mapping[str, str]
     size: int  # of its compressed layers
+    diff_ids: tuple[str, ...] = ()
 
     @property
     def digest(self) -> str:
         """The digest of its manifest."""
         return self.manifest.digest
+
+    @property
+    def zstd_layers(self) -> dict[str, tuple[str, int]]:
+        """The digest and the size of each layer that is in zstd, by its diff id."""
+        layers = zip(self.diff_ids, self.manifest.json()["layers"], strict=False)
+        return {
+            diff_id: (str(layer.get("digest")), int(layer["size"]))
+            for diff_id, layer in layers
+            if layer.get("mediaType") == ZSTD_TYPE
+        }
+
+    @property
+    def compression(self) -> Compression:
+        """That of its top layer. Those of its base may have another."""
+        return "zstd" if self.diff_ids and self.diff_ids[-1] in self.zstd_layers else "gzip"
 
 
 def digest_of(data: bytes) -> str:

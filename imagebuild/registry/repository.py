@@ -62,12 +62,14 @@ class Registry:
                 return None
             document = manifest.json()
             config_digest = document["config"]["digest"]
-            settings = json.loads(self.small_blob(config_digest)).get("config") or {}
+            config = json.loads(self.small_blob(config_digest))
+            settings = config.get("config") or {}
             return manifests.RemoteImage(
                 manifest=manifest,
                 config_digest=config_digest,
                 labels={name: str(value) for name, value in (settings.get("Labels") or {}).items()},
                 size=sum(int(layer["size"]) for layer in document["layers"]),
+                diff_ids=tuple(map(str, (config.get("rootfs") or {}).get("diff_ids") or ())),
             )
 
     def report(self, digest: str) -> Report | None:

@@ -19,6 +19,7 @@ TOOLKIT_REMEDY = (
     "Install the NVIDIA Container Toolkit. Then run `nvidia-ctk runtime configure` and restart "
     "Docker or, for Podman, `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`."
 )
+ZSTD_REMEDY = "Use Docker 23 or later, Podman or Apptainer, or publish with `compression: gzip`."
 MEMLOCK_REMEDY = (
     "InfiniBand needs more. Set LimitMEMLOCK=infinity in the systemd unit of the engine or of "
     "slurmd, or `memlock unlimited` in /etc/security/limits.conf."
@@ -99,6 +100,9 @@ def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
         if cell.platform is not host.platform:
             message = f"It is for {cell.platform}, and the host is {host.platform}."
             return (error(Cause.NO_SOURCE, message, "Use the host's platform."),)
+        if plan.compression == "zstd" and host.engine and not host.engine.pulls_zstd:
+            message = f"It is published with zstd, which Docker {host.engine.version} cannot pull."
+            return (warning(Cause.NO_ENGINE, message, ZSTD_REMEDY),)
         if not host.gpus:
             message = "With no GPU, it runs on the CPU only."
             return (warning(Cause.NO_GPU_ACCESS, message, ""),)
@@ -123,6 +127,7 @@ def _engine(host: Host) -> Topic:
         return Topic("engine", "none", warning(Cause.NO_ENGINE, message, remedy))
     parts = [f"{engine.name} {engine.version}".strip()]
     parts += ["rootless"] if engine.rootless else []
+    parts += [] if engine.pulls_zstd else ["pulls no images in zstd"]
     parts += ["no bridge: containers share the host's network"] if engine.bridge is False else []
     return Topic("engine", ", ".join(parts))
 

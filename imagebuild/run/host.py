@@ -18,6 +18,7 @@ from imagebuild.model.cell import Platform
 from imagebuild.model.claims import FORMAT_LABEL
 from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.versions import numbers
 from imagebuild.site.programs import capture
 
 PROFILE_FORMAT = 1
@@ -55,6 +56,11 @@ class HostEngine:
     memlock: int | None = None  # the highest limit that a container gets
     bridge: bool | None = None
     init: bool | None = None  # whether it has a program for --init
+
+    @property
+    def pulls_zstd(self) -> bool:
+        """Whether it can pull layers in zstd, as Docker can from 23 on."""
+        return self.name != "docker" or not self.version or numbers(self.version) >= (23,)
 
 
 @dataclass(frozen=True)

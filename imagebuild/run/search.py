@@ -42,6 +42,7 @@ class FoundImage:
     is_local: bool = False
     ids: tuple[str, ...] = ()  # engines know an image by its config's digest or by its manifest's
     report: Report | None = None
+    needs_zstd: bool = False  # to be pulled
 
     @property
     def is_verified(self) -> bool:
@@ -156,7 +157,14 @@ def _remote_image(
         return None
     claims = from_labels(image.labels)
     report = registry.report(image.digest) if claims else None
-    return FoundImage(reference, claims, False, (image.config_digest, image.digest), report)
+    return FoundImage(
+        reference,
+        claims,
+        False,
+        (image.config_digest, image.digest),
+        report,
+        bool(image.zstd_layers),
+    )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from imagebuild.engine.client import Engine
 from tests.support.debian import archive_address
 from tests.support.tools import CACHE
 
-_DEBIAN_13_PACKAGES = ("docker.io", "containerd")
+_ENGINE_PACKAGES = ("docker.io", "containerd")
 _RESERVED_NETWORKS = [f"198.19.{number}." for number in range(200, 250)]  # for benchmarks
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
@@ -39,13 +39,13 @@ class RunningEngine:
 
 @contextmanager
 def running_engine(release, *, isolated=False):
-    """Release "20" is the host's program on overlay2; "26" is Debian 13's on containerd's store.
+    """Release "20" is the host's program on overlay2; "28" is Debian unstable's, on containerd's.
 
     Containers have no bridge. An `isolated` engine has no network at all, not even our loopback.
     """
     path = os.environ["PATH"]
-    if release == "26":
-        root = _debian_13_engine()
+    if release == "28":
+        root = _current_engine()
         path = f"{root}/usr/sbin:{root}/usr/bin:{path}"
     with ExitStack() as scope:
         folder = Path(scope.enter_context(tempfile.TemporaryDirectory(prefix="engine-")))
@@ -90,7 +90,7 @@ def _write_settings(folder, release, bridge):
         "ip-forward": False,
         "ip-masq": False,
     }
-    if release == "26":
+    if release == "28":
         settings["features"] = {"containerd-snapshotter": True}
     else:
         settings["storage-driver"] = "overlay2"
@@ -149,16 +149,16 @@ def _wait_for(engine):
     raise AssertionError(f"the engine did not start:\n{(engine.folder / 'log').read_text()}")
 
 
-def _debian_13_engine():
+def _current_engine():
     """Its programs run on Debian 12 too. They come from the mirror that this host's apt uses."""
-    root = CACHE / "debian-13-engine"
+    root = CACHE / "debian-sid-engine"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{root}.lock"), tempfile.TemporaryDirectory(dir=CACHE) as name:
         if root.exists():
             return root
         work = Path(name)
         mirror = archive_address()
-        (work / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} trixie main\n")
+        (work / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} sid main\n")
         (work / "lists/partial").mkdir(parents=True)
         settings = {
             "Dir::Etc::SourceList": work / "sources.list",
@@ -170,7 +170,7 @@ def _debian_13_engine():
         }
         apt_get = ["apt-get", "-q", *(f"-o{key}={value}" for key, value in settings.items())]
         _run(*apt_get, "update", "--error-on=any")
-        _run(*apt_get, "download", *(f"{name}/trixie" for name in _DEBIAN_13_PACKAGES), cwd=work)
+        _run(*apt_get, "download", *(f"{name}/sid" for name in _ENGINE_PACKAGES), cwd=work)
         for package in work.glob("*.deb"):
             _run("dpkg-deb", "--extract", package, work / "root")
         shutil.move(work / "root", root)

@@ -8,8 +8,9 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
+from imagebuild.layers.streams import inflated, zstd_compressed
 from imagebuild.model.claims import to_labels
-from imagebuild.registry.manifests import LAYER_TYPE, OciImage, blob_of, digest_of
+from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, OciImage, blob_of, digest_of
 from tests.support.tools import debian_files
 
 _REPORT = r"""#!/bin/sh
@@ -111,3 +112,12 @@ def _archive(members):
                 member.type = tarfile.DIRTYPE
             archive.addfile(member, io.BytesIO(content) if member.size else None)
     return buffer.getvalue()
+
+
+def in_zstd(image):
+    """The same image, with its layers compressed as `compression: zstd` does."""
+    tars = (
+        inflated(each.read()) if "gzip" in each.media_type else each.read() for each in image.layers
+    )
+    layers = (blob_of(b"".join(zstd_compressed(tar)), ZSTD_TYPE) for tar in tars)
+    return OciImage(image.config, tuple(layers))

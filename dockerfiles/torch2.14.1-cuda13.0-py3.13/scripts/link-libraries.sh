@@ -33,4 +33,7 @@ ldconfig -X
 mkdir -p /usr/local/lib
 [ -e /usr/local/lib/libcuda.so ] || echo '/* GNU ld script */ INPUT(libcuda.so.1)' > /usr/local/lib/libcuda.so
 
+# Some frameworks export a zlib of their own, which breaks Python's if that is loaded after it.
+echo 'import zlib' > "$site_packages/imagebuild-zlib.pth"
+
 ln -s "$site_packages/$native_folder" /opt/native

@@ -49,7 +49,7 @@ def buildkit_of(engine):
 def test_a_remote_builders_image_is_verified_and_tagged_here(workspace, engine, tmp_path):
     buildx = site_buildx(load_site(), None, print)
     env = {"BUILDX_CONFIG": str(tmp_path / "buildx")}
-    with running_engine("26") as remote, buildkit_of(remote) as address:
+    with running_engine("28") as remote, buildkit_of(remote) as address:
         create = [*buildx.program, "create", "--name=far", "--driver=remote", address]
         subprocess.run(create, env={**buildx.environment, **env}, check=True)
         result = workspace.build("--builder", "far", env=env)[TORCH_ID]

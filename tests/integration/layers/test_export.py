@@ -49,7 +49,7 @@ def run(*command, env, cwd=None):
     return done.stdout
 
 
-@pytest.mark.parametrize("release", ["20", "26"])
+@pytest.mark.parametrize("release", ["20", "28"])
 def test_docker_loads_it_under_its_tag(archive, image, release):
     with running_engine(release, isolated=True) as other:
         run("docker", "load", "-i", archive, env=other.env)

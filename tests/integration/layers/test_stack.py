@@ -34,7 +34,7 @@ MODULE = "opt/python/lib/python3.12/site-packages/frame/__init__.py"
 KINDS = {
     "classic": {"release": "20"},
     "classic-out-of-reach": {"release": "20", "isolated": True},
-    "containerd": {"release": "26"},
+    "containerd": {"release": "28"},
 }
 
 
@@ -120,7 +120,7 @@ def sha256(data):
 
 def test_an_image_on_the_stack_outlives_it_and_exports_with_the_spliced_blobs(bench, monkeypatch):
     early = []
-    image_id = bench.build(bench.recipe(), on_blob=early.append)
+    image_id = bench.build(bench.recipe(), on_layer=early.append)
     if bench.kind != "classic-out-of-reach":
         monkeypatch.setattr(bench.engine.api, "get_image", None)  # a save would copy every layer
     exported = bench.export(image_id)
@@ -221,7 +221,7 @@ def test_a_failed_early_upload_does_not_fail_the_build(bench, capsys):
     def refuse(blob):
         raise NetworkError("The registry is away.")
 
-    with bench.stack(bench.recipe(), on_blob=refuse):
+    with bench.stack(bench.recipe(), on_layer=refuse):
         pass
     assert "The registry is away." in capsys.readouterr().out
 

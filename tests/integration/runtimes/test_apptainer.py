@@ -13,7 +13,7 @@ from tests.support.cli import imagebuild
 from tests.support.hosts import AWKWARD, OLD, RTX_5090, V100, with_nvidia_smi, write_program
 from tests.support.processes import output_of
 from tests.support.registry import running_registry
-from tests.support.small_image import read_report, small_image
+from tests.support.small_image import in_zstd, read_report, small_image
 from tests.support.tools import conda_program
 
 HARD_MEMLOCK = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
@@ -58,7 +58,7 @@ def test_run_pulls_through_apptainer_where_no_other_engine_answers(apptainer_env
     env = apptainer_env | {"PATH": f"{tmp_path}:{apptainer_env['PATH']}", "DOCKER_HOST": ""}
     with running_registry() as running:
         registry = Registry(Reference.parse(f"{running.host}/ml"), Site())
-        registry.put_manifest(registry.upload_image(small_image(OLD))[0], OLD.id)
+        registry.put_manifest(registry.upload_image(in_zstd(small_image(OLD)))[0], OLD.id)
 
         result = imagebuild("run", f"{running.host}/ml:{OLD.id}", env=env, cwd=tmp_path)
 

@@ -9,10 +9,15 @@ from pathlib import Path
 import pytest
 
 from imagebuild.launchers.launch import Mount
+from imagebuild.registry.manifests import digest_of
+from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
+from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import AWKWARD, OLD, V100, with_nvidia_smi
 from tests.support.processes import output_of
-from tests.support.small_image import load, own_namespace, read_report, small_image
+from tests.support.registry import running_registry
+from tests.support.small_image import in_zstd, load, own_namespace, read_report, small_image
 from tests.support.tools import conda_program
 
 IMAGE = "localhost/small:1"
@@ -80,3 +85,19 @@ def test_run_gives_one_gpu_and_never_a_size_with_host_ipc(podman_env, data_folde
     assert (report["gpus"], report["stack_kib"]) == ("1", str(64 * 1024))
     assert report["ipc"] == own_namespace("ipc")
     assert (report["first_process"] == "podman-init") != ("Install catatonit" in result.stderr)
+
+
+def test_it_pulls_layers_in_zstd(podman_env):
+    with running_registry() as running:
+        registry = Registry(Reference.parse(f"{running.host}/ml"), Site())
+        image = in_zstd(small_image(OLD))
+        registry.put_manifest(registry.upload_image(image)[0], "zstd")
+        output_of("podman", "rmi", "--force", IMAGE, env=podman_env)  # or it would have the layers
+        try:
+            pull = ["podman", "pull", "--quiet", "--tls-verify=false", f"{running.host}/ml:zstd"]
+            assert (
+                output_of(*pull, env=podman_env).strip()
+                == digest_of(image.config).partition(":")[2]
+            )
+        finally:
+            load(small_image(OLD), IMAGE, engine="podman", env=podman_env)

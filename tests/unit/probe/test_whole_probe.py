@@ -274,6 +274,12 @@ def test_optional_and_alternative_libraries_are_no_fault(site):
     assert not [finding for check in verdicts(site).values() for finding in check.findings]
 
 
+def test_a_package_is_imported_without_what_the_probe_has_loaded(site):
+    check = "import sys; assert not [name for name in sys.modules if 'probe' in name]"
+    with_package(site, "alone", files={"alone/__init__.py": check})
+    assert verdicts(site, ("alone",))["import:alone"].status == "passed"
+
+
 def test_each_package_is_imported_apart_from_the_others(site):
     with_package(site, "first", files={"first/__init__.py": "import os; os.helped = True"})
     with_package(site, "second", files={"second/__init__.py": "import os; os.helped"})

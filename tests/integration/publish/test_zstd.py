@@ -1,0 +1,81 @@
+"""An image that is published with zstd, and the engines that pull it."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import imagebuild
+from imagebuild.layers import store
+from imagebuild.publish.publisher import Publisher
+from imagebuild.registry.manifests import ZSTD_TYPE
+from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
+from imagebuild.site.settings import Site, load_site
+from tests.support.engines import running_engine
+from tests.support.registry import running_registry
+from tests.support.workspace import TORCH_ID, Workspace
+
+
+@pytest.fixture(scope="module")
+def published(built_workspace, tmp_path_factory):
+    """The shared image, pushed with gzip and then with zstd."""
+    folder = shutil.copytree(built_workspace, tmp_path_factory.mktemp("zstd") / "project")
+    with running_registry() as server:
+        name = f"{server.host}/ml"
+        env = built_workspace.env | {"IMAGEBUILD_REPOSITORY": name}
+        workspace = Workspace(folder, env, built_workspace.repository)
+        workspace.registry, workspace.image = (
+            Registry(Reference.parse(name), Site()),
+            f"{name}:{TORCH_ID}",
+        )
+        workspace.run("push")
+        workspace.as_gzip = workspace.registry.read_image(TORCH_ID)
+        workspace.jobs = workspace.write(compression="zstd").run(
+            "plan", "--changed", "--format=github"
+        )
+        workspace.run("push")
+        yield workspace
+
+
+def test_it_is_the_same_image_in_fewer_bytes(published):
+    image, before = published.registry.read_image(TORCH_ID), published.as_gzip
+    assert {layer["mediaType"] for layer in image.manifest.json()["layers"]} == {ZSTD_TYPE}
+    assert (image.config_digest, before.compression) == (before.config_digest, "gzip")
+    assert image.size < before.size
+    assert TORCH_ID in published.jobs.stdout
+    assert json.loads(published.run("push", "--json").stdout)["images"][0]["status"] == "unchanged"
+
+
+def test_another_machine_finds_its_layers_in_the_registry(published, monkeypatch):
+    image = published.registry.read_image(TORCH_ID)
+    monkeypatch.setenv("IMAGEBUILD_REPOSITORY", published.env["IMAGEBUILD_REPOSITORY"])
+    monkeypatch.setattr(
+        "imagebuild.publish.publisher.as_zstd_blob", lambda *_: pytest.fail("compressed again")
+    )
+    publisher = Publisher(
+        imagebuild.Project.load(published / "matrix.yaml").plan(), None, load_site(), print
+    )
+    for diff_id in image.diff_ids:
+        publisher.upload_early(store.find_layer(diff_id))
+
+
+def test_docker_28_pulls_and_runs_it_and_docker_20_is_told_why_it_cannot(published, engine):
+    with running_engine("28") as current:
+        command = [
+            "docker",
+            "run",
+            "--rm",
+            "--network=none",
+            published.image,
+            "python",
+            "-c",
+            "import torch",
+        ]
+        subprocess.run(command, env=os.environ | current.env, check=True)
+    with running_engine("20") as old:
+        is_old = old.connect().info["ServerVersion"].startswith("20.")  # it is the host's program
+        said = published.run("run", published.image, "--", "true", env=old.env, status=int(is_old))
+        assert ("uses zstd, which Docker 20" in said.stderr) == is_old
