@@ -116,8 +116,6 @@ def _archive(members):
 
 def in_zstd(image):
     """The same image, with its layers compressed as `compression: zstd` does."""
-    tars = (
-        inflated(each.read()) if "gzip" in each.media_type else each.read() for each in image.layers
-    )
+    tars = (inflated(layer.read()) for layer in image.layers)
     layers = (blob_of(b"".join(zstd_compressed(tar)), ZSTD_TYPE) for tar in tars)
     return OciImage(image.config, tuple(layers))
