@@ -230,5 +230,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=af9e346020a979516a22c9d58e4b9a84f99e95362221d01e886c5e415c77b04a \
+      imagebuild.recipe=d0e08789b4b14813f86f6d4ec60cee3e72e327bdecf39d704b70fb87a34d71b6 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -42,12 +42,13 @@ def exec_in_sif(
 ) -> str:
     """Run a command in a SIF, apart from the caller's home and variables, and return its output.
 
-    It gets the host's GPUs, unless `driver` is a folder of libraries to lend it in their place.
+    It gets the host's GPUs, unless `driver` is a folder in `home` with libraries to lend it.
     """
     kept = {name: os.environ[name] for name in ["CUDA_VISIBLE_DEVICES"] if name in os.environ}
+    kept |= {"LD_LIBRARY_PATH": str(driver)} if driver else {}
     passed = {f"APPTAINERENV_{name}": value for name, value in {**kept, **variables}.items()}
     flags = ["--no-eval", "--cleanenv", f"--home={home}", f"--pwd={home}", "--no-mount=cwd"]
-    flags.append(f"--bind={driver}:/.singularity.d/libs" if driver else "--nv")
+    flags += [] if driver else ["--nv"]
     done = run_program(
         [program, "exec", *flags, sif, *command], _path(program) | passed, stdin=stdin
     )

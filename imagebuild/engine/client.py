@@ -243,7 +243,7 @@ class Engine:
         with engine_errors():
             try:
                 events = call(*arguments, **options) or ()
-                failures = [str(event["error"]) for event in events if event.get("error")]
+                failures = list(filter(None, map(_failure_in, events)))
             except docker.errors.APIError as error:
                 failures = [str(error.explanation or error)]
             except urllib3.exceptions.HTTPError as error:
@@ -251,6 +251,13 @@ class Engine:
         if any(map(is_full_disk, failures)):
             raise full_disk()
         return failures[0] if failures else None
+
+
+def _failure_in(event: Mapping[str, Any]) -> str:
+    """Return the error that one event of a transfer reports, or nothing."""
+    said = str(event.get("stream", ""))
+    unpacking = said.strip() if said.startswith("Error unpacking") else ""  # containerd's store
+    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or unpacking)
 
 
 def _device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:

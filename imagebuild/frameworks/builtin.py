@@ -76,6 +76,7 @@ class Jax(Framework):
     oldest = "0.4.25"
     native_folder = "jaxlib"
     components = ("cuda-nvrtc",)  # cuDNN compiles kernels with it; older releases leave it out
+    old_index = "https://storage.googleapis.com/jax-releases/"
     declares_cuda_minor = False
     precedence = 2  # its projects often have TensorFlow too, to read data
     variables_for = (("keras", "KERAS_BACKEND", "jax"),)

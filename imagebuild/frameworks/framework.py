@@ -87,6 +87,7 @@ class Framework:
     stamps: ClassVar[tuple[Stamp, ...]] = ()
     vendor: ClassVar[str] = ""  # a source named VENDOR-cu126 is at `vendor_index`, given 126
     vendor_index: ClassVar[str] = ""
+    old_index: ClassVar[str] = ""  # where its GPU builds were, before PyPI had them
     commands: ClassVar[tuple[str, ...]] = ()  # programs that it installs, for a module to wrap
     declares_cuda_minor: ClassVar[bool] = True  # False if its metadata names only the major
     # Where a project has several, `init` takes the highest. One of 0 usually serves another.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -334,7 +335,13 @@ class AxesFinder:
     def _judged(self, framework: Framework, version: str, cuda: str, python: str) -> Judgement:
         """Return the best cell of a release. The Python, and then the CUDA, give way if need be."""
         usual = cuda or (str(_USUAL_CUDA) if not framework.project else OPEN)
-        choices = [(usual, python), (usual, OPEN), (OPEN, python), (OPEN, OPEN)]
+        # Packages on PyPI are made for its build, so a warning is no reason to leave that.
+        builds = () if usual else releases(framework.name).get(version, ())
+        on_pypi = [
+            each.cuda for each in builds if each.source == PYPI and each.platform is Platform.AMD64
+        ]
+        on_pypi.sort(key=lambda each: numbers(each)[0] != _USUAL_CUDA)
+        choices = product((*on_pypi, usual, OPEN), (python, OPEN))
         cells = (Cell(framework.name, version, c, p, targets=self.targets) for c, p in choices)
         answers = (advise(cell).answer for cell in cells)
         first = next(answers)

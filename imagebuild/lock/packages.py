@@ -67,6 +67,7 @@ class PackageResolver:
             raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
+        self._report_other_sources()
         places = self.references.read(content.sources, wanted, system)
         listed = [
             *self._applying(content.from_files),
@@ -219,6 +220,19 @@ class PackageResolver:
                     f"{file.filename} has the hash {file.sha256}, which its line does not list.",
                     "Add the hashes of this platform's files, or find out why the file changed.",
                 )
+
+    def _report_other_sources(self) -> None:
+        """Say which parts of the stack do not come from the place that is named for them."""
+        steering, cell = self._content.dependencies, self.judgement.cell
+        indexes = wishes.needed_indexes(steering.indexes, self._framework, {})
+        named = {
+            name for each in indexes if each.role is IndexRole.EXPLICIT for name in each.packages
+        }
+        if names := sorted(filter(self._is_stack, named | {r.name for r in steering.references})):
+            self.resolver.notify(
+                f"{cell.id}: the axes choose the build of {', '.join(names)}, so the place that is"
+                " named for it is not read. A mirror goes in the site settings."
+            )
 
     def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
         """Say where the image differs from the project's files."""

@@ -122,7 +122,7 @@ def needed_indexes(
     needed = []
     for index in indexes:
         host = urlsplit(index.url).hostname or ""
-        owner = next((f for f in FRAMEWORKS.values() if _is_vendor(host, f)), None)
+        owner = next((f for f in FRAMEWORKS.values() if _is_vendor(index.url, f)), None)
         if owner and owner is not framework and index.role is not IndexRole.EXPLICIT:
             names = tuple(n for n in index.packages if n in (owner.project, *owner.companions))
             needed.append(replace(index, packages=names, role=IndexRole.EXPLICIT))
@@ -134,7 +134,10 @@ def needed_indexes(
     return needed
 
 
-def _is_vendor(host: str, framework: Framework) -> bool:
+def _is_vendor(url: str, framework: Framework) -> bool:
+    if framework.old_index and url.startswith(framework.old_index):
+        return True
+    host = urlsplit(url).hostname
     return bool(host) and host == urlsplit(framework.vendor_index).hostname
 
 

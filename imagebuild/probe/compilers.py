@@ -80,11 +80,25 @@ def compiler_steps(channel: HostChannel, targets: Sequence[str]) -> dict[str, Ca
         steps[facts.TRITON] = triton
     if find_spec("jax_plugins"):
         steps[facts.XLA] = lambda: compile_all(facts.XLA, _xla_compiler())
-    if find_library("nvrtc"):
+    if _exports("nvrtc", "nvrtcGetCUBIN"):
         steps[facts.NVRTC] = lambda: compile_all(facts.NVRTC, _Nvrtc().compile_and_link)
-    if find_library(facts.CUDNN):
+    if _exports(facts.CUDNN, *(f"cudnn{part}VersionCheck" for part in _CUDNN_PARTS)):
         steps[facts.CUDNN_PARTS] = _load_cudnn_parts
     return steps
+
+
+def _exports(library: str, *functions: str) -> bool:
+    """Return True if a library has one of these functions. One that cannot load is tested too."""
+
+    def look() -> bool:
+        loaded = ctypes.CDLL(path)
+        return any(hasattr(loaded, function) for function in functions)
+
+    path = find_library(library)
+    try:
+        return path is not None and run_forked(look)
+    except StepError:
+        return True
 
 
 def run_compiled_kernel(target: str) -> str:
@@ -243,8 +257,6 @@ def _xla_compiler() -> _Compiler:
 def _load_cudnn_parts() -> str:
     cudnn = ctypes.CDLL(find_library(facts.CUDNN))
     parts = [part for part in _CUDNN_PARTS if hasattr(cudnn, f"cudnn{part}VersionCheck")]
-    if not parts:
-        raise NotApplicableError("this cuDNN has no sub-libraries")
     for part in parts:
         status = cudnn[f"cudnn{part}VersionCheck"]()
         if status:

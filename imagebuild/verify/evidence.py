@@ -174,4 +174,7 @@ def failure_finding(what: str, reason: str, log: str = "") -> Finding:
     for explained in (*explain_text(reason), *explain_text(f"{log}\n{reason}")):
         if explained.is_error:
             return error(explained.cause, message, explained.remedy)
+    # In a log this is only a hint, since many programs say so and go on. Here it ended the step.
+    if any(explained.cause is Cause.NO_GPU_ACCESS for explained in explain_text(reason)):
+        return error(Cause.NO_GPU_ACCESS, message, REMEDIES[Cause.NO_GPU_ACCESS])
     return error(Cause.CHECK_FAILED, message, REMEDIES[Cause.CHECK_FAILED])

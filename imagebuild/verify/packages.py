@@ -67,28 +67,21 @@ def library_checks(evidence: Evidence) -> list[Check]:
         broken = [*_deleted(title, libraries), *([] if links else _unloadable(title, libraries))]
         # Third-party images often drop files that go unused, and keep packages that nothing uses.
         about_links += links + [each if evidence.claims else each.as_warning() for each in broken]
-    return [_links_check(judged, about_links), _gpu_code_check(evidence, judged, about_gpus)]
+    # An image with nothing for a check to look at does not get that check.
+    checks = [_links_check(judged, about_links)] if judged else []
+    with_code = [title for title, libraries in judged.items() if binaries.gpu_codes(libraries)]
+    if with_code and evidence.gpus:
+        detail = f"{', '.join(with_code)}: code for every target"
+        checks.append(make_check(_GPU_CODE_CHECK, detail, about_gpus))
+    return checks
 
 
 def _links_check(judged: Mapping[str, Sequence[NativeLibrary]], findings: list[Finding]) -> Check:
-    if not judged:
-        return skipped_check(_LIBRARIES_CHECK, "no other package has a native library")
     libraries = [each for group in judged.values() for each in group]
     optional = sum(bool(each.unmet or each.missing_symbols) for each in libraries)
     detail = f"{len(libraries) - optional} libraries of {len(judged)} packages find what they need"
     detail += f", and {optional} optional ones do not" if optional else ""
     return make_check(_LIBRARIES_CHECK, detail, findings)
-
-
-def _gpu_code_check(
-    evidence: Evidence, judged: Mapping[str, Sequence[NativeLibrary]], findings: list[Finding]
-) -> Check:
-    with_code = [title for title, libraries in judged.items() if binaries.gpu_codes(libraries)]
-    if not with_code:
-        return skipped_check(_GPU_CODE_CHECK, "no other package has GPU code")
-    if not evidence.gpus:
-        return skipped_check(_GPU_CODE_CHECK, "no target GPU is named")
-    return make_check(_GPU_CODE_CHECK, f"{', '.join(with_code)}: code for every target", findings)
 
 
 def _deleted(title: str, libraries: Sequence[NativeLibrary]) -> Iterator[Finding]:

@@ -22,5 +22,8 @@ fi
 python -m pip wheel --verbose --no-deps --no-build-isolation --no-cache-dir --wheel-dir /compiled "$@" || {
     echo "If its build lacks a Python package, name that under packages.extra_build_dependencies."
     echo "If it lacks a header or a program, name the system package under packages.apt."
+    case $* in *--ignore-requires-python*)
+        echo "If your project need not be installed, write project: {install: false}." ;;
+    esac
     exit 1
 }

@@ -13,8 +13,19 @@ from tests.support.index import serve_index
 from tests.support.wheels import make_sdist, make_wheel
 from tests.support.workspace import TORCH_ID, Workspace
 
-LIST = "cd /app && find . ! -type d | sort"
-KEPT = ["./.gitignore", "./link", "./pyproject.toml", "./requirements.txt", "./src/app/__init__.py"]
+LIST = "cd /app && find . ! -type d | LC_ALL=C sort"
+KEPT = [".gitignore", "app/__init__.py", "app/_fast.abi3.so", "fast.c", "link", "pyproject.toml"]
+KEPT = [f"./{name}" for name in (*KEPT, "requirements.txt")]
+EXTENSION = """
+[tool.setuptools]
+packages = ['app']
+ext-modules = [{name = 'app._fast', sources = ['fast.c'], py-limited-api = true}]
+"""
+FAST = """
+#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_fast"};
+PyMODINIT_FUNC PyInit__fast(void) { return PyModuleDef_Init(&module); }
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +44,12 @@ def project(tmp_path_factory, site_env, engine):
         lines += [f"{index.root}/files/{each.name}" for each in (by_address, archive)]
         lines += [f"git+{tool.as_uri()}#subdirectory=sub"]
         files = {
-            "pyproject.toml": pyproject("app", "six"),
+            "pyproject.toml": pyproject("app", "six", more=EXTENSION),
+            "fast.c": FAST,
             "requirements.txt": "\n".join(lines),
-            "src/app/__init__.py": "import named, linked, mine, attn, packed, tool\nWORD='one'",
+            "app/__init__.py": "import named, linked, mine, attn, packed, tool\nWORD='one'",
             ".gitignore": ".env\nwheels/\nmany/\n",
-            "src/.env": "TOKEN=secret",
+            "app/.env": "TOKEN=secret",
             **{f"many/{number}": str(number) for number in range(120)},
         }
         (write_files(folder, files) / "link").symlink_to("/etc/os-release")
@@ -52,7 +64,7 @@ def project(tmp_path_factory, site_env, engine):
             files=[{"source": f"many/{n}", "destination": "/etc/many/"} for n in range(120)],
             steps=[f'test "${{#PIP_INDEX_URL}}" = {len(mirror.rstrip("/"))}'],
             tests=["jq --version", 'test "$(cat /etc/many/119)" = 119'],
-            command=["python", "-c", "import app, os; print(app.WORD, os.getcwd())"],
+            command=["python", "-c", "import app._fast, os; print(app.WORD, os.getcwd())"],
             user="web",
             ports=[8000],
             healthcheck={"test": "true", "interval": "5s", "retries": 2},
@@ -70,7 +82,7 @@ def output(image, *command):
 
 def test_the_image_has_the_code_without_what_is_ignored(project):
     assert output(f"{project.repository}:{TORCH_ID}", "sh", "-c", LIST).split() == KEPT
-    assert "Left out, as .gitignore says: many/, src/.env, wheels/" in project.said
+    assert "Left out, as .gitignore says: app/.env, many/, wheels/" in project.said
     assert not list((project / "dockerfiles").rglob("__init__.py"))
 
 
@@ -113,7 +125,7 @@ def test_its_dockerfile_builds_by_the_command_in_its_header(project, engine, bas
 
 def test_an_edit_rebuilds_it_and_nothing_else_does(project):
     assert project.build()[TORCH_ID]["status"] == "unchanged"
-    (project / "src/app/__init__.py").write_text("WORD = 'two'")
+    (project / "app/__init__.py").write_text("WORD = 'two'")
     project.run("render", "--check")
     assert "the project's code changed" in project.run("plan", "--changed").stdout
     project.build()

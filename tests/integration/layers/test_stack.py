@@ -129,7 +129,7 @@ def test_an_image_on_the_stack_outlives_it_and_exports_with_the_spliced_blobs(be
     files = image_files(bench.engine, "final:1")
     assert files[LIBRARY] == (0o755, bench.library)
     assert (files[MODULE], files["note"][1]) == ((0o644, b"first"), b"on top")
-    assert set(early) == set(exported.layers[:-1])
+    assert {layer.digest for layer in early} == {blob.digest for blob in exported.layers[:-1]}
     assert bench.export(image_id) == exported
     if not bench.engine.has_containerd_store:
         assert sha256(exported.config) == image_id

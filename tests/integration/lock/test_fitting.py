@@ -108,7 +108,9 @@ def test_the_gpu_build_satisfies_a_need_for_its_cpu_twin(project):
     assert project.image().left_out == (("onnxruntime", "onnxruntime-gpu"),)
 
 
-def test_a_second_lock_downloads_no_wheel(project, publish):
+def test_a_second_lock_downloads_no_wheel(project, publish, tmp_path, monkeypatch):
+    project.lock()  # for Python, whose list of packages is in the usual cache
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     wheel = publish("ops", "1.0", **SOUND)
     wanting(project, "ops").lock()
     assert None in project.index.downloads(wheel.name)

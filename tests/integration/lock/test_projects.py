@@ -61,6 +61,12 @@ def test_pips_options_are_read_as_pip_reads_them(project):
     assert not project.has_said("matrix wins")
 
 
+def test_the_frameworks_own_address_gives_way_to_the_axes_with_a_note(project):
+    image = project.require("torch @ https://example.com/torch-2.1.0-py3-none-any.whl").image()
+    assert (files(image)["torch"].version, files(image)["torch"].source) == ("2.8.0", "pypi")
+    assert project.has_said("the axes choose the build of torch")
+
+
 def test_a_file_with_another_hash_is_refused(project):
     project.publish("six", "1.0")
     assert "does not list" in project.require(f"six==1.0 --hash=sha256:{'0' * 64}").refusal()

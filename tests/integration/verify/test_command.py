@@ -88,3 +88,13 @@ def test_no_container_is_left_when_imagebuild_is_killed(engine, hanging_image):
 )
 def test_bad_usage_gets_one_message(arguments, message):
     assert message in imagebuild("verify", "absent:1", *arguments, status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_sif_file_is_verified(built_workspace, tmp_path):
+    built_workspace.run("export", TORCH_ID, "--format=sif", "-o", tmp_path / "torch.sif")
+    env = {"APPTAINER_NO_PRIVS": "1"}  # or root asks for capabilities that a test machine may lack
+    report = json.loads(
+        built_workspace.run("verify", tmp_path / "torch.sif", "--json", env=env).stdout
+    )
+    assert (report["passed"], report["tiers"]) == (True, ["static"])

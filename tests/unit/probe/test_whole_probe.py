@@ -280,6 +280,12 @@ def test_a_package_is_imported_without_what_the_probe_has_loaded(site):
     assert verdicts(site, ("alone",))["import:alone"].status == "passed"
 
 
+def test_a_package_that_asks_triton_for_a_gpu_is_skipped(site):
+    asking = "raise RuntimeError('0 active drivers ([]). There should only be one.')"
+    with_package(site, "eager", files={"eager/__init__.py": asking})
+    assert verdicts(site, ("eager",))["import:eager"].status == "skipped"
+
+
 def test_each_package_is_imported_apart_from_the_others(site):
     with_package(site, "first", files={"first/__init__.py": "import os; os.helped = True"})
     with_package(site, "second", files={"second/__init__.py": "import os; os.helped"})
