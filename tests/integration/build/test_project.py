@@ -104,6 +104,7 @@ def test_no_mirror_is_in_its_history(project, engine, wheel_index):
     assert wheel_index.root not in history
 
 
+@pytest.mark.slow
 def test_its_dockerfile_builds_by_the_command_in_its_header(project, engine, base_image, site_env):
     header = (project / f"dockerfiles/{TORCH_ID}/Dockerfile").read_text()
     (words,) = (

@@ -62,6 +62,7 @@ def test_another_machine_finds_its_layers_in_the_registry(published, monkeypatch
         publisher.upload_early(store.find_layer(diff_id))
 
 
+@pytest.mark.slow
 def test_docker_28_pulls_and_runs_it_and_docker_20_is_told_why_it_cannot(published, engine):
     with running_engine("28") as current:
         command = [
