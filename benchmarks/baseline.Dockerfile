@@ -8,6 +8,8 @@ ENV PATH=/opt/python/bin:$PATH
 
 FROM python
 ARG UV_DEFAULT_INDEX
+COPY requirements.txt /
 RUN --mount=type=secret,id=ca --mount=type=secret,id=netrc \
     SSL_CERT_FILE=/run/secrets/ca NETRC=/run/secrets/netrc \
-    uv pip install --system --no-cache torch==2.8.0 numpy
+    uv pip install --system --no-cache --requirement /requirements.txt
+COPY app /app

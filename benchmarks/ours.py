@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.measuring import median_seconds, timed
 from benchmarks.results import Cost, Results
 from benchmarks.rig import Rig
+from imagebuild.site.files import write_atomically
 from tests.support.cli import COMMAND
 
 _STEP = re.compile(r"^== (.+) \(([\d.]+) s\)$", re.MULTILINE)
@@ -21,16 +22,29 @@ _STEP = re.compile(r"^== (.+) \(([\d.]+) s\)$", re.MULTILINE)
 class Project:
     rig: Rig
     results: Results
+    compression: str = "gzip"
     peak_memory: int = 0
 
-    def write_matrix(self, pythons: Sequence[str], pip: Sequence[str] = ()) -> None:
-        matrix = {"framework": "torch==2.8.0", "cuda": "12.8", "python": pythons}
-        document = {"version": 1, "repository": self.rig.repository, "matrix": matrix}
-        (self.rig.folder / "matrix.yaml").write_text(
-            json.dumps(document | {"packages": {"pip": pip}})
-        )
+    @property
+    def name(self) -> str:
+        return f"imagebuild with {self.compression}"
 
-    def build_and_push(self, name: str) -> Cost:
+    def reference(self, python: str) -> str:
+        return f"{self.rig.repository}:torch2.8.0-cuda12.8-py{python}"
+
+    def build(self, name: str, pythons: Sequence[str], pip: Sequence[str], code: str) -> Cost:
+        document = {
+            "repository": self.rig.repository,
+            "matrix": {"framework": "torch==2.8.0", "cuda": "12.8", "python": pythons},
+            "packages": {"pip": pip},
+            "project": "app",
+            "compression": self.compression,
+        }
+        write_atomically(self.rig.folder / "matrix.yaml", json.dumps(document))
+        write_atomically(self.rig.folder / "app/train.py", code)
+        return self._build_and_push(name)
+
+    def _build_and_push(self, name: str) -> Cost:
         before = self.rig.registry_bytes()
         command = [*COMMAND, "build", "--push", "--json"]
         timing = timed(command, self.rig.folder, self.rig.env)
@@ -38,8 +52,7 @@ class Project:
         built = [each for each in json.loads(timing.output)["images"] if each["status"] == "built"]
         phases = {each["id"]: _phases(self.rig.folder / each["log"]) for each in built}
         phases["before"] = {"plan and lock": cost.seconds - sum(each["seconds"] for each in built)}
-        version = self.rig.engine.info["ServerVersion"]
-        self.results.measured(f"imagebuild, Docker {version}, {name}", cost, phases)
+        self.results.measured(f"{self.name}, Docker {self.rig.version}, {name}", cost, phases)
         self.peak_memory = max(self.peak_memory, timing.peak_memory)
         return cost
 

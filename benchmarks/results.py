@@ -11,7 +11,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Cost:
-    """Of building and pushing."""
+    """Of building and pushing, or of pulling, where `uploaded` is the image's size."""
 
     seconds: float = 0
     busy_seconds: float = 0

@@ -5,16 +5,20 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.measuring import timed
+from benchmarks.results import Cost
 from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
 from imagebuild.layers.archive import archive_chunks
 from imagebuild.layers.transfer import exported_image
 from imagebuild.model.cell import DEFAULT_BASE, Platform
+from imagebuild.registry.reference import Reference
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import load_site
 from tests.support.engines import running_engine
 from tests.support.tools import conda_program, debian_files, free_port
@@ -26,6 +30,10 @@ class Rig:
     engine: Engine
     repository: str
     env: dict[str, str]
+
+    @property
+    def version(self) -> str:
+        return self.engine.info["ServerVersion"]
 
     def registry_bytes(self) -> int:
         blobs = self.folder / "registry/docker/registry/v2/blobs"
@@ -87,3 +95,17 @@ def _registry(folder: Path) -> Iterator[str]:
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def pull_and_import(references: Sequence[str]) -> list[Cost]:
+    """On an empty Docker 28, take each image in turn from its registry to `import torch`."""
+    costs = []
+    os.sync()
+    with running_engine("28") as daemon:
+        for reference in references:
+            run = ["docker", "run", "--rm", "--network=none", reference]
+            timing = timed([*run, "python", "-c", "import torch"], daemon.folder, daemon.env)
+            parsed = Reference.parse(reference)
+            size = Registry(parsed, load_site()).read_image(parsed.version).size
+            costs.append(Cost(timing.seconds, timing.busy_seconds, size))
+    return costs

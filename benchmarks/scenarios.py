@@ -2,22 +2,24 @@
 
 import json
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from benchmarks import baseline, packages
+from benchmarks import packages
+from benchmarks.baseline import Baseline
 from benchmarks.measuring import median_seconds, timed
 from benchmarks.ours import Project
 from benchmarks.results import Cost, Results
-from benchmarks.rig import fresh_rig
+from benchmarks.rig import fresh_rig, pull_and_import
 from tests.support.cli import COMMAND
 
 PYTHONS = ("3.12", "3.11", "3.13")
-_ON_ONE_IMAGE = ("one-image", "verify", "run", "small-change")
-_ON_THREE = ("three-pythons", "unchanged", "memory")
-SCENARIOS = ("plan", "check", *_ON_ONE_IMAGE, *_ON_THREE, "containerd", "lock", "vllm")
+_ON_DOCKER_28 = ("one-image", "edit", "small-change", "three-pythons", "pull")
+SCENARIOS = ("plan", "check", *_ON_DOCKER_28, "classic", "lock", "vllm")
+_CODE = "import torch\nprint({})\n"
 
-_FIRST_IMAGE = f"torch2.8.0-cuda12.8-py{PYTHONS[0]}"
+_SPEEDS = {"one-image": 1.25, "three-pythons": 2.5, "small-change": 5, "pull": 1, "second pull": 2}
+_SHARES = {"three-pythons": 50, "pull": 95}  # per cent of the baseline's bytes
 _LARGE_MATRIX = {
     "framework": [
         *(
@@ -33,23 +35,83 @@ _LARGE_MATRIX = {
 }
 
 
-def measure(chosen: Collection[str], results: Results, *, with_baseline: bool) -> None:
+def measure(
+    chosen: Collection[str], compressions: Sequence[str], results: Results, *, with_baseline: bool
+) -> None:
     _offline(chosen, results)
     if "lock" in chosen:
         packages.lock_project(results)
     if "vllm" in chosen:
         packages.vllm(results)
-    one = _one_image(chosen, results) if set(chosen) & set(_ON_ONE_IMAGE) else None
-    three = _three_pythons(chosen, results) if set(chosen) & set(_ON_THREE) else None
-    if with_baseline and {"one-image", "three-pythons"} & set(chosen):
-        _against_classic(one, three if "three-pythons" in chosen else None, results)
-    if "containerd" in chosen:
-        with fresh_rig("28") as rig:
-            one = _first_image(Project(rig, results))
+    if set(chosen) & set(_ON_DOCKER_28):
+        ours = {}
+        for compression in compressions:
+            with fresh_rig("28") as rig:
+                project = Project(rig, results, compression)
+                wanted = set(chosen) - ({"pull"} if compression == "gzip" else set())
+                ours[compression] = _day_of_work(project, wanted)
+                _on_our_side(project, wanted)
         if with_baseline:
             with fresh_rig("28") as rig:
-                theirs = baseline.build_and_push(rig, PYTHONS[0], results)
-            results.at_least("One image, Docker 28, speed", theirs.seconds / one.seconds, 1.3, "x")
+                theirs = _day_of_work(Baseline(rig, results), chosen)
+            for compression, costs in ours.items():
+                _compare(costs, theirs, compression, results)
+    if "classic" in chosen:
+        _on_classic_store(results, with_baseline)
+
+
+def _day_of_work(side: Project | Baseline, chosen: Collection[str]) -> dict[str, Cost]:
+    """Build, edit, add a package, add two Pythons, and pull. Each step follows the last."""
+    first, code = PYTHONS[:1], _CODE.format(0)
+    costs = {"one-image": side.build("one image", first, [], code)}
+    if "edit" in chosen:
+        edits = [side.build("an edit", first, [], code := _CODE.format(n)) for n in (1, 2, 3)]
+        costs["edit"] = sorted(edits, key=lambda cost: cost.seconds)[1]
+    if {"three-pythons", "pull"} & set(chosen):
+        costs["three-pythons"] = costs["one-image"] + side.build("two more", PYTHONS[1:], [], code)
+    if "pull" in chosen:
+        pulls = pull_and_import([side.reference(python) for python in PYTHONS[:2]])
+        for name, cost in zip(("pull", "second pull"), pulls, strict=True):
+            side.results.measured(f"{side.name}, {name}", costs.setdefault(name, cost), {})
+    if "small-change" in chosen:
+        costs["small-change"] = side.build("adding tqdm", first, ["tqdm"], code)
+    return costs
+
+
+def _on_our_side(project: Project, chosen: Collection[str]) -> None:
+    """Measure what has no baseline."""
+    results, image = project.results, project.reference(PYTHONS[0]).rpartition(":")[2]
+    if project.compression != "gzip":
+        return
+    results.at_most("Peak memory", project.peak_memory / 1e6, 300, " MB")
+    results.at_most("Static tier", project.seconds("verify", image, runs=1), 30, " s")
+    results.at_most("run, over docker run", project.run_overhead(image), 0.4, " s")
+    if "three-pythons" in chosen:
+        project.build("all three", PYTHONS, [], _CODE.format(0))
+        results.at_most("Nothing changed", project.seconds("build", "--push", runs=3), 2, " s")
+
+
+def _compare(ours: dict[str, Cost], theirs: dict[str, Cost], kind: str, results: Results) -> None:
+    for name, cost in ours.items():
+        title, speed = f"{name}, {kind}", theirs[name].seconds / cost.seconds
+        share = 100 * cost.uploaded / theirs[name].uploaded
+        if name == "edit":
+            results.at_most(f"{title}, time", 1 / speed, 5, "x")
+        else:
+            results.at_least(f"{title}, speed", speed, _SPEEDS[name], "x")
+        if name in _SHARES:
+            results.at_most(f"{title}, bytes", share, _SHARES[name], "%")
+        if name == "small-change":
+            results.at_most(f"{title}, uploaded", cost.uploaded / 1e6, 5, " MB")
+
+
+def _on_classic_store(results: Results, with_baseline: bool) -> None:
+    with fresh_rig("20") as rig:
+        ours = _day_of_work(Project(rig, results), ())["one-image"]
+    if with_baseline:
+        with fresh_rig("20") as rig:
+            theirs = _day_of_work(Baseline(rig, results), ())["one-image"]
+        results.at_least("one-image, Docker 20.10, speed", theirs.seconds / ours.seconds, 2, "x")
 
 
 def _offline(chosen: Collection[str], results: Results) -> None:
@@ -66,50 +128,3 @@ def _offline(chosen: Collection[str], results: Results) -> None:
         if "check" in chosen:
             check = [*COMMAND, "check", "--framework=torch==2.8.0", "--cuda=12.8", "--python=3.12"]
             results.at_most("check", median_seconds(check, folder, {}), 0.5, " s")
-
-
-def _first_image(project: Project) -> Cost:
-    project.write_matrix(PYTHONS[:1])
-    return project.build_and_push(f"Python {PYTHONS[0]}")
-
-
-def _one_image(chosen: Collection[str], results: Results) -> Cost:
-    with fresh_rig("20") as rig:
-        project = Project(rig, results)
-        cost = _first_image(project)
-        if "verify" in chosen:
-            results.at_most(
-                "Static tier", project.seconds("verify", _FIRST_IMAGE, runs=1), 30, " s"
-            )
-        if "run" in chosen:
-            results.at_most("run, over docker run", project.run_overhead(_FIRST_IMAGE), 0.4, " s")
-        if "small-change" in chosen:
-            project.write_matrix(PYTHONS[:1], pip=["tqdm"])
-            share = project.build_and_push("adding tqdm").uploaded / cost.uploaded
-            results.at_most("One small package, uploaded again", 100 * share, 3, "%")
-    return cost
-
-
-def _three_pythons(chosen: Collection[str], results: Results) -> Cost:
-    with fresh_rig("20") as rig:
-        project = Project(rig, results)
-        project.write_matrix(PYTHONS)
-        cost = project.build_and_push("three Pythons")
-        if "unchanged" in chosen:
-            results.at_most("Nothing changed", project.seconds("build", "--push", runs=3), 2, " s")
-        results.at_most("Peak memory", project.peak_memory / 1e6, 300, " MB")
-    return cost
-
-
-def _against_classic(one: Cost | None, three: Cost | None, results: Results) -> None:
-    with fresh_rig("20") as rig:
-        theirs = baseline.build_and_push(rig, PYTHONS[0], results)
-        if one:
-            speed = theirs.seconds / one.seconds
-            results.at_least("One image, Docker 20.10, speed", speed, 2.5, "x")
-        if three:
-            for python in PYTHONS[1:]:
-                theirs += baseline.build_and_push(rig, python, results)
-            results.at_least("Three Pythons, speed", theirs.seconds / three.seconds, 4.5, "x")
-            share = three.uploaded / theirs.uploaded
-            results.at_most("Three Pythons, registry bytes", 100 * share, 60, "%")

@@ -149,6 +149,9 @@ COPY --from=wheel-jax-cuda13-pjrt /layer/ /
 COPY --from=wheel-jaxlib /layer/ /
 COPY --from=wheel-scipy /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -163,10 +166,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages jaxlib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages jaxlib
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -193,5 +194,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=c283b205d972afdd9fe183da152f7207d19384efd36992c6e4f7a4776300a58b \
+      imagebuild.recipe=69758d90c609cb7588aa1b00d859f1d4ae27b99dbb46d9b36504b42ae88dc04a \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -143,6 +143,9 @@ COPY --from=wheel-jax-cuda12-pjrt /layer/ /
 COPY --from=wheel-jaxlib /layer/ /
 COPY --from=wheel-scipy /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -157,10 +160,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -187,5 +188,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=ccecfc6090d63011f0537fb738f303322b0d9033621c92c9284914407718593b \
+      imagebuild.recipe=457b3b1beef34251c98b76589376e41100e6499a91c4a55899418e38ee3f38ab \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

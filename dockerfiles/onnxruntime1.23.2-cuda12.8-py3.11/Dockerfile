@@ -107,6 +107,9 @@ COPY --from=cudnn /layer/ /
 COPY --from=python /layer/ /
 COPY --from=wheel-onnxruntime-gpu /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -121,10 +124,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages onnxruntime/capi \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages onnxruntime/capi
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -150,5 +151,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=25205601a30e5cee867d09155d38c7636549e499654eb3c5a6927a18abbf6149 \
+      imagebuild.recipe=5d0f28fb5e2b3130f68415ad86e7eb3779d75855c9ccf350ec207aa09aace90e \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -107,6 +107,9 @@ COPY --from=cudnn /layer/ /
 COPY --from=python /layer/ /
 COPY --from=wheel-onnxruntime-gpu /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -121,10 +124,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages onnxruntime/capi \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages onnxruntime/capi
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -150,5 +151,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=5a9373dd81fc9bd663f597dab1f35925c6e4cc657e05b27bb5059cd2ae92c9e8 \
+      imagebuild.recipe=f741ad17359c9c5ffaabc02faa3c42e39e781b42b07c4f8efff74f07d9067879 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

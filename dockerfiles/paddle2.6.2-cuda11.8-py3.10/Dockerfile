@@ -119,6 +119,9 @@ COPY --from=nccl /layer/ /
 COPY --from=python /layer/ /
 COPY --from=wheel-paddlepaddle-gpu /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -133,10 +136,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages paddle/libs \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages paddle/libs
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -163,5 +164,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=79129becce07be3b0f95038f90e5f7d0c16839a4d09de27ee035d7eea7040aaa \
+      imagebuild.recipe=833e4e536b9bf2a990a26f6b70024b0633d56f34e932757bc68aa09b7e648749 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -125,6 +125,9 @@ COPY --from=cudnn /layer/ /
 COPY --from=python /layer/ /
 COPY --from=wheel-tensorflow /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -141,10 +144,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     LNAME=user
 # This NCCL fails where Docker blocks NUMA calls, unless it is told to use /dev/shm.
 ENV NCCL_CUMEM_HOST_ENABLE=0
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages tensorflow \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages tensorflow
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -172,5 +173,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=14844cc4b3f09b7d9084a27c59b0ea90b5b0f48ef72e241be54563cc57758e32 \
+      imagebuild.recipe=5c21b2ad759a4eb84383ecd5c23208131c68dfff40f0f4f22035a86880c3eb16 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -89,6 +89,9 @@ COPY --from=cudnn /layer/ /
 COPY --from=python /layer/ /
 COPY --from=wheel-torch /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -103,10 +106,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages torch/lib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages torch/lib
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -134,5 +135,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=978d59f571d90df3050570fcee7dd86013bb3bd767aa6e60c452b4cfaeb86dd8 \
+      imagebuild.recipe=12c9455ffe8a16c9ee3a6f372ae8c714d4877acf46ac58b16caad70a143ecd8e \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -143,6 +143,9 @@ COPY --from=python /layer/ /
 COPY --from=wheel-torch /layer/ /
 COPY --from=wheel-triton /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -157,10 +160,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages torch/lib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages torch/lib
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -187,5 +188,5 @@ LABEL org.opencontainers.image.title=torch2.14.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cufile=1.15.1.6 nvidia-curand=10.4.0.35 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-cusparselt-cu13=0.8.1 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvtx=13.0.85" \
-      imagebuild.recipe=52435588f7a349dae8c38ac6dccf5e481e1a8b5400d78f6c501746d9ba9c69de \
+      imagebuild.recipe=1cc028109d284592d3fc49b1fbb34a670ccd7aae0508c229a213e86aa9c987a9 \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

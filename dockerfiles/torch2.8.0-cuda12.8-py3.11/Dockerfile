@@ -137,6 +137,9 @@ COPY --from=python /layer/ /
 COPY --from=wheel-torch /layer/ /
 COPY --from=wheel-triton /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -151,10 +154,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages torch/lib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages torch/lib
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -181,5 +182,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=d2cec55161aa8b8925f5a380ce43bbad635f7490d3ab4c930f8f19733f38789f \
+      imagebuild.recipe=1fe380af420ac9eaa7538bd154f9e211c6aa9668d336ec7de1884374eaca959c \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

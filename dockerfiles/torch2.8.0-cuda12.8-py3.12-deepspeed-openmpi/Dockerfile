@@ -142,6 +142,9 @@ COPY --from=python /layer/ /
 COPY --from=wheel-torch /layer/ /
 COPY --from=wheel-triton /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -156,10 +159,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -230,5 +231,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=d0e08789b4b14813f86f6d4ec60cee3e72e327bdecf39d704b70fb87a34d71b6 \
+      imagebuild.recipe=bc528e1b0c7ee02d1b35ad37eca17fc17ab352fe111e446df9ee1ceaab08a88d \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -179,6 +179,9 @@ COPY --from=wheel-opencv-python-headless /layer/ /
 COPY --from=wheel-llvmlite /layer/ /
 COPY --from=wheel-scipy /layer/ /
 COPY --from=packages /layer/ /
+# Some wheels hold files that are not valid Python, so compileall's status says nothing.
+RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+    --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
@@ -193,10 +196,8 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
     PYTHONNOUSERSITE=1 \
     LANG=C.UTF-8 \
     LNAME=user
-# Some wheels hold files that are not valid Python, so compileall's status says nothing.
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
-    && { python -W ignore -m compileall -qq -j0 -x '/tests?/' /opt/python/lib || true; }
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib
 # numba links to libtbb.so.12.
 # torchaudio links to libavcodec.so.59, libavdevice.so.59, libavfilter.so.8, libavformat.so.59, libavutil.so.57.
 ARG APT_MIRROR
@@ -230,5 +231,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-vllm \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.packages=vllm \
-      imagebuild.recipe=a0e5bd7e847ff4bb7c112851719e31a198ff84a9b12fb6bacdb6873b81afcda5 \
+      imagebuild.recipe=88e781acb6f87319fa29ba0eb5c44529b1215f0249e0f1a71e713f1db8b71d6d \
       imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=90365287 content=7fb68d60 runtime=6e603aec targets=cf1cbb66"

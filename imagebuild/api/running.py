@@ -66,7 +66,7 @@ def run_command(
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
     if not found.is_local and program and not dry_run:
         check_hardware(found, visible, SILENT.warning, force=force)  # before gigabytes are pulled
-        found = pull(found, program, show_progress=show_pull)
+        found = pull(found, program, reporter.message, show_progress=show_pull)
     check_hardware(found, visible, reporter.warning, force=force)
     chosen = chosen_needs(needs, stated, found.claims, machine.memory, reporter.warning)
     if found.claims and found.claims.service.command and not (options.command or options.workdir):

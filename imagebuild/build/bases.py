@@ -1,6 +1,6 @@
 """What images are built on: the base, pulled or bootstrapped, and the system image above it.
 
-A system image is made once and reused, as images with different bottom layers share nothing.
+A system image is made once and reused, since no two runs of apt give the same layer.
 """
 
 import os
@@ -17,8 +17,17 @@ from typing import Final, TypeVar
 from imagebuild.build.session import BuildLog, BuildSession
 from imagebuild.compat.bases import describe_base
 from imagebuild.engine.client import Engine, PullError
-from imagebuild.engine.interface import Image, is_full_disk
+from imagebuild.engine.interface import is_full_disk
 from imagebuild.engine.ledger import named_lock, record
+from imagebuild.layers.order import base_depth
+from imagebuild.layers.pipeline import Foundation
+from imagebuild.layers.transfer import (
+    CachedImage,
+    CannotSpliceError,
+    cached_image,
+    fetched_image,
+    load_image,
+)
 from imagebuild.model.cell import Platform
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED
 from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, OutsideError
@@ -29,6 +38,7 @@ from imagebuild.site.files import cache_folder
 from imagebuild.site.network import child_environment
 from imagebuild.site.programs import capture
 from imagebuild.site.settings import Site
+from imagebuild.site.tasks import TaskGroup
 
 SYSTEM_REPOSITORY: Final = "imagebuild-system"
 _Made = TypeVar("_Made")
@@ -75,6 +85,7 @@ class SystemImages:
         self._session = session
         self._bases: dict[str, BaseImage | ImagebuildError] = {}
         self._references: dict[str, str | ImagebuildError] = {}
+        self._found: dict[str, str | ImagebuildError | None] = {}
         self._published: set[str] = set()
 
     def base(self, recipe: Recipe, log: BuildLog) -> BaseImage:
@@ -85,42 +96,82 @@ class SystemImages:
         return _make_once(self._bases, f"base-{recipe.system_hash}", obtain)
 
     def reference(self, recipe: Recipe, log: BuildLog) -> str:
-        """Return the local name of the recipe's system image, pulling or building it first."""
+        """Return the local name of the recipe's system image, fetching or building it first."""
         return _make_once(
             self._references,
             _public_tag(recipe),
-            lambda: self._pull(recipe, log) or self._build(recipe, log),
+            lambda: self._existing(recipe, log) or self._build(recipe, log),
         )
+
+    def foundation(self, recipe: Recipe, log: BuildLog, background: TaskGroup) -> Foundation:
+        """Return what the recipe's stack rests on. A new system image is built meanwhile."""
+        engine = self._session.engine
+
+        def system() -> CachedImage:
+            return cached_image(engine, self.reference(recipe, log))
+
+        if recipe.has_own_system:
+            return Foundation.of(system())
+        if self._existing(recipe, log):
+            return Foundation.of(image := system(), base_depth(image.config))
+        building = background.start(system)
+        return Foundation(cached_image(engine, self.base(recipe, log).id), building)
 
     def publish(self, recipe: Recipe) -> None:
         """Push the recipe's system image for other machines, once an image on it has passed."""
-        tag, publisher = _public_tag(recipe), self._session.publisher
-        reference = self._references.get(tag)
-        if publisher and isinstance(reference, str) and tag not in self._published:
-            publisher.publish_system(self._session.engine.image(reference).id, tag)
-            self._published.add(tag)
+        session, tag = self._session, _public_tag(recipe)
+        if session.publisher is None or tag in self._published:
+            return
+        self._published.add(tag)
+        made = self._references.get(tag)
+        if isinstance(made, str):
+            session.publisher.publish_system(session.engine.image(made).id, tag)
+        elif session.publisher.registry.digest(tag) is None:  # an earlier run may have been cut off
+            prefix = f"{SYSTEM_REPOSITORY}:{recipe.system_hash}-"
+            for image in session.engine.images_labelled(f"{MADE_LABEL}=system"):
+                if any(name.removeprefix("localhost/").startswith(prefix) for name in image.tags):
+                    session.publisher.publish_system(image.id, tag)
+                break
 
-    def _pull(self, recipe: Recipe, log: BuildLog) -> str | None:
-        session = self._session
-        if session.publisher is None or session.options.refresh:
+    def _existing(self, recipe: Recipe, log: BuildLog) -> str | None:
+        """Return the local name of a system image that need not be built."""
+        if self._session.options.refresh:
             return None
-        published = f"{session.publisher.repository}:{_public_tag(recipe)}"
-        with suppress(PullError):
-            image = session.engine.pull(published, recipe.cell.platform)
-            record(image.id)
-            reference = self._tag(image, recipe, image.id)
-            session.engine.remove_image(published)
-            if session.freshness.has_right_base(image.labels, recipe):
-                log.line(f"Reusing {published}")
-                self._published.add(_public_tag(recipe))
-                return reference
+
+        def find() -> str | None:
+            if fetched := self._fetch(recipe, log):
+                return fetched
+            name = _local_name(recipe, self.base(recipe, log).id)
+            return name if self._session.engine.find_image(name) else None
+
+        return _make_once(self._found, f"found-{recipe.system_hash}", find)
+
+    def _fetch(self, recipe: Recipe, log: BuildLog) -> str | None:
+        """Take the published system image. An engine that pulled it might not keep its blobs."""
+        session, tag = self._session, _public_tag(recipe)
+        if session.publisher is None:
+            return None
+        registry = session.publisher.registry
+        with suppress(NetworkError, CannotSpliceError):
+            remote = registry.read_image(tag, recipe.cell.platform)
+            if remote and session.freshness.has_right_base(remote.labels, recipe):
+                name = _local_name(recipe, remote.config_digest)
+                if not session.engine.find_image(name):
+                    image = load_image(
+                        session.engine, fetched_image(registry, remote), session.site
+                    )
+                    record(image.id)
+                    session.engine.tag(image.id, name)
+                log.line(f"Reusing {session.publisher.repository}:{tag}")
+                self._published.add(tag)
+                return name
         return None
 
     def _build(self, recipe: Recipe, log: BuildLog) -> str:
         session = self._session
         base = self.base(recipe, log)
         if not session.options.refresh and session.engine.find_image(_local_name(recipe, base.id)):
-            return _local_name(recipe, base.id)
+            return _local_name(recipe, base.id)  # another process has just built it
         log.step("system")
         image = session.build_stage(
             recipe,
@@ -131,11 +182,8 @@ class SystemImages:
             labels={BASE_ORIGIN_LABEL: base.origin},
             no_cache=session.options.refresh,
         )
-        return self._tag(image, recipe, base.id)
-
-    def _tag(self, image: Image, recipe: Recipe, origin_id: str) -> str:
-        self._session.engine.tag(image.id, _local_name(recipe, origin_id))
-        return _local_name(recipe, origin_id)
+        session.engine.tag(image.id, _local_name(recipe, base.id))
+        return _local_name(recipe, base.id)
 
 
 def _public_tag(recipe: Recipe) -> str:

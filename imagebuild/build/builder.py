@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -16,14 +16,16 @@ from imagebuild.build.bases import SystemImages
 from imagebuild.build.cleaning import free_image
 from imagebuild.build.session import BuildLog, BuildSession, open_log
 from imagebuild.engine.interface import Image
-from imagebuild.engine.ledger import build_lock, find_report
+from imagebuild.engine.ledger import build_lock, find_report, record
 from imagebuild.explain.reader import explain_file
 from imagebuild.layers.archive import manifest_blob, write_layout
 from imagebuild.layers.disk import disk_needed, free_disk
-from imagebuild.layers.pipeline import making_layers, spliced_stack
-from imagebuild.layers.transfer import CannotSpliceError, exported_image
+from imagebuild.layers.edits import with_new_project
+from imagebuild.layers.order import stack_order
+from imagebuild.layers.pipeline import Foundation, making_layers, spliced_stack
+from imagebuild.layers.transfer import CannotSpliceError, exported_image, temporarily_tagged
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.claims import BASE_ORIGIN_LABEL, RECIPE_LABEL, to_labels
+from imagebuild.model.claims import BASE_ORIGIN_LABEL, BELOW_PROJECT_LABEL, RECIPE_LABEL, to_labels
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe
@@ -32,7 +34,7 @@ from imagebuild.model.sizes import human_size
 from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
 from imagebuild.site.programs import capture
-from imagebuild.site.tasks import run_all
+from imagebuild.site.tasks import TaskGroup, run_all
 from imagebuild.verify.verification import verify_image
 
 _HEAD = ("git", "rev-parse", "--verify", "--quiet", "HEAD")
@@ -181,13 +183,36 @@ class ImageBuilder:
 
     def _build(self, log: BuildLog) -> tuple[Image, Report]:
         log.step("starting")
-        with ExitStack() as uploads:  # of the spliced layers, which go on during verification
-            remote = self.session.options.builder
-            image = self._build_on_builder(log) if remote else self._build_here(log, uploads)
+        engine = self.session.engine
+        earlier = None if self._is_forced else engine.find_image(self.reference)
+        with ExitStack() as scope:  # the uploads of spliced layers go on during verification
+            if self.session.options.builder:
+                image = self._build_on_builder(log)
+            else:
+                image = self._replace_project(earlier, log) or self._build_here(log, scope)
             self.when_built()
-            report = self._verify(image, log)
-        self.session.engine.tag(image.id, self.reference)
+            if earlier:
+                scope.enter_context(temporarily_tagged(engine, image, earlier))
+            report = self._verify(image, log, earlier)
+            engine.tag(image.id, self.reference)
         return image, report
+
+    def _replace_project(self, earlier: Image | None, log: BuildLog) -> Image | None:
+        """Make the image out of the earlier one, if only the project's files have changed."""
+        recipe, session = self.recipe, self.session
+        below = earlier.labels.get(BELOW_PROJECT_LABEL) if earlier else None
+        if not (earlier and below == recipe.hash_below_project and session.options.splice):
+            return None
+        if not session.freshness.has_right_base(earlier.labels, recipe):
+            return None
+        log.step("project")
+        with suppress(CannotSpliceError):
+            if image := with_new_project(
+                earlier, recipe, self._labels(), session.engine, session.site
+            ):
+                record(image.id)
+                return image
+        return None
 
     def _build_here(self, log: BuildLog, scope: ExitStack) -> Image:
         """Build the image on spliced layers or, failing that, from the Dockerfile alone."""
@@ -205,19 +230,25 @@ class ImageBuilder:
         """Return the labels that no Dockerfile holds: the run's, and the hashes of a project."""
         own = dict(self.recipe.cell.service.labels)
         labels = {k: v for k, v in _provenance_labels(self.plan.folder).items() if k not in own}
+        if self.recipe.hash_below_project:
+            labels[BELOW_PROJECT_LABEL] = self.recipe.hash_below_project
         claimed = to_labels(self.recipe.claims) if self.recipe.project else {}
         return labels | {k: v for k, v in claimed.items() if k.startswith(RECIPE_LABEL)}
 
     def _splice(self, log: BuildLog, scope: ExitStack) -> str | None:
-        def system() -> str:
-            reference = self.systems.reference(self.recipe, log)
-            log.step("stack")
-            return reference
+        session, background = (
+            self.session,
+            scope.enter_context(TaskGroup(1, grace=_SECONDS_TO_UNWIND)),
+        )
 
-        session = self.session
+        def foundation() -> Foundation:
+            found = self.systems.foundation(self.recipe, log, background)
+            log.step("stack")
+            return found
+
         upload = session.publisher.upload_early if session.publisher else None
         stack = spliced_stack(
-            self.recipe, system, session.engine, session.site, notify=log.line, on_layer=upload
+            self.recipe, foundation, session.engine, session.site, notify=log.line, on_layer=upload
         )
         try:
             return scope.enter_context(stack)
@@ -250,7 +281,7 @@ class ImageBuilder:
         lacks_tier = self.session.options.require_gpu and Tier.GPU not in report.tiers_passed
         return None if lacks_tier else report
 
-    def _verify(self, image: Image, log: BuildLog) -> Report:
+    def _verify(self, image: Image, log: BuildLog, edit_of: Image | None = None) -> Report:
         log.step("verify")
         report = verify_image(
             self.session.engine,
@@ -260,9 +291,11 @@ class ImageBuilder:
             notify=log.line,
             site=self.session.site,
             gpu_ids=self.session.options.gpu_ids,
+            edit_of=edit_of,
         )
         for check in report.checks:
-            log.line(f"{check.status:8}{check.name}: {check.detail}")
+            note = " (carried over)" * bool(check.carried_from)
+            log.line(f"{check.status:8}{check.name}{note}: {check.detail}")
         if not report.passed:
             raise VerificationError(report, [tag for tag in image.tags if tag == self.reference])
         return report
@@ -345,7 +378,13 @@ def _with_prefetch(
 
     def start_next(builder: ImageBuilder) -> None:
         if after := following.get(builder.recipe.id):  # its own build reports any fault
-            background.enter_context(making_layers(after.layers, after.cell.python, session.site))
+            layers, with_zstd = (
+                stack_order(after.layers).layers,
+                session.engine.has_containerd_store,
+            )
+            background.enter_context(
+                making_layers(layers, after.cell.python, session.site, with_zstd)
+            )
 
     return [replace(builder, when_built=partial(start_next, builder)) for builder in queue]
 
@@ -356,7 +395,8 @@ def _estimate_disk(
     if not pending:
         return
     groups = [[recipe] for recipe in pending] if session.options.free else [pending]
-    needed = max(disk_needed(group, present) for group in groups)
+    keeps_blobs = session.engine.has_containerd_store
+    needed = max(disk_needed(group, present, keeps_blobs=keeps_blobs) for group in groups)
     free = free_disk(session.engine)
     count = f"{len(pending)} images need" if len(pending) > 1 else "1 image needs"
     reporter.message(f"{count} up to {human_size(needed)} of disk, and {human_size(free)} is free.")

@@ -15,7 +15,7 @@ from imagebuild.model.recipe import Recipe
 from imagebuild.site.files import cache_folder
 from imagebuild.sources.downloads import cached_path
 
-_BULKY_CACHES = ("downloads", "layers", "wheels")
+_BULKY_CACHES = ("downloads", "facts", "layers", "wheels")
 _BOOKKEEPING = ("locks", "made", "reports")
 
 

@@ -279,6 +279,8 @@ def _notes(result: "BuildResult") -> list[str]:
     if result.report:
         on_gpu = Tier.GPU in result.report.tiers_passed
         notes.append("verified on a GPU" if on_gpu else "verified, GPU tier skipped")
+        if carried := sum(bool(check.carried_from) for check in result.report.checks):
+            notes.append(f"{carried} checks carried over")
     if result.base_origin == BOOTSTRAPPED:
         notes.append("bootstrapped base")
     if result.digest:

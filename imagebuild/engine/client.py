@@ -26,9 +26,10 @@ from imagebuild.engine.interface import (
     Image,
     is_full_disk,
     no_engine_error,
+    uses_containerd_store,
 )
 from imagebuild.model.claims import MADE_LABEL
-from imagebuild.model.errors import DiskError, EngineError, NetworkError
+from imagebuild.model.errors import DiskError, EngineError, FailedError, NetworkError
 from imagebuild.model.sizes import MIB
 
 _TIMEOUT_SECONDS = 600  # removing or unpacking a 7 GB image is one silent request
@@ -99,9 +100,7 @@ class Engine:
     @property
     def has_containerd_store(self) -> bool:
         """Whether it keeps images in containerd's store, not the classic one."""
-        return ["driver-type", "io.containerd.snapshotter.v1"] in (
-            self.info.get("DriverStatus") or []
-        )
+        return uses_containerd_store(self.info)
 
     @property
     def is_podman(self) -> bool:
@@ -133,10 +132,12 @@ class Engine:
         return image
 
     def images_labelled(self, label: str) -> list[Image]:
+        return list(filter(None, map(self.find_image, self.ids_labelled(label))))
+
+    def ids_labelled(self, label: str) -> list[str]:
+        """List the ids of the images that have a label, newest first."""
         with engine_errors():
-            listed = self.api.images(filters={"label": label})
-        found = (self.find_image(summary["Id"]) for summary in listed)
-        return [image for image in found if image is not None]
+            return [summary["Id"] for summary in self.api.images(filters={"label": label})]
 
     def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
         with self.created_container(spec, {"log_config": {"type": "json-file"}}) as container:
@@ -146,6 +147,19 @@ class Engine:
                 return False, str(error.explanation)
             failed = self.api.wait(container)["StatusCode"] != 0
             return not failed, self.api.logs(container, stderr=failed).decode(errors="replace")
+
+    @contextmanager
+    def folder_made_by(self, spec: ContainerSpec, folder: str) -> Iterator[Iterator[bytes]]:
+        """Run a container to its end as root, and stream a folder of it as a tar file."""
+        logs = {"log_config": {"type": "json-file"}}
+        with self.created_container(spec, logs, user="0", use_config_proxy=False) as container:
+            self.api.start(container)
+            if self.api.wait(container)["StatusCode"]:
+                said = self.api.logs(container, tail=5).decode(errors="replace").strip()
+                if is_full_disk(said):
+                    raise full_disk()
+                raise FailedError(f"{spec.command[0]} failed in the image: {said}")
+            yield self.api.get_archive(container, folder, MIB)[0]
 
     @contextmanager
     def created_container(

@@ -33,6 +33,8 @@ class Image:
     architecture: str
     entrypoint: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    user: str = ""
+    working_dir: str = ""
 
     @classmethod
     def from_inspection(cls, details: Mapping[str, Any]) -> Self:
@@ -47,6 +49,8 @@ class Image:
             architecture=details["Architecture"],
             entrypoint=tuple(config.get("Entrypoint") or ()),
             environment=dict(each.partition("=")[::2] for each in config.get("Env") or ()),
+            user=config.get("User") or "",
+            working_dir=config.get("WorkingDir") or "",
         )
 
 
@@ -88,6 +92,11 @@ class ContainerEngine(Protocol):
 
         If the engine refuses to start it, the text is the engine's reason.
         """
+
+
+def uses_containerd_store(info: Mapping[str, Any]) -> bool:
+    """Return True if an engine that describes itself so keeps images in containerd's store."""
+    return ["driver-type", "io.containerd.snapshotter.v1"] in (info.get("DriverStatus") or [])
 
 
 def no_engine_error(reason: str) -> EngineError:

@@ -1,6 +1,8 @@
 """Docker or Podman through its own command. `run` uses it, since the SDK is slow to import."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -8,7 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image, no_engine_error
+from imagebuild.engine.interface import (
+    ContainerSpec,
+    GpuRoute,
+    Image,
+    no_engine_error,
+    uses_containerd_store,
+)
 from imagebuild.model.errors import EngineError
 from imagebuild.site.programs import capture
 
@@ -56,6 +64,12 @@ class EngineProgram:
         if not (self.is_podman and self.is_rootless):
             return False
         return len(self.info["host"]["idMappings"]["uidmap"] or ()) > 1
+
+    @property
+    def lacks_igzip(self) -> bool:
+        """Whether it is on this host, with containerd's store, and without the program igzip."""
+        is_here = self.info.get("Name") == os.uname().nodename
+        return is_here and uses_containerd_store(self.info) and not shutil.which("igzip")
 
     @property
     def storage_folder(self) -> str:

@@ -10,30 +10,41 @@ from imagebuild.model.sizes import MIB
 from imagebuild.site.files import cache_folder
 
 _UNPACKED = 1.9  # times a wheel's size: torch 2.8.0 and its libraries grow from 3.6 to 6.4 GiB
+_BLOB = 1.3  # likewise, for the quick zstd
+_SYSTEM_SOCKETS = ("/run/containerd/containerd.sock", "/var/run/containerd/containerd.sock")
+_CONTAINERD_ROOT = Path("/var/lib/containerd")  # of the system's own containerd
 _SYSTEM = 700 * MIB
 _FINAL = 300 * MIB  # mostly bytecode
 _COMPILER = 500 * MIB
 
 
-def disk_needed(recipes: Iterable[Recipe], present: Iterable[Recipe] = ()) -> int:
-    """Estimate the bytes that downloads and layers take, less those of `present` images."""
-    had = dict(part for recipe in present for part in _parts(recipe))
-    needed = dict(part for recipe in recipes for part in _parts(recipe))
+def disk_needed(
+    recipes: Iterable[Recipe], present: Iterable[Recipe] = (), *, keeps_blobs: bool = False
+) -> int:
+    """Estimate the bytes that downloads and layers take, less those of `present` images.
+
+    containerd `keeps_blobs` beside the unpacked layers.
+    """
+    factor = _UNPACKED + _BLOB * keeps_blobs
+    had = dict(part for recipe in present for part in _parts(recipe, factor))
+    needed = dict(part for recipe in recipes for part in _parts(recipe, factor))
     return sum(size for key, size in needed.items() if key not in had)
 
 
 def free_disk(engine: Engine) -> int:
     """Return the free bytes on the cache's disk or, if visible and fuller, the engine's."""
-    root = Path(engine.info.get("DockerRootDir") or "/nonexistent")
-    return min(shutil.disk_usage(path).free for path in (cache_folder(), root) if path.exists())
+    roots = [Path(engine.info.get("DockerRootDir") or "/nonexistent")]
+    if engine.is_local and (engine.info.get("Containerd") or {}).get("Address") in _SYSTEM_SOCKETS:
+        roots += [_CONTAINERD_ROOT] * engine.has_containerd_store
+    return min(shutil.disk_usage(path).free for path in (cache_folder(), *roots) if path.exists())
 
 
-def _parts(recipe: Recipe) -> Iterator[tuple[object, int]]:
+def _parts(recipe: Recipe, factor: float) -> Iterator[tuple[object, int]]:
     """Yield each thing that takes room, under a key that is equal where images share it."""
     below: tuple[object, ...] = (recipe.system_hash,)
     yield below, _SYSTEM
     for layer in recipe.layers:
         below += (layer.files,)
-        yield below, int(_UNPACKED * sum(file.size for file in layer.files))
+        yield below, int(factor * sum(file.size for file in layer.files))
         yield from ((file.sha256, file.size) for file in layer.files)
     yield recipe.hash, _FINAL + (_COMPILER if recipe.locked.compiler else 0)

@@ -1,31 +1,31 @@
 """Makes a recipe's layers in the background, and feeds them to the engine as they finish."""
 
-import json
-import secrets
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import Any, Final, Self
 
 from filelock import FileLock
 
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
+from imagebuild.layers.bytecode import bytecode_layers
+from imagebuild.layers.order import stack_config, stack_order
 from imagebuild.layers.splicer import InstallScheme, splice
 from imagebuild.layers.store import CachedLayer, find_layer, save_layer
-from imagebuild.layers.streams import Hasher, compressed, hex_of
+from imagebuild.layers.streams import Effort, Hasher, zstd_compressor
 from imagebuild.layers.tars import tree_tar
-from imagebuild.layers.transfer import Feeder, cached_image
+from imagebuild.layers.transfer import CachedImage, Feeder
 from imagebuild.model import layout
-from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
-from imagebuild.registry.manifests import LAYER_TYPE, digest_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 from imagebuild.sources import conda
@@ -39,82 +39,104 @@ _DOWNLOADS: Final = 4
 _MAKERS: Final = 2
 
 
+@dataclass(frozen=True)
+class Foundation:
+    """What a stack is put on."""
+
+    base: CachedImage  # the system image's lowest layers, or all of them
+    system: Future[CachedImage]  # which may be built while the stack is loaded
+
+    @classmethod
+    def of(cls, system: CachedImage, depth: int | None = None) -> Self:
+        """Describe a finished system image, with the stack above its lowest `depth` layers."""
+        return cls(replace(system, layers=system.layers[:depth]), finished(system))
+
+
 @contextmanager
 def spliced_stack(
     recipe: Recipe,
-    system_image: str | Callable[[], str],
+    foundation: Callable[[], Foundation],
     engine: Engine,
     site: Site,
     *,
     notify: Callable[[str], None],
     on_layer: Callable[[CachedLayer], object] | None = None,
+    on_bytes: Callable[[int], None] | None = None,
 ) -> Iterator[str]:
-    """Put the recipe's layers on the system image in the engine, and yield a temporary tag.
+    """Join the recipe's layers and the system image in the engine, and yield a temporary tag.
 
-    `system_image` may be a function that builds it, so that downloads go on meanwhile. `on_layer`
-    gets each layer in another thread, and a block that ends well waits for it.
+    Downloads go on while `foundation` runs, and `on_bytes` is told of them. `on_layer` gets each
+    layer in another thread, and a block that ends well waits for it.
     """
+    order, python = stack_order(recipe.layers), recipe.cell.python
     with ExitStack() as scope:
-        coming = scope.enter_context(making_layers(recipe.layers, recipe.cell.python, site))
+        making = making_layers(order.layers, python, site, engine.has_containerd_store, on_bytes)
+        coming = scope.enter_context(making)
         offer = scope.enter_context(_early_uploads(on_layer, notify))
-        system = cached_image(engine, system_image() if callable(system_image) else system_image)
-        offer(system.layers)
-
-        feeder = scope.enter_context(Feeder(engine, site))
-
-        def feed(made: Sequence[CachedLayer]) -> Future[str]:
-            named = list(zip(recipe.layers, made, strict=False))
-            return feeder.feed(_stack_config(system.config, named), [*system.layers, *made])
-
-        reference = ""
-        for made, fed in _feed_as_made(coming, feed):
-            reference = fed.result()
-            size = human_size(sum(layer.tar_size or 0 for layer in made))
-            notify(f"{len(made)} of {len(coming)} layers are in the engine ({size})")
-            offer(made)  # no sooner: it would take the processor from the engine, which is slower
-        yield reference
+        below = foundation()
+        stack = _GrowingImage(scope.enter_context(Feeder(engine, site)), below.base, offer, notify)
+        named = [(layer.name, made) for layer, made in zip(order.layers, coming, strict=True)]
+        stack.add(named[: len(order.below)], then=below.system)
+        system = below.system.result()
+        stack.config = system.config
+        own = [(None, finished(layer)) for layer in system.layers[len(below.base.layers) :]]
+        stack.add([*own, *named[len(order.below) :]])
+        compiled = bytecode_layers(order.bytecode, python, engine, stack.reference)
+        stack.add([("bytecode", finished(layer)) for layer in compiled])
+        yield stack.reference()
 
 
-def _feed_as_made(
-    coming: Sequence[Future[CachedLayer]], feed: Callable[[Sequence[CachedLayer]], Future[str]]
-) -> Iterator[tuple[Sequence[CachedLayer], Future[str]]]:
-    """Feed layers as they finish, and yield each transfer without waiting for the engine."""
-    on_the_way: deque[tuple[Sequence[CachedLayer], Future[str]]] = deque()
-    for made in _finished_prefixes(coming):
-        on_the_way.append((made, feed(made)))
-        while on_the_way and on_the_way[0][1].done():
-            yield on_the_way.popleft()
-    yield from on_the_way
+class _GrowingImage:
+    """Sends layers to the engine in steps, as they are finished, without waiting for it."""
 
+    def __init__(
+        self,
+        feeder: Feeder,
+        base: CachedImage,
+        offer: Callable[[Sequence[CachedLayer]], None],
+        notify: Callable[[str], None],
+    ) -> None:
+        self.config = base.config
+        self._feeder, self._offer, self._notify = feeder, offer, notify
+        self._names: list[str | None] = [None] * len(base.layers)
+        self._layers = list(base.layers)
+        self._unsent = 1  # bytes that the engine has not been offered. The base counts as one
+        self._last = finished("")
 
-def _finished_prefixes(coming: Sequence[Future[CachedLayer]]) -> Iterator[Sequence[CachedLayer]]:
-    """Yield ever longer runs of finished layers from the bottom, ending with all."""
-    made: list[CachedLayer] = []
-    step = 0
-    for future in coming:
-        if step and (step > _STEP or not future.done()):
-            yield tuple(made)
-            step = 0
-        made.append(future.result())
-        step += made[-1].size
-    yield tuple(made)
+    def add(
+        self,
+        layers: Iterable[tuple[str | None, Future[CachedLayer]]],
+        then: Future[Any] | None = None,
+    ) -> None:
+        """Add layers. Before any wait, for one of them or for `then`, send what there is."""
+        for name, future in layers:
+            if self._unsent > _STEP or not future.done():
+                self._send()
+            layer = future.result()
+            self._names.append(name)
+            self._layers.append(layer)
+            self._unsent += 1 if self._feeder.has(self._layers) else layer.size
+        if then and not then.done():
+            self._send()
 
+    def reference(self) -> str:
+        """Wait until the engine has every layer so far, and return the image's tag."""
+        self._send()
+        return self._last.result()
 
-def _stack_config(system: bytes, layers: Sequence[tuple[Layer, CachedLayer]]) -> bytes:
-    """Return the system image's config with the layers added."""
-    config = json.loads(system)
-    # An id of its own, or one build would remove the image under another. No child inherits this.
-    config["comment"] = secrets.token_hex(8)
-    config["rootfs"]["diff_ids"] += [made.diff_id for _, made in layers]
-    if config.get("history"):
-        created = {"created": config["created"]} if "created" in config else {}
-        config["history"] += [
-            created | {"created_by": f"imagebuild: {layer.name}"} for layer, _ in layers
-        ]
-    settings = config.get("config") or {}
-    labels = (settings.get("Labels") or {}) | {MADE_LABEL: "stack"}
-    config["config"] = settings | {"Labels": labels}
-    return json.dumps(config, separators=(",", ":")).encode()
+    def _send(self) -> None:
+        if self._last.done():
+            self._last.result()  # a failure need not wait for the other downloads
+        if self._unsent:
+            layers, self._unsent = tuple(self._layers), 0
+            named = [(name, each.diff_id) for name, each in zip(self._names, layers, strict=True)]
+            sent = partial(self._report, layers)
+            self._last = self._feeder.feed(stack_config(self.config, named), layers, sent)
+
+    def _report(self, layers: Sequence[CachedLayer]) -> None:
+        size = human_size(sum(layer.tar_size or 0 for layer in layers))
+        self._notify(f"{len(layers)} layers are in the engine ({size})")
+        self._offer(layers)  # no sooner: it would take the processor from the engine
 
 
 @contextmanager
@@ -123,11 +145,13 @@ def _early_uploads(
 ) -> Iterator[Callable[[Sequence[CachedLayer]], None]]:
     """Yield a function that hands layers to `on_layer` in the background, each once."""
     calls: dict[str, Future[object]] = {}
+    guard = threading.Lock()
 
     def offer(layers: Sequence[CachedLayer]) -> None:
-        for layer in layers:
-            if on_layer and layer.digest not in calls:
-                calls[layer.digest] = uploads.start(on_layer, layer)
+        with guard:
+            for layer in layers:
+                if on_layer and layer.digest not in calls:
+                    calls[layer.digest] = uploads.start(on_layer, layer)
 
     with TaskGroup(_UPLOADS) as uploads:
         yield offer
@@ -140,35 +164,59 @@ def _early_uploads(
 
 @contextmanager
 def making_layers(
-    layers: Sequence[Layer], python: str, site: Site
+    layers: Sequence[Layer],
+    python: str,
+    site: Site,
+    with_zstd: bool = False,
+    on_bytes: Callable[[int], None] | None = None,
 ) -> Iterator[list[Future[CachedLayer]]]:
-    """Start making layers, lowest first, and yield their futures. Leaving cancels the rest."""
+    """Start making layers, lowest first, and yield their futures. Leaving cancels the rest.
+
+    `with_zstd` also leaves a quick zstd of each in the cache, so that no wheel is inflated twice.
+    """
     with TaskGroup(_DOWNLOADS) as downloads, TaskGroup(_MAKERS) as makers:
 
         def start(layer: Layer) -> Future[CachedLayer]:
             if cached := find_layer(_cache_key(layer, python)):
                 return finished(cached)
-            files = [downloads.start(fetch_file, file, site) for file in layer.files]
+            files = [downloads.start(fetch_file, file, site, on_bytes) for file in layer.files]
             return makers.start(
-                lambda: _make_layer(layer, [f.result() for f in files], python, site)
+                lambda: _make_layer(layer, [f.result() for f in files], python, site, with_zstd)
             )
 
         yield [start(layer) for layer in layers]
 
 
-def _make_layer(layer: Layer, paths: Sequence[Path], python: str, site: Site) -> CachedLayer:
+def _make_layer(
+    layer: Layer, paths: Sequence[Path], python: str, site: Site, with_zstd: bool
+) -> CachedLayer:
     """Make one layer from its downloaded files, unless another process just has."""
     name = _cache_key(layer, python)
     with FileLock(store.lock_file(name)), store.scratch_folder() as scratch:
         if made_meanwhile := find_layer(name):
             return made_meanwhile
         if layer.kind is LayerKind.PYTHON:
-            made = _python_layer(layer.files, scratch, site)
-        elif layer.kind is LayerKind.NVIDIA:
-            made = _wheel_layer(layer.files, paths, InstallScheme.for_nvidia(), scratch)
-        else:
-            made = _wheel_layer(layer.files, paths, InstallScheme.for_python(python), scratch)
+            prefix = layout.PYTHON_PREFIX
+            conda.install(layer.files, scratch / "root" / prefix[1:], prefix, site)
+            return store.keep_tar(tree_tar(scratch / "root"), name)
+        is_nvidia = layer.kind is LayerKind.NVIDIA
+        scheme = InstallScheme.for_nvidia() if is_nvidia else InstallScheme.for_python(python)
+        make = partial(_wheel_layer, layer.files, paths, scheme, scratch)
+        made = _keeping_zstd(make, scratch / "zstd") if with_zstd else make(len)
         save_layer(made, name)
+    return made
+
+
+def _keeping_zstd(
+    make: Callable[[Callable[[bytes], object]], CachedLayer], path: Path
+) -> CachedLayer:
+    """Make a layer, and keep a quick zstd of the tar that passes meanwhile."""
+    compressor, packed = zstd_compressor(Effort.QUICK).compressobj(), Hasher()
+    with path.open("wb") as stream:
+        made = make(lambda chunk: stream.writelines(packed.passing([compressor.compress(chunk)])))
+        stream.writelines(packed.passing([compressor.flush()]))
+    file = store.TemporaryFile(path, packed.digest, packed.size)
+    store.keep(file, store.zstd_name(made.diff_id, Effort.QUICK))
     return made
 
 
@@ -179,16 +227,20 @@ def _cache_key(layer: Layer, python: str) -> str:
         inputs.append(minor_of(python))
     elif layer.kind is LayerKind.PYTHON:
         inputs.append(layout.PYTHON_PREFIX)
-    return f"inputs-{hex_of(digest_of(json.dumps(inputs).encode()))}"
+    return store.key_of("inputs", *inputs)
 
 
 def _wheel_layer(
-    wheels: tuple[LockedFile, ...], paths: Sequence[Path], destination: InstallScheme, scratch: Path
+    wheels: tuple[LockedFile, ...],
+    paths: Sequence[Path],
+    destination: InstallScheme,
+    scratch: Path,
+    on_content: Callable[[bytes], object],
 ) -> CachedLayer:
     by_name = {wheel.filename: path for wheel, path in zip(wheels, paths, strict=True)}
     with (scratch / "own").open("wb") as stream:
         try:
-            spliced = splice(by_name, destination, stream)
+            spliced = splice(by_name, destination, stream, on_content)
         except ValueError as error:
             raise FailedError(
                 f"Refusing to install {error}.",
@@ -204,12 +256,3 @@ def _wheel_layer(
         wheels=wheels,
         tar_size=spliced.content.size,
     )
-
-
-def _python_layer(packages: tuple[LockedFile, ...], scratch: Path, site: Site) -> CachedLayer:
-    root = scratch / "root"
-    conda.install(packages, root / layout.PYTHON_PREFIX[1:], layout.PYTHON_PREFIX, site)
-    tar = Hasher()
-    file = store.write_temporary(scratch, compressed(tar.passing(tree_tar(root))))
-    store.keep(file)
-    return CachedLayer.of_file(file, tar.digest, tar.size, LAYER_TYPE)

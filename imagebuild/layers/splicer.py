@@ -14,7 +14,7 @@ import posixpath
 import stat
 import struct
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -45,6 +45,7 @@ _GZIP_HEADER: Final = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # deflate; no
 _GZIP_TRAILER: Final = struct.Struct("<II")  # the CRC, and the size modulo 2**32
 _STORED_BLOCK: Final = struct.Struct("<BHH")  # whether it is the last, its length, and the inverse
 _LARGEST_BLOCK: Final = 0xFFFF
+_OnContent = Callable[[bytes], object]
 _FAULTS_OF_A_WHEEL: Final[tuple[Any, ...]] = (  # isal's stubs mistype its error
     AssertionError,  # how `installer` refuses an entry point
     EOFError,
@@ -314,7 +315,8 @@ class MemberWriter:
     Only the bytes that no wheel holds go to `own`, and `pieces` says how to assemble the whole.
     """
 
-    def __init__(self, own: IO[bytes]) -> None:
+    def __init__(self, own: IO[bytes], on_content: _OnContent = len) -> None:
+        self._on_content = on_content
         self.pieces: list[list[int]] = []
         self.own, self.gzip, self.content = Hasher(), Hasher(), Hasher()
         self._stream = own
@@ -323,6 +325,7 @@ class MemberWriter:
     def add(self, chunks: Iterable[bytes]) -> None:
         """Append bytes of our own."""
         for chunk in self.content.passing(chunks):
+            self._on_content(chunk)
             self._waiting += chunk
             while len(self._waiting) >= _LARGEST_BLOCK:
                 self.flush()
@@ -335,6 +338,7 @@ class MemberWriter:
         deflated = self.gzip.passing(read_exactly(member.compress_size, archive))
         for chunk in checked_content(member, deflated):
             self.content.add(chunk)
+            self._on_content(chunk)
         self.pieces.append([position, start, member.compress_size])
         self._write(_GZIP_TRAILER.pack(member.CRC, member.file_size % 2**32))
 
@@ -364,9 +368,17 @@ class _OpenWheel:
 _Entries = dict[str, tuple[_OpenWheel, InstalledFile] | None]  # by path; None is a folder
 
 
-def splice(wheels: Mapping[str, Path], destination: InstallScheme, own: IO[bytes]) -> MemberWriter:
-    """Make one layer of wheels, given by file name. Raises ValueError, naming a bad wheel."""
-    writer = MemberWriter(own)
+def splice(
+    wheels: Mapping[str, Path],
+    destination: InstallScheme,
+    own: IO[bytes],
+    on_content: _OnContent = len,
+) -> MemberWriter:
+    """Make one layer of wheels, given by file name. Raises ValueError, naming a bad wheel.
+
+    `on_content` is given the layer as a plain tar, piece by piece.
+    """
+    writer = MemberWriter(own, on_content)
     with ExitStack() as opened:
         entries: _Entries = {}
         for position, (name, file) in enumerate(wheels.items(), start=1):

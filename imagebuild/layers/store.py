@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,22 +12,25 @@ from typing import Final, Self
 from filelock import FileLock
 
 from imagebuild.layers.streams import (
+    Effort,
     Hasher,
     coalesced,
+    compressed,
     file_chunks,
     hex_of,
     inflated,
     read_exactly,
     zstd_compressed,
+    zstd_inflated,
 )
 from imagebuild.model.locked import LockedFile
 from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, Blob
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.registry.reference import DIGEST
+from imagebuild.site.files import cache_folder, file_digest, write_atomically
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file
 
 FORMAT: Final = 1  # also changes when the same wheels would give other bytes
-_DIGEST: Final = re.compile(r"sha256:[0-9a-f]{64}")
 TAR_TYPE: Final = "application/vnd.oci.image.layer.v1.tar"
 
 # A file's position, an offset and a length. File 0 is the layer's own, and the wheels follow.
@@ -59,10 +61,12 @@ def write_temporary(scratch: Path, chunks: Iterable[bytes]) -> TemporaryFile:
     return TemporaryFile(Path(stream.name), hasher.digest, hasher.size)
 
 
-def keep(file: TemporaryFile) -> None:
-    """Move a temporary file into the cache, under its digest."""
+def keep(file: TemporaryFile, name: str | None = None) -> None:
+    """Move a temporary file into the cache, under its digest and perhaps a name."""
     file.path.chmod(0o644)
     file.path.replace(path_of(file.digest))
+    if name:
+        write_atomically(_folder("names") / name, file.digest)
 
 
 def path_of(digest: str) -> Path:
@@ -72,30 +76,44 @@ def path_of(digest: str) -> Path:
 
 def holds(digest: str) -> bool:
     """Return True if the cache has this file, and it is neither truncated nor corrupt."""
-    if not _DIGEST.fullmatch(digest):
-        return False
-    try:
-        with path_of(digest).open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest() == hex_of(digest)
-    except FileNotFoundError:
-        return False
+    path = path_of(digest)
+    return bool(DIGEST.fullmatch(digest)) and path.exists() and file_digest(path) == hex_of(digest)
 
 
 def put_record(name: str, data: bytes) -> None:
     """Store a small document under a name."""
     with scratch_folder() as scratch:
-        file = write_temporary(scratch, [data])
-        keep(file)
-    write_atomically(_folder("names") / name, file.digest)
+        keep(write_temporary(scratch, [data]), name)
 
 
 def get_record(name: str) -> bytes | None:
     """Return the document stored under a name, unless it is missing or damaged."""
+    path = find_file(name)
+    return path.read_bytes() if path else None
+
+
+def find_file(name: str) -> Path | None:
+    """Return the file stored under a name, unless it is missing or damaged."""
+    digest = _digest_named(name)
+    return path_of(digest) if holds(digest) else None
+
+
+def remove_file(name: str) -> None:
+    """Remove the file stored under a name, if there is one."""
+    if DIGEST.fullmatch(digest := _digest_named(name)):
+        path_of(digest).unlink(missing_ok=True)
+
+
+def _digest_named(name: str) -> str:
     try:
-        digest = (_folder("names") / name).read_text(errors="replace")
+        return (_folder("names") / name).read_text(errors="replace")
     except FileNotFoundError:
-        return None
-    return path_of(digest).read_bytes() if holds(digest) else None
+        return ""
+
+
+def key_of(kind: str, *inputs: object) -> str:
+    """Return a name for something of that kind, which depends on nothing but these inputs."""
+    return f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}"
 
 
 def lock_file(name: str) -> Path:
@@ -158,27 +176,46 @@ def as_blob(layer: CachedLayer, site: Site) -> Blob:
 
 def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
     """Return the layer uncompressed if possible: isal inflates far faster than an engine."""
-    blob = as_blob(layer, site)
     if layer.tar_size is None:
-        return blob
-    return Blob(layer.diff_id, layer.tar_size, lambda: inflated(blob.read()), TAR_TYPE)
+        return as_blob(layer, site)
+    return Blob(layer.diff_id, layer.tar_size, lambda: tar_chunks(layer, site), TAR_TYPE)
 
 
-def as_zstd_blob(layer: CachedLayer, site: Site) -> Blob:
+def as_zstd_blob(layer: CachedLayer, site: Site, effort: Effort = Effort.SMALL) -> Blob:
     """Return the layer in zstd, with the same diff id. It is compressed once, and kept."""
     if layer.media_type == ZSTD_TYPE:
         return as_blob(layer, site)
-    name = f"zstd-{hex_of(layer.diff_id)}"
+    name = zstd_name(layer.diff_id, effort)
     with FileLock(lock_file(name)):
-        digest = (get_record(name) or b"").decode()
-        if not holds(digest):
-            chunks = as_blob(layer, site).read()
+        if (path := find_file(name)) is None:
             with scratch_folder() as scratch:
-                tar = chunks if layer.media_type == TAR_TYPE else inflated(chunks)
-                keep(file := write_temporary(scratch, zstd_compressed(tar)))
-            put_record(name, (digest := file.digest).encode())
-    path = path_of(digest)
-    return Blob(digest, path.stat().st_size, lambda: file_chunks(path), ZSTD_TYPE)
+                file = write_temporary(scratch, zstd_compressed(tar_chunks(layer, site), effort))
+                keep(file, name)
+            path = path_of(file.digest)
+    return Blob(f"sha256:{path.name}", path.stat().st_size, lambda: file_chunks(path), ZSTD_TYPE)
+
+
+def zstd_name(diff_id: str, effort: Effort) -> str:
+    """Return the name under which a layer's zstd is kept."""
+    return f"{effort}-of-{hex_of(diff_id)}"
+
+
+def tar_chunks(layer: CachedLayer, site: Site) -> Iterator[bytes]:
+    """Yield the layer as a plain tar, however the cache holds it."""
+    chunks = as_blob(layer, site).read()
+    if layer.media_type == ZSTD_TYPE:
+        return zstd_inflated(chunks)
+    return chunks if layer.media_type == TAR_TYPE else inflated(chunks)
+
+
+def keep_tar(chunks: Iterable[bytes], *names: str) -> CachedLayer:
+    """Compress a tar file, and record it as a layer under its diff id and any other names."""
+    tar = Hasher()
+    with scratch_folder() as scratch:
+        keep(file := write_temporary(scratch, compressed(tar.passing(coalesced(chunks)))))
+    layer = CachedLayer.of_file(file, tar.digest, tar.size, LAYER_TYPE)
+    save_layer(layer, *names)
+    return layer
 
 
 def read_pieces(pieces: Sequence[Piece], files: Sequence[Path]) -> Iterator[bytes]:

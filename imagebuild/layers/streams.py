@@ -3,8 +3,9 @@
 import hashlib
 import io
 from collections.abc import Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Final
+from typing import IO, TYPE_CHECKING, Any, Final
 
 from isal import igzip, isal_zlib
 
@@ -12,12 +13,24 @@ from imagebuild.model.sizes import MIB
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+    from zstandard import ZstdCompressor
 
 CHUNK: Final = MIB
 _GZIP_WINDOW: Final = 31
-# 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
-_ZSTD_WINDOW: Final = 27
-_ZSTD_LEVEL: Final = 3
+
+
+class Effort(StrEnum):
+    """What a layer is put in zstd for."""
+
+    SMALL = "zstd"  # to be published
+    QUICK = "quick-zstd"  # to be handed to containerd, which inflates gzip slowly
+
+
+_ZSTD_SETTINGS: Final[dict[Effort, dict[str, Any]]] = {
+    # 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
+    Effort.SMALL: {"level": 3, "window_log": 27, "enable_ldm": True},
+    Effort.QUICK: {"level": -1},
+}
 
 
 class Hasher:
@@ -92,21 +105,32 @@ def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield compressor.flush()
 
 
-def zstd_compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def zstd_compressed(chunks: Iterable[bytes], effort: Effort = Effort.SMALL) -> Iterator[bytes]:
     """Yield the chunks as one zstd frame, whose bytes do not depend on how they were cut."""
-    import zstandard  # only a matrix that asks for zstd needs it
-
-    options = zstandard.ZstdCompressionParameters.from_level(
-        _ZSTD_LEVEL, window_log=_ZSTD_WINDOW, enable_ldm=True
-    )
-    compressor = zstandard.ZstdCompressor(compression_params=options)
+    compressor = zstd_compressor(effort)
     yield from compressor.read_to_iter(as_stream(chunks), read_size=CHUNK, write_size=CHUNK)
+
+
+def zstd_compressor(effort: Effort) -> "ZstdCompressor":
+    """Return a compressor with the settings for that effort."""
+    import zstandard  # many builds never need it
+
+    options = zstandard.ZstdCompressionParameters.from_level(**_ZSTD_SETTINGS[effort])
+    return zstandard.ZstdCompressor(compression_params=options)
 
 
 def inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Yield the content of a gzip stream, however many members it has."""
     with igzip.GzipFile(fileobj=as_stream(chunks), mode="rb") as stream:  # type: ignore[no-untyped-call]
         yield from chunks_of(stream)
+
+
+def zstd_inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the content of a zstd stream."""
+    import zstandard
+
+    reader = zstandard.ZstdDecompressor().stream_reader(as_stream(chunks), read_across_frames=True)
+    return chunks_of(reader)
 
 
 def as_stream(chunks: Iterable[bytes]) -> IO[bytes]:

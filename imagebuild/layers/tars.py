@@ -3,7 +3,7 @@
 import os
 import tarfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Final
 
 from imagebuild.layers.streams import file_chunks
@@ -38,6 +38,24 @@ def file_entry(
     yield padding(size)
 
 
+def link_header(path: str, target: str) -> bytes:
+    """Return the entry of a symbolic link."""
+    return _header(path, tarfile.SYMTYPE, 0o777, target=target)
+
+
+def with_folders(entries: Iterable[tuple[str, Iterable[bytes]]], top: str = "") -> Iterator[bytes]:
+    """Yield each path's entry, after those of its folders below `top`. No path comes twice."""
+    written = {top}
+    for path, entry in entries:
+        for folder in reversed(PurePosixPath(path).parents[:-1]):
+            if (name := str(folder)) not in written and not f"{top}/".startswith(f"{name}/"):
+                written.add(name)
+                yield folder_header(name)
+        if path not in written:
+            written.add(path)
+            yield from entry
+
+
 def tree_tar(root: Path) -> Iterator[bytes]:
     """Yield a whole tar file of what is under `root`. Files keep their modes."""
     yield from _tree_entries(root, root)
@@ -48,8 +66,7 @@ def _tree_entries(folder: Path, root: Path) -> Iterator[bytes]:
     for path in sorted(folder.iterdir()):
         name = path.relative_to(root).as_posix()
         if path.is_symlink():
-            target = os.readlink(path)  # noqa: PTH115 (a Path would tidy it)
-            yield _header(name, tarfile.SYMTYPE, 0o777, target=target)
+            yield link_header(name, os.readlink(path))  # noqa: PTH115 (a Path would tidy it)
         elif path.is_dir():
             yield folder_header(name)
             yield from _tree_entries(path, root)

@@ -19,6 +19,7 @@ ID_LABEL: Final = f"{PREFIX}id"
 RECIPE_LABEL: Final = f"{PREFIX}recipe"
 # Set by `build`, not by the Dockerfile: they depend on the host.
 BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED or BOOTSTRAPPED
+BELOW_PROJECT_LABEL: Final = f"{RECIPE_LABEL}.below-project"  # the hash of all but the top layer
 MADE_LABEL: Final = f"{PREFIX}made"  # on all that imagebuild makes, so that `clean` can find it
 PULLED: Final = "pulled"
 BOOTSTRAPPED: Final = "bootstrapped"

@@ -76,6 +76,8 @@ class Recipe:
     project: ContextFiles = field(default_factory=dict)  # by path from the matrix's folder
     notes: tuple[str, ...] = ()  # on the files that ignore files keep out
     template_arguments: tuple[str, ...] = ()  # the build arguments of the user's templates
+    has_own_system: bool = False  # a template changes that part, so it may touch the stack's files
+    hash_below_project: str = ""  # set if the project's files are the top layer, with no step after
 
     @property
     def home(self) -> str:

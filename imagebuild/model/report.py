@@ -34,6 +34,12 @@ class Check:
     detail: str
     tier: Tier = Tier.STATIC
     findings: tuple[Finding, ...] = ()
+    carried_from: str = ""  # the id of the earlier image whose result this is, if it did not run
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as a report holds it."""
+        fields = {**vars(self), "findings": [finding.as_json() for finding in self.findings]}
+        return {key: value for key, value in fields.items() if value or key != "carried_from"}
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,7 @@ class Report:
             "image": self.image,
             "passed": self.passed,
             "tiers": [tier.value for tier in self.tiers_passed],
-            "checks": [
-                {**vars(check), "findings": [finding.as_json() for finding in check.findings]}
-                for check in self.checks
-            ],
+            "checks": [check.as_json() for check in self.checks],
         }
 
     @classmethod
@@ -96,5 +99,10 @@ def _check(data: Mapping[str, Any]) -> Check:
         for f in data["findings"]
     )
     return Check(
-        str(data["name"]), Status(data["status"]), str(data["detail"]), Tier(data["tier"]), findings
+        str(data["name"]),
+        Status(data["status"]),
+        str(data["detail"]),
+        Tier(data["tier"]),
+        findings,
+        str(data.get("carried_from", "")),
     )

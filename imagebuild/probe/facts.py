@@ -43,6 +43,7 @@ class ProbeRequest:
     packages: list[str] = field(default_factory=list)  # to import, each in a process of its own
     modules: list[str] = field(default_factory=list)  # likewise
     targets: list[str] = field(default_factory=list)  # GPU architectures to compile for, as `90`
+    only: list[str] | None = None  # run just these imports, by step name, and the commands
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class SystemInfo:
     read_only_root: bool
     glibc: str
     markers: dict[str, str]  # the environment of PEP 508
+    import_path: list[str] = field(default_factory=list)  # with the working folder
+    modules: list[str] = field(default_factory=list)  # the top-level ones that every step has
 
 
 @dataclass(frozen=True)
@@ -186,4 +189,5 @@ class Facts:
     refused: dict[str, dict[str, str]] = field(default_factory=dict)  # by compiler, then target
     driver: DriverInfo | None = None
     outcomes: dict[str, StepOutcome] = field(default_factory=dict)
+    sought: dict[str, list[str]] = field(default_factory=dict)  # top-level modules, by step
     finished: bool = False

@@ -26,11 +26,13 @@ def main() -> None:
         sys.exit(found is None)
 
     from .gpu import gpu_tier
-    from .static import static_tier
+    from .static import repeat_steps, static_tier
 
     threading.Thread(target=_exit_with_host, args=[request.seconds], daemon=True).start()
     channel = HostChannel()
-    if not request.gpu:
+    if request.only is not None:
+        repeat_steps(channel, request)
+    elif not request.gpu:
         static_tier(channel, request, found)
     elif found:
         gpu_tier(channel, request, found[0])

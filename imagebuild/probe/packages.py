@@ -18,7 +18,7 @@ from . import binaries, libraries
 from .driver import needing_driver
 from .facts import IMPORTED, NativeLibrary, ProbeRequest
 from .frameworks import FRAMEWORK_NAMES, framework_probe
-from .steps import NotApplicableError, StepError, describe_exit, run_forked
+from .steps import ImportLog, NotApplicableError, StepError, describe_exit, run_forked
 from .system import Distribution, is_library, normalise_name
 
 # What packages install by mistake, beside their own modules.
@@ -29,8 +29,13 @@ _STRAY = re.compile(
 
 _IMPORT = """
 import os, sys
-fault, *modules = sys.argv[1:]
+fault, sought, *modules = sys.argv[1:]
 del sys.argv[1:]
+class Log:
+    def find_spec(self, name, path=None, target=None, file=open(sought, "a", buffering=1)):
+        if path is None:
+            file.write(name + "\\n")
+sys.meta_path.insert(0, Log())
 try:
     for module in modules:
         __import__(module)
@@ -116,8 +121,10 @@ def _import_modules(modules: list[str]) -> str:
 
 def _import_afresh(modules: list[str]) -> None:
     """Import modules as a user would. What the probe has loaded could hide a clash of symbols."""
-    with tempfile.NamedTemporaryFile("w+", encoding="utf-8") as fault:
-        status = subprocess.call([sys.executable, "-c", _IMPORT, fault.name, *modules])
+    temporary = partial(tempfile.NamedTemporaryFile, "w+", encoding="utf-8")
+    with temporary() as fault, temporary() as sought:
+        status = subprocess.call([sys.executable, "-c", _IMPORT, fault.name, sought.name, *modules])
+        ImportLog.note(sought.read().split())
         if status:
             raise StepError(fault.read() or describe_exit(status))
 

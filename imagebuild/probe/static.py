@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import subprocess
+import sys
 import tempfile
 from functools import partial
 from importlib import import_module
@@ -52,6 +53,19 @@ def static_tier(
         for worker in workers:
             worker.result()
     channel.send(shm=system.try_shared_memory(), memlock=system.try_locked_memory())
+    _run_commands(channel, request)
+
+
+def repeat_steps(channel: HostChannel, request: ProbeRequest) -> None:
+    """Run only the imports that the request singles out, and its commands."""
+    if request.only:
+        imports = import_steps(request, installed_packages())
+        for worker in channel.start_apart({name: imports[name] for name in request.only}):
+            worker.result()
+    _run_commands(channel, request)
+
+
+def _run_commands(channel: HostChannel, request: ProbeRequest) -> None:
     for name, command in request.commands.items():
         channel.outcome(name, StepOutcome(STARTED))
         channel.outcome(name, _run_command(command))
@@ -98,6 +112,7 @@ def _run_framework_steps(
     saved: Path,
 ) -> None:
     framework = framework_probe(name)
+    sys.path.insert(0, "")  # as for the user's own program, where a file can shadow a package
 
     def import_framework() -> str:
         if framework.MODULE:

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 from functools import partial
-from typing import IO, Callable, Generic, Mapping, TypeVar
+from typing import IO, Callable, Generic, Iterable, Mapping, TypeVar
 
 from .facts import DONE, FACTS_PREFIX, FAILED, NEEDS_DRIVER, SKIPPED, STARTED, WRONG, StepOutcome
 
@@ -35,6 +35,35 @@ class NotApplicableError(Exception):
 
 class NeedsDriverError(Exception):
     """A step cannot be tried, because the container has no user-mode driver."""
+
+
+class ImportLog:
+    """Notes each top-level module that is looked for, found or not, here or in a fork.
+
+    The host needs that to tell which steps an edit of a file can affect.
+    """
+
+    def __enter__(self) -> None:
+        self._file = tempfile.TemporaryFile("a+", buffering=1)
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        with self._file:
+            self._file.seek(0)
+            self.names = sorted(set(self._file.read().split()))
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Note a module's name, and leave finding it to the others."""
+        if path is None and not self._file.closed:
+            self._file.write(f"{name}\n")
+
+    @classmethod
+    def note(cls, names: Iterable[str]) -> None:
+        """Add what another interpreter looked for to the current step's log."""
+        for log in (finder for finder in sys.meta_path if isinstance(finder, cls)):
+            for name in names:
+                log.find_spec(name)
 
 
 class HostChannel:
@@ -63,8 +92,10 @@ class HostChannel:
         """
         self.outcome(name, StepOutcome(STARTED))
         log_start = os.fstat(2).st_size
+        sought = ImportLog()
         try:
-            outcome = StepOutcome(DONE, step())
+            with sought:
+                outcome = StepOutcome(DONE, step())
         except NotApplicableError as reason:
             outcome = StepOutcome(SKIPPED, str(reason))
         except NeedsDriverError:
@@ -75,7 +106,7 @@ class HostChannel:
             traceback.print_exc()
             sys.stderr.flush()
             outcome = StepOutcome(FAILED, _describe_error(error), log_tail(2, log_start))
-        self.outcome(name, outcome)
+        self.send(outcomes={name: outcome}, sought={name: sought.names})
         return outcome.state == DONE
 
     def start_apart(self, steps: Mapping[str, Callable[[], str]]) -> list[ForkedCall[None]]:

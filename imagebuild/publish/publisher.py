@@ -127,7 +127,7 @@ class Publisher:
         _check_evidence(recipe, engine, image_id, report)
         self._notify(f"{recipe.id}: pushing to {self.repository}")
         manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
-        sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id))
+        sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id, recipe))
         sent += attach(self.registry, manifest, SBOM_TYPE, sbom)
         sent += self.attach_report(manifest, report)
         return self.tag(recipe, manifest, sent)

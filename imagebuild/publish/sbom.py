@@ -9,7 +9,9 @@ from typing import Any
 from packageurl import PackageURL
 
 from imagebuild.addons import keeps_nvcc
-from imagebuild.engine.interface import ContainerEngine, ContainerSpec
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import ContainerSpec
+from imagebuild.layers import store
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
 from imagebuild.model.recipe import Recipe
@@ -38,17 +40,21 @@ class SystemPackage:
     system_version: str
 
 
-def list_system_packages(engine: ContainerEngine, image_id: str) -> list[SystemPackage]:
-    """Ask an image for its system packages, which the lock does not pin."""
-    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
-    spec = ContainerSpec(image_id, ("/bin/sh", "-c", _LIST_PACKAGES), environment=no_gpu)
-    succeeded, output = engine.run_container(spec)
-    if not succeeded:
-        raise FailedError(
-            f"The image's system packages could not be listed: {output[-300:].strip()}",
-            "Keep /etc/os-release and the package database in the image.",
-        )
-    return parse_packages(output)
+def list_system_packages(engine: Engine, image_id: str, recipe: Recipe) -> list[SystemPackage]:
+    """Ask an image for its system packages, which the lock does not pin. The answer is kept."""
+    layers = engine.image(image_id).diff_ids[: -1 if recipe.hash_below_project else None]
+    name = store.key_of("system-packages", _LIST_PACKAGES, layers)
+    if (listing := store.get_record(name)) is None:
+        no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
+        spec = ContainerSpec(image_id, ("/bin/sh", "-c", _LIST_PACKAGES), environment=no_gpu)
+        succeeded, output = engine.run_container(spec)
+        if not succeeded:
+            raise FailedError(
+                f"The image's system packages could not be listed: {output[-300:].strip()}",
+                "Keep /etc/os-release and the package database in the image.",
+            )
+        store.put_record(name, listing := output.encode())
+    return parse_packages(listing.decode())
 
 
 def parse_packages(output: str) -> list[SystemPackage]:

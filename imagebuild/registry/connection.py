@@ -27,6 +27,7 @@ LARGEST_RESPONSE = 32 * MIB
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds
 LONGEST_PAUSE = 60.0
 _Result = TypeVar("_Result")
+_Sink = Callable[[Iterable[bytes]], object]
 _PARAMETER = re.compile(r'\b(\w+)=(?:"([^"]*)"|([^,\s]*))')
 
 # Seconds to connect and to wait for a byte. A registry may hash a whole layer before it answers.
@@ -59,11 +60,17 @@ class Response:
     next_page: str | None
 
     @classmethod
-    def read(cls, response: requests.Response) -> "Response":
-        """Read and close a streamed response. Raise NetworkError if it is too large."""
+    def read(cls, response: requests.Response, sink: _Sink | None = None) -> "Response":
+        """Read and close a streamed response. Raise NetworkError if it is too large.
+
+        If it is a success and there is a `sink`, the body goes there instead.
+        """
         body = bytearray()
         with response:
-            for chunk in response.iter_content(MIB):
+            chunks = response.iter_content(MIB)
+            if sink and response.ok:
+                sink(chunks)
+            for chunk in chunks:
                 body += chunk
                 if len(body) > LARGEST_RESPONSE:
                     raise NetworkError(
@@ -129,13 +136,14 @@ class Connection:
         path: str,
         headers: Mapping[str, str] | None = None,
         body: Iterable[bytes] | bytes | None = None,
+        sink: _Sink | None = None,
     ) -> Response:
         """Send one request. `path` is relative to the repository, or a URL from the registry."""
         url = urljoin(f"{self._find_origin()}/v2/{self._reference.repository}/", path)
         timeout = _READ_TIMEOUT
         if method not in ("GET", "HEAD"):
             self._actions, timeout = "pull,push", _WRITE_TIMEOUT
-        options = {"headers": headers, "data": body, "timeout": timeout}
+        options = {"headers": headers, "data": body, "timeout": timeout, "sink": sink}
         sent = self._authorization_for(url)
         answer = self._send(method, url, sent, **options)
         if answer.status == 401 and self._is_same_origin(answer.url):
@@ -203,8 +211,9 @@ class Connection:
         ca = _DOCKER_CERTIFICATES / self._host / "ca.crt"
         if urlsplit(url).netloc == self._host and os.access(ca, os.R_OK):
             options["verify"] = str(ca)
+        sink = options.pop("sink", None)
         response = self._session.request(method, url, headers=headers, stream=True, **options)
-        return Response.read(response)
+        return Response.read(response, sink)
 
     def _is_same_origin(self, url: str) -> bool:
         return url.startswith((f"{self._origin}/", f"{self._origin}:443/"))

@@ -6,10 +6,10 @@ keeps their list under the tag `sha256-<hex>`.
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 from urllib.parse import urljoin
 
 from imagebuild.model.cell import Platform
@@ -30,6 +30,7 @@ _PAGE_SIZE = 1000
 _MOST_PAGES = 1000
 _NO_CONFIG = manifests.blob_of(b"{}", "application/vnd.oci.empty.v1+json")
 _PARALLEL_UPLOADS = 4
+_Saved = TypeVar("_Saved")
 
 
 class RequestRefusedError(NetworkError):
@@ -136,6 +137,17 @@ class Registry:
         answer = self._connection.request("GET", f"blobs/{self._check_version(digest)}")
         self._check_content(self._require_success(answer), digest)
         return answer.body
+
+    def download(self, digest: str, save: Callable[[Iterable[bytes]], _Saved]) -> _Saved:
+        """Stream a blob to `save`, which must check it, and return what that returns."""
+        path, saved = f"blobs/{self._check_version(digest)}", list[_Saved]()
+        answer = with_retries(
+            lambda: self._connection.attempt(
+                "GET", path, sink=lambda body: saved.append(save(body))
+            )
+        )
+        self._require_success(answer)
+        return saved[-1]
 
     def put_manifest(self, manifest: manifests.Manifest, tag: str | None = None) -> Response:
         """Store a manifest under a tag, or by its digest alone."""

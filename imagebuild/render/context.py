@@ -33,7 +33,7 @@ from imagebuild.render.stages import is_local, stage_name
 from imagebuild.site.files import atomic_writer, open_input, write_atomically
 
 _LARGEST = 100 * MIB
-_MOST_COPIES = 40  # each is a layer, and Docker stops at 125
+_MOST_COPIES = 20  # each is a layer, and Docker stops at 125
 COPY_SCRIPT = "files/copy.sh"
 
 # Quoted and escaped text is matched first, so that a `#` in it is kept. Here-documents are not

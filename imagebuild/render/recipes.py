@@ -69,9 +69,13 @@ def make_recipe(
         inputs=context.part_hashes(cell, base, system, layers, copied),
     )
     notes = tuple(filter(None, map(local.note_on, context.local_paths(cell, locked))))
-    texts = (read_text(folder / name) for name in content_of(cell).templates)
-    arguments = tuple(name for text in texts for name in re.findall(r"(?i:ARG)\s+(\w+)", text))
-    recipe = Recipe(cell, locked, base, layers, claims, {}, system, {}, notes, arguments)
+    templates = "\n".join(read_text(folder / name) for name in content_of(cell).templates)
+    recipe = Recipe(
+        *(cell, locked, base, layers, claims, {}, system, {}, notes),
+        template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", templates)),
+        has_own_system=bool(re.search(r"\bblock\s+system\b", templates)),
+        hash_below_project=claims.recipe if values["project_is_last"] else "",
+    )
     generated = _generated_files(
         cell, claims, {**values, "here": recipe.home}, folder, comments=True
     )
@@ -132,6 +136,8 @@ def _template_values(
 ) -> Mapping[str, object]:
     content = content_of(cell)
     compiler = stages.compiler_settings(cell, locked)
+    in_project = {s.package.name: context.path_in_project(s.package, cell) for s in locked.sources}
+    is_used = content.steps or content.templates or any(p is not None for p in in_project.values())
     return {
         "cell": cell,
         "locked": locked,
@@ -140,9 +146,8 @@ def _template_values(
         "layers": layers,
         "vendors": stages.vendor_indexes(locked),
         "is_local": stages.is_local,
-        "in_project": {
-            s.package.name: context.path_in_project(s.package, cell) for s in locked.sources
-        },
+        "in_project": in_project,
+        "project_is_last": cell.project and not is_used,
         "service": cell.start,
         "system": stages.system_packages(cell, locked, compiler.system_packages),
         "compiler": compiler,

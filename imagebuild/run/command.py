@@ -24,7 +24,13 @@ from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import human_size
 from imagebuild.registry.reference import Reference, is_loopback
-from imagebuild.run.diagnosis import MEMLOCK_REMEDY, TOOLKIT_REMEDY, ZSTD_REMEDY
+from imagebuild.run.diagnosis import (
+    IGZIP_MESSAGE,
+    IGZIP_REMEDY,
+    MEMLOCK_REMEDY,
+    TOOLKIT_REMEDY,
+    ZSTD_REMEDY,
+)
 from imagebuild.run.host import Host, HostEngine
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.run.search import FoundImage, findings_on, from_local_image
@@ -60,7 +66,9 @@ def check_hardware(image: FoundImage, host: Host, warn: Notify, *, force: bool) 
             warn(f"{finding.message} {finding.remedy}")
 
 
-def pull(image: FoundImage, engine: EngineProgram, *, show_progress: bool) -> FoundImage:
+def pull(
+    image: FoundImage, engine: EngineProgram, notify: Notify, *, show_progress: bool
+) -> FoundImage:
     """Pull an image, and keep the registry's report so that it counts as verified offline."""
     described = HostEngine("podman" if engine.is_podman else "docker", engine.version)
     if image.needs_zstd and not described.pulls_zstd:
@@ -68,6 +76,8 @@ def pull(image: FoundImage, engine: EngineProgram, *, show_progress: bool) -> Fo
             f"{image.reference} uses zstd, which Docker {engine.version} cannot pull.",
             ZSTD_REMEDY,
         )
+    if engine.lacks_igzip and not image.needs_zstd:
+        notify(f"{IGZIP_MESSAGE} {IGZIP_REMEDY}")
     pulled = engine.pull(image.reference, show_progress=show_progress)
     if pulled is None:
         raise NetworkError(

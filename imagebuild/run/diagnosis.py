@@ -20,6 +20,8 @@ TOOLKIT_REMEDY = (
     "Docker or, for Podman, `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`."
 )
 ZSTD_REMEDY = "Use Docker 23 or later, Podman or Apptainer, or publish with `compression: gzip`."
+IGZIP_MESSAGE = "This engine's containerd unpacks gzip layers slowly, because it finds no igzip."
+IGZIP_REMEDY = "Install the package `isal`, and restart containerd and Docker."
 MEMLOCK_REMEDY = (
     "InfiniBand needs more. Set LimitMEMLOCK=infinity in the systemd unit of the engine or of "
     "slurmd, or `memlock unlimited` in /etc/security/limits.conf."
@@ -123,12 +125,15 @@ def diagnose(host: Host) -> tuple[Topic, ...]:
 def _engine(host: Host) -> Topic:
     if (engine := host.engine) is None:
         message = host.engine_problem or "No container engine is installed."
-        remedy = "Running needs Docker, Podman or Apptainer; building needs Docker."
+        remedy = "Running needs Docker, Podman or Apptainer; building needs Docker or Podman."
         return Topic("engine", "none", warning(Cause.NO_ENGINE, message, remedy))
     parts = [f"{engine.name} {engine.version}".strip()]
     parts += ["rootless"] if engine.rootless else []
     parts += [] if engine.pulls_zstd else ["pulls no images in zstd"]
     parts += ["no bridge: containers share the host's network"] if engine.bridge is False else []
+    if engine.lacks_igzip:
+        note = Finding(Cause.NO_ENGINE, Severity.NOTE, IGZIP_MESSAGE, IGZIP_REMEDY)
+        return Topic("engine", ", ".join([*parts, "no igzip"]), note)
     return Topic("engine", ", ".join(parts))
 
 

@@ -56,6 +56,7 @@ class HostEngine:
     memlock: int | None = None  # the highest limit that a container gets
     bridge: bool | None = None
     init: bool | None = None  # whether it has a program for --init
+    lacks_igzip: bool = False  # it has containerd's store, which would unpack gzip sooner with it
 
     @property
     def pulls_zstd(self) -> bool:
@@ -191,6 +192,7 @@ def describe_engine(program: EngineProgram, image: str | None, *, gpus: bool) ->
         memlock=abilities.memlock_ceiling(program, image) if image else None,
         bridge=abilities.has_bridge(program, image) if image else None,
         init=abilities.has_init(program, image) if image else None,
+        lacks_igzip=program.lacks_igzip,
     )
 
 

@@ -41,7 +41,7 @@ from imagebuild.verify.evidence import ANY_UID, ProbeResult
 _SOURCE: Final = Path(probe.__file__).parent
 # Under a name of its own, in case the image has an imagebuild installed.
 _PACKAGE: Final = "imagebuild_probe"
-_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "refused", "outcomes")
+_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "refused", "outcomes", "sought")
 
 NO_GPU: Final = {
     "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime
@@ -128,13 +128,19 @@ def probe_environment(request: ProbeRequest) -> dict[str, str]:
     return {"IMAGEBUILD_PROBE": _packed_probe(), REQUEST_VARIABLE: json.dumps(asdict(request))}
 
 
+def probe_sources() -> dict[str, str]:
+    """Return the text of each of the probe's files, by its path."""
+    files = sorted(_SOURCE.rglob("*.py"))
+    return {str(file.relative_to(_SOURCE)): file.read_text(encoding="utf-8") for file in files}
+
+
 @cache
 def _packed_probe() -> str:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__main__.py", f"from {_PACKAGE}.main import main\nmain()\n")
-        for file in sorted(_SOURCE.rglob("*.py")):
-            archive.writestr(f"{_PACKAGE}/{file.relative_to(_SOURCE)}", file.read_bytes())
+        for name, text in probe_sources().items():
+            archive.writestr(f"{_PACKAGE}/{name}", text)
     return base64.b64encode(packed.getvalue()).decode()
 
 
@@ -148,6 +154,11 @@ def read_facts(output: str) -> Facts:
                     fields[name] = fields[name] | value if name in _SENT_IN_PARTS else value
     except (AttributeError, TypeError, RecursionError) as error:
         raise ValueError(f"the facts have the wrong shape: {error}") from error
+    return facts_from(fields)
+
+
+def facts_from(fields: Mapping[str, Any]) -> Facts:
+    """Check the types of facts that were read as JSON. Raises ValueError."""
     return _validator().validate_python(fields)
 
 

@@ -7,13 +7,16 @@ from typing import Final
 
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine, NotStartedError
+from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import find_report, save_report
+from imagebuild.layers.edits import changed_paths
 from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.site.settings import Site, load_site
+from imagebuild.verify import reuse
 from imagebuild.verify.container import (
     GPU_SETTINGS,
     NO_GPU,
@@ -41,12 +44,13 @@ def verify_image(
     gpu_ids: Sequence[str] | None = (),
     imports: Sequence[str] = (),
     excuse: Sequence[str] = (),
+    edit_of: Image | None = None,
 ) -> Report:
     """Test a local image from inside a container, and record the report.
 
     `gpus` names cards that it must have code for. `gpu_ids` chooses the host's GPUs to test on:
     all if it is empty, and none if it is None. `framework` chooses among the frameworks of a
-    third-party image.
+    third-party image. Results are carried over from the image `edit_of`, where they still hold.
     """
     found = engine.find_image(image)
     if found is None:
@@ -56,18 +60,23 @@ def verify_image(
     request = demands.request(timeout)
     needs = claims.needs if claims else RuntimeNeeds()
     container = ProbeContainer(found, _within_memlock(needs, memlock_ceiling(engine, found.id)))
-    why_no_driver = ""
+    site, why_no_driver = site or load_site(), ""
     try:
-        driver = driver_archive(found.architecture, site or load_site())
+        driver = driver_archive(found.architecture, site)
         container = replace(container, driver=driver)
     except (FailedError, OutsideError) as error:
         why_no_driver = error.message
         notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
     tiers = _Tiers(engine, request, time.monotonic() + timeout)
 
-    notify("Running the static tier")
+    key = reuse.conditions(engine.info.get("ID", ""), container, request)
+    carried = edit_of and _carried_facts(edit_of, found, key, engine, site)
+    notify(f"Running {'what the edit can affect' if carried else 'the static tier'}")
     try:
-        container, result = tiers.static(container, third_party=claims is None)
+        if carried:
+            result = tiers.repeat(container, carried)
+        else:
+            container, result = tiers.static(container, third_party=claims is None)
     except NotStartedError as refusal:
         raise EngineError(f"The container engine would not start {image}: {refusal}") from refusal
     evidence = Evidence(result, granted=container.needs, why_no_driver=why_no_driver)
@@ -76,9 +85,25 @@ def verify_image(
     # A card, a module or a GPU that was wanted this once says nothing about what the image claims.
     earlier = find_report(found.id)
     claimed = Demands(claims).report(found.id, evidence, on_gpu)
-    save_report(with_earlier_gpu_tier(claimed, earlier))
     report = demands.report(found.id, evidence, on_gpu)
+    if carried:
+        claimed, report = (carried.marked(each, request.commands) for each in (claimed, report))
+    save_report(with_earlier_gpu_tier(claimed, earlier))
+    if claims and claimed.passed and not (gpus or imports):
+        reuse.save_facts(found.id, key, result.facts, request.commands)
     return with_earlier_gpu_tier(report, earlier) if earlier and earlier.failed_on_gpu else report
+
+
+def _carried_facts(
+    earlier: Image, image: Image, key: str, engine: Engine, site: Site
+) -> reuse.CarriedFacts | None:
+    report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
+    if not (report and report.passed and facts):
+        return None
+    changed = changed_paths(earlier, image, engine, site)
+    return (
+        None if changed is None else reuse.carry_over(earlier.id, facts, changed, image.environment)
+    )
 
 
 def with_earlier_gpu_tier(report: Report, earlier: Report | None) -> Report:
@@ -117,6 +142,13 @@ class _Tiers:
             if _imported(second) or result.facts.framework is None:
                 return own_user, second
         return confined, result
+
+    def repeat(self, container: ProbeContainer, carried: reuse.CarriedFacts) -> ProbeResult:
+        """Run the part of the static tier that is not carried over, and return all the facts."""
+        if not (carried.repeat or self._request.commands):
+            return ProbeResult(carried.facts)
+        result = self._probe(container, replace(self._request, only=[*carried.repeat]), NO_GPU)
+        return replace(result, facts=carried.joined(result.facts))
 
     def gpu(
         self,

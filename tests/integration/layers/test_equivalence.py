@@ -78,7 +78,7 @@ def test_the_spliced_and_the_plain_image_hold_the_same_files(built_image, plain_
         for image in images
     )
 
-    assert images[0].diff_ids[:2] == images[1].diff_ids[:2]  # so the system's files need no look
+    assert set(images[1].diff_ids[:3]) < set(images[0].diff_ids)  # the system's files need no look
     assert images[0].diff_ids != images[1].diff_ids
     assert "/opt/python/lib/python3.12/site-packages/torch/lib/libtorch_cuda.so" in spliced
     assert {

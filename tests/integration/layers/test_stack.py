@@ -16,7 +16,7 @@ from imagebuild.build.session import site_buildx
 from imagebuild.engine.buildx import BuildRequest
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
-from imagebuild.layers.pipeline import making_layers, spliced_stack
+from imagebuild.layers.pipeline import Foundation, making_layers, spliced_stack
 from imagebuild.layers.transfer import CannotSpliceError, Feeder, cached_image, exported_image
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError, NetworkError
@@ -62,7 +62,8 @@ class Bench:
         return recipe_of(layer_of(nvidia, kind=LayerKind.NVIDIA), layer_of(frame))
 
     def stack(self, recipe, **options):
-        return spliced_stack(recipe, self.system, self.engine, self.site, notify=print, **options)
+        below = Foundation.of(cached_image(self.engine, self.system))
+        return spliced_stack(recipe, lambda: below, self.engine, self.site, notify=print, **options)
 
     def build(self, recipe, tag="final:1", **options):
         context = self.folder / secrets.token_hex(4)
@@ -70,7 +71,13 @@ class Bench:
         (context / "note").write_text("on top")
         (context / "Dockerfile").write_text("ARG STACK\nFROM ${STACK} AS final\nCOPY note /\n")
         with self.stack(recipe, **options) as stack:
-            request = BuildRequest(context, "final", "linux/amd64", {"STACK": stack}, {"name": tag})
+            request = BuildRequest(
+                context,
+                "final",
+                "linux/amd64",
+                {"STACK": stack},
+                {"name": tag, MADE_LABEL: "final"},
+            )
             digests = site_buildx(self.site, None, print).build(request, print)
         image_id = next(filter(self.engine.find_image, digests))
         if tag:

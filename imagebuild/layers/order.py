@@ -1,0 +1,98 @@
+"""Decides which wheels share a spliced layer, and in which order an image's layers lie.
+
+Large layers rest on the base alone, so that they are the same whoever builds the image. The system
+packages come next. Small wheels come last, spread so that adding one changes little.
+"""
+
+import json
+import secrets
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from imagebuild.model.claims import MADE_LABEL
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.sizes import MIB
+
+_LARGE: Final = 32 * MIB
+_ALONE: Final = 3 * MIB
+# Docker's classic store stops at 125 layers, and each bucket has another for its bytecode.
+_MOST_ALONE: Final = 40
+_BUCKETS: Final = 12
+
+
+@dataclass(frozen=True)
+class StackOrder:
+    """The layers that are spliced, lowest first."""
+
+    below: tuple[Layer, ...]  # the system packages
+    above: tuple[Layer, ...]
+    bytecode: tuple[tuple[Layer, ...], ...]  # for each layer of bytecode, the layers that it serves
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """All the layers that are made from downloads."""
+        return self.below + self.above
+
+
+def stack_order(layers: Sequence[Layer]) -> StackOrder:
+    """Regroup the layers of a Dockerfile for splicing. They hold the same files."""
+    fixed = [layer for layer in layers if layer.kind is not LayerKind.PACKAGES]
+    wheels = [file for layer in layers if layer not in fixed for file in layer.files]
+    alone = sorted((w for w in wheels if w.size >= _ALONE), key=lambda w: -w.size)[:_MOST_ALONE]
+    large = [_layer(f"wheel-{w.name}", w) for w in alone if w.size >= _LARGE]
+    medium = [_layer(f"wheel-{w.name}", w) for w in alone if w.size < _LARGE]
+    by_bucket: dict[int, list[LockedFile]] = {}
+    for wheel in sorted(set(wheels) - set(alone), key=lambda wheel: wheel.name):
+        by_bucket.setdefault(zlib.crc32(wheel.name.encode()) % _BUCKETS, []).append(wheel)
+    small = [_layer(f"packages-{n}", *by_bucket[n]) for n in sorted(by_bucket)]
+    python = [layer for layer in fixed if layer.kind is LayerKind.PYTHON]
+    groups = [python + large, medium, *([layer] for layer in small)] if python else []
+    return StackOrder((*fixed, *large), (*medium, *small), tuple(map(tuple, filter(None, groups))))
+
+
+def _layer(name: str, *wheels: LockedFile) -> Layer:
+    return Layer(name, LayerKind.PACKAGES, wheels)
+
+
+def stack_config(config: bytes, layers: Sequence[tuple[str | None, str]]) -> bytes:
+    """Return an image's config with other layers, each given as its name and its diff id.
+
+    A layer with no name is the next of the image's own, and keeps its history.
+    """
+    image = json.loads(config)
+    # An id of its own, or one build would remove the image under another. No child inherits this.
+    image["comment"] = secrets.token_hex(8)
+    image["rootfs"]["diff_ids"] = [diff_id for _, diff_id in layers]
+    if image.get("history"):
+        created = {"created": image["created"]} if "created" in image else {}
+        old, history = list(image["history"]), []
+        for name, _ in layers:
+            if name:
+                history.append(created | {"created_by": f"imagebuild: {name}"})
+            else:
+                history += _take_step(old)
+        image["history"] = history + [entry for entry in old if entry.get("empty_layer")]
+    settings = image.get("config") or {}
+    image["config"] = settings | {"Labels": (settings.get("Labels") or {}) | {MADE_LABEL: "stack"}}
+    return json.dumps(image, separators=(",", ":")).encode()
+
+
+def _take_step(history: list[Any]) -> list[Any]:
+    """Remove and return the entries up to the first one that made a layer."""
+    count = next((n for n, each in enumerate(history, 1) if not each.get("empty_layer")), 0)
+    taken, history[:count] = history[:count], []
+    return taken or [{}]
+
+
+def base_depth(system_config: bytes) -> int:
+    """Return how many layers of a system image are its base's. Ours begin with its WORKDIR."""
+    image, own = json.loads(system_config), 0
+    depth = len(image["rootfs"]["diff_ids"])
+    for entry in reversed(image.get("history") or ()):
+        own += not entry.get("empty_layer")
+        if "WORKDIR /workspace" in entry.get("created_by", ""):
+            return depth - own
+    return depth

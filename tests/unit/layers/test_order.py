@@ -1,0 +1,54 @@
+"""How wheels are grouped into spliced layers, and where the system's layers lie."""
+
+import json
+
+from imagebuild.layers.order import base_depth, stack_config, stack_order
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.sizes import MIB
+
+PYTHON = Layer("python", LayerKind.PYTHON, (LockedFile("python", "3", "p", "0", 1),))
+SYSTEM = {
+    "rootfs": {"diff_ids": ["base", "folder", "apt"]},
+    "history": [
+        {"created_by": "ADD root"},
+        {"created_by": "CMD bash", "empty_layer": True},
+        {"created_by": "WORKDIR /workspace"},
+        {"created_by": "ARG APT_MIRROR", "empty_layer": True},
+        {"created_by": "RUN apt"},
+        {"created_by": "LABEL", "empty_layer": True},
+    ],
+}
+
+
+def order(**sizes):
+    wheels = tuple(LockedFile(name, "1", name, name, size) for name, size in sizes.items())
+    return stack_order([PYTHON, Layer("packages", LayerKind.PACKAGES, wheels)])
+
+
+def test_one_more_small_wheel_changes_one_layer_and_its_bytecode():
+    sizes = {"torch": 800 * MIB, "numpy": 16 * MIB, **{f"p{n}": 1000 for n in range(200)}}
+    before, after = order(**sizes), order(**sizes, tqdm=1000)
+
+    assert [layer.name for layer in after.below] == ["python", "wheel-torch"]
+    assert len(set(after.layers) - set(before.layers)) == 1
+    assert len(set(after.bytecode) - set(before.bytecode)) == 1
+
+
+def test_every_wheel_is_in_one_layer_and_their_number_is_bounded():
+    many = order(**{f"p{n}": n * MIB // 10 for n in range(1100)})
+
+    assert len([file for layer in many.layers for file in layer.files]) == 1101
+    assert len(many.layers) + len(many.bytecode) <= 67
+
+
+def test_the_systems_own_layers_move_up_with_their_history():
+    config = json.dumps(SYSTEM).encode()
+    layers = [(None, "base"), ("torch", "t"), (None, "folder"), (None, "apt"), ("small", "s")]
+    history = json.loads(stack_config(config, layers))["history"]
+
+    assert base_depth(config) == 1
+    assert [each["created_by"] for each in history if "empty_layer" not in each] == [
+        *("ADD root", "imagebuild: torch", "WORKDIR /workspace", "RUN apt", "imagebuild: small")
+    ]
+    assert len(history) == len(SYSTEM["history"]) + 2
