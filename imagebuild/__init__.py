@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from imagebuild.api.advice import check, doctor, explain
     from imagebuild.api.images import clean, export, verify, write_probe
+    from imagebuild.api.inspecting import diff, size
     from imagebuild.api.project import Project
     from imagebuild.api.running import container, launcher, run_command
     from imagebuild.model.errors import ImagebuildError
@@ -26,17 +27,20 @@ __all__ = [
     "check",
     "clean",
     "container",
+    "diff",
     "doctor",
     "explain",
     "export",
     "launcher",
     "run_command",
+    "size",
     "verify",
     "write_probe",
 ]
 _MODULES = {
     "api.advice": ("check", "doctor", "explain"),
     "api.images": ("clean", "export", "verify", "write_probe"),
+    "api.inspecting": ("diff", "size"),
     "api.project": ("Project",),
     "api.running": ("container", "launcher", "run_command"),
     "model.errors": ("ImagebuildError",),

@@ -11,7 +11,8 @@ concurrency:
   cancel-in-progress: true
 
 env:
-  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }} # what pip installs imagebuild from
+  # What pip installs imagebuild from. A pull request from a fork gets only the quoted default.
+  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }}
   IMAGEBUILD_REPOSITORY: ghcr.io/${{ github.repository }} # unless the matrix names one
 
 jobs:
@@ -31,12 +32,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_READER_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_READER_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Check the committed files
         run: |
           imagebuild plan
@@ -70,12 +74,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_READER_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_READER_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Make room
         if: runner.environment == 'github-hosted'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup

@@ -16,7 +16,8 @@ concurrency:
   group: publish-images # one run at a time moves tags
 
 env:
-  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }} # what pip installs imagebuild from
+  # What pip installs imagebuild from. A pull request from a fork gets only the quoted default.
+  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }}
   IMAGEBUILD_REPOSITORY: ghcr.io/${{ github.repository }} # unless the matrix names one
 
 jobs:
@@ -36,12 +37,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_REGISTRY_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_REGISTRY_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Check the committed files
         run: |
           imagebuild plan
@@ -75,12 +79,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_REGISTRY_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_REGISTRY_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Make room
         if: runner.environment == 'github-hosted'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
@@ -111,12 +118,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_REGISTRY_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_REGISTRY_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Run the GPU tier on the candidates
         env:
           IMAGES: ${{ matrix.images }}
@@ -139,12 +149,15 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_REGISTRY_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_REGISTRY_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - uses: sigstore/cosign-installer@faadad0cce49287aee09b3a48701e75088a2c6ad # v4.0.0
       - name: Move the tags
         env:
@@ -155,7 +168,7 @@ jobs:
       - name: Sign what is not signed yet
         shell: bash
         run: |
-          jq -r '.images[].reference' "$RUNNER_TEMP/pushed.json" | while read -r image; do
+          jq -r '[.images[] | .reference, .index // empty] | unique[]' "$RUNNER_TEMP/pushed.json" | while read -r image; do
             cosign verify "$image" --certificate-identity "$GITHUB_SERVER_URL/$GITHUB_WORKFLOW_REF" \
               --certificate-oidc-issuer https://token.actions.githubusercontent.com &> /dev/null ||
               cosign sign --yes "$image"

@@ -11,7 +11,8 @@ concurrency:
   group: refresh-lock
 
 env:
-  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }} # what pip installs imagebuild from
+  # What pip installs imagebuild from. A pull request from a fork gets only the quoted default.
+  SOURCE: ${{ vars.IMAGEBUILD_SOURCE || '.' }}
   IMAGEBUILD_REPOSITORY: ghcr.io/${{ github.repository }} # unless the matrix names one
 
 jobs:
@@ -31,16 +32,21 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install imagebuild
-        run: pip install --quiet "${SOURCE:?Set the repository variable IMAGEBUILD_SOURCE}"
-      - uses: docker/login-action@5e57cd118135c172c3672efd75eb46360885c0ef # v3.6.0
-        with:
-          registry: ghcr.io
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
+        run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Log in
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          IMAGEBUILD_REGISTRY_USER: ${{ secrets.IMAGEBUILD_READER_USER }}
+          IMAGEBUILD_REGISTRY_PASSWORD: ${{ secrets.IMAGEBUILD_READER_PASSWORD }}
+        run: |
+          imagebuild login "$RUNNER_TEMP/docker"
+          echo "DOCKER_CONFIG=$RUNNER_TEMP/docker" >> "$GITHUB_ENV"
       - name: Lock the latest packages and base
         run: |
+          cp matrix.lock "$RUNNER_TEMP/old.lock"
           imagebuild lock --upgrade --refresh-base
           imagebuild render
+          imagebuild diff "$RUNNER_TEMP/old.lock" --format markdown > "$RUNNER_TEMP/changes.md"
       - name: Propose the changes
         env:
           GH_TOKEN: ${{ github.token }}
@@ -53,7 +59,9 @@ jobs:
             -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
             commit -m 'Refresh the lock'
           git push --force origin "HEAD:refs/heads/$BRANCH"
-          [ -n "$(gh pr list --head "$BRANCH" --json number --jq '.[]')" ] ||
-            gh pr create --head "$BRANCH" --title 'Refresh the lock' \
-              --body 'The latest packages and base image that the matrix allows.'
+          if [ -n "$(gh pr list --head "$BRANCH" --json number --jq '.[]')" ]; then
+            gh pr edit "$BRANCH" --body-file "$RUNNER_TEMP/changes.md"
+          else
+            gh pr create --head "$BRANCH" --title 'Refresh the lock' --body-file "$RUNNER_TEMP/changes.md"
+          fi
           gh workflow run check-images.yml --ref "$BRANCH"

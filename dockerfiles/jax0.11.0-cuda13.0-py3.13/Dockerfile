@@ -159,15 +159,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages jaxlib
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages jaxlib \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.13/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -194,5 +199,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=69758d90c609cb7588aa1b00d859f1d4ae27b99dbb46d9b36504b42ae88dc04a \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=9f4eb0305732d81161a6f1bbe6ff5160a19c3c55bba2b9061395ab9bdd266160 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

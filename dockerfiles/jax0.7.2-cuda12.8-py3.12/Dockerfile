@@ -153,15 +153,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -188,5 +193,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=457b3b1beef34251c98b76589376e41100e6499a91c4a55899418e38ee3f38ab \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=b1d1ad166f250c050faa06f0ce7b220cc80fb5a2703a330d24f7b9d03dbbfe7b \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

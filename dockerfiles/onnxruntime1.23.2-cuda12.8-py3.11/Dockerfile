@@ -117,15 +117,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages onnxruntime/capi
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages onnxruntime/capi \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.11/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -151,5 +156,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=5d0f28fb5e2b3130f68415ad86e7eb3779d75855c9ccf350ec207aa09aace90e \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=4e81d86c3f19f6af7633a1275a9e0db973a9cfac58891211395f0e74bbfc95f3 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -117,15 +117,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages onnxruntime/capi
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages onnxruntime/capi \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.13/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -151,5 +156,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=f741ad17359c9c5ffaabc02faa3c42e39e781b42b07c4f8efff74f07d9067879 \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=48f5bbb0512ef57b789868c20950be22d969ebdf928d69f7710dffcf9f225275 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -129,15 +129,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages paddle/libs
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages paddle/libs \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -164,5 +169,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=833e4e536b9bf2a990a26f6b70024b0633d56f34e932757bc68aa09b7e648749 \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=575276f7aa5be0c85062505418eab5f93d93c6aabbc5e2ec305560de1d1c93f0 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -135,17 +135,22 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 # This NCCL fails where Docker blocks NUMA calls, unless it is told to use /dev/shm.
 ENV NCCL_CUMEM_HOST_ENABLE=0
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages tensorflow
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages tensorflow \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -173,5 +178,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=5c21b2ad759a4eb84383ecd5c23208131c68dfff40f0f4f22035a86880c3eb16 \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=200c4b31e4f31868740a2dda485686f688b42942619edc360d6c6294a9939334 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

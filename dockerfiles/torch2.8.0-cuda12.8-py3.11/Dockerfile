@@ -147,15 +147,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS final
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages torch/lib
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.11/site-packages torch/lib \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.11/site-packages "" ""
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
     install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
@@ -182,5 +187,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=1fe380af420ac9eaa7538bd154f9e211c6aa9668d336ec7de1884374eaca959c \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=b02b81ea664e3208c4b74737a672b5a795bf5e0b60638195571ffcb168ff09ed \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

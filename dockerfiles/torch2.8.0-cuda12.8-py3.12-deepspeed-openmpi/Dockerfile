@@ -152,15 +152,20 @@ RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
 FROM ${STACK} AS prepared
 # Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
 # dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH \
+# PYTHONUSERBASE keeps out the packages of a mounted home.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
-    PYTHONNOUSERSITE=1 \
+    PYTHONUSERBASE=/opt/user \
+    UV_CONSTRAINT=/opt/python/constraints.txt \
     LANG=C.UTF-8 \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
-    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib
+    --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -231,5 +236,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=bc528e1b0c7ee02d1b35ad37eca17fc17ab352fe111e446df9ee1ceaab08a88d \
-      imagebuild.recipe.inputs="base=035fbf86 system=de36df72 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"
+      imagebuild.recipe=417051b48db2277fc75e4889db82dcba72f944f0376060f4d2deac9537725d6d \
+      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -7,6 +7,7 @@
 #   IMAGEBUILD_SHM_SIZE    the size of /dev/shm
 #   IMAGEBUILD_IPC         private, or host, which makes that size void
 #   IMAGEBUILD_INFINIBAND  auto, required or none
+#   IMAGEBUILD_CACHE       no, to start without the caches of earlier runs
 #   IMAGEBUILD_FLAGS       more flags for `docker run`, split at spaces
 #
 # Quoted text is meant as text. Flags in a variable are meant to be split, and to keep their quotes.
@@ -41,14 +42,21 @@ security=$(docker info --format '{{.SecurityOptions}}' 2>/dev/null) ||
     stop 3 "No container engine answers. Start Docker, or ask to join its group."
 docker image inspect "$image" >/dev/null 2>&1 || docker pull "$image" >&2 ||
     stop 3 "$image is not here and cannot be pulled. Build it, or set IMAGEBUILD_IMAGE."
+inspect() { docker image inspect --format "{{$1}}" "$image" 2>/dev/null || true; }
+case $(inspect 'index .Config.Labels "imagebuild.recipe.inputs"') in
+    'base=035fbf86 system=6f23dd2c nvidia=d60c9f95 python=93ba1101 packages=46d9363c content=7cf8cdac runtime=6e603aec targets=cf1cbb66'*) ;;
+    *) warn "$image is stale: it was not built from the Dockerfile here. Run: imagebuild build" ;;
+esac
 
 flags="--rm --init --interactive --ulimit stack=67108864"
 if [ -t 0 ] && [ -t 1 ]; then flags="$flags --tty"; fi
 
-case $security in
+uid=$(id -u) owner=own account=
+case $uid$security in
     *rootless*) flags="$flags --user 0:0" ;; # there, root in the container is you
+    0*) owner=$(inspect .Config.User) ;; # the image's own user
     *)
-        flags="$flags --user $(id -u):$(id -g)"
+        flags="$flags --user $uid:$(id -g)" account=${USER:-user}
         for group in $(id -G); do flags="$flags --group-add $group"; done
         ;;
 esac
@@ -105,9 +113,74 @@ if [ -n "$ceiling" ] && [ "$ceiling" != "$memlock" ]; then
     memlock=$ceiling
 fi
 
-# --mount reads a CSV record. The dot keeps the shell from trimming the folder's name.
-folder=$(printf '%s.' "$PWD" | sed 's/"/""/g')
+# From here on, each flag goes in front of the image and the command.
+set -- ${IMAGEBUILD_FLAGS:-} "$image" "$@"
+
+# --mount reads a CSV record. The dot keeps the shell from trimming the path.
+record() {
+    source=$(printf '%s.' "$1" | sed 's/"/""/g')
+    printf 'type=bind,"source=%s",%s' "${source%.}" "$2"
+}
+
+ports=""
+case "$flags ${IMAGEBUILD_FLAGS:-}" in
+    *--net*host*) [ -z "$ports" ] || warn "Ports are not mapped: the program listens on the host itself." ;;
+    *)
+        for port in $ports; do flags="$flags --publish $port"; done
+        ports="$ports $(printf ' %s\n' "${IMAGEBUILD_FLAGS:-}" | grep -Eo ' (-p|--publish)[ =]?[0-9[][^ ]*' |
+            sed -E 's/ (-p|--publish)[ =]?//' | tr '\n' ' ')"
+        [ "$ports" = " " ] || set -- --env "IMAGEBUILD_PORTS=$ports" "$@"
+        ;;
+esac
+
+# The caches that last between runs, an account for you, and this host's certificates.
+files=${XDG_CACHE_HOME:-${HOME:-/dev/null}/.cache}/imagebuild/containers
+case $files in /*) ;; *) files=$PWD/$files ;; esac
+cache=
+if mkdir -p "$files" 2>/dev/null && chmod 700 "$files" 2>/dev/null; then
+    case "${IMAGEBUILD_CACHE:-} ${IMAGEBUILD_FLAGS:-} " in
+        "no "* | *[:=]/tmp[:,\ ]* | *[:=]/tmp/.cache[:,\ ]*) ;;
+        *)
+            cache=$files/cache-$(printf %s "${owner:-own}" | tr -c A-Za-z0-9 -)
+            (
+                umask 0 # the container's user may not be you, and the folder above keeps others out
+                mkdir -p "$cache"
+                for flag in ${IMAGEBUILD_FLAGS:-}; do
+                    case $flag in *:/tmp/.cache/*) ;; *) continue ;; esac
+                    inside=${flag#*:/tmp/.cache/}
+                    [ -f "${flag%%:*}" ] || mkdir -p "$cache/${inside%%:*}"
+                done
+            )
+            set -- --mount "$(record "$cache" destination=/tmp/.cache)" "$@"
+            ;;
+    esac
+    known=$files/image-$(inspect .Id | sed s/sha256://)
+    if [ ! -f "$known" ]; then
+        docker run --rm --network none --entrypoint sh "$image" -c \
+            'cat /etc/passwd $SSL_CERT_FILE $REQUESTS_CA_BUNDLE /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt 2>/dev/null; true' \
+            >"$known.$$" 2>/dev/null </dev/null || : >"$known.$$"
+        mv "$known.$$" "$known"
+    fi
+    keep() { cat >"$1.$$" && chmod 644 "$1.$$" && mv "$1.$$" "$1"; }
+    case ${IMAGEBUILD_FLAGS:-} in */etc/passwd*) account= ;; esac
+    if [ -n "$account" ] && grep -q ^root: "$known" && ! grep -q "^[^:]*:[^:]*:$uid:" "$known"; then
+        case $account in *[!A-Za-z0-9_.-]*) account=user ;; esac
+        ! grep -q "^$account:" "$known" || account=$account$uid
+        { grep ':.*:.*:.*:.*:.*:' "$known"; echo "$account:x:$uid:$(id -g)::/tmp:/bin/sh"; } | keep "$known.passwd-$uid"
+        set -- --mount "$(record "$known.passwd-$uid" destination=/etc/passwd,ro)" "$@"
+    fi
+    for bundle in "${SSL_CERT_FILE:-}" "${REQUESTS_CA_BUNDLE:-}" /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem "$known"; do
+        [ ! -r "$bundle" ] || sed -n '/^-----BEGIN CERTIFICATE/,/^-----END CERTIFICATE/p' "$bundle"
+    done | keep "$known.pem"
+    if [ -s "$known.pem" ]; then
+        set -- --mount "$(record "$known.pem" destination=/etc/imagebuild/ca.pem,ro)" "$@"
+        for name in SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS; do
+            flags="$flags --env $name=/etc/imagebuild/ca.pem"
+        done
+    fi
+fi
+
+[ "$owner" != own ] && [ -n "$owner" ] || set -- --env "USER=${USER:-user}" "$@"
 exec docker run $flags --ulimit "memlock=$memlock" \
-    --mount "type=bind,\"source=${folder%.}\",destination=/workspace" --workdir /workspace \
-    --env HOME=/tmp --env "USER=${USER:-user}" --env IMAGEBUILD_LAUNCHED=1 \
-    ${IMAGEBUILD_FLAGS:-} "$image" "$@"
+    --mount "$(record "$PWD" destination=/workspace)" \
+    --workdir /workspace --env HOME=/tmp --env IMAGEBUILD_LAUNCHED=1 "$@"

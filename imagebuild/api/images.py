@@ -1,6 +1,8 @@
 """Working on images that exist: verifying, exporting and removing them."""
 
+import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
@@ -9,17 +11,19 @@ from imagebuild.api.advice import split_gpus
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.apptainer import sif_labels
 from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import BuildEngine
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.claims import from_labels
-from imagebuild.model.errors import InputError
+from imagebuild.model.errors import InputError, OutsideError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
 from imagebuild.site.files import atomic_writer, read_text, write_atomically
+from imagebuild.site.locks import cleaning_cache, named_lock, using_cache
 from imagebuild.site.settings import load_site
 
 if TYPE_CHECKING:
@@ -40,6 +44,7 @@ def verify(
     imports: Sequence[str] = (),
     excuse: Sequence[str] = (),
     timeout: float = 600,
+    engine: BuildEngine | None = None,
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
 ) -> Report:
@@ -64,20 +69,22 @@ def verify(
         return local.judge_output(output, "this environment", demands)
     reference = resolve_image(image, Path(file)).reference
     if is_image_file(reference):
-        return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
-    engine = Engine.connect()
-    return verify_image(
-        engine,
-        _pulled(engine, reference, reporter),
-        gpus=demands.gpus,
-        require_gpu=require_gpu,
-        timeout=timeout,
-        framework=demands.framework,
-        notify=reporter.message,
-        gpu_ids=gpu_ids,
-        imports=demands.imports,
-        excuse=demands.excuse,
-    )
+        with using_cache(reporter.message):
+            return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
+    connected = Engine.connect(engine)
+    with using_cache(reporter.message):
+        return verify_image(
+            connected,
+            _pulled(connected, reference, reporter),
+            gpus=demands.gpus,
+            require_gpu=require_gpu,
+            timeout=timeout,
+            framework=demands.framework,
+            notify=reporter.message,
+            gpu_ids=gpu_ids,
+            imports=demands.imports,
+            excuse=demands.excuse,
+        )
 
 
 def write_probe(
@@ -158,6 +165,7 @@ def export(
     output: str | Path | BinaryIO | None = None,
     *,
     format: Literal["oci", "sif"] = "oci",
+    engine: BuildEngine | None = None,
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
 ) -> Path | None:
@@ -165,19 +173,27 @@ def export(
 
     An OCI archive can also go to a stream.
     """
-    from imagebuild.layers.archive import archive_chunks, archive_name, write_sif
-    from imagebuild.layers.transfer import exported_image
-
     output = Path(output) if isinstance(output, str) else output
     if isinstance(output, Path) and output.exists() and not output.is_file():
         raise InputError(f"{output} is not a plain file.", "Name a file, such as image.tar.")
     if format == "sif" and not isinstance(output, Path | None):
         raise InputError("A SIF cannot go to standard output.", "Name a file: -o image.sif")
     reference, cell = resolve_image(image, Path(file))
-    site, engine = load_site(), Engine.connect()
-    if (found := engine.find_image(reference)) is None:
-        remedy = f"imagebuild build {cell.id}" if cell else f"docker pull {reference}"
-        raise InputError(f"The engine has no image {reference}.", f"Run: {remedy}")
+    connected = Engine.connect(engine)
+    with using_cache(reporter.message), named_lock("image", reference):
+        if connected.find_image(reference) is None:
+            remedy = f"imagebuild build {cell.id}" if cell else f"docker pull {reference}"
+            raise InputError(f"The engine has no image {reference}.", f"Run: {remedy}")
+        return _write_image(connected, reference, output, format, reporter)
+
+
+def _write_image(
+    engine: Engine, reference: str, output: Path | BinaryIO | None, format: str, reporter: Reporter
+) -> Path | None:
+    from imagebuild.layers.archive import archive_chunks, archive_name, write_sif
+    from imagebuild.layers.transfer import exported_image
+
+    site, found = load_site(), engine.image(reference)
     name, exported = archive_name(reference, found.tags), exported_image(engine, found.id, site)
     stem = name.rpartition(":")[2] if name else found.id.removeprefix("sha256:")[:12]
     output = output or Path(f"{stem}.sif" if format == "sif" else f"{stem}.tar")
@@ -197,6 +213,7 @@ def clean(
     *patterns: str,
     everything: bool = False,
     dry_run: bool = False,
+    engine: BuildEngine | None = None,
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
 ) -> list[str]:
@@ -204,24 +221,37 @@ def clean(
 
     With patterns, only the matching images go. `everything` adds all else that imagebuild made.
     """
-    from imagebuild.build.cleaning import CleanScope, cache_folders, find_removable, remove
-    from imagebuild.engine.ledger import clean_lock, temporary_repository
+    from imagebuild.build.cleaning import CleanScope, cache_folders, find_removable, remove_images
+    from imagebuild.engine.ledger import temporary_repository
     from imagebuild.layers.disk import free_disk
     from imagebuild.matrix.expand import load_matrix
+    from imagebuild.matrix.plan import judge_matrix
 
-    repository = load_matrix(Path(file)).repository if has_matrix(Path(file)) else None
-    scope = CleanScope(repository, temporary_repository(), patterns, everything)
-    engine = Engine.connect()
-    with clean_lock():
-        references, folders = find_removable(engine, scope), cache_folders(scope)
+    scope = CleanScope(None, temporary_repository(), patterns, everything)
+    if has_matrix(Path(file)):
+        plan = judge_matrix(load_matrix(Path(file)))
+        ids = {each.cell.id for each in (*plan.images, *plan.dropped)}
+        scope = replace(scope, repository=plan.repository, matrix=plan.file, ids=ids)
+    with nullcontext() if dry_run else cleaning_cache(reporter.message):
+        folders, references, connected = cache_folders(scope), [], None
+        try:
+            references = find_removable(connected := Engine.connect(engine), scope)
+        except OutsideError as error:
+            connected = None
+            if patterns:
+                raise
+            reporter.warning(f"Only the cache is cleaned. {error.message}")
         names = [*references, *map(str, folders)]
         for name in names:
             reporter.removal(name)
-        if not dry_run:
-            reporter.message("Removing these, and their build cache.")
-            before = free_disk(engine)
-            for reference in remove(engine, references, folders):
-                reporter.warning(f"{reference} stays: a container uses it.")
-                names.remove(reference)
-            reporter.message(f"Freed {human_size(max(0, free_disk(engine) - before))}.")
+        if dry_run:
+            return names
+        reporter.message("Removing these, and their build cache.")
+        before = free_disk(connected)
+        for folder in folders:  # first, since an engine on a full disk cannot even remove
+            shutil.rmtree(folder)
+        for reference in remove_images(connected, references) if connected else ():
+            reporter.warning(f"{reference} stays: a container uses it.")
+            names.remove(reference)
+        reporter.message(f"Freed {human_size(max(0, free_disk(connected) - before))}.")
     return names

@@ -3,27 +3,32 @@
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from imagebuild.engine.interface import BuildEngine
 from imagebuild.matrix.expand import load_matrix
 from imagebuild.matrix.plan import Plan, judge_matrix, require_workable
 from imagebuild.matrix.schema import json_schema
-from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.cell import DEFAULT_MATRIX, Platform
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.locked import Lock
-from imagebuild.model.progress import SILENT, Reporter
-from imagebuild.model.recipe import Recipe
+from imagebuild.model.progress import SILENT, Meter, Reporter
+from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.sizes import GIB, human_size
 from imagebuild.site.files import write_atomically
+from imagebuild.site.locks import lease, named_lock, using_cache
 from imagebuild.site.settings import load_site
 
 if TYPE_CHECKING:
+    from imagebuild.api.inspecting import ListedImage
     from imagebuild.build.builder import BuildResult
     from imagebuild.lock.locking import UnlockedCellsError
     from imagebuild.publish.ci import CiJob
     from imagebuild.publish.publisher import PushResult
+    from imagebuild.publish.retention import Expired
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Project:
         packages: Sequence[str] = (),
         gpus: Sequence[str] = (),
         driver: str | None = None,
-        ci: Literal["github"] | None = None,
+        ci: Literal["github", "gitlab"] | None = None,
         reporter: Reporter = SILENT,
     ) -> None:
         """Write a matrix and, with `ci`, workflows. It never overwrites a file.
@@ -64,7 +69,7 @@ class Project:
             "" if exists else first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
         )
         if ci:
-            write_workflows(Path(file), reporter)
+            write_workflows(Path(file), ci, reporter)
         if not exists:
             write_atomically(Path(file), text)
             reporter.message(f"Wrote {file}.")
@@ -135,6 +140,7 @@ class Project:
         require_gpu: bool = False,
         gpu_ids: Sequence[str] | None = (),
         timeout: float = 600,
+        engine: BuildEngine | None = None,
     ) -> list["BuildResult"]:
         """Lock, render, build and verify the images, and with `push` publish those that pass.
 
@@ -156,7 +162,11 @@ class Project:
         for name, judgement in chosen.items():
             for finding in judgement.findings:
                 reporter.message(f"{name}: {finding.as_text()}")
-        site, engine = load_site(), Engine.connect()
+        site, connected = load_site(), Engine.connect(engine)
+        if builder and connected.is_podman:
+            raise InputError(
+                "--builder names a builder of Docker's buildx.", "Add --engine docker."
+            )
         lock, unlocked = self._lock_what_resolves()
         failures = unlocked.failures if unlocked else {}
         if not chosen.keys() & lock.images.keys():
@@ -168,12 +178,17 @@ class Project:
             reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
         recipes = self._recipes(lock)
         self._render(recipes, write=True, spared=failures)
-        publisher = Publisher(plan, engine, site, reporter.message, hold=hold) if push else None
-        options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
-        session = BuildSession(engine, site, options, publisher)
-        results = build_images(
-            [r for r in recipes if r.id in chosen], plan, session, reporter, jobs
+        uploads = Meter(reporter, "uploading")
+        publisher = (
+            Publisher(plan, connected, site, reporter.message, hold=hold, meter=uploads)
+            if push
+            else None
         )
+        options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
+        session = BuildSession(connected, site, options, publisher, Meter(reporter, "downloading"))
+        with using_cache(reporter.message):
+            wanted = [recipe for recipe in recipes if recipe.id in chosen]
+            results = build_images(wanted, plan, session, reporter, jobs)
         results += (
             BuildResult(name, BuildStatus.FAILED, f"{plan.repository}:{name}", error=failures[name])
             for name in chosen.keys() & failures.keys()
@@ -187,6 +202,7 @@ class Project:
         hold: bool = False,
         force: bool = False,
         require_gpu: bool = False,
+        engine: BuildEngine | None = None,
     ) -> list["PushResult"]:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
         from imagebuild.engine.client import Engine
@@ -194,17 +210,61 @@ class Project:
         from imagebuild.publish.tags import chosen_release
 
         plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
-        connect, notify = cache(Engine.connect), self.reporter.message
-        publisher = Publisher(plan, connect, load_site(), notify, hold=hold)
+        connect, notify = cache(lambda: Engine.connect(engine)), self.reporter.message
+        publisher = Publisher(
+            plan, connect, load_site(), notify, hold=hold, meter=Meter(self.reporter, "uploading")
+        )
         pusher = Pusher(publisher, plan.repository, connect, notify, require_gpu, force)
         results = []
-        for recipe in self._recipes(self.lock(check=True), *patterns):
-            try:
-                results.append(PushResult(recipe.id, publisher.repository, pusher.push(recipe)))
-            except FailedError as error:
-                self.reporter.error(error)
-                results.append(PushResult(recipe.id, publisher.repository, error=error))
-        return results
+        recipes = self._recipes(self.lock(check=True), *patterns)
+        with using_cache(notify), lease(wheel_hashes(recipes)):
+            # amd64 goes last, so that a tag for both platforms gets its index in one write.
+            for recipe in sorted(recipes, key=lambda each: each.cell.platform is Platform.AMD64):
+                try:
+                    with named_lock("image", f"{plan.repository}:{recipe.id}"):
+                        published = pusher.push(recipe)
+                    results.append(PushResult(recipe.id, publisher.repository, published))
+                except FailedError as error:
+                    self.reporter.error(error)
+                    results.append(PushResult(recipe.id, publisher.repository, error=error))
+        return sorted(results, key=lambda result: result.id)
+
+    def login(self, folder: str | Path) -> list[str]:
+        """Write a CI job's logins in a new Docker configuration folder, and return their hosts.
+
+        They come from IMAGEBUILD_REGISTRY_USER and _PASSWORD, and from the CI service's variables.
+        """
+        from imagebuild.engine.credentials import find_credentials, write_logins
+        from imagebuild.publish.changes import require_destination
+        from imagebuild.publish.ci import ci_logins
+
+        host = require_destination(self._plan, load_site()).registry
+        logins = ci_logins(host, os.environ)
+        if host not in logins and not find_credentials(host):
+            self.reporter.warning(
+                f"There is no login for {host}. To publish there, set IMAGEBUILD_REGISTRY_USER"
+                " and IMAGEBUILD_REGISTRY_PASSWORD."
+            )
+        write_logins(Path(folder), logins)
+        return list(logins)
+
+    def prune(
+        self, *, older_than: timedelta = timedelta(days=14), delete: bool = False
+    ) -> list["Expired"]:
+        """List the repository's old candidates and pre-releases, and its orphaned evidence.
+
+        With `delete`, they are deleted too. No release is, nor the evidence of an image that stays.
+        """
+        from imagebuild.publish.changes import require_destination
+        from imagebuild.publish.retention import delete_expired, find_expired
+        from imagebuild.registry.repository import Registry
+
+        site = load_site()
+        registry = Registry(require_destination(self._plan, site), site, to_delete=delete)
+        expired = find_expired(registry, datetime.now(UTC) - older_than)
+        if delete:
+            delete_expired(registry, expired)
+        return expired
 
     def catalog(self, output: str | Path | None = None) -> dict[str, Any]:
         """Write the catalogue's page and JSON, by default in `catalog/`, and return the JSON."""
@@ -217,12 +277,26 @@ class Project:
         self.reporter.message(f"Wrote {folder / 'index.html'}, with {listed}.")
         return document
 
+    def images(self, pattern: str | None = None) -> list["ListedImage"]:
+        """List the matrix's images, here and in the registry, with their tiers and staleness."""
+        from imagebuild.api.inspecting import list_images
+
+        return list_images(self.workable_plan(), pattern, self.reporter)
+
+    def why(self, package: str, pattern: str | None = None) -> dict[str, list[str]]:
+        """Return the reasons that a package is in each locked image that has it, by id."""
+        from imagebuild.api.inspecting import why
+
+        return why(self.workable_plan(), package, pattern, self.reporter)
+
     def changes(self, pattern: str | None = None) -> dict[str, tuple[str, ...]]:
         """Return the reasons to build each image, by id. One that is up to date has none."""
         from imagebuild.publish.changes import find_changes
 
         recipes = self._recipes(self.lock(check=True), pattern)
-        changes = find_changes(self._plan, recipes, load_site(), count_local=True)
+        changes = find_changes(
+            self._plan, recipes, load_site(), self.reporter.warning, count_local=True
+        )
         return {recipe.id: changes.get(recipe.id, ()) for recipe in recipes}
 
     def jobs(
@@ -278,5 +352,6 @@ class Project:
         wanted = folder_contents(self._plan, recipes)
         stale = folders.stale_paths(wanted)
         if write:
-            folders.write(wanted)
+            with using_cache(self.reporter.message):
+                folders.write(wanted)
         return stale

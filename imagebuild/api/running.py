@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -10,7 +11,6 @@ from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch, Mount, is_image_file
 from imagebuild.model.cell import DEFAULT_MATRIX, Service
 from imagebuild.model.errors import InputError
-from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
 from imagebuild.run.host import (
@@ -22,10 +22,13 @@ from imagebuild.run.host import (
     find_engine,
     read_hardware,
 )
-from imagebuild.run.naming import ImageFinder, ids_of_framework, in_matrix
-from imagebuild.run.options import NeedOverrides, RunOptions, chosen_needs
+from imagebuild.run.host_files import HostFiles, with_authorities
+from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix
+from imagebuild.run.options import Caller, NeedOverrides, RunOptions, chosen_needs
 from imagebuild.run.search import IMAGE_ID, FoundImage
+from imagebuild.run.staleness import is_stale
 from imagebuild.site.files import write_atomically
+from imagebuild.site.settings import site_authorities
 
 if TYPE_CHECKING:
     from testcontainers.core.container import DockerContainer
@@ -54,9 +57,7 @@ def run_command(
     `image` is an id, a reference, or a framework. With `dry_run`, nothing is pulled, and a missing
     device only warns. `show_pull` lets the engine print its progress.
     """
-    for mount in () if dry_run else options.mounts:
-        if not Path(mount.source).exists():
-            raise InputError(f"There is no {mount.source} to mount.", "Create it, or fix the path.")
+    _require_sources(() if dry_run else options.mounts)
     machine = with_chosen_gpus(_host(host), options.gpu_ids)
     described = machine.engine if dry_run and engine is None else None  # only a profile has one
     wanted = "apptainer" if image and is_image_file(image) else engine
@@ -64,17 +65,35 @@ def run_command(
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
+    if stated:
+        options = options.with_defaults(stated.run, Path(file).parent)
+        _require_sources(() if dry_run else options.mounts)
+        if found.claims and is_stale(found.claims, Path(file)):
+            reporter.warning(
+                f"{found.reference} is stale: the matrix or its files have changed since it was"
+                f" built. To update it, run: imagebuild build {found.claims.id}"
+            )
     if not found.is_local and program and not dry_run:
         check_hardware(found, visible, SILENT.warning, force=force)  # before gigabytes are pulled
         found = pull(found, program, reporter.message, show_progress=show_pull)
     check_hardware(found, visible, reporter.warning, force=force)
-    chosen = chosen_needs(needs, stated, found.claims, machine.memory, reporter.warning)
+    chosen = chosen_needs(
+        needs, stated and stated.needs, found.claims, machine.memory, reporter.warning
+    )
     if found.claims and found.claims.service.command and not (options.command or options.workdir):
         options = replace(options, workdir=found.claims.service.working_dir or None)
     if described is None and program:
         wants_gpus = bool(visible.gpus) or chosen.gpus == "required"
         local_image = found.reference if found.is_local else None
         described = describe_engine(program, local_image, gpus=wants_gpus)
+        files = HostFiles(program, found.local, options, Caller.current())
+        if not dry_run:
+            files.give_new_volumes()
+        if options.workspace or program.is_here:  # otherwise the engine may not see our files
+            with suppress(OSError):  # a read-only home
+                options = files.added()
+    elif described is None:
+        options = with_authorities(options, site_authorities())
     return RunCommand(
         found.reference,
         chosen,
@@ -84,7 +103,14 @@ def run_command(
         reporter.warning,
         dry_run,
         program=program.name if program and not dry_run else None,
+        image_user=found.local.user if found.local else "",
     )
+
+
+def _require_sources(mounts: Sequence[Mount]) -> None:
+    for mount in mounts:
+        if not (mount.is_volume or Path(mount.source).exists()):
+            raise InputError(f"There is no {mount.source} to mount.", "Create it, or fix the path.")
 
 
 def container(
@@ -114,6 +140,7 @@ def launcher(
     command: Sequence[str] = (),
     mounts: Sequence[Mount] = (),
     variables: Sequence[tuple[str, str]] = (),
+    ports: Sequence[str] = (),
     name: str | None = None,
     location: str | None = None,
     gpu_count: int | None = None,
@@ -153,7 +180,7 @@ def launcher(
     launch = Launch(
         image=location or found.reference,
         name=name,
-        needs=chosen_needs(needs, stated, found.claims, None, reporter.warning),
+        needs=chosen_needs(needs, stated and stated.needs, found.claims, None, reporter.warning),
         command=tuple(command),
         mounts=tuple(mounts),
         variables=tuple(variables),
@@ -164,7 +191,13 @@ def launcher(
         pyxis=through == "pyxis",
         extra_commands=commands_for(name),
         service=_service_of(image, found, Path(file)),
+        ports=tuple(ports),
     )
+    if stated:
+        launch = launch.with_defaults(stated.run, Path(file).parent)
+    if runtime in (*_RUNTIMES_FOR_FILES, "spark"):
+        for volume in (mount for mount in launch.mounts if mount.is_volume):
+            reporter.warning(f"{runtime} has no named volumes, so {volume.source} is left out.")
     files = launcher_files(runtime, launch)
     if output is not None:
         _write_launcher(files, Path(output), reporter)
@@ -182,7 +215,7 @@ def _host(profile: str | Path | None) -> Host:
 
 def _find_for_elsewhere(
     image: str, file: Path, profile: str | Path | None, reporter: Reporter
-) -> tuple[FoundImage, RuntimeNeeds | None]:
+) -> tuple[FoundImage, Stated | None]:
     """Find an image for the host in the profile. This host's own GPUs play no part."""
     if not ids_of_framework(image) and (named := in_matrix(image, file)):
         reference, cell = named
@@ -192,7 +225,7 @@ def _find_for_elsewhere(
             for fit in doctor(host=profile, file=file).images:
                 if fit.id == cell.id and fit.verdict != "ok":
                     reporter.warning(fit.reason)
-        return FoundImage(reference), cell.needs
+        return FoundImage(reference), Stated(cell.needs, cell.run)
     host = _host(profile) if profile else replace(_host(None), gpus=())
     found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
     check_hardware(found, host, reporter.warning, force=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from imagebuild.api.advice import parse_targets
 from imagebuild.compat.gpus import find_gpu
@@ -14,7 +15,11 @@ from imagebuild.site.files import write_atomically
 from imagebuild.site.project_files.listing import Listing, joined, parse_package
 from imagebuild.site.settings import load_site
 
+if TYPE_CHECKING:
+    from imagebuild.publish.ci import CiService
+
 _STARTER_FRAMEWORK = "torch"
+_INCLUDED = ".gitlab/images.yml"
 
 
 def first_matrix(
@@ -67,24 +72,32 @@ def _asked_for(file: str | Path | None, packages: Sequence[str], folder: Path) -
     return starter.Wanted(read.listing + named, read.file, read.extras, tuple(packages))
 
 
-def write_workflows(file: Path, reporter: Reporter) -> None:
-    """Write GitHub's workflows for a matrix. Raises InputError if another file is in the way."""
-    from imagebuild.publish.ci import own_source, repository_root, workflow_files
+def write_workflows(file: Path, service: "CiService", reporter: Reporter) -> None:
+    """Write a CI service's files for a matrix. Raises InputError if another is in the way."""
+    from imagebuild.publish.ci import GITLAB_PIPELINE, own_source, repository_root, workflow_files
+
+    def differs(path: Path, text: str) -> bool:
+        return os.path.lexists(path) and path.read_bytes() != text.encode()
 
     root, source = repository_root(file), own_source()
     matrix = (file.parent.resolve() / file.name).relative_to(root).as_posix()
-    wanted = {
-        Path(os.path.relpath(root / name)): text.encode()
-        for name, text in workflow_files(matrix, source).items()
-    }
-    for path, data in wanted.items():
-        if os.path.lexists(path) and path.read_bytes() != data:
+    files = workflow_files(matrix, source, service)
+    if GITLAB_PIPELINE in files and differs(root / GITLAB_PIPELINE, files[GITLAB_PIPELINE]):
+        files[_INCLUDED] = files.pop(GITLAB_PIPELINE)
+        reporter.warning(
+            f"{GITLAB_PIPELINE} exists, and stays as it is. Add `{_INCLUDED}` to its `include`,"
+            " and plan, build, tag and pages to its `stages`."
+        )
+    wanted = {Path(os.path.relpath(root / name)): text for name, text in files.items()}
+    for path, text in wanted.items():
+        if differs(path, text):
             raise InputError(f"{path} exists already.", "Remove it to get a new one.")
-    for path, data in wanted.items():
-        write_atomically(path, data)
+    for path, text in wanted.items():
+        write_atomically(path, text)
         reporter.message(f"Wrote {path}.")
     if source is None:
         reporter.warning(
-            "This imagebuild was installed from a local path, which a runner cannot reach. Set the"
-            " repository variable IMAGEBUILD_SOURCE to what pip should install, such as a Git URL."
+            "This imagebuild was installed from a local path, which a runner cannot reach. In those"
+            " files, set SOURCE to what pip should install, such as a Git URL, or set the CI"
+            " variable IMAGEBUILD_SOURCE."
         )

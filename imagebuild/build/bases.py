@@ -6,7 +6,6 @@ A system image is made once and reused, since no two runs of apt give the same l
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from imagebuild.build.session import BuildLog, BuildSession
 from imagebuild.compat.bases import describe_base
 from imagebuild.engine.client import Engine, PullError
 from imagebuild.engine.interface import is_full_disk
-from imagebuild.engine.ledger import named_lock, record
+from imagebuild.engine.ledger import record
 from imagebuild.layers.order import base_depth
 from imagebuild.layers.pipeline import Foundation
 from imagebuild.layers.transfer import (
@@ -34,7 +33,9 @@ from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, Ou
 from imagebuild.model.recipe import Recipe
 from imagebuild.publish.changes import can_pull
 from imagebuild.registry.reference import Reference
-from imagebuild.site.files import cache_folder
+from imagebuild.registry.repository import Registry
+from imagebuild.site.files import cache_folder, scratch_folder
+from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment
 from imagebuild.site.programs import capture
 from imagebuild.site.settings import Site
@@ -48,6 +49,7 @@ _IMPORT_SETTINGS = [
     f"LABEL {MADE_LABEL}=base",
     'CMD ["bash"]',
 ]
+_EPOCH = "1700000000"  # with fixed times, jobs that bootstrap on the same day get the same layer
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
 # Removes what mmdebstrap copied from the host, this run's options, and what slim images lack.
 _SLIM_DOWN = """
@@ -129,7 +131,7 @@ class SystemImages:
         elif session.publisher.registry.digest(tag) is None:  # an earlier run may have been cut off
             prefix = f"{SYSTEM_REPOSITORY}:{recipe.system_hash}-"
             for image in session.engine.images_labelled(f"{MADE_LABEL}=system"):
-                if any(name.removeprefix("localhost/").startswith(prefix) for name in image.tags):
+                if any(name.startswith(prefix) for name in image.tags):
                     session.publisher.publish_system(image.id, tag)
                 break
 
@@ -222,6 +224,10 @@ def obtain_base(
     """Return the base from the engine or its registry or, failing both, bootstrap Debian."""
     mirrored = str(Reference.parse(base).through(site.registry_mirror))
     local = _find_local(engine, [base, mirrored], platform)
+    if local is None and engine.find_image(mirrored):
+        # The classic store keeps one platform under a name, so this one goes by its own digest.
+        mirrored = _platform_reference(mirrored, platform, site)
+        local = _find_local(engine, [mirrored], platform)
     if local and not refresh:
         return local
     try:
@@ -232,6 +238,10 @@ def obtain_base(
             return local
         if can_pull(base, site):
             raise PullError(error.message, "Check the engine's own proxy, CA and login.") from error
+        # `docker load` keeps no digest.
+        if loaded := _find_local(engine, [base.partition("@")[0]], platform):
+            notify(f"{base} cannot be pulled, so {loaded.reference} serves, its digest unchecked.")
+            return loaded
         suite = describe_base(base).debian_suite
         if suite is None or engine.architecture != platform.architecture:
             raise PullError(
@@ -245,11 +255,20 @@ def obtain_base(
     )
     with named_lock("bootstrap"):
         if refresh or engine.find_image(reference) is None:
-            with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+            with scratch_folder() as scratch:
                 archive = Path(scratch, "base.tar")
                 _bootstrap_debian(suite, archive, site, notify)
                 record(engine.import_root(archive, reference, _IMPORT_SETTINGS).id)
     return BaseImage(reference, engine.image(reference).id, BOOTSTRAPPED)
+
+
+def _platform_reference(name: str, platform: Platform, site: Site) -> str:
+    reference = Reference.parse(name)
+    with suppress(NetworkError):
+        registry = Registry(reference, site)
+        if manifest := registry.for_platform(registry.manifest(reference.version), platform):
+            return f"{reference.name}@{manifest.digest}"
+    return name
 
 
 def _find_local(engine: Engine, references: list[str], platform: Platform) -> BaseImage | None:
@@ -301,7 +320,7 @@ def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
             "Name a registry mirror in the site settings, or `docker load` the base image.",
         )
     notify(f"Fetching mmdebstrap into {tools}. apt checks it against the archive's signature.")
-    with tempfile.TemporaryDirectory(dir=tools.parent, prefix=".imagebuild-") as scratch:
+    with scratch_folder(tools.parent) as scratch:
         folder = Path(scratch)
         (folder / "lists/partial").mkdir(parents=True)
         (folder / "apt.conf").write_text(_PRIVATE_APT.format(folder=folder))
@@ -317,7 +336,7 @@ def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
 def _run_tool(
     command: Sequence[str], site: Site, *, folder: Path | None = None, check: bool = True
 ) -> None:
-    environment = {**child_environment(site), "LC_ALL": "C"}
+    environment = {**child_environment(site), "LC_ALL": "C", "SOURCE_DATE_EPOCH": _EPOCH}
     done = capture(command, cwd=folder, env=environment, stderr=subprocess.STDOUT)
     if is_full_disk(done.stdout):
         raise DiskError("The disk is full: the base could not be bootstrapped.", "Free some space.")

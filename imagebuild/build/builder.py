@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from imagebuild.build.bases import SystemImages
 from imagebuild.build.cleaning import free_image
 from imagebuild.build.session import BuildLog, BuildSession, open_log
 from imagebuild.engine.interface import Image
-from imagebuild.engine.ledger import build_lock, find_report, record
+from imagebuild.engine.ledger import find_report, record
 from imagebuild.explain.reader import explain_file
 from imagebuild.layers.archive import manifest_blob, write_layout
 from imagebuild.layers.disk import disk_needed, free_disk
@@ -28,11 +27,13 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, BELOW_PROJECT_LABEL, RECIPE_LABEL, to_labels
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
-from imagebuild.model.recipe import Recipe
+from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
+from imagebuild.site.files import scratch_folder
+from imagebuild.site.locks import lease, named_lock
 from imagebuild.site.programs import capture
 from imagebuild.site.tasks import TaskGroup, run_all
 from imagebuild.verify.verification import verify_image
@@ -190,6 +191,7 @@ class ImageBuilder:
                 image = self._build_on_builder(log)
             else:
                 image = self._replace_project(earlier, log) or self._build_here(log, scope)
+            record(image.id, self.plan.file)
             self.when_built()
             if earlier:
                 scope.enter_context(temporarily_tagged(engine, image, earlier))
@@ -207,11 +209,7 @@ class ImageBuilder:
             return None
         log.step("project")
         with suppress(CannotSpliceError):
-            if image := with_new_project(
-                earlier, recipe, self._labels(), session.engine, session.site
-            ):
-                record(image.id)
-                return image
+            return with_new_project(earlier, recipe, self._labels(), session.engine, session.site)
         return None
 
     def _build_here(self, log: BuildLog, scope: ExitStack) -> Image:
@@ -248,7 +246,13 @@ class ImageBuilder:
 
         upload = session.publisher.upload_early if session.publisher else None
         stack = spliced_stack(
-            self.recipe, foundation, session.engine, session.site, notify=log.line, on_layer=upload
+            self.recipe,
+            foundation,
+            session.engine,
+            session.site,
+            notify=log.line,
+            on_layer=upload,
+            meter=session.downloads,
         )
         try:
             return scope.enter_context(stack)
@@ -261,7 +265,7 @@ class ImageBuilder:
         log.step(f"on {session.options.builder}")
         # The builder may not reach the base's registry, and a bootstrapped base has none.
         exported = exported_image(session.engine, base.id, session.site)
-        with tempfile.TemporaryDirectory(prefix="imagebuild-") as folder:
+        with scratch_folder() as folder:
             write_layout(exported, Path(folder))
             return session.build_stage(
                 self.recipe,
@@ -324,11 +328,12 @@ def _pushed(result: BuildResult, published: Published) -> BuildResult:
 def _provenance_labels(folder: Path) -> dict[str, str]:
     """Return the standard labels that depend on the run, which no Dockerfile can hold."""
     server, repository = os.environ.get("GITHUB_SERVER_URL"), os.environ.get("GITHUB_REPOSITORY")
+    on_github = f"{server}/{repository}" if server and repository else ""
     values = {
         "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "revision": capture(_HEAD, cwd=folder).stdout.strip() if shutil.which("git") else "",
         # A remote's address is not used: it may hold a login.
-        "source": f"{server}/{repository}" if server and repository else "",
+        "source": on_github or os.environ.get("CI_PROJECT_URL", ""),
     }
     return {OCI + name: value for name, value in values.items() if value}
 
@@ -344,15 +349,18 @@ def build_images(
     unfinished = {recipe.id: recipe for recipe in recipes}
 
     def run(builder: ImageBuilder) -> BuildResult:
-        result = builder.run(reporter)
-        del unfinished[builder.recipe.id]
-        if session.options.free and result.image and not result.error:
-            free_image(
-                session.engine, result.reference, builder.recipe, keep=list(unfinished.values())
-            )
+        with named_lock("image", builder.reference):
+            result = builder.run(reporter)
+            del unfinished[builder.recipe.id]
+            renew_lease(wheel_hashes(list(unfinished.values())))
+            if session.options.free and result.image and not result.error:
+                try:
+                    free_image(session.engine, result.reference, builder.recipe)
+                except (ImagebuildError, OSError) as error:
+                    reporter.warning(f"{result.id} could not be removed: {error}")
         return result
 
-    with build_lock(), ExitStack() as background:
+    with lease(wheel_hashes(recipes)) as renew_lease, ExitStack() as background:
         present = [builder.recipe for builder in queue if builder.local_image()]
         pending = [b.recipe for b in queue if b.recipe not in present and not b.is_published()]
         _estimate_disk(pending, present, session, reporter)
@@ -383,7 +391,7 @@ def _with_prefetch(
                 session.engine.has_containerd_store,
             )
             background.enter_context(
-                making_layers(layers, after.cell.python, session.site, with_zstd)
+                making_layers(layers, after.cell.python, session.site, with_zstd, session.downloads)
             )
 
     return [replace(builder, when_built=partial(start_next, builder)) for builder in queue]

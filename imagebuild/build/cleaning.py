@@ -1,7 +1,6 @@
 """Frees disk. It removes only what imagebuild made."""
 
-import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,13 +9,15 @@ from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, SYSTEM_REPOSITORY
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
+from imagebuild.model.cell import DEFAULT_REPOSITORY
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.recipe import Recipe
 from imagebuild.site.files import cache_folder
+from imagebuild.site.locks import leased
 from imagebuild.sources.downloads import cached_path
 
 _BULKY_CACHES = ("downloads", "facts", "layers", "wheels")
-_BOOKKEEPING = ("locks", "made", "reports")
+_KEPT = ("containers", "locks", "made", "reports")  # the first holds the user's own models
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,16 @@ class CleanScope:
     temporary: str  # what our passing tags have in their names
     patterns: tuple[str, ...] = ()
     everything: bool = False  # other matrices' images, the bases and the fetched tools too
+    matrix: Path | None = None
+    ids: Collection[str] = ()  # of the matrix's images
+
+    def covers(self, image: Image, built_for: Path | None) -> bool:
+        """Return False for an image of another matrix, which may share the repository's name."""
+        if self.everything or self.matrix is None or ID_LABEL not in image.labels:
+            return True
+        if built_for:
+            return built_for == self.matrix.resolve()
+        return self.repository != DEFAULT_REPOSITORY or image.labels[ID_LABEL] in self.ids
 
 
 def references_to_remove(image: Image, is_recorded: bool, scope: CleanScope) -> list[str]:
@@ -47,7 +58,9 @@ def find_removable(engine: Engine, scope: CleanScope) -> list[str]:
     return [
         reference
         for image in engine.images_labelled(MADE_LABEL)
-        for reference in references_to_remove(image, image.id in recorded, scope)
+        for reference in references_to_remove(
+            image, image.id in recorded and scope.covers(image, ledger.matrix_of(image.id)), scope
+        )
     ]
 
 
@@ -55,30 +68,29 @@ def cache_folders(scope: CleanScope) -> list[Path]:
     """List the folders of the cache that this scope covers."""
     if scope.patterns:
         return []
-    folders = (path for path in cache_folder().iterdir() if path.name not in _BOOKKEEPING)
+    folders = (path for path in cache_folder().iterdir() if path.name not in _KEPT)
     return sorted(
         f for f in folders if f.is_dir() and (scope.everything or f.name in _BULKY_CACHES)
     )
 
 
-def remove(engine: Engine, references: Iterable[str], folders: Iterable[Path]) -> list[str]:
-    """Remove images and folders. Return the images that stay because a container uses them."""
-    for folder in folders:  # first, since an engine on a full disk cannot even remove
-        shutil.rmtree(folder)
+def remove_images(engine: Engine, references: Iterable[str]) -> list[str]:
+    """Remove images and their build cache. Return those that stay because a container uses them."""
     kept = [r for r in references if not engine.remove_image(r) and engine.find_image(r)]
     engine.prune_build_cache()
-    for image_id in ledger.recorded() - {image.id for image in engine.images_labelled(MADE_LABEL)}:
+    for image_id in ledger.recorded() - set(engine.ids_labelled(MADE_LABEL)):
         ledger.forget(image_id)
     return kept
 
 
-def free_image(engine: Engine, reference: str, recipe: Recipe, keep: Sequence[Recipe]) -> None:
-    """Remove one image, and those of its downloads that no image in `keep` needs."""
+def free_image(engine: Engine, reference: str, recipe: Recipe) -> None:
+    """Remove one image, and those of its downloads that no run still needs."""
+    with leased() as needed:
+        for file in recipe.locked.wheels:
+            if file.sha256 not in needed:
+                cached_path(file.sha256, file.filename).unlink(missing_ok=True)
     engine.remove_image(reference)
     engine.prune_build_cache()
-    needed = {file for other in keep for file in other.locked.wheels}
-    for file in set(recipe.locked.wheels) - needed:
-        cached_path(file.sha256, file.filename).unlink(missing_ok=True)
 
 
 def _is_in_scope(tag: str, name: str, scope: CleanScope) -> bool:

@@ -1,7 +1,6 @@
 """What the builds of one run share: the engine, the site, buildx and the publisher."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,11 +13,12 @@ from imagebuild.engine.abilities import has_bridge
 from imagebuild.engine.buildx import BuildRequest, Buildx, find_buildx
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
-from imagebuild.engine.ledger import named_lock, record
+from imagebuild.engine.ledger import record
+from imagebuild.engine.podman import Podman, PodmanBuilder
 from imagebuild.model.cell import DEFAULT_BASE
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import EngineError
-from imagebuild.model.progress import Reporter
+from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe
 from imagebuild.publish.changes import Freshness
 from imagebuild.publish.publisher import Publisher
@@ -26,7 +26,8 @@ from imagebuild.registry.reference import Reference, is_loopback
 from imagebuild.render.context import write_file
 from imagebuild.render.stages import index_argument
 from imagebuild.site.addresses import host_of
-from imagebuild.site.files import write_atomically
+from imagebuild.site.files import scratch_folder, write_atomically
+from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint
@@ -98,8 +99,14 @@ class BuildSession:
     """The state of one run of `build`, and the way to build a stage of a Dockerfile."""
 
     def __init__(
-        self, engine: Engine, site: Site, options: BuildOptions, publisher: Publisher | None
+        self,
+        engine: Engine,
+        site: Site,
+        options: BuildOptions,
+        publisher: Publisher | None,
+        downloads: Meter | None = None,
     ) -> None:
+        self.downloads = downloads
         self.engine = engine
         self.site = site
         self.options = options
@@ -125,7 +132,8 @@ class BuildSession:
         secrets = {"ca": self.site.ca_bundle, "netrc": self.site.netrc}  # no layer keeps these
         mirrors = build_arguments(self.site)
         private = {name: mirrors.pop(name) for name in _private_arguments(recipe) & mirrors.keys()}
-        with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+        private["SYSTEM_MIRRORS"] = " ".join(map(" ".join, self.site.system_mirrors.items()))
+        with scratch_folder() as scratch:
             context, secrets["mirrors"] = Path(scratch, "context"), Path(scratch, "mirrors")
             write_atomically(
                 Path(scratch, "mirrors"), "".join(f"{k}={v}\n" for k, v in private.items())
@@ -154,7 +162,11 @@ class BuildSession:
         record(image.id)
         return image
 
-    def _find_buildx(self, log: BuildLog) -> Buildx:
+    def _find_buildx(self, log: BuildLog) -> Buildx | PodmanBuilder:
+        if isinstance(self.engine, Podman):
+            return PodmanBuilder(self.engine.program, child_environment(self.site))
+        if self.engine.is_podman:
+            raise EngineError("Building with Podman needs its command.", "Put `podman` on PATH.")
         with named_lock("buildx"):
             if self._buildx is None:
                 self._buildx = site_buildx(self.site, self.options.builder, log.message)

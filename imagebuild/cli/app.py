@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -13,14 +14,17 @@ import typer
 from imagebuild.cli.output import show_error
 from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
+from imagebuild.site.files import sweep_scratch
 
 # Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {
     "Describe": ("init", "plan", "check", "schema"),
     "Build": ("lock", "render", "build", "verify", "clean"),
-    "Publish": ("push", "catalog", "export"),
+    "Inspect": ("list", "diff", "why", "size"),
+    "Publish": ("push", "login", "prune", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
 }
+_FUNCTIONS = {"list": "list_images"}
 
 
 def option(help: str, *flags: str, default: object = None, panel: str = "", **more: Any) -> Any:
@@ -43,6 +47,7 @@ FILE = option(
 )
 AS_JSON = switch("--json", "Print JSON on standard output.")
 HOST = option("Judge for the host that `doctor --json` described in this file.", "--host")
+ENGINE = option("Default: Docker if it answers, and else Podman.", "--engine")
 PATTERNS = argument("Globs over image ids, such as 'torch*'.", None, "[PATTERN]...")
 
 
@@ -74,15 +79,19 @@ def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
     panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [name for name in arguments[:1] if name in panels] or panels:
         module = import_module(f"imagebuild.cli.{panels[name].lower()}")
-        app.command(name, rich_help_panel=panels[name])(getattr(module, name))
+        app.command(name, rich_help_panel=panels[name])(getattr(module, _FUNCTIONS.get(name, name)))
     return app
 
 
 def main() -> None:
     """Run the command line, and turn each error into a message and an exit status."""
     # Being terminated unwinds like Ctrl-C, so that containers and temporary files are removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
+        with suppress(OSError):  # a read-only system may have no temporary folder
+            sweep_scratch(None)
         create_app(sys.argv[1:])(prog_name="imagebuild")
     except ImagebuildError as error:
         _stop(error)

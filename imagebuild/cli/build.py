@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AS_JSON, FILE, PATTERNS, argument, option, switch
+from imagebuild.cli.app import AS_JSON, ENGINE, FILE, PATTERNS, argument, option, switch
 from imagebuild.cli.output import (
     TERMINAL,
     finding_lines,
@@ -17,6 +17,7 @@ from imagebuild.cli.output import (
     show_error,
     warn,
 )
+from imagebuild.engine.interface import BuildEngine
 from imagebuild.model.claims import BOOTSTRAPPED
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause
@@ -115,6 +116,7 @@ def build(
     require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
     gpus: str | None = _TEST_GPUS,
     timeout: int = _TIMEOUT,
+    engine: BuildEngine | None = ENGINE,
     verbose: bool = switch("--verbose", "Show each line of the logs."),
     as_json: bool = AS_JSON,
 ) -> None:
@@ -138,6 +140,7 @@ def build(
             require_gpu=require_gpu,
             gpu_ids=_gpu_ids(gpus, require_gpu),
             timeout=timeout,
+            engine=engine,
         )
     if as_json:
         print_json({"images": [result.as_json() for result in results]})
@@ -170,6 +173,7 @@ def verify(
     ),
     excuse: list[str] | None = option("A package not to judge. May be repeated.", metavar="NAME"),
     timeout: int = _TIMEOUT,
+    engine: BuildEngine | None = ENGINE,
     junit: Path | None = option("Also write the report as JUnit XML.", metavar="FILE"),
     as_json: bool = AS_JSON,
     file: Path = FILE,
@@ -206,6 +210,7 @@ def verify(
         facts=facts,
         require_gpu=require_gpu,
         excuse=excuse or (),
+        engine=engine,
         reporter=TERMINAL,
         **wishes,
     )
@@ -224,6 +229,7 @@ def clean(
     file: Path = FILE,
     everything: bool = switch("--all", "Other matrices' images, bases and fetched tools too."),
     dry_run: bool = switch("--dry-run", "Only list what would go."),
+    engine: BuildEngine | None = ENGINE,
 ) -> None:
     """Remove this matrix's images, failed builds and cached downloads.
 
@@ -232,7 +238,12 @@ def clean(
     Example: imagebuild clean 'tensorflow*'
     """
     imagebuild.clean(
-        *patterns or (), everything=everything, dry_run=dry_run, file=file, reporter=TERMINAL
+        *patterns or (),
+        everything=everything,
+        dry_run=dry_run,
+        engine=engine,
+        file=file,
+        reporter=TERMINAL,
     )
 
 

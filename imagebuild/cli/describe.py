@@ -46,7 +46,7 @@ def init(
     package: list[str] | None = option("Only this package. Repeatable.", metavar="NAME"),
     gpu: list[str] | None = option("A card to serve: H800, 'RTX 4090', sm_90. Repeatable."),
     driver: str | None = option("The oldest among the hosts: 535.104.05, or 535."),
-    ci: Literal["github"] | None = option(
+    ci: Literal["github", "gitlab"] | None = option(
         "Also write workflows that publish the images. A matrix may exist."
     ),
 ) -> None:
@@ -79,8 +79,8 @@ def plan(
     as_json: bool = AS_JSON,
     everything: bool = switch("--all", "Show every reason and every dropped cell, not a summary."),
     changed: bool = switch("--changed", "Only what the engine and the registry lack, and why."),
-    form: Literal["text", "json", "github"] = option(
-        "`github` prints a job matrix for GitHub Actions.", "--format", default="text"
+    form: Literal["text", "json", "github", "gitlab"] = option(
+        "`github` prints a job matrix, and `gitlab` a child pipeline.", "--format", default="text"
     ),
     disk: str = option("Each job's disk budget.", default="13g", metavar="SIZE"),
 ) -> None:
@@ -96,13 +96,18 @@ def plan(
     for warning in project.plan().warnings:
         warn(warning)
     as_json = as_json or form == "json"
-    if form == "github":
+    if form in ("github", "gitlab"):
+        from imagebuild.publish.ci import gitlab_jobs
+
         try:
             budget = parse_size(disk)
         except ValueError as error:
             raise InputError(f"--disk: {error}.") from error
         jobs = project.jobs(pattern, disk=budget, changed=changed)
-        print(json.dumps({"include": [job.as_json() for job in jobs]}))  # a step's output is a line
+        if form == "gitlab":
+            print_json(gitlab_jobs(jobs))  # JSON is YAML too
+        else:  # a step's output is one line
+            print(json.dumps({"include": [job.as_json() for job in jobs]}))
     elif changed:
         _show_changes(project.changes(pattern), project.plan(pattern), as_json)
     else:

@@ -3,14 +3,16 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 from imagebuild.model.errors import ImagebuildError
 from imagebuild.model.finding import Finding
-from imagebuild.model.progress import Reporter
+from imagebuild.model.progress import Reporter, Transfer
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_STYLED_ROWS = 300  # rich takes half a millisecond for each
+_TRANSFER_SECONDS = 5  # between the lines of a log
 _STYLES = {
     **dict.fromkeys(["ok", "passed", "built", "pushed"], "green"),
     **dict.fromkeys(["warn", "unknown", "skipped", "untested"], "yellow"),
@@ -82,6 +84,7 @@ class TerminalReporter(Reporter):
 
     def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
+        self._shown: dict[str, float] = {}  # when each transfer began, or last had a line
 
     def message(self, text: str) -> None:
         say(text)
@@ -92,6 +95,14 @@ class TerminalReporter(Reporter):
     def detail(self, image: str, text: str) -> None:
         if self._verbose:
             say(f"{image}: {text}")
+
+    def transfer(self, progress: Transfer) -> None:
+        now = time.monotonic()
+        if progress.done == progress.total:
+            self._shown.pop(progress.name, None)
+        elif now - self._shown.setdefault(progress.name, now) >= _TRANSFER_SECONDS:
+            self._shown[progress.name] = now
+            say(str(progress))
 
     def error(self, error: ImagebuildError) -> None:
         show_error(error)

@@ -10,7 +10,7 @@ from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElaps
 from rich.table import Column
 
 from imagebuild.cli.output import TerminalReporter, printable, say
-from imagebuild.model.progress import Reporter
+from imagebuild.model.progress import Reporter, Transfer
 
 
 @contextmanager
@@ -51,6 +51,11 @@ class _LiveReporter(Reporter):
     def detail(self, image: str, text: str) -> None:
         if image in self._tasks and text.strip():
             self._progress.update(self._tasks[image], detail=printable(text).splitlines()[0])
+
+    def transfer(self, progress: Transfer) -> None:
+        name, _, state = str(progress).partition(": ")
+        self.step(name, state)
+        self._progress.update(self._tasks[name], visible=progress.done < progress.total)
 
     def message(self, text: str) -> None:
         if self._tasks:

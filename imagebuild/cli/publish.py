@@ -2,14 +2,17 @@
 
 import shlex
 import sys
+from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 import imagebuild
-from imagebuild.cli.app import AS_JSON, FILE, PATTERNS, argument, option, switch
+from imagebuild.cli.app import AS_JSON, ENGINE, FILE, PATTERNS, argument, option, switch
 from imagebuild.cli.output import TERMINAL, print_json, print_table, say
+from imagebuild.engine.interface import BuildEngine
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.sizes import human_size
 
@@ -23,6 +26,7 @@ def push(
         "Default: the matrix's. `none` sets no release tags.", metavar="VERSION"
     ),
     force: bool = switch("--force", "Push the local image even if its recipe is published."),
+    engine: BuildEngine | None = ENGINE,
     as_json: bool = AS_JSON,
 ) -> None:
     """Publish verified images, each with its report and its SBOM. Tags move last.
@@ -30,7 +34,12 @@ def push(
     Example: imagebuild build && imagebuild push 'torch*'
     """
     pushed = imagebuild.Project.load(file, reporter=TERMINAL).push(
-        *patterns or (), release=release, hold=hold, force=force, require_gpu=require_gpu
+        *patterns or (),
+        release=release,
+        hold=hold,
+        force=force,
+        require_gpu=require_gpu,
+        engine=engine,
     )
     results = [each.as_json() for each in pushed]
     if as_json:
@@ -42,6 +51,52 @@ def push(
         )
         print_table(["IMAGE", "RESULT", "UPLOADED", "TAGS SET"], rows)
     raise typer.Exit(FailedError.exit_status if any(each.error for each in pushed) else 0)
+
+
+def login(
+    folder: Path = argument("The folder to write. Point DOCKER_CONFIG at it afterwards."),
+    file: Path = FILE,
+) -> None:
+    """Log a CI job in to the matrix's registry, and to its CI service's own.
+
+    It reads IMAGEBUILD_REGISTRY_USER and IMAGEBUILD_REGISTRY_PASSWORD.
+
+    Example: imagebuild login /tmp/logins && export DOCKER_CONFIG=/tmp/logins
+    """
+    for host in imagebuild.Project.load(file, reporter=TERMINAL).login(folder):
+        say(f"Stored the login for {host}.")
+
+
+def prune(
+    file: Path = FILE,
+    days: int = option(
+        "Only images made more days ago.",
+        "--older-than",
+        default=14,
+        min=0,
+        max=36500,
+        metavar="DAYS",
+    ),
+    delete: bool = switch("--delete", "Delete them. Without this, they are only listed."),
+    as_json: bool = AS_JSON,
+) -> None:
+    """List or delete the repository's old candidates, pre-releases and orphaned evidence.
+
+    Example: imagebuild prune --older-than 30 --delete
+    """
+    project = imagebuild.Project.load(file, reporter=TERMINAL)
+    expired = project.prune(older_than=timedelta(days=days), delete=delete)
+    if as_json:
+        print_json({"deleted": delete, "manifests": [asdict(each) for each in expired]})
+    elif not expired:
+        say("There is nothing to delete.")
+    else:
+        print_table(
+            ["KIND", "DIGEST", "TAGS"], ([e.kind, e.digest, " ".join(e.tags)] for e in expired)
+        )
+        say(
+            f"Deleted {len(expired)}." if delete else "Nothing was deleted. To do so, add --delete."
+        )
 
 
 def catalog(
@@ -72,6 +127,7 @@ def export(
         Literal["oci", "sif"] | None,
         typer.Option("--format", case_sensitive=False, show_default="sif for *.sif, else oci"),
     ] = None,
+    engine: BuildEngine | None = ENGINE,
     file: Path = FILE,
 ) -> None:
     """Write an image to one file, for a host with no network.
@@ -86,7 +142,12 @@ def export(
         raise InputError("Standard output is a terminal.", "Name a file, or add `| docker load`.")
     target = sys.stdout.buffer if to_stdout else output
     path = imagebuild.export(
-        image, target, format="sif" if is_sif else "oci", file=file, reporter=TERMINAL
+        image,
+        target,
+        format="sif" if is_sif else "oci",
+        engine=engine,
+        file=file,
+        reporter=TERMINAL,
     )
     if path:
         use = "apptainer run --nv" if is_sif else "docker load -i"

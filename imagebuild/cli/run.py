@@ -16,6 +16,7 @@ import imagebuild
 from imagebuild.cli.app import AS_JSON, FILE, HOST, argument, option, switch
 from imagebuild.cli.output import TERMINAL, finding_lines, print_json, print_table, warn
 from imagebuild.launchers import RUNTIMES
+from imagebuild.launchers.launch import parse_mount, parse_port
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import errors_among
 from imagebuild.model.needs import DeviceNeed, Ipc
@@ -24,7 +25,10 @@ from imagebuild.run.host import EngineName
 _NEEDS = "The image's needs"
 _SLURM = "Slurm"
 _GPU_NEEDS: dict[str, DeviceNeed] = {"auto": "auto", "all": "required", "none": "none"}
-_MOUNTS = option("SOURCE:/TARGET, with :ro for read-only.", "--mount", "--volume", "-v")
+_PORTS = option("PORT on loopback, or HOST:CONTAINER.", "--port", "--publish", "-p")
+_MOUNTS = option(
+    "PATH:/TARGET or VOLUME:/TARGET, with :ro for read-only.", "--mount", "--volume", "-v"
+)
 _SHM_SIZE = option("The size of /dev/shm, such as 16g.", panel=_NEEDS)
 _MEMLOCK = option("A size, or unlimited.", panel=_NEEDS)
 _IPC = option("host shares the host's /dev/shm, whatever its size.", panel=_NEEDS)
@@ -38,13 +42,16 @@ def run(
         metavar="[IMAGE] [-- COMMAND]",
     ),
     gpus: str | None = option("all, none, or indexes such as 0,2. Default: any there are."),
-    ports: list[str] | None = option(
-        "PORT on loopback, or HOST:CONTAINER.", "--port", "--publish", "-p"
-    ),
+    ports: list[str] | None = _PORTS,
     mounts: list[str] | None = _MOUNTS,
     variables: list[str] | None = option("NAME=VALUE, or NAME to pass yours.", "--env", "-e"),
     workspace: bool = option(
         "Mount the current folder as the working folder, /workspace.", default=True
+    ),
+    cache: bool = option(
+        "Keep models, pip's downloads and compiled kernels between runs.",
+        default=True,
+        envvar="IMAGEBUILD_CACHE",
     ),
     user: str | None = option("UID:GID to run as, in place of you."),
     detach: bool = option("Run in the background.", "--detach", "-d", default=False),
@@ -73,7 +80,7 @@ def run(
       imagebuild run torch2.8.0-cuda12.8-py3.12 --gpus 0,1 -v /data:/data:ro -- python train.py
       imagebuild run ghcr.io/acme/ml:torch2.8.0-cuda12.8-py3.12 --dry-run
     """
-    from imagebuild.run.options import parse_gpu_ids, parse_mount, parse_port
+    from imagebuild.run.options import parse_gpu_ids
 
     image, command = _split_at_dashes(words)
     options = imagebuild.RunOptions(
@@ -84,6 +91,7 @@ def run(
         variables=tuple(variables or ()),
         workspace=str(Path.cwd()) if workspace else None,
         user=user,
+        cache=cache,
         detach=detach,
         name=name,
         restart=restart,
@@ -120,6 +128,7 @@ def launcher(
     gpus: str | None = option("How many on each node, or all, or none."),
     mounts: list[str] | None = _MOUNTS,
     variables: list[str] | None = option("NAME=VALUE.", "--env", "-e"),
+    ports: list[str] | None = _PORTS,
     name: str | None = option("The name of the job or the module."),
     location: str | None = option(
         "The image's name where it will run, or a SIF file there.", "--image"
@@ -147,8 +156,6 @@ def launcher(
       imagebuild launcher torch --host node.json --for slurm --nodes 4 --gpus 8 > job.sbatch
       imagebuild launcher torch2.8.0-cuda12.8-py3.12 --for module --image /apps/torch.sif -o /apps
     """
-    from imagebuild.run.options import parse_mount
-
     image, command = _split_at_dashes(words)
     if image is None:
         raise InputError("No image is named.", "Write: imagebuild launcher IMAGE --for RUNTIME")
@@ -160,6 +167,7 @@ def launcher(
         command=command,
         mounts=[parse_mount(text) for text in mounts or ()],
         variables=[_parse_variable(text) for text in variables or ()],
+        ports=[parse_port(text) for text in ports or ()],
         name=name,
         location=location,
         gpu_count=gpu_count,

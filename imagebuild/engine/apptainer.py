@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, EngineError, FailedError
+from imagebuild.site.files import scratch_folder
 from imagebuild.site.programs import capture, run_program
 
 
@@ -66,7 +66,7 @@ def _path(program: Path) -> dict[str, str]:
 def build_sif(program: Path, layout: Path, path: Path) -> None:
     """Convert an OCI layout to a SIF file, using the folder around the layout as scratch space."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".imagebuild-") as beside:
+    with scratch_folder(path.parent) as beside:
         unfinished = Path(beside, "image.sif").absolute()
         done = capture(
             [program, "build", "--disable-cache", unfinished, f"oci:{layout.name}"],

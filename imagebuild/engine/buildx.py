@@ -5,10 +5,10 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from docker.context import ContextAPI
@@ -16,10 +16,12 @@ from docker.context import ContextAPI
 from imagebuild.engine.client import full_disk
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, NetworkError
-from imagebuild.site.files import cache_folder
+from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.programs import capture
 
 _TAIL = 80
+_QUICK_OUTPUT = "--output=type=docker,compression=gzip,compression-level=1"
+_PODMAN_STEP = re.compile(r"(\[\d+/\d+\] )?STEP \d+")
 _DIGEST_KEYS = ("containerimage.digest", "containerimage.config.digest")
 _NO_ENGINE = re.compile(
     r"cannot connect to the docker daemon|error during connect|failed to dial grpc"
@@ -37,7 +39,7 @@ _STEP_OUTPUT = re.compile(r"#\d+ \d+\.\d+ (.*\S)")
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """One call of `buildx build`."""
+    """One build of a Dockerfile's stage."""
 
     context: Path
     target: str
@@ -53,7 +55,7 @@ class BuildRequest:
     quick_gzip: bool = False  # for an engine that compresses each layer that it builds
 
     def flags(self) -> list[str]:
-        """Return the request as command-line flags."""
+        """Return the request as the flags that buildx and Podman share."""
         repeated = {
             "build-arg": [k if v is None else f"{k}={v}" for k, v in self.arguments.items()],
             "label": [f"{name}={value}" for name, value in self.labels.items()],
@@ -64,12 +66,9 @@ class BuildRequest:
             f"--target={self.target}",
             f"--platform={self.platform}",
             *(f"--{flag}={value}" for flag, values in repeated.items() for value in values),
-            *(["--network=host", "--allow=network.host"] if self.host_network else []),
+            *(["--network=host"] if self.host_network else []),
             *([f"--file={self.dockerfile}"] if self.dockerfile else []),
             *(["--no-cache"] if self.no_cache else []),
-            "--output=type=docker,compression=gzip,compression-level=1"
-            if self.quick_gzip
-            else "--load",
         ]
 
 
@@ -92,44 +91,53 @@ class Buildx:
         The id is the manifest's digest on containerd's store, and the config's on the classic one.
         `hide` takes secrets out of each line of output.
         """
-        with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+        with scratch_folder() as scratch:
             results = Path(scratch, "results.json")
-            self._run(
+            run_build(
                 [
+                    *self.program,
                     *("build", f"--builder={self.builder}", "--progress=plain"),
                     # An attestation would turn the image into an index.
                     *("--provenance=false", f"--metadata-file={results}"),
                     *request.flags(),
+                    *(["--allow=network.host"] if request.host_network else []),
+                    _QUICK_OUTPUT if request.quick_gzip else "--load",
                     str(request.context),
                 ],
+                self.environment,
                 on_line,
                 hide,
             )
             digests = json.loads(results.read_bytes())
         return [digests[key] for key in _DIGEST_KEYS if key in digests]
 
-    def _run(
-        self, arguments: Sequence[str], on_line: Callable[[str], None], hide: Callable[[str], str]
-    ) -> None:
-        tail: deque[str] = deque(maxlen=_TAIL)
-        with subprocess.Popen(
-            [*self.program, *arguments],
-            env=self.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        ) as process:
-            try:
-                for line in process.stdout or ():
-                    tail.append(hide(line.rstrip()))
-                    on_line(tail[-1])
-            except BaseException:
-                process.terminate()
-                raise
-        if process.returncode:
-            raise build_failure(list(tail))
+
+def run_build(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    on_line: Callable[[str], None],
+    hide: Callable[[str], str],
+) -> None:
+    """Run a builder, and pass on each line that it prints. Raises what `build_failure` makes."""
+    tail: deque[str] = deque(maxlen=_TAIL)
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                tail.append(hide(line.rstrip()))
+                on_line(tail[-1])
+        except BaseException:
+            process.terminate()
+            raise
+    if process.returncode:
+        raise build_failure(list(tail))
 
 
 def find_buildx(
@@ -156,13 +164,8 @@ def _context_name() -> str:
 
 def build_failure(tail: Sequence[str]) -> ImagebuildError:
     """Make the error for a failed build, judging its kind from the last lines of output."""
-    verdict = next((line for line in reversed(tail) if line.startswith("ERROR")), "")
-    failed = {line.split()[0] for line in tail if re.match(r"#\d+ ERROR", line)}
-    output = [
-        match[1]
-        for line in tail
-        if (match := _STEP_OUTPUT.match(line)) and line.split()[0] in failed
-    ]
+    verdict = next((line for line in reversed(tail) if line.startswith(("ERROR", "Error: "))), "")
+    output = _output_of_failed_step(tail)
     if any(map(is_full_disk, [*output, verdict])):
         return full_disk()
     if not output and _NO_ENGINE.search(verdict):
@@ -174,6 +177,15 @@ def build_failure(tail: Sequence[str]) -> ImagebuildError:
         )
     shown = "".join(f"\n  {line}" for line in output[-8:] or tail[-3:])
     return FailedError(f"A build step failed:{shown}")
+
+
+def _output_of_failed_step(tail: Sequence[str]) -> list[str]:
+    """Return what the step printed. BuildKit numbers each line, and Podman runs one at a time."""
+    if tail and tail[-1].startswith("Error: building at STEP"):
+        return [*takewhile(lambda line: not _PODMAN_STEP.match(line), tail[-2::-1])][::-1]
+    failed = {line.split()[0] for line in tail if re.match(r"#\d+ ERROR", line)}
+    matches = (_STEP_OUTPUT.match(line) for line in tail if line.partition(" ")[0] in failed)
+    return [match[1] for match in matches if match]
 
 
 def _csv(value: str) -> str:

@@ -1,13 +1,14 @@
 """Docker or Podman through their HTTP API, with the Docker SDK."""
 
 import os
+import shutil
 import tarfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -21,6 +22,7 @@ from docker.types import DeviceRequest, Ulimit
 from docker.utils.socket import STDOUT, frames_iter
 
 from imagebuild.engine.interface import (
+    BuildEngine,
     ContainerSpec,
     GpuRoute,
     Image,
@@ -32,7 +34,7 @@ from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, FailedError, NetworkError
 from imagebuild.model.sizes import MIB
 
-_TIMEOUT_SECONDS = 600  # removing or unpacking a 7 GB image is one silent request
+TIMEOUT_SECONDS: Final = 600  # removing or unpacking a 7 GB image is one silent request
 _BROKEN_CONNECTION = (
     docker.errors.DockerException,
     docker.credentials.StoreError,
@@ -43,6 +45,7 @@ _BROKEN_CONNECTION = (
 # A record names its command. Each stage of our Dockerfiles ends with a script from this folder.
 _OUR_STEP = "/imagebuild/"
 _PRUNE_BATCH = 100
+_LISTING_ATTEMPTS = 5
 _EVENTS = {"stream": True, "decode": True}
 LABEL: Final = f"{MADE_LABEL}=verification"
 _MOST_OUTPUT: Final = 16 * MIB
@@ -80,11 +83,30 @@ class Engine:
     def __init__(self, api: docker.APIClient) -> None:
         self.api = api
 
-    @classmethod
-    def connect(cls) -> "Engine":
-        """Connect to the engine that the `docker` command would use."""
-        with engine_errors():
-            return cls(docker.from_env(timeout=_TIMEOUT_SECONDS, use_ssh_client=True).api)
+    @staticmethod
+    def connect(name: BuildEngine | None = None) -> "Engine":
+        """Connect to the engine that is named here or in IMAGEBUILD_ENGINE.
+
+        With no name, it is the one that the `docker` command would use or, if that is not
+        there, this host's Podman.
+        """
+        from imagebuild.engine.podman import Podman
+
+        wanted = name or os.environ.get("IMAGEBUILD_ENGINE")
+        if wanted == "podman":
+            return Podman.start()
+        try:
+            with engine_errors():
+                engine = Engine(docker.from_env(timeout=TIMEOUT_SECONDS, use_ssh_client=True).api)
+        except EngineError:
+            if wanted == "docker" or os.environ.get("DOCKER_HOST") or not shutil.which("podman"):
+                raise
+            return Podman.start()
+        if shutil.which("podman") and engine.is_podman:  # on Docker's socket
+            return Podman(
+                engine.api, os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+            )
+        return engine
 
     @cached_property
     def info(self) -> Mapping[str, Any]:
@@ -136,8 +158,12 @@ class Engine:
 
     def ids_labelled(self, label: str) -> list[str]:
         """List the ids of the images that have a label, newest first."""
+        ask = partial(self.api.images, filters={"label": label})
         with engine_errors():
-            return [summary["Id"] for summary in self.api.images(filters={"label": label})]
+            for _ in range(_LISTING_ATTEMPTS):
+                with suppress(docker.errors.NotFound):  # containerd's, if an image goes meanwhile
+                    return [summary["Id"] for summary in ask()]
+            return [summary["Id"] for summary in ask()]
 
     def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
         with self.created_container(spec, {"log_config": {"type": "json-file"}}) as container:
@@ -195,7 +221,7 @@ class Engine:
 
     def pull(self, reference: str, platform: str) -> Image:
         """Pull an image with Docker's stored login. Raises PullError with the engine's reason."""
-        failure = self._transfer(self.api.pull, reference, platform=platform, **_EVENTS)
+        failure = self._try_pull_as_user(reference, platform)
         if failure or (image := self.find_image(reference)) is None:
             raise PullError(f"Cannot pull {reference}: {failure or ''}")
         return image
@@ -247,10 +273,21 @@ class Engine:
     def prune_build_cache(self) -> None:
         """Remove our records from the build cache, which keeps a removed image's layers."""
         with engine_errors():
-            ours = _our_records(self.api.df().get("BuildCache") or ())
+            # From API 1.52 on, the records are listed only on request, and under another key.
+            address = f"{self.api.base_url}/v{self.api.api_version}/system/df"
+            answer = self.api.get(address, params={"type": "build-cache", "verbose": "1"})
+            answer.raise_for_status()
+            usage = answer.json()
+            listed = (usage.get("BuildCacheUsage") or {}).get("Items") or usage.get("BuildCache")
+            ours = _our_records(listed or ())
             for start in range(0, len(ours), _PRUNE_BATCH):
                 batch: Any = {"id": "|".join(ours[start : start + _PRUNE_BATCH])}
                 self.api.prune_builds(filters=batch)
+
+    def _try_pull_as_user(self, reference: str, platform: str) -> str | None:
+        with engine_errors():
+            self.api.reload_config()  # the login may have been renewed since the run began
+        return self._transfer(self.api.pull, reference, platform=platform, **_EVENTS)
 
     def _transfer(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> str | None:
         """Run a transfer to its end, and return its first error. A full disk raises instead."""

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from imagebuild.model.errors import EngineError
+
+BuildEngine = Literal["docker", "podman"]
 
 
 class GpuRoute(StrEnum):
@@ -42,7 +44,8 @@ class Image:
         config = details.get("Config") or {}
         return cls(
             id="sha256:" + details["Id"].removeprefix("sha256:"),
-            tags=tuple(details.get("RepoTags") or ()),
+            # Podman puts this before a name that has no registry.
+            tags=tuple(tag.removeprefix("localhost/") for tag in details.get("RepoTags") or ()),
             labels=config.get("Labels") or {},
             diff_ids=tuple(details["RootFS"].get("Layers") or ()),
             size=details["Size"],
@@ -113,7 +116,7 @@ def no_engine_error(reason: str) -> EngineError:
         )
     return EngineError(
         "No container engine answers.",
-        "Start Docker, or point DOCKER_HOST at a running Docker or Podman.",
+        "Start Docker, install Podman, or point DOCKER_HOST at a running engine.",
     )
 
 

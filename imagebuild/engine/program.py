@@ -68,8 +68,13 @@ class EngineProgram:
     @property
     def lacks_igzip(self) -> bool:
         """Whether it is on this host, with containerd's store, and without the program igzip."""
-        is_here = self.info.get("Name") == os.uname().nodename
-        return is_here and uses_containerd_store(self.info) and not shutil.which("igzip")
+        return self.is_here and uses_containerd_store(self.info) and not shutil.which("igzip")
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it runs on this very host, and so sees our files."""
+        name = self.info["host"]["hostname"] if self.is_podman else self.info.get("Name")
+        return bool(name == os.uname().nodename)
 
     @property
     def storage_folder(self) -> str:
@@ -97,6 +102,12 @@ class EngineProgram:
         flags += [_ALL_GPUS[spec.gpus]] if spec.gpus else []
         done = self._call("run", *flags, spec.image, *spec.command[1:])
         return done.returncode == 0, done.stdout + done.stderr
+
+    def create_volume(self, name: str, target: str, image: str, owner: str) -> None:
+        """Make a volume for an owner, with what an image has at `target`, unless it exists."""
+        if self._call("volume", "inspect", name).returncode:
+            flags = ("--rm", "--network=none", "--user=0", "--entrypoint=chown")
+            self._call("run", *flags, f"--volume={name}:{target}", image, owner, target)
 
     def pull(self, reference: str, *, show_progress: bool) -> Image | None:
         """Pull an image and return it, or None if that fails. Progress goes to standard error."""

@@ -17,6 +17,7 @@ class Torch(Framework):
     title = "PyTorch"
     aliases = ("pytorch", "pt")
     project = "torch"
+    parts = ("triton", "pytorch-triton")
     oldest = "1.13"
     native_folder = "torch/lib"
     companions = ("torchvision", "torchaudio", "torchcodec")
@@ -48,6 +49,7 @@ class TensorFlow(Framework):
     title = "TensorFlow"
     aliases = ("tf", "tensorflowandcuda")
     project = "tensorflow"
+    rivals = ("tensorflow-cpu", "tf-nightly")
     oldest = "2.12"
     platforms = (Platform.AMD64,)
     native_folder = "tensorflow"
@@ -73,6 +75,7 @@ class Jax(Framework):
     title = "JAX"
     aliases = ("jaxlib", "jaxcuda", "jaxcuda12", "jaxcuda13")
     project = "jax"
+    parts = ("jaxlib", "jax-cuda*")
     oldest = "0.4.25"
     native_folder = "jaxlib"
     components = ("cuda-nvrtc",)  # cuDNN compiles kernels with it; older releases leave it out
@@ -110,6 +113,7 @@ class Paddle(Framework):
     title = "PaddlePaddle"
     aliases = ("paddlepaddle",)
     project = "paddlepaddle-gpu"
+    rivals = ("paddlepaddle",)
     oldest = "2.3"
     platforms = (Platform.AMD64,)
     native_folder = "paddle/libs"
@@ -141,6 +145,7 @@ class OnnxRuntime(Framework):
     title = "ONNX Runtime"
     aliases = ("ort",)
     project = "onnxruntime-gpu"
+    rivals = ("onnxruntime",)
     oldest = "1.16"
     native_folder = "onnxruntime/capi"
     components = ("cublas", "cufft", "curand", "cuda-nvrtc", "cuda-runtime")

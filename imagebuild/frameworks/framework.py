@@ -81,6 +81,8 @@ class Framework:
     platforms: ClassVar[tuple[Platform, ...]] = tuple(Platform)  # any other's wheel is for the CPU
     native_folder: ClassVar[str]  # relative to site-packages
     companions: ClassVar[tuple[str, ...]] = ()  # these come from the build's own index too
+    parts: ClassVar[tuple[str, ...]] = ()  # globs of the other projects that are built with it
+    rivals: ClassVar[tuple[str, ...]] = ()  # projects that write the same files, for the CPU
     components: ClassVar[tuple[str, ...]] = ()  # of CUDA, that it loads whether declared or not
     uses_nccl: ClassVar[bool] = True
     extras: ClassVar[tuple[str, ...]] = ()

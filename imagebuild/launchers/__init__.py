@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from imagebuild.model.recipe import ContextFile
 
 RUNTIMES: Final = (
-    *("docker", "podman", "compose", "kubernetes"),
+    *("docker", "podman", "compose", "devcontainer", "kubernetes"),
     *("apptainer", "slurm", "module", "spark"),
 )
 

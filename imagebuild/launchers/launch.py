@@ -1,15 +1,27 @@
 """How to start an image, described once for every runtime."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from imagebuild.model.cell import Service
 from imagebuild.model.errors import InputError
-from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.sizes import flag_size
+from imagebuild.site.tool_settings import CA_VARIABLES
 
 WORKSPACE = "/workspace"  # where the current folder appears
 HOME = "/tmp"  # the one folder that every image lets any uid write in
+CACHE = f"{HOME}/.cache"
+CA_BUNDLE = "/etc/imagebuild/ca.pem"
+CA_NAMES = (*CA_VARIABLES, "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS")
+# Prints an image's accounts and the certificates that it trusts. Only the former have colons.
+READ_IMAGE = (
+    "cat /etc/passwd $SSL_CERT_FILE $REQUESTS_CA_BUNDLE /etc/ssl/certs/ca-certificates.crt"
+    " /etc/pki/tls/certs/ca-bundle.crt 2>/dev/null; true"
+)
 # Apptainer passes the host's variables in. These name its Python and its compilers.
 HOST_ONLY_VARIABLES = (
     *("PYTHONHOME", "PYTHONPATH"),
@@ -17,16 +29,24 @@ HOST_ONLY_VARIABLES = (
 )
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_MOUNT = re.compile(r"(?P<source>.+?)(?::(?P<target>/.*?))?(?::(?P<mode>ro|rw))?", re.DOTALL)
+# What Docker and Podman take after the target. Left there, it would be part of the path.
+_MOUNT_OPTIONS = re.compile(
+    r":((ro|rw|readonly|z|u|o|cached|delegated|consistent|r?(shared|slave|private))(,|$))+$",
+    re.IGNORECASE,
+)
+_VOLUME_NAME = re.compile(r"[A-Za-z0-9][\w.-]+", re.ASCII)
 _IMAGE_FILES = (".sif", ".sqsh")
 
 
 @dataclass(frozen=True)
 class Mount:
-    """A file or a folder of the host that appears in the container."""
+    """A file, a folder or a named volume that appears in the container."""
 
-    source: str
+    source: str  # in a rendered launcher, a path may start with ./ or ~/
     target: str
     read_only: bool = False
+    is_volume: bool = False
 
     def __post_init__(self) -> None:
         if not self.target.startswith("/"):
@@ -38,8 +58,13 @@ class Mount:
     @property
     def option(self) -> str:
         """The value of `--mount`, which Docker, Podman and Apptainer all read as a CSV record."""
-        fields = ["type=bind", f"source={self.source}", f"destination={self.target}"]
-        return ",".join([*map(_csv_field, fields), *(["ro"] if self.read_only else [])])
+        kind = "volume" if self.is_volume else "bind"
+        return f"type={kind},{_csv_field(f'source={self.source}')},{self.placement}"
+
+    @property
+    def placement(self) -> str:
+        """The fields of that record that follow the source."""
+        return _csv_field(f"destination={self.target}") + ",ro" * self.read_only
 
 
 @dataclass(frozen=True)
@@ -59,6 +84,9 @@ class Launch:
     pyxis: bool = False
     extra_commands: tuple[str, ...] = ()  # the framework's programs, which a module wraps too
     service: Service = Service()  # how the image starts by itself
+    ports: tuple[str, ...] = ()  # to publish, as `--publish` takes them
+    passed: tuple[str, ...] = ()  # the variables that keep the caller's values
+    inputs: str = ""  # how the label of an up-to-date image's inputs starts, if that is known
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -67,9 +95,27 @@ class Launch:
             )
         if not self.image or self.image.startswith("-"):
             raise InputError(f"{self.image!r} is not an image.", "Name an id or a reference.")
-        for name, _ in self.variables:
+        for name in (*dict(self.variables), *self.passed):
             if not _VARIABLE.fullmatch(name):
                 raise InputError(f"{name!r} cannot name a variable.", "Write NAME=VALUE.")
+
+    def with_defaults(self, defaults: RunDefaults, folder: Path | None) -> "Launch":
+        """Add what a matrix in `folder` gives each start. With None, its paths stay relative."""
+        pairs = (each.partition("=") for each in defaults.environment)
+        return replace(
+            self,
+            mounts=last_mounts(*matrix_mounts(defaults, folder), *self.mounts),
+            ports=(*map(parse_port, defaults.ports), *self.ports),
+            variables=tuple(
+                dict([*((k, v) for k, equals, v in pairs if equals), *self.variables]).items()
+            ),
+            passed=(*(each for each in defaults.environment if "=" not in each), *self.passed),
+        )
+
+    @property
+    def host_mounts(self) -> tuple[Mount, ...]:
+        """The mounts that a cluster can make: those of absolute paths."""
+        return tuple(mount for mount in self.mounts if mount.source.startswith("/"))
 
     @property
     def scheduled_gpus(self) -> int:
@@ -87,6 +133,58 @@ class Launch:
         if self.needs.gpus != "none" and self.gpu_count:
             return ",".join(map(str, range(self.gpu_count)))
         return "all" if self.needs.gpus == "required" else self.needs.gpus
+
+
+def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
+    """Parse `SOURCE` or `SOURCE:/TARGET`, with an optional `:ro`. A lone source keeps its path.
+
+    A relative source starts in `folder`, or stays relative if that is None. A bare name is that of
+    a volume, unless the folder has such a file.
+    """
+    match = _MOUNT.fullmatch(text)
+    if match is None or (not match["target"] and ":" in match["source"]):
+        raise InputError(f"{text!r} is not a mount.", "Write SOURCE:/TARGET, such as ./data:/data.")
+    if options := _MOUNT_OPTIONS.search(match["target"] or ""):
+        raise InputError(
+            f"A mount takes :ro or :rw, not {options[0]}.", "Write SOURCE:/TARGET[:ro]."
+        )
+    source, target, read_only = match["source"], match["target"], match["mode"] == "ro"
+    if target and _VOLUME_NAME.fullmatch(source) and not (folder and (folder / source).exists()):
+        return Mount(source, target, read_only, is_volume=True)
+    if folder is None:
+        is_anchored = source.startswith(("/", "./", "~/"))
+        return Mount(source if is_anchored else f"./{source}", target or source, read_only)
+    # Kubernetes refuses a path with `..` in it, and Path.resolve would follow links.
+    source = os.path.abspath(folder / os.path.expanduser(source))  # noqa: PTH100, PTH111
+    return Mount(source, target or source, read_only)
+
+
+def matrix_mounts(defaults: RunDefaults, folder: Path | None) -> list[Mount]:
+    """Return a matrix's mounts. As in Compose, a bare name there always means a volume."""
+    typed = ((text, parse_mount(text, None)) for text in defaults.volumes)
+    return [mount if mount.is_volume else parse_mount(text, folder) for text, mount in typed]
+
+
+def parse_port(text: str) -> str:
+    """Complete a port mapping. A lone number is published on loopback only, for safety."""
+    return f"127.0.0.1:{text}:{text}" if text.isdecimal() else text
+
+
+def last_mounts(*mounts: Mount) -> tuple[Mount, ...]:
+    """Return the last of the mounts for each target."""
+    return tuple({mount.target.rstrip("/"): mount for mount in mounts}.values())
+
+
+def parents_in_home(mounts: Iterable[Mount]) -> list[str]:
+    """List the folders in HOME that an engine would make for these mounts, for root alone."""
+    targets = {PurePosixPath(mount.target) for mount in mounts}
+    parents = {
+        str(parent)
+        for target in targets
+        for parent in target.parents
+        if PurePosixPath(HOME) in parent.parents and not targets & {parent, *parent.parents}
+    }
+    return sorted(parents)
 
 
 def is_image_file(image: str) -> bool:
@@ -108,7 +206,8 @@ def apptainer_source(image: str) -> str:
 def apptainer_flags(launch: Launch) -> list[str]:
     """Return Apptainer's flags. `--no-eval` stops a shell from expanding the user's text again."""
     gpus = [] if launch.needs.gpus == "none" else ["--nv"]
-    return ["--no-eval", *gpus, *(word for m in launch.mounts for word in ("--mount", m.option))]
+    mounts = (word for mount in launch.host_mounts for word in ("--mount", mount.option))
+    return ["--no-eval", *gpus, *mounts]
 
 
 def _csv_field(text: str) -> str:

@@ -1,14 +1,32 @@
-"""The launchers that are settings for an orchestrator: Compose, Kubernetes and Spark."""
+"""The launchers that are settings for an orchestrator: Compose, editors, Kubernetes and Spark."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from imagebuild.launchers.launch import HOME, WORKSPACE, Launch, Mount
+from imagebuild.launchers.launch import (
+    HOME,
+    WORKSPACE,
+    Launch,
+    Mount,
+    last_mounts,
+    memory_flags,
+    parents_in_home,
+)
 from imagebuild.launchers.text import from_template, yaml_file
 from imagebuild.model.cell import HealthCheck
 from imagebuild.model.errors import InputError
-from imagebuild.model.layout import LAUNCHED_VARIABLE, NATIVE_LIBRARIES, PYTHON, SCRIPTS
+from imagebuild.model.layout import (
+    CACHE_VARIABLES,
+    LAUNCHED_VARIABLE,
+    NATIVE_LIBRARIES,
+    PORTS_VARIABLE,
+    PYTHON,
+    SCRIPTS,
+    SHARED_CACHE,
+)
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import flag_size
@@ -23,8 +41,12 @@ Compose cannot ask the engine what it allows. If the start fails with
   "could not select device driver": install the NVIDIA Container Toolkit, or remove `deploy`
   an error about the network: add `network_mode: host`
 """
-_COMPOSE_RUN = "IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm main COMMAND"
+_COMPOSE_RUN = (
+    "IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm --service-ports main COMMAND"
+)
 _INFINIBAND_COMMENT = "For InfiniBand, add `devices: [/dev/infiniband]` and `cap_add: [IPC_LOCK]`."
+_CACHE_VOLUME = "imagebuild-cache"
+_CACHE_MOUNT = Mount(_CACHE_VOLUME, SHARED_CACHE, is_volume=True)
 _GPU = "nvidia.com/gpu"
 _LONGEST_NAME = 63
 _JOB_COMMENT = """\
@@ -53,7 +75,10 @@ def _compose(launch: Launch) -> dict[str, ContextFile]:
     )
     if launch.needs.infiniband == "auto":
         comment += _INFINIBAND_COMMENT
-    return {"compose.yaml": yaml_file(comment, {"services": {"main": _compose_service(launch)}})}
+    names = (_CACHE_VOLUME, *(mount.source for mount in launch.mounts if mount.is_volume))
+    volumes = {name: {"name": name} for name in names}  # the same ones in every project
+    document = {"services": {"main": _compose_service(launch)}, "volumes": volumes}
+    return {"compose.yaml": yaml_file(comment, document)}
 
 
 def _compose_service(launch: Launch) -> dict[str, object]:
@@ -61,6 +86,12 @@ def _compose_service(launch: Launch) -> dict[str, object]:
     variables = {"HOME": HOME, "USER": "user", LAUNCHED_VARIABLE: "1"}
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+    ports = launch.ports or tuple(f"{p.partition('/')[0]}:{p}" for p in launch.service.ports)
+    if ports:
+        variables[PORTS_VARIABLE] = " ".join(ports)
+    variables |= {name: _for_compose(value) for name, value in launch.variables}
+    mounts = [*map(_compose_volume, last_mounts(_CACHE_MOUNT, *launch.mounts))]
+    writable = [f"{_for_compose(each)}:exec,mode=1777" for each in parents_in_home(launch.mounts)]
     service: dict[str, object] = {"image": _for_compose(launch.image)}
     if launch.command:
         service["command"] = [_for_compose(word) for word in launch.command]
@@ -68,11 +99,10 @@ def _compose_service(launch: Launch) -> dict[str, object]:
         "init": True,
         "user": "${IMAGEBUILD_USER:-}",
         "working_dir": WORKSPACE,
-        "environment": variables | {name: _for_compose(value) for name, value in launch.variables},
-        "volumes": [
-            {"type": "bind", "source": "${PWD:-.}", "target": WORKSPACE},
-            *map(_compose_volume, launch.mounts),
-        ],
+        "environment": variables | dict.fromkeys(launch.passed),
+        "volumes": [{"type": "bind", "source": "${PWD:-.}", "target": WORKSPACE}, *mounts],
+        **({"ports": list(ports)} if ports else {}),
+        **({"tmpfs": writable} if writable else {}),
         **({"ipc": "host"} if needs.ipc == "host" else {"shm_size": flag_size(needs.shm_size)}),
         "ulimits": {"memlock": needs.memlock, "stack": needs.stack},
     }
@@ -80,8 +110,7 @@ def _compose_service(launch: Launch) -> dict[str, object]:
         service["working_dir"] = _for_compose(launch.service.working_dir or WORKSPACE)
     if launch.is_server:  # it has its own user and code, and its health check is in the image
         del service["user"], service["working_dir"]
-        service["volumes"] = list(map(_compose_volume, launch.mounts))
-        service["ports"] = [f"{port.partition('/')[0]}:{port}" for port in launch.service.ports]
+        service["volumes"] = mounts
         service["restart"] = "unless-stopped"
     if needs.infiniband == "required":
         service |= {"devices": ["/dev/infiniband"], "cap_add": ["IPC_LOCK"]}
@@ -93,8 +122,8 @@ def _compose_service(launch: Launch) -> dict[str, object]:
 
 def _compose_volume(mount: Mount) -> dict[str, object]:
     return {
-        "type": "bind",
-        "source": _for_compose(mount.source),
+        "type": "volume" if mount.is_volume else "bind",
+        "source": re.sub(r"^\./", "../../", _for_compose(mount.source)),  # from dockerfiles/ID/
         "target": _for_compose(mount.target),
         "read_only": mount.read_only,
     }
@@ -102,6 +131,41 @@ def _compose_volume(mount: Mount) -> dict[str, object]:
 
 def _for_compose(text: str) -> str:
     return text.replace("$", "$$")
+
+
+def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
+    """Return `devcontainer.json`. An editor skips the entry point, so this sets what that would."""
+    needs, variables = launch.needs, {LAUNCHED_VARIABLE: "1", "XDG_CACHE_HOME": SHARED_CACHE}
+    variables |= {name: f"{SHARED_CACHE}/{folder}" for name, folder in CACHE_VARIABLES.items()}
+    if needs.gpus == "none":
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+    infiniband = ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
+    inner_ports = (port.rpartition(":")[2] for port in (*launch.ports, *launch.service.ports))
+    document = {
+        "name": launch.name,
+        "image": launch.image,
+        "init": True,
+        "runArgs": memory_flags(needs) + infiniband * (needs.infiniband == "required"),
+        "hostRequirements": {"gpu": "optional" if needs.gpus == "auto" else needs.gpus != "none"},
+        "workspaceMount": f"type=bind,source=${{localWorkspaceFolder}},target={WORKSPACE}",
+        "workspaceFolder": WORKSPACE,
+        "mounts": [_for_editor(m).option for m in last_mounts(_CACHE_MOUNT, *launch.mounts)],
+        "containerEnv": variables | dict(launch.variables),
+        "remoteEnv": {name: f"${{localEnv:{name}}}" for name in launch.passed},
+        "forwardPorts": sorted({int(port) for port in inner_ports if port.isdecimal()}),
+        "customizations": {
+            "vscode": {"settings": {"python.defaultInterpreterPath": PYTHON}},
+            "imagebuild": {"note": "Written by imagebuild."},
+        },
+    }
+    text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    return {"devcontainer.json": ContextFile(text.encode(errors="surrogateescape"))}
+
+
+def _for_editor(mount: Mount) -> Mount:
+    start, slash, rest = mount.source.partition("/")
+    anchor = {".": "${localWorkspaceFolder}", "~": "${localEnv:HOME}"}.get(start, start)
+    return replace(mount, source=anchor + slash + rest)
 
 
 def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
@@ -175,9 +239,13 @@ def _pod(launch: Launch) -> dict[str, object]:
         memory = {"medium": "Memory", "sizeLimit": _quantity(launch.needs.shm_size)}
         volumes.append({"name": "shm", "emptyDir": memory})
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
-    for number, mount in enumerate(launch.mounts, start=1):
-        name = f"mount-{number}"
-        volumes.append({"name": name, "hostPath": {"path": mount.source}})
+    usable = (mount for mount in launch.mounts if mount.is_volume or mount in launch.host_mounts)
+    for number, mount in enumerate(usable, start=1):
+        name, claim = f"mount-{number}", {"claimName": _dns_label(mount.source)}
+        place = {"hostPath": {"path": mount.source}}
+        volumes.append(
+            {"name": name, **({"persistentVolumeClaim": claim} if mount.is_volume else place)}
+        )
         mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
     if launch.scheduled_gpus:
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
@@ -196,6 +264,7 @@ def _container(launch: Launch) -> dict[str, object]:
     if launch.needs.infiniband == "required":  # not by default: the baseline profile refuses it
         container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
     if ports := _ports(launch):
+        variables[PORTS_VARIABLE] = " ".join(launch.service.ports)
         container["ports"] = [{"containerPort": number, "protocol": kind} for number, kind in ports]
     if launch.service.healthcheck:
         container |= _probes(launch.service.healthcheck)
@@ -251,7 +320,7 @@ def _spark_gpus(launch: Launch) -> Settings:
 
 def _spark_on_yarn(launch: Launch) -> Settings:
     mounts = [*_YARN_MOUNTS, *(["/dev/shm:/dev/shm:rw"] if launch.needs.ipc == "host" else [])]
-    for mount in launch.mounts:
+    for mount in launch.host_mounts:
         if re.search("[,:]", mount.source + mount.target):
             raise InputError(
                 f"YARN cannot mount {mount.source!r}: it has no way to quote a comma or a colon.",
@@ -272,7 +341,7 @@ def _spark_on_kubernetes(launch: Launch) -> Settings:
         yield f"{volumes}.emptyDir.shm.mount.path", "/dev/shm"
         yield f"{volumes}.emptyDir.shm.options.medium", "Memory"
         yield f"{volumes}.emptyDir.shm.options.sizeLimit", _quantity(launch.needs.shm_size)
-        for number, mount in enumerate(launch.mounts, start=1):
+        for number, mount in enumerate(launch.host_mounts, start=1):
             volume = f"{volumes}.hostPath.mount-{number}"
             yield f"{volume}.mount.path", mount.target
             yield f"{volume}.mount.readOnly", str(mount.read_only).lower()
@@ -284,4 +353,9 @@ def _property_value(text: str) -> str:
     return re.sub(r"[\\\x00-\x1f]|^ ", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-LAUNCHERS = {"compose": _compose, "kubernetes": _kubernetes, "spark": _spark}
+LAUNCHERS = {
+    "compose": _compose,
+    "devcontainer": _devcontainer,
+    "kubernetes": _kubernetes,
+    "spark": _spark,
+}

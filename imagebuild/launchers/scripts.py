@@ -35,7 +35,7 @@ def _slurm(launch: Launch) -> dict[str, ContextFile]:
     """Return `job.sbatch`, which starts the image on each node through Apptainer or Pyxis."""
     if not launch.pyxis:
         return {"job.sbatch": _through_apptainer("slurm.sh", launch)}
-    source, mounts = _enroot_name(launch.image), "".join(map(_pyxis_mount, launch.mounts))
+    source, mounts = _enroot_name(launch.image), "".join(map(_pyxis_mount, launch.host_mounts))
     return {"job.sbatch": from_template("slurm.sh", launch, source=source, mounts=mounts)}
 
 

@@ -7,11 +7,22 @@ from functools import cache
 import jinja2
 import yaml
 
-from imagebuild.launchers.launch import HOME, HOST_ONLY_VARIABLES, WORKSPACE, Launch
-from imagebuild.model.layout import LAUNCHED_VARIABLE
+from imagebuild.launchers.launch import (
+    CA_BUNDLE,
+    CA_NAMES,
+    CACHE,
+    HOME,
+    HOST_ONLY_VARIABLES,
+    READ_IMAGE,
+    WORKSPACE,
+    Launch,
+    parents_in_home,
+)
+from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import flag_size, human_size
+from imagebuild.site.settings import SYSTEM_BUNDLES
 
 
 def from_template(name: str, launch: Launch, **values: object) -> ContextFile:
@@ -42,6 +53,13 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def _shell_path(source: str) -> str:
+    """Return a mount's source as a word of a script in `dockerfiles/ID/`."""
+    start, _, rest = source.partition("/")
+    anchor = {"~": '"$HOME"/', ".": '"$(cd "$(dirname "$0")/../.." && pwd)"/'}.get(start)
+    return anchor + shlex.quote(rest) if anchor else shlex.quote(source)
+
+
 @cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
@@ -53,10 +71,21 @@ def _templates() -> jinja2.Environment:
         comment_start_string="{##",  # the shell has ${#name}
     )
     templates.filters.update(
-        quote=shlex.quote, words=shlex.join, flag_size=flag_size, human_size=human_size
+        quote=shlex.quote,
+        words=shlex.join,
+        path=_shell_path,
+        flag_size=flag_size,
+        human_size=human_size,
     )
     templates.globals.update(
         HOME=HOME,
+        CACHE=CACHE,
+        CA_BUNDLE=CA_BUNDLE,
+        CA_NAMES=CA_NAMES,
+        READ_IMAGE=READ_IMAGE,
+        SYSTEM_BUNDLES=SYSTEM_BUNDLES,
+        PORTS=PORTS_VARIABLE,
+        parents_in_home=parents_in_home,
         HOST_ONLY_VARIABLES=HOST_ONLY_VARIABLES,
         WORKSPACE=WORKSPACE,
         LAUNCHED=LAUNCHED_VARIABLE,

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from zipfile import ZipFile
 
-from filelock import FileLock
-
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
 from imagebuild.layers import store, tars
@@ -17,6 +15,7 @@ from imagebuild.layers.streams import as_stream, chunks_of
 from imagebuild.model import layout
 from imagebuild.model.recipe import Layer, LayerKind
 from imagebuild.model.versions import minor_of
+from imagebuild.site.locks import named_lock
 
 _SCRIPT = Path(__file__).with_name("compile_bytecode.py")
 _OUTPUT = "/imagebuild-bytecode"
@@ -29,7 +28,7 @@ def bytecode_layers(
     """Return a layer for each group of layers. What is missing is compiled in `image()`."""
     packages = [_cache_keys(group, python) for group in groups]
     names = [store.key_of("bytecode-layer", keys) for keys in packages]
-    with FileLock(store.lock_file(f"bytecode-{minor_of(python)}")):
+    with named_lock("bytecode", minor_of(python)):
         made = [store.find_layer(name) for name in names]
         needed = [keys for keys, layer in zip(packages, made, strict=True) if layer is None]
         missing = {n: key for keys in needed for n, key in keys.items() if not store.find_file(key)}

@@ -44,6 +44,7 @@ def compile_file(source: Path) -> str | None:
 
 
 def main(folder: str, rest: str, wanted: str, wheels: str) -> None:
+    """Write a zip file of bytecode for each wanted package."""
     sources = sources_by_package(wheels.split(), rest)
     Path(folder).mkdir()
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:

@@ -1,10 +1,12 @@
 """Estimates how much disk a set of builds takes."""
 
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import uses_containerd_store
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import MIB
 from imagebuild.site.files import cache_folder
@@ -31,12 +33,13 @@ def disk_needed(
     return sum(size for key, size in needed.items() if key not in had)
 
 
-def free_disk(engine: Engine) -> int:
+def free_disk(engine: Engine | None) -> int:
     """Return the free bytes on the cache's disk or, if visible and fuller, the engine's."""
-    roots = [Path(engine.info.get("DockerRootDir") or "/nonexistent")]
-    if engine.is_local and (engine.info.get("Containerd") or {}).get("Address") in _SYSTEM_SOCKETS:
-        roots += [_CONTAINERD_ROOT] * engine.has_containerd_store
-    return min(shutil.disk_usage(path).free for path in (cache_folder(), *roots) if path.exists())
+    roots, info = [cache_folder()], engine.info if engine and engine.is_local else {}
+    roots += map(Path, filter(None, [info.get("DockerRootDir")]))
+    if uses_containerd_store(info) and info.get("Containerd", {}).get("Address") in _SYSTEM_SOCKETS:
+        roots.append(_CONTAINERD_ROOT)
+    return min(shutil.disk_usage(path).free for path in roots if os.access(path, os.F_OK))
 
 
 def _parts(recipe: Recipe, factor: float) -> Iterator[tuple[object, int]]:

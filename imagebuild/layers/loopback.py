@@ -5,10 +5,11 @@ It listens on loopback, and answers only under a repository name that cannot be 
 
 import hmac
 import secrets
+import socket
 import socketserver
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from itertools import chain
@@ -39,6 +40,20 @@ class LoopbackRegistry(socketserver.ThreadingTCPServer):
         self.offered: dict[str, Blob] = {}  # blobs and manifests, by digest or tag
         self.received: dict[str, store.TemporaryFile] = {}  # likewise
         self.failure: Exception | None = None
+        self._connections: list[socket.socket] = []
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        """Accept a connection, and remember it."""
+        connection, address = super().get_request()
+        self._connections.append(connection)
+        return connection, address
+
+    def server_close(self) -> None:
+        """Hang up too. An engine keeps its connections open, and each has a thread here."""
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().server_close()
 
     def raise_failure(self) -> None:
         """Raise our own error, if any: it says more than the engine's report of it."""

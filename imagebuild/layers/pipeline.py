@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Self
 
-from filelock import FileLock
-
 from imagebuild.engine.client import Engine
 from imagebuild.layers import store
 from imagebuild.layers.bytecode import bytecode_layers
@@ -23,13 +21,15 @@ from imagebuild.layers.transfer import CachedImage, Feeder
 from imagebuild.model import layout
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.locked import LockedFile
+from imagebuild.model.progress import Meter
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
+from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 from imagebuild.sources import conda
-from imagebuild.sources.downloads import fetch_file
+from imagebuild.sources.downloads import cached_path, fetch_file
 
 _UPLOADS: Final = 2
 # An engine that is given much at once spends the processor and the disk on storing it, and
@@ -61,16 +61,16 @@ def spliced_stack(
     *,
     notify: Callable[[str], None],
     on_layer: Callable[[CachedLayer], object] | None = None,
-    on_bytes: Callable[[int], None] | None = None,
+    meter: Meter | None = None,
 ) -> Iterator[str]:
     """Join the recipe's layers and the system image in the engine, and yield a temporary tag.
 
-    Downloads go on while `foundation` runs, and `on_bytes` is told of them. `on_layer` gets each
+    Downloads go on while `foundation` runs, and `meter` is told of them. `on_layer` gets each
     layer in another thread, and a block that ends well waits for it.
     """
     order, python = stack_order(recipe.layers), recipe.cell.python
     with ExitStack() as scope:
-        making = making_layers(order.layers, python, site, engine.has_containerd_store, on_bytes)
+        making = making_layers(order.layers, python, site, engine.has_containerd_store, meter)
         coming = scope.enter_context(making)
         offer = scope.enter_context(_early_uploads(on_layer, notify))
         below = foundation()
@@ -168,7 +168,7 @@ def making_layers(
     python: str,
     site: Site,
     with_zstd: bool = False,
-    on_bytes: Callable[[int], None] | None = None,
+    meter: Meter | None = None,
 ) -> Iterator[list[Future[CachedLayer]]]:
     """Start making layers, lowest first, and yield their futures. Leaving cancels the rest.
 
@@ -179,7 +179,7 @@ def making_layers(
         def start(layer: Layer) -> Future[CachedLayer]:
             if cached := find_layer(_cache_key(layer, python)):
                 return finished(cached)
-            files = [downloads.start(fetch_file, file, site, on_bytes) for file in layer.files]
+            files = [downloads.start(_metered(file, site, meter)) for file in layer.files]
             return makers.start(
                 lambda: _make_layer(layer, [f.result() for f in files], python, site, with_zstd)
             )
@@ -187,12 +187,32 @@ def making_layers(
         yield [start(layer) for layer in layers]
 
 
+def _metered(file: LockedFile, site: Site, meter: Meter | None) -> Callable[[], Path]:
+    """Tell the meter of a download that is to come, and return a function that does it."""
+    if meter is None or cached_path(file.sha256, file.filename).exists():
+        return partial(fetch_file, file, site)
+    meter.update(file.sha256, done := 0, file.size)
+
+    def count(size: int) -> None:
+        nonlocal done
+        meter.update(file.sha256, done := done + size, file.size)
+
+    def fetch() -> Path:
+        try:
+            return fetch_file(file, site, count)
+        finally:
+            if done < file.size:  # another run has fetched it, or it has failed
+                count(file.size)
+
+    return fetch
+
+
 def _make_layer(
     layer: Layer, paths: Sequence[Path], python: str, site: Site, with_zstd: bool
 ) -> CachedLayer:
     """Make one layer from its downloaded files, unless another process just has."""
     name = _cache_key(layer, python)
-    with FileLock(store.lock_file(name)), store.scratch_folder() as scratch:
+    with named_lock(name), store.scratch_folder() as scratch:
         if made_meanwhile := find_layer(name):
             return made_meanwhile
         if layer.kind is LayerKind.PYTHON:

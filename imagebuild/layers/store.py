@@ -4,12 +4,10 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Final, Self
-
-from filelock import FileLock
 
 from imagebuild.layers.streams import (
     Effort,
@@ -26,7 +24,9 @@ from imagebuild.layers.streams import (
 from imagebuild.model.locked import LockedFile
 from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, Blob
 from imagebuild.registry.reference import DIGEST
+from imagebuild.site import files
 from imagebuild.site.files import cache_folder, file_digest, write_atomically
+from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file
 
@@ -46,11 +46,9 @@ class TemporaryFile:
     size: int
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder() -> AbstractContextManager[Path]:
     """Make a temporary folder on the cache's file system."""
-    with tempfile.TemporaryDirectory(dir=cache_folder("layers"), prefix=".imagebuild-") as name:
-        yield Path(name)
+    return files.scratch_folder(cache_folder("layers"))
 
 
 def write_temporary(scratch: Path, chunks: Iterable[bytes]) -> TemporaryFile:
@@ -116,11 +114,6 @@ def key_of(kind: str, *inputs: object) -> str:
     return f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()}"
 
 
-def lock_file(name: str) -> Path:
-    """Return the path of the lock for work on the thing with this name."""
-    return _folder("locks") / name
-
-
 def _folder(name: str) -> Path:
     return cache_folder("layers", f"v{FORMAT}", name)
 
@@ -174,6 +167,12 @@ def as_blob(layer: CachedLayer, site: Site) -> Blob:
     return Blob(layer.digest, layer.size, read, layer.media_type)
 
 
+def as_gzip_blob(layer: CachedLayer, site: Site) -> Blob:
+    """Return the layer in gzip. One that was read from an engine may have come in another form."""
+    is_gzip = layer.media_type == LAYER_TYPE
+    return as_blob(layer if is_gzip else keep_tar(tar_chunks(layer, site)), site)
+
+
 def as_tar_blob(layer: CachedLayer, site: Site) -> Blob:
     """Return the layer uncompressed if possible: isal inflates far faster than an engine."""
     if layer.tar_size is None:
@@ -186,7 +185,7 @@ def as_zstd_blob(layer: CachedLayer, site: Site, effort: Effort = Effort.SMALL) 
     if layer.media_type == ZSTD_TYPE:
         return as_blob(layer, site)
     name = zstd_name(layer.diff_id, effort)
-    with FileLock(lock_file(name)):
+    with named_lock(name):
         if (path := find_file(name)) is None:
             with scratch_folder() as scratch:
                 file = write_temporary(scratch, zstd_compressed(tar_chunks(layer, site), effort))
@@ -218,10 +217,10 @@ def keep_tar(chunks: Iterable[bytes], *names: str) -> CachedLayer:
     return layer
 
 
-def read_pieces(pieces: Sequence[Piece], files: Sequence[Path]) -> Iterator[bytes]:
+def read_pieces(pieces: Sequence[Piece], paths: Sequence[Path]) -> Iterator[bytes]:
     """Yield the given ranges of the files, in order."""
     with ExitStack() as opened:
-        streams = [opened.enter_context(file.open("rb")) for file in files]
+        streams = [opened.enter_context(path.open("rb")) for path in paths]
 
         def read() -> Iterator[bytes]:
             for position, offset, length in pieces:

@@ -26,10 +26,10 @@ class Effort(StrEnum):
     QUICK = "quick-zstd"  # to be handed to containerd, which inflates gzip slowly
 
 
-_ZSTD_SETTINGS: Final[dict[Effort, dict[str, Any]]] = {
+_ZSTD_SETTINGS: Final[dict[Effort, tuple[int, dict[str, Any]]]] = {
     # 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
-    Effort.SMALL: {"level": 3, "window_log": 27, "enable_ldm": True},
-    Effort.QUICK: {"level": -1},
+    Effort.SMALL: (3, {"window_log": 27, "enable_ldm": True}),
+    Effort.QUICK: (-1, {}),
 }
 
 
@@ -115,7 +115,8 @@ def zstd_compressor(effort: Effort) -> "ZstdCompressor":
     """Return a compressor with the settings for that effort."""
     import zstandard  # many builds never need it
 
-    options = zstandard.ZstdCompressionParameters.from_level(**_ZSTD_SETTINGS[effort])
+    level, settings = _ZSTD_SETTINGS[effort]
+    options = zstandard.ZstdCompressionParameters.from_level(level, **settings)
     return zstandard.ZstdCompressor(compression_params=options)
 
 

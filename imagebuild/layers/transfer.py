@@ -14,8 +14,6 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import IO, Final, Self
 
-from filelock import FileLock
-
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import recorded, temporary_repository
@@ -43,6 +41,7 @@ from imagebuild.registry.manifests import (
     digest_of,
 )
 from imagebuild.registry.repository import Registry
+from imagebuild.site.locks import named_lock, turn_lock
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished
 
@@ -134,7 +133,7 @@ class _Loader:
     def __init__(self, engine: Engine, site: Site) -> None:
         self._engine, self._site = engine, site
         self.inflates = engine.is_local and not engine.has_containerd_store
-        self._turn = FileLock(store.lock_file("loading"), thread_local=False)
+        self._turn = turn_lock("loading")
         self._choosing = threading.Lock()
         self._ids = set[str]()
         self._chains: list[tuple[str, ...]] = []
@@ -274,7 +273,7 @@ def temporarily_tagged(engine: Engine, image: Image, other: Image) -> Iterator[N
 def exported_image(engine: Engine, image_id: str, site: Site) -> OciImage:
     """Return a local image as blobs. A diff id always gives the same blob."""
     image = cached_image(engine, image_id)
-    return OciImage(image.config, tuple(store.as_blob(layer, site) for layer in image.layers))
+    return OciImage(image.config, tuple(store.as_gzip_blob(layer, site) for layer in image.layers))
 
 
 def fetched_image(registry: Registry, remote: RemoteImage) -> CachedImage:
@@ -318,7 +317,7 @@ def _cached_image(engine: Engine, reference: str, *, may_save: bool) -> CachedIm
     if image is None:
         raise InputError(f"The engine has no image {reference}.", "Build it, or pull it.")
     name = f"config-{hex_of(image.id)}"
-    with FileLock(store.lock_file(name)):
+    with named_lock(name):
         known = {
             diff_id: layer for diff_id in image.diff_ids if (layer := store.find_layer(diff_id))
         }

@@ -188,7 +188,9 @@ def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
     for id_ in sorted(before.images.keys() - after.images.keys()):
         yield f"{id_}: removed"
     for id_ in sorted(before.images.keys() & after.images.keys()):
-        if changes := _version_changes(_versions(before.images[id_]), _versions(after.images[id_])):
+        if changes := _version_changes(
+            versions_in(before.images[id_]), versions_in(after.images[id_])
+        ):
             if len(changes) > _MOST_SHOWN:
                 changes[_MOST_SHOWN:] = [f"and {len(changes) - _MOST_SHOWN} more"]
             yield f"{id_}: {', '.join(changes)}"
@@ -199,7 +201,7 @@ def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
 
 def package_names(image: LockedImage) -> set[str]:
     """Return the names of all that an image is made from."""
-    return {*_versions(image)}
+    return {*versions_in(image)}
 
 
 def _read_form(data: bytes) -> _LockForm:
@@ -373,7 +375,7 @@ def _place_json(package: SourcePackage, folder: Path) -> dict[str, Any]:
     }
 
 
-def _versions(image: LockedImage) -> dict[str, str]:
+def versions_in(image: LockedImage) -> dict[str, str]:
     """Return the versions by name. A wheel wins over a build tool or conda package of its name."""
     trees = {s.package.name: (s.package.commit or "")[:12] or s.version for s in image.sources}
     return {file.name: file.version for file in reversed(_files_of(image))} | trees

@@ -1,6 +1,5 @@
 """Keeps a matrix's lock file in step with the matrix."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,8 @@ from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.site.files import write_atomically
+from imagebuild.site.locks import named_lock, using_cache
 from imagebuild.site.settings import Site
 from imagebuild.site.yaml_tree import suggestion
 
@@ -90,12 +90,9 @@ def update_lock(
         return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
-    from filelock import FileLock
-
     from imagebuild.lock.cells import pin_bases, resolve_matrix, without_pins
 
-    name = hashlib.sha256(bytes(path.resolve())).hexdigest()
-    with FileLock(cache_folder("locks") / f"{name}.lock"):
+    with using_cache(notify), named_lock(path.resolve()):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
         stale = stale_cells(before, plan, inputs)
         names = {canonicalize_name(each) for each in upgrade_packages}

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tempfile
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from uv import find_uv_bin
 from imagebuild.lock.request import Answer, ResolveRequest, UnsolvableError
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import DIRECT, PYPI, LockedFile
-from imagebuild.site.files import cache_folder
+from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
@@ -72,7 +71,7 @@ def _compile(
         for name, value in child_environment(site).items()
         if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
         command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]

@@ -19,13 +19,14 @@ from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, 
 from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, ProjectCode, Service, Targets
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
-from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.recipe import Compression
+from imagebuild.model.scan import ScanPolicy
 from imagebuild.model.versions import starts_with
 from imagebuild.site.forms import KeyPath, Section, read_form
 from imagebuild.site.yaml_tree import Problem, file_error
 
-_Settings = TypeVar("_Settings", Targets, RuntimeNeeds)
+_Settings = TypeVar("_Settings", Targets, RuntimeNeeds, ScanPolicy)
 CELL_LIMIT: Final = 200_000  # before `exclude`
 ID_LIMIT: Final = 96  # a tag has 128 characters, and `push` adds a release or exact versions
 _LONGEST_LINE = 65_400  # in bytes, less what the instruction itself takes
@@ -44,6 +45,7 @@ class Matrix:
     cells: tuple[Cell, ...]  # sorted by id, and not yet judged
     warnings: tuple[str, ...] = ()  # about the file, not about a cell
     compression: Compression = "gzip"
+    scan: ScanPolicy | None = None
 
     @property
     def folder(self) -> Path:
@@ -71,6 +73,7 @@ def load_matrix(file: Path) -> Matrix:
         launchers=form.content.launchers,
         cells=expansion.cells,
         compression=form.content.compression,
+        scan=_updated(ScanPolicy(), form.content.scan) if form.content.scan else None,
         warnings=tuple(f"{file}:{form.line(at)}: {text}" for at, text in expansion.warnings),
     )
 
@@ -87,6 +90,7 @@ class _CellOptions:
     content: Content = Content()
     project: ProjectCode | None = None
     service: Service = Service()
+    run: RunDefaults = RunDefaults()
 
     def updated_by(self, options: Options) -> "_CellOptions":
         """Apply later options: lists add up, and for any other key the later value wins."""
@@ -99,6 +103,12 @@ class _CellOptions:
             content=_joined(self.content, options.as_content()),
             project=options.project or self.project,
             service=_service_with(self.service, options),
+            run=RunDefaults(
+                **{
+                    key: tuple(dict.fromkeys((*earlier, *getattr(options.run, key))))
+                    for key, earlier in vars(self.run).items()
+                }
+            ),
         )
 
 
@@ -313,6 +323,7 @@ class _Expander:
             content=options.content,
             project=options.project,
             service=options.service,
+            run=options.run,
             defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 

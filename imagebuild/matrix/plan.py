@@ -11,6 +11,7 @@ from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.matrix.expand import Matrix, load_matrix
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.recipe import Compression
+from imagebuild.model.scan import ScanPolicy
 
 _MOST_EXPLAINED = 5
 
@@ -27,6 +28,7 @@ class Plan:
     dropped: tuple[Judgement, ...]
     warnings: tuple[str, ...] = ()  # about the file, not about a cell
     compression: Compression = "gzip"
+    scan: ScanPolicy | None = None
 
     @property
     def folder(self) -> Path:
@@ -84,6 +86,7 @@ def judge_matrix(matrix: Matrix) -> Plan:
         dropped=tuple(each for each in ordered if each.verdict is Verdict.REFUSED),
         warnings=matrix.warnings,
         compression=matrix.compression,
+        scan=matrix.scan,
     )
 
 

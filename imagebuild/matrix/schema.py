@@ -30,6 +30,7 @@ from imagebuild.matrix.service_schema import (
     Labels,
     Ports,
     ProjectEntry,
+    Run,
     User,
 )
 from imagebuild.model.cell import AUTO, DEFAULT_REPOSITORY, Platform
@@ -37,10 +38,18 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
 from imagebuild.model.recipe import Compression
+from imagebuild.model.scan import Rating, Scanner
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
-from imagebuild.site.content_schema import AddonDefinition, Packages, UserContent, Verification
+from imagebuild.site.content_schema import (
+    AddonDefinition,
+    Packages,
+    Switch,
+    UserContent,
+    Verification,
+    local_path,
+)
 from imagebuild.site.forms import (
     FormatVersion,
     Many,
@@ -182,6 +191,16 @@ CompressionChoice = Annotated[
     read_with(one_of(get_args(Compression), "a compression")),
     WithJsonSchema({"enum": [*get_args(Compression)]}),
 ]
+ScannerChoice = Annotated[
+    Scanner,
+    read_with(one_of(get_args(Scanner), "a scanner")),
+    WithJsonSchema({"enum": [*get_args(Scanner)]}),
+]
+RatingChoice = Annotated[
+    Rating,
+    read_with(one_of(get_args(Rating), "a severity")),
+    WithJsonSchema({"enum": [*get_args(Rating)]}),
+]
 Cuda = Annotated[tuple[str, ...], read_words(spellings.parse_cuda)]
 Cudnn = Annotated[tuple[str, ...], read_words(spellings.parse_cudnn)]
 Nccl = Annotated[tuple[str, ...], read_words(spellings.parse_nccl)]
@@ -301,6 +320,7 @@ class Options(UserContent):
     ports: Ports = optional("The ports that it listens on.")
     healthcheck: HealthEntry | None = optional("A command that tells whether it is well.", None)
     labels: Labels = optional("Labels of your own.", {})
+    run: Run = Run()
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
@@ -308,6 +328,8 @@ class Options(UserContent):
         sections = {"packages": Packages, "targets": Hardware, "runtime": Runtime}
         sections["verify"] = Verification
         homes = [name for name, section in sections.items() if unknown_key in section.model_fields]
+        if unknown_key in ("volumes", "mounts"):
+            return "mounts belong under `run`, as `volumes`"
         if unknown_key in Axes.model_fields:
             homes = ["matrix" if "matrix" in cls.model_fields else "select"]
         if homes:
@@ -339,6 +361,19 @@ class UserAddon(AddonDefinition):
     )
 
 
+class Scan(Section):
+    """A vulnerability scan that each image must pass before its tags move."""
+
+    scanner: ScannerChoice = optional("Default: grype.", "grype")
+    fail_on: RatingChoice = optional(
+        "The least severity that fails. Default: critical.", "critical"
+    )
+    only_fixed: Switch = optional("Pass over what has no fix. Default: false.", False)
+    exceptions: Annotated[str, local_path("file")] | None = optional(
+        "A file with the id of an accepted vulnerability on each line.", None
+    )
+
+
 class MatrixFile(Options):
     """A matrix of GPU container images, for imagebuild."""
 
@@ -355,6 +390,7 @@ class MatrixFile(Options):
     overrides: Many[Override] = optional("Options for some cells. Later ones win.")
     launchers: Runtimes = optional("The launchers that `render` writes.", ("docker",))
     compression: CompressionChoice = optional("Of published layers. Default: gzip.", "gzip")
+    scan: Scan | None = optional("A vulnerability scan before tags move.", None)
     define_addons: dict[Annotated[str, read_with(_parse_new_addon_name)], UserAddon] = optional(
         "Add-ons of your own, by name.", {}
     )

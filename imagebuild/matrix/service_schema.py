@@ -7,11 +7,13 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
+from imagebuild.launchers.launch import parse_mount
 from imagebuild.model.cell import PORT, HealthCheck, ProjectCode
 from imagebuild.model.claims import PREFIX
+from imagebuild.model.errors import InputError
 from imagebuild.site import values
 from imagebuild.site.content_schema import Switch, as_variables, local_path, variable_value
-from imagebuild.site.forms import Section, optional, read_with, read_words, text_of
+from imagebuild.site.forms import Many, Section, optional, read_with, read_words, text_of
 from imagebuild.site.project_files.pyproject import is_package
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
@@ -101,6 +103,51 @@ class Project(Section):
     path: Annotated[str, local_path("folder")] = optional("Relative to this file.", ".")
     destination: ImageFolder = optional("Its place in the image. Default: /app.", "/app")
     install: Switch | None = optional("Default: true if it is a Python package.", None)
+
+
+def _check_volume(text: str) -> str:
+    try:
+        parse_mount(values.one_line(text), None)
+    except InputError as error:
+        raise ValueError(f"{error.message} {error.remedy}".rstrip(".")) from None
+    return text
+
+
+def _check_published_port(text: str) -> str:
+    ports = r"[0-9]{1,5}(-[0-9]{1,5})?"
+    if not re.fullmatch(
+        rf"((([\d.]+|\[[\da-f:]+\]):)?{ports}:)?{ports}(/(tcp|udp))?", text, re.ASCII
+    ):
+        raise ValueError(f"{text!r} is not a port to publish, such as 8888 or 8080:80")
+    return text
+
+
+def _read_environment(given: object) -> tuple[str, ...]:
+    """Return variables as Compose reads them: a name with no value passes the caller's."""
+    if isinstance(given, dict):
+        entries = [k if v is None else f"{k}={variable_value(v)}" for k, v in given.items()]
+    else:
+        entries = [text_of(each) for each in (given if isinstance(given, list) else [given])]
+    for entry in entries:
+        if not re.fullmatch(r"[A-Za-z_]\w*(=.*)?", entry, re.ASCII):
+            raise ValueError(f"{entry.partition('=')[0]!r} is not the name of a variable")
+    return tuple(entries)
+
+
+class Run(Section):
+    """What `run` and the launchers give the image. It is no part of the image."""
+
+    volumes: Many[Annotated[str, read_with(_check_volume)]] = optional(
+        "Such as ./data:/data:ro, ~/models:/models, or a named volume: cache:/cache."
+    )
+    ports: Annotated[tuple[str, ...], read_words(_check_published_port)] = optional(
+        "Such as 8888, which is published on loopback, or 8080:80."
+    )
+    environment: Annotated[
+        tuple[str, ...],
+        PlainValidator(_read_environment),
+        WithJsonSchema({"type": ["object", "array", "string"]}),
+    ] = optional("NAME=VALUE, or NAME to pass the caller's.")
 
 
 def _read_health(given: object) -> HealthCheck:

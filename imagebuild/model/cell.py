@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.finding import Cause
-from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 
 Pairs = tuple[tuple[str, str], ...]
 AUTO: Final = "auto"
@@ -200,6 +200,7 @@ class Cell:
     project: ProjectCode | None = None
     service: Service = Service()
     compiles_cuda: bool = False  # `lock` found CUDA code in a package that it must compile
+    run: RunDefaults = RunDefaults()
 
     @cached_property
     def id(self) -> str:

@@ -32,6 +32,9 @@ class Cause(StrEnum):
     CHECK_FAILED = "check-failed"
     NO_ENGINE = "no-engine"
     DISK_FULL = "disk-full"
+    UNKNOWN_USER = "unknown-user"
+    SETUPTOOLS_MISSING = "setuptools-missing"
+    NETWORK_INTERFACE = "network-interface"
 
 
 class Severity(StrEnum):

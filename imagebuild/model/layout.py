@@ -15,6 +15,21 @@ SCRIPTS: Final = "/usr/local/bin"  # where the add-ons' scripts go
 ENTRYPOINT: Final = f"{SCRIPTS}/imagebuild-entrypoint"
 # A launcher that has applied the image's runtime needs sets this, to quiet the entry point.
 LAUNCHED_VARIABLE: Final = "IMAGEBUILD_LAUNCHED"
+# A launcher that publishes ports lists them here, so that servers listen beyond the loopback.
+PORTS_VARIABLE: Final = "IMAGEBUILD_PORTS"
+USER_PACKAGES: Final = "/opt/user"  # where pip installs for a user who is not root
+SHARED_CACHE: Final = "/var/cache/user"  # any user may write here, and so in a new volume on it
+# The caches that are not in ~/.cache by themselves, with the folder there that each is given.
+CACHE_VARIABLES: Final = {
+    "CUDA_CACHE_PATH": "cuda",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "torchinductor",
+    "JAX_COMPILATION_CACHE_DIR": "jax",
+    "CUPY_CACHE_DIR": "cupy",
+    "KERAS_HOME": "keras",
+    "PADDLE_PDX_CACHE_HOME": "paddlex",
+}
+CONSTRAINTS: Final = f"{PYTHON_PREFIX}/constraints.txt"  # keeps installers off the GPU stack
 
 
 def site_packages(python: str) -> str:

@@ -13,6 +13,15 @@ DeviceNeed = Literal["auto", "required", "none"]
 
 
 @dataclass(frozen=True)
+class RunDefaults:
+    """What a matrix gives each start of an image, as typed. No label holds any of it."""
+
+    volumes: tuple[str, ...] = ()
+    ports: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()  # NAME=VALUE, or NAME to pass the caller's
+
+
+@dataclass(frozen=True)
 class RuntimeNeeds:
     """The limits and devices that a container needs. Sizes are in bytes."""
 

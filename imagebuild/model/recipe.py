@@ -1,6 +1,6 @@
 """A locked cell, ready to build."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -93,3 +93,8 @@ class Recipe:
     def hash(self) -> str:
         """The hash of the build context. An image whose label holds it is up to date."""
         return self.claims.recipe
+
+
+def wheel_hashes(recipes: Iterable[Recipe]) -> set[str]:
+    """Return the hashes of all the wheels of some recipes."""
+    return {file.sha256 for recipe in recipes for file in recipe.locked.wheels}

@@ -6,6 +6,7 @@ from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -31,7 +32,9 @@ from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.model.versions import numbers
 from imagebuild.publish import changes
-from imagebuild.registry.repository import CREATED, Registry
+from imagebuild.registry.evidence import read_report
+from imagebuild.registry.manifests import CREATED
+from imagebuild.registry.repository import Registry
 from imagebuild.site.files import write_atomically
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
@@ -55,11 +58,31 @@ class CatalogEntry:
 
 
 @dataclass(frozen=True)
-class _FoundImage:
+class ExistingImage:
+    """An image of the engine or of the registry, with its latest report."""
+
     labels: Mapping[str, str]
     digest: str | None
     size: int
     report: Report | None
+
+
+def existing_images(
+    plan: Plan, cells: Sequence[Cell], registry: Registry | None, warn: Callable[[str], None]
+) -> dict[str, ExistingImage]:
+    """Return the images of these cells by id, from the registry or, with none, from the engine."""
+    if registry is None:
+        return {
+            id_: ExistingImage(image.labels, None, image.size, find_report(image.id))
+            for id_, image in changes.local_images(plan, cells).items()
+        }
+    remote = changes.published_images(registry, cells, warn)
+    digests = [image.digest for image in remote.values()]
+    reports = run_all(partial(read_report, registry), digests, changes.PARALLEL_READS)
+    return {
+        id_: ExistingImage(image.labels, image.digest, image.size, report)
+        for (id_, image), report in zip(remote.items(), reports, strict=True)
+    }
 
 
 def list_entries(
@@ -67,19 +90,7 @@ def list_entries(
 ) -> Iterator[CatalogEntry]:
     """Yield the matrix's verified images from its registry or, if it has none, the engine."""
     cells = [judgement.cell for judgement in plan.images]
-    if registry:
-        remote = changes.published_images(registry, cells)
-        digests = [image.digest for image in remote.values()]
-        reports = run_all(registry.report, digests, changes.PARALLEL_READS)
-        found = {
-            id_: _FoundImage(image.labels, image.digest, image.size, report)
-            for (id_, image), report in zip(remote.items(), reports, strict=True)
-        }
-    else:
-        found = {
-            id_: _FoundImage(image.labels, None, image.size, find_report(image.id))
-            for id_, image in changes.local_images(plan, cells).items()
-        }
+    found = existing_images(plan, cells, registry, notify)
     repository = registry.reference.name if registry else plan.repository
     for cell in cells:
         if (image := found.get(cell.id)) is None:
@@ -210,7 +221,7 @@ def write_catalog(
                 "Name another folder with --output.",
             )
     destination = changes.find_destination(plan, site)
-    registry = Registry(destination, site) if destination else None
+    registry = Registry(destination, site, may_be_new=True) if destination else None
     entries = list(list_entries(plan, registry, notify))
     document = make_document(plan, destination.name if destination else plan.repository, entries)
     page = render_page(document, make_grid(plan, {entry.cell.id for entry in entries}))

@@ -15,6 +15,7 @@ from imagebuild.model.claims import (
     readable_claims,
 )
 from imagebuild.model.errors import EngineError, InputError, NetworkError
+from imagebuild.model.progress import SILENT
 from imagebuild.model.recipe import Recipe
 from imagebuild.registry.connection import AccessError
 from imagebuild.registry.manifests import RemoteImage
@@ -64,7 +65,12 @@ def can_pull(base: str, site: Site) -> bool:
 
 
 def find_changes(
-    plan: Plan, recipes: Sequence[Recipe], site: Site, *, count_local: bool
+    plan: Plan,
+    recipes: Sequence[Recipe],
+    site: Site,
+    warn: Callable[[str], None],
+    *,
+    count_local: bool,
 ) -> dict[str, tuple[str, ...]]:
     """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
@@ -82,7 +88,7 @@ def find_changes(
         consider({image_id: image.labels for image_id, image in local.items()})
     if destination := find_destination(plan, site):
         cells = [recipe.cell for recipe in pending.values()]
-        remote = published_images(Registry(destination, site), cells)
+        remote = published_images(Registry(destination, site, may_be_new=True), cells, warn)
         other = {id_ for id_, image in remote.items() if image.compression != plan.compression}
         consider({id_: image.labels for id_, image in remote.items() if id_ not in other})
     return {
@@ -119,8 +125,8 @@ def unpublished(
 ) -> Sequence[Recipe]:
     """Return the recipes that the registry lacks. A local image is of no use to a CI job."""
     try:
-        changes = find_changes(plan, recipes, site, count_local=False)
-    except AccessError as error:  # a reader may get this too for a repository that is not made yet
+        changes = find_changes(plan, recipes, site, warn, count_local=False)
+    except AccessError as error:  # a pull request from a fork has no login
         warn(f"{error.message} Every image counts as changed.")
         return recipes
     return [recipe for recipe in recipes if recipe.id in changes]
@@ -159,7 +165,11 @@ def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
     return {image_id: image for image_id, image in found.items() if image}
 
 
-def published_images(registry: Registry, cells: Sequence[Cell]) -> dict[str, RemoteImage]:
+def published_images(
+    registry: Registry, cells: Sequence[Cell], warn: Callable[[str], None] = SILENT.warning
+) -> dict[str, RemoteImage]:
     """Return the registry's images of these cells, by id."""
     found = run_all(lambda cell: registry.read_image(cell.id, cell.platform), cells, PARALLEL_READS)
+    if registry.denial:
+        warn(f"{registry.denial.message} The repository counts as not made yet.")
     return {cell.id: image for cell, image in zip(cells, found, strict=True) if image}

@@ -1,22 +1,25 @@
 """CI pipelines: splitting a matrix into jobs, and the workflows that run them."""
 
 import json
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Literal
 from urllib.parse import quote
 
 import jinja2
 
+from imagebuild.engine.credentials import Credentials
 from imagebuild.layers.disk import disk_needed
 from imagebuild.model.cell import Cell, Platform
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import GIB
+from imagebuild.site.addresses import split_login
 
 MOST_JOBS: Final = 256  # in one matrix of GitHub's
 RUNNERS: Final = {Platform.AMD64: "ubuntu-24.04", Platform.ARM64: "ubuntu-24.04-arm"}
@@ -24,10 +27,15 @@ RUNNERS: Final = {Platform.AMD64: "ubuntu-24.04", Platform.ARM64: "ubuntu-24.04-
 # Downloaded and unpacked, rounded from torch 2.8.0 on CUDA 12.8.
 _TYPICAL_LIBRARIES = 8 * GIB
 _TYPICAL_REST = 4 * GIB
+GITLAB_PIPELINE: Final = ".gitlab-ci.yml"
+CiService = Literal["github", "gitlab"]
 _FILES = {
-    ".github/workflows/check-images.yml": "check.yml.j2",
-    ".github/workflows/publish-images.yml": "publish.yml.j2",
-    ".github/workflows/refresh-lock.yml": "refresh.yml.j2",
+    "github": {
+        ".github/workflows/check-images.yml": "check.yml.j2",
+        ".github/workflows/publish-images.yml": "publish.yml.j2",
+        ".github/workflows/refresh-lock.yml": "refresh.yml.j2",
+    },
+    "gitlab": {GITLAB_PIPELINE: "pipeline.yml.j2", ".gitlab/image-jobs.yml": "jobs.yml.j2"},
 }
 _SAFE_IN_SOURCE = "/:@+=%?&"
 _PLAIN_NAME = re.compile(r"[\w.][\w./-]*")  # needs no quoting in YAML, the shell or an expression
@@ -121,14 +129,51 @@ def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
     return joined
 
 
-def workflow_files(matrix: str, source: str | None) -> dict[str, str]:
-    """Return GitHub's workflows by path. `source` is what pip installs imagebuild from."""
+def gitlab_jobs(jobs: Sequence[CiJob]) -> dict[str, Any]:
+    """Return a child pipeline that runs the jobs, each as `.gitlab/image-jobs.yml` defines it."""
+    pipeline: dict[str, Any] = {
+        "workflow": {"rules": [{"when": "always"}]},  # or a merge request would start no job
+        "stages": ["build", "gpu"],
+    }
+    for job in jobs:
+        entry, architecture = job.as_json(), job.cells[0].platform.architecture
+        variables = {"IMAGES": entry["images"], "FREE": "yes" if job.free else ""}
+        build = f"build {entry['name']}"
+        pipeline[build] = {"extends": f".build-{architecture}", "variables": variables}
+        pipeline[f"test {entry['name']} on a GPU"] = {
+            "extends": f".gpu-{architecture}",
+            "variables": variables,
+            "needs": [build],
+        }
+    if not jobs:  # an empty pipeline would be an error
+        pipeline["nothing to build"] = {"extends": ".nothing"}
+    return pipeline
+
+
+def ci_logins(registry: str, environment: Mapping[str, str]) -> dict[str, Credentials]:
+    """Return a CI job's logins by host. The job's own token goes only to its service's registry."""
+    sources = [
+        ("ghcr.io", "GITHUB_ACTOR", "GITHUB_TOKEN"),
+        (environment.get("CI_REGISTRY"), "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD"),
+        (registry, "IMAGEBUILD_REGISTRY_USER", "IMAGEBUILD_REGISTRY_PASSWORD"),
+    ]
+    return {
+        host: Credentials(environment[user].strip(), environment[password].strip())
+        for host, user, password in sources
+        if host and environment.get(user) and environment.get(password)
+    }
+
+
+def workflow_files(
+    matrix: str, source: str | None, service: CiService = "github"
+) -> dict[str, str]:
+    """Return a CI service's files by path. `source` is what pip installs imagebuild from."""
     if not _PLAIN_NAME.fullmatch(matrix):
         raise InputError(
             f"A workflow cannot name the file {matrix!r}.", "Use letters, digits, '.', '_' and '-'."
         )
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("imagebuild.publish", "github"),
+        loader=jinja2.PackageLoader("imagebuild.publish", service),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,
@@ -139,9 +184,13 @@ def workflow_files(matrix: str, source: str | None) -> dict[str, str]:
     )
     values = {
         "file": "" if matrix == "matrix.yaml" else f" -f {matrix}",
-        "default_source": f" || '{quote(source, safe=_SAFE_IN_SOURCE)}'" if source else "",
+        "lock": Path(matrix).with_suffix(".lock").as_posix(),
+        "source": quote(source or "", safe=_SAFE_IN_SOURCE),
     }
-    return {path: environment.get_template(name).render(values) for path, name in _FILES.items()}
+    return {
+        path: environment.get_template(name).render(values)
+        for path, name in _FILES[service].items()
+    }
 
 
 def repository_root(matrix: Path) -> Path:
@@ -152,6 +201,8 @@ def repository_root(matrix: Path) -> Path:
 
 def own_source() -> str | None:
     """Return the requirement that installs this same imagebuild. None if it is a local copy."""
+    if named := os.environ.get("IMAGEBUILD_SOURCE"):
+        return split_login(named)[0]
     installed = distribution("imagebuild")
     recorded = installed.read_text("direct_url.json")
     if recorded is None:

@@ -10,17 +10,28 @@ from typing import Any
 from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import find_report
-from imagebuild.layers.store import CachedLayer, as_blob, as_zstd_blob
+from imagebuild.layers.store import CachedLayer, as_gzip_blob, as_zstd_blob
 from imagebuild.layers.transfer import cached_image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
+from imagebuild.model.progress import SILENT, Meter
 from imagebuild.model.recipe import Compression, Recipe
 from imagebuild.model.report import Report, Tier
 from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
+from imagebuild.publish.scanning import VulnerabilityGate
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
+from imagebuild.registry.connection import RequestRefusedError
+from imagebuild.registry.evidence import (
+    REPORT_TYPE,
+    SBOM_TYPE,
+    attach,
+    read_attachment,
+    read_report,
+)
 from imagebuild.registry.manifests import (
+    CREATED,
     ZSTD_TYPE,
     Blob,
     Manifest,
@@ -28,7 +39,7 @@ from imagebuild.registry.manifests import (
     RemoteImage,
     digest_of,
 )
-from imagebuild.registry.repository import CREATED, REPORT_TYPE, SBOM_TYPE, Registry, attach
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
 from imagebuild.verify.verification import verify_image
@@ -44,6 +55,7 @@ class Published:
     tags: tuple[str, ...]
     uploaded: int  # bytes
     moved: tuple[str, ...] = ()  # the tags that this run set
+    index: str | None = None  # the digest of the index that holds it and its other platform
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,7 @@ class PushResult:
             "status": "pushed" if published.moved or published.uploaded else "unchanged",
             "reference": f"{self.repository}@{published.digest}",
             "digest": published.digest,
+            "index": published.index and f"{self.repository}@{published.index}",
             "tags": published.tags,
             "moved": published.moved,
             "uploaded": published.uploaded,
@@ -84,8 +97,10 @@ class Publisher:
         notify: Callable[[str], None],
         *,
         hold: bool = False,
+        meter: Meter | None = None,
     ) -> None:
-        self.registry = Registry(require_destination(plan, site), site, to_push=True)
+        destination, meter = require_destination(plan, site), meter or Meter(SILENT, "uploading")
+        self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
         self.repository = self.registry.reference.name
         self._engine = engine if callable(engine) else lambda: engine  # tags alone need none
         self.freshness = Freshness(site)
@@ -93,6 +108,7 @@ class Publisher:
         self._notify = notify
         self._hold = hold
         self._plan = plan
+        self._gate = plan.scan and VulnerabilityGate(plan.scan, plan.folder, site, notify)
         self._zstd_layers: dict[str, tuple[str, int]] | None = None
         self._reading = threading.Lock()
         self._tagger = Tagger(self.registry, plan.release, {one.cell.id for one in plan.images})
@@ -112,7 +128,7 @@ class Publisher:
         image = self.find(recipe, recipe.id)
         if image is None or not passed_on_gpu:
             return image is not None
-        report = self.registry.report(image.digest)
+        report = read_report(self.registry, image.digest)
         return report is not None and Tier.GPU in report.tiers_passed
 
     def upload_early(self, layer: CachedLayer) -> None:
@@ -128,14 +144,17 @@ class Publisher:
         self._notify(f"{recipe.id}: pushing to {self.repository}")
         manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
         sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id, recipe))
-        sent += attach(self.registry, manifest, SBOM_TYPE, sbom)
-        sent += self.attach_report(manifest, report)
+        evidence = {SBOM_TYPE: sbom, **self._report_to_store(manifest, report)}
+        sent += attach(self.registry, manifest, evidence)
         return self.tag(recipe, manifest, sent)
 
     def publish_system(self, image_id: str, tag: str) -> None:
         """Upload and tag a system image, for builds on other machines to start from."""
         manifest, _ = self._upload(self._engine(), image_id, tag, "gzip")  # any engine pulls that
-        self._tagger.apply(manifest, (tag,))
+        try:
+            self._tagger.apply(manifest, (tag,))
+        except RequestRefusedError as error:  # where tags are immutable, the first job's stays
+            self._notify(f"Other machines will not start from this system image. {error.message}")
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
         """Tag a published image for a new release, or finish an interrupted run's tagging."""
@@ -145,7 +164,7 @@ class Publisher:
                 f"{recipe.id} has just changed in {self.repository}.", "Run the command again."
             )
         if not self.is_public(recipe, image.manifest):
-            report = self.registry.report(image.digest)
+            report = read_report(self.registry, image.digest)
             if report is not None and not report.passed:
                 raise FailedError(
                     f"The published image of {recipe.id} has since failed verification,"
@@ -156,12 +175,16 @@ class Publisher:
         return self.tag(recipe, image.manifest)
 
     def attach_report(self, manifest: Manifest, report: Report) -> int:
-        """Store a report beside an image, and return the bytes sent.
+        """Store a report beside an image, and return the bytes sent."""
+        return attach(self.registry, manifest, self._report_to_store(manifest, report))
+
+    def _report_to_store(self, manifest: Manifest, report: Report) -> dict[str, bytes]:
+        """Return the report as evidence to attach, or nothing.
 
         A pass does not replace an earlier pass of more tiers. If the image failed the GPU tier,
         only a pass of that tier is accepted.
         """
-        earlier = self.registry.report(manifest.digest)
+        earlier = read_report(self.registry, manifest.digest)
         if (
             report.passed
             and earlier
@@ -175,9 +198,8 @@ class Publisher:
             )
         known = set(earlier.tiers_passed) if earlier and earlier.passed else set()
         if report.passed and set(report.tiers_passed) < known:
-            return 0
-        document = json.dumps(report.as_json(), indent=1).encode()
-        return attach(self.registry, manifest, REPORT_TYPE, document)
+            return {}
+        return {REPORT_TYPE: json.dumps(report.as_json(), indent=1).encode()}
 
     def is_public(self, recipe: Recipe, manifest: Manifest) -> bool:
         """Return True if this manifest already has all its public tags."""
@@ -188,14 +210,18 @@ class Publisher:
 
     def tag(self, recipe: Recipe, manifest: Manifest, uploaded: int = 0) -> Published:
         """Point the recipe's tags at a manifest. The caller must have checked its report."""
+        tagger = self._tagger
         with self._tagging:  # two cells may be due the same full tag
-            tags = self._tags_for(recipe, manifest)
-            return Published(manifest.digest, tags, uploaded, self._tagger.apply(manifest, tags))
-
-    def _tags_for(self, recipe: Recipe, manifest: Manifest) -> tuple[str, ...]:
-        if self._hold:
-            return (valid_tag(candidate_tag(recipe.id)),)
-        return self._tagger.tags_for(recipe, manifest.digest)
+            if self._hold:
+                held = (valid_tag(candidate_tag(recipe.id)),)
+                return Published(manifest.digest, held, uploaded, tagger.apply(manifest, held))
+            tags = tagger.tags_for(recipe, manifest.digest)
+            if self._gate and tagger.lacking(manifest, tags):
+                self._gate.check(
+                    recipe.id, read_attachment(self.registry, manifest.digest, SBOM_TYPE)
+                )
+            moved = tagger.apply(manifest, tags, recipe.cell)
+            return Published(manifest.digest, tags, uploaded, moved, tagger.index_of(recipe.cell))
 
     def _upload(
         self, engine: Engine, image_id: str, tag: str, compression: Compression
@@ -215,7 +241,7 @@ class Publisher:
     def _blob_of(self, layer: CachedLayer, compression: Compression) -> Blob:
         """Return a layer as it is published. The registry's zstd of it is taken, if it has one."""
         if compression == "gzip":
-            return as_blob(layer, self._site)
+            return as_gzip_blob(layer, self._site)
         with self._reading:
             if self._zstd_layers is None:
                 cells = [each.cell for each in self._plan.images]
@@ -275,7 +301,7 @@ class Pusher:
 
     def _ensure_report(self, recipe: Recipe, remote: RemoteImage) -> int:
         """Verify an image of the registry unless its report is enough. Return the bytes sent."""
-        earlier = self.publisher.registry.report(remote.digest)
+        earlier = read_report(self.publisher.registry, remote.digest)
         if self._is_enough(earlier):
             return 0
         require_gpu = self.require_gpu or bool(earlier and earlier.failed_on_gpu)

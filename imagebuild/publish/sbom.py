@@ -1,7 +1,7 @@
 """An image's software bill of materials, in CycloneDX 1.6."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -16,13 +16,15 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
 from imagebuild.model.recipe import Recipe
 
-_LIST_PACKAGES = r"""
+LIST_PACKAGES = r"""
 . /etc/os-release
 echo "${ID:-linux} ${VERSION_ID:-unknown}"
 if [ -s /var/lib/dpkg/status ]; then
-    dpkg-query -W -f '${db:Status-Status} deb ${Package} ${Version} ${Architecture}\n'
+    dpkg-query -W -f '${db:Status-Status} deb ${Package} ${Version} ${Architecture} '\
+'${source:Package} ${source:Version}\n'
 elif command -v rpm > /dev/null; then
-    rpm -qa --qf 'installed rpm %{NAME} %{VERSION}-%{RELEASE} %{ARCH}\n'
+    rpm -qa --qf 'installed rpm %{NAME} %|EPOCH?{%{EPOCH}:}|%{VERSION}-%{RELEASE} %{ARCH} '\
+'%{SOURCERPM}\n'
 fi
 """
 Component = dict[str, Any]
@@ -38,15 +40,16 @@ class SystemPackage:
     architecture: str
     system: str  # debian
     system_version: str
+    source: tuple[str, ...] = ()  # as advisories name it: a name and a version, or an RPM's file
 
 
 def list_system_packages(engine: Engine, image_id: str, recipe: Recipe) -> list[SystemPackage]:
     """Ask an image for its system packages, which the lock does not pin. The answer is kept."""
     layers = engine.image(image_id).diff_ids[: -1 if recipe.hash_below_project else None]
-    name = store.key_of("system-packages", _LIST_PACKAGES, layers)
+    name = store.key_of("system-packages", LIST_PACKAGES, layers)
     if (listing := store.get_record(name)) is None:
         no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
-        spec = ContainerSpec(image_id, ("/bin/sh", "-c", _LIST_PACKAGES), environment=no_gpu)
+        spec = ContainerSpec(image_id, ("/bin/sh", "-c", LIST_PACKAGES), environment=no_gpu)
         succeeded, output = engine.run_container(spec)
         if not succeeded:
             raise FailedError(
@@ -62,22 +65,23 @@ def parse_packages(output: str) -> list[SystemPackage]:
     head, *rows = (line.split() for line in output.split("\n"))
     system, system_version, *_ = [*head, "linux", "unknown"]
     return sorted(
-        SystemPackage(row[1], row[2], row[3], row[4], system, system_version)
+        SystemPackage(row[1], row[2], row[3], row[4], system, system_version, tuple(row[5:]))
         for row in rows
-        if len(row) == 5 and row[0] == "installed"
+        if len(row) >= 5 and row[0] == "installed"
     )
 
 
-def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> bytes:
+def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> bytes:
     """Return the SBOM as JSON. It has no time or serial number, so an image's never changes."""
     locked = recipe.locked
     compiler = locked.compiler if keeps_nvcc(recipe.cell) else ()
     components = [
+        *map(_distribution_component, system[:1]),
         *map(_system_component, system),
         *map(_locked_component, (*locked.python, *compiler, *locked.wheels)),
         *map(_source_component, locked.sources),
     ]
-    by_reference = {component["purl"]: component for component in components}
+    by_reference = {component["bom-ref"]: component for component in components}
     image = {
         "type": "container",
         "bom-ref": recipe.id,
@@ -100,9 +104,26 @@ def make_sbom(recipe: Recipe, digest: str, system: Iterable[SystemPackage]) -> b
     return json.dumps(document, indent=1).encode()
 
 
+def _distribution_component(package: SystemPackage) -> Component:
+    """Name the distribution, by which a scanner chooses the advisories for its packages."""
+    name, release = package.system, package.system_version
+    return {"type": "operating-system", "bom-ref": name, "name": name, "version": release}
+
+
 def _system_component(package: SystemPackage) -> Component:
+    """Describe a package with its source, which grype reads as `upstream`, and trivy as its own."""
     where = {"arch": package.architecture, "distro": f"{package.system}-{package.system_version}"}
-    return _component(package.kind, package.name, package.version, where, package.system)
+    name, release = package.name, package.version
+    if package.kind == "deb" and package.source:
+        name, release = package.source
+    elif package.source:
+        name = package.source[0].rsplit("-", 2)[0]
+    if (name, release) != (package.name, package.version):
+        where["upstream"] = "@".join(package.source)
+    source = {"SrcName": name, "SrcVersion": release}
+    return _component(package.kind, package.name, package.version, where, package.system) | {
+        "properties": [{"name": f"aquasecurity:trivy:{k}", "value": v} for k, v in source.items()]
+    }
 
 
 def _locked_component(file: LockedFile) -> Component:
@@ -112,7 +133,10 @@ def _locked_component(file: LockedFile) -> Component:
         kind, qualifiers = "conda", {"build": build, "channel": file.source, "subdir": subdir}
     else:
         kind, qualifiers = "pypi", {"file_name": file.filename}
+    # No database has advisories for conda's packages, so scanners look them up by CPE.
+    cpe = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
     return _component(kind, file.name, file.version, qualifiers) | {
+        **({"cpe": cpe} if kind == "conda" else {}),
         "hashes": [{"alg": "SHA-256", "content": file.sha256}],
         "properties": [{"name": "imagebuild:source", "value": file.source}],
     }

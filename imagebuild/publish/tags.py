@@ -2,23 +2,26 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import Final
 
 from semver import Version
 
-from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.cell import AUTO, Cell, Platform
 from imagebuild.model.claims import ID_LABEL
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.locked import Stack
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.versions import numbers
-from imagebuild.registry.manifests import Manifest
+from imagebuild.registry.manifests import Manifest, make_index
 from imagebuild.registry.reference import TAG
 from imagebuild.registry.repository import Registry
+
+CANDIDATE: Final = "candidate-"
 
 
 def candidate_tag(image_id: str) -> str:
     """Return the tag under which a verified image waits for its public tags."""
-    return f"candidate-{image_id}"
+    return CANDIDATE + image_id
 
 
 def full_tag(cell: Cell, stack: Stack) -> str:
@@ -81,7 +84,11 @@ def _as_tag(text: str) -> str:
 
 @dataclass(frozen=True)
 class Tagger:
-    """Points an image's tags at a manifest that the registry has."""
+    """Points an image's tags at a manifest that the registry has.
+
+    Where the matrix has a cell for both platforms, its amd64 id and release tags get an index of
+    both images, as soon as the arm64 tag of the same name exists too.
+    """
 
     registry: Registry
     release: str | None
@@ -101,16 +108,60 @@ class Tagger:
             tags += moving_tags(recipe.id, self.release, self.registry.tags())
         return tuple(map(valid_tag, tags))
 
-    def apply(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
+    def apply(
+        self, manifest: Manifest, tags: tuple[str, ...], cell: Cell | None = None
+    ) -> tuple[str, ...]:
         """Set the tags, and return those that were missing or pointed elsewhere."""
-        lacking = self.lacking(manifest, tags)
-        for tag in lacking:
-            self.registry.put_manifest(manifest, tag)
-        return lacking
+        moved, pairs = list(self.lacking(manifest, tags)), self._pairs(cell, tags)
+        for tag in moved:
+            index = self._index(manifest, pairs[tag]) if tag in pairs else None
+            self.registry.put_manifest(index or manifest, tag)
+        # After writing, so that of two jobs that end at once, at least one sees the other's tag.
+        for shared, arm64_tag in pairs.items():
+            amd64 = self.registry.for_platform(self.registry.manifest(shared), Platform.AMD64)
+            index = self._index(amd64, arm64_tag) if amd64 else None
+            if index and self.registry.digest(shared) != index.digest:
+                self.registry.put_manifest(index, shared)
+                moved.append(shared)
+        return tuple(dict.fromkeys(moved))
+
+    def index_of(self, cell: Cell) -> str | None:
+        """Return the digest of the index that serves a cell on both platforms, if there is one."""
+        for shared in self._pairs(cell, (cell.id,)):
+            image = self.registry.read_image(shared, cell.platform)
+            return image.index_digest if image else None
+        return None
 
     def lacking(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
-        """Return those of the tags that do not point at this manifest."""
-        return tuple(tag for tag in tags if self.registry.digest(tag) != manifest.digest)
+        """Return those of the tags that lead to this manifest neither directly nor by an index."""
+        return tuple(tag for tag in tags if not self._leads_to(tag, manifest.digest))
+
+    def _leads_to(self, tag: str, digest: str) -> bool:
+        if (found := self.registry.digest(tag)) in (None, digest):
+            return found is not None
+        image = self.registry.for_platform(self.registry.manifest(found or ""), Platform.AMD64)
+        return image is not None and image.digest == digest
+
+    def _pairs(self, cell: Cell | None, tags: Iterable[str]) -> dict[str, str]:
+        """Return the tags that both platforms share, each with the arm64 image's own."""
+        if cell is None:
+            return {}
+        amd64, arm64 = (
+            replace(cell, platform=each).id for each in (Platform.AMD64, Platform.ARM64)
+        )
+        if amd64 not in self.matrix_ids or arm64 not in self.matrix_ids:
+            return {}
+        endings = [tag.removeprefix(cell.id) for tag in tags if f"{tag}-".startswith(f"{cell.id}-")]
+        return {amd64 + ending: valid_tag(arm64 + ending) for ending in endings}
+
+    def _index(self, amd64: Manifest, arm64_tag: str) -> Manifest | None:
+        other = self.registry.read_image(arm64_tag, Platform.ARM64)
+        if other is None or other.architecture != Platform.ARM64.architecture:
+            return None
+        return make_index(
+            manifest.descriptor | {"platform": {"os": "linux", "architecture": each.architecture}}
+            for each, manifest in ((Platform.AMD64, amd64), (Platform.ARM64, other.manifest))
+        )
 
     def _is_taken(self, tag: str, recipe: Recipe) -> bool:
         """Return True if another cell has this full tag. Two can resolve to the same versions."""
@@ -122,7 +173,7 @@ class Tagger:
 
     def _exact_release(self, recipe: Recipe, digest: str, release: str) -> str:
         tag = valid_tag(release_tag(recipe.id, release))
-        if self.registry.digest(tag) not in (None, digest):
+        if self.registry.digest(tag) and not self._leads_to(tag, digest):
             raise FailedError(
                 f"Release {release} of {recipe.id} is published already, with other content.",
                 "Raise `release` in the matrix, or run `imagebuild push --release none`.",

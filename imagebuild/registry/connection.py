@@ -6,9 +6,8 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from time import sleep
 from typing import Any, TypeVar
@@ -24,10 +23,13 @@ from imagebuild.site.network import session
 from imagebuild.site.settings import Site
 
 LARGEST_RESPONSE = 32 * MIB
+LARGEST_REASON = 600  # characters
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0)  # seconds
 LONGEST_PAUSE = 60.0
+READ, WRITE, DELETE = "pull", "pull,push", "pull,push,delete"  # what a token is asked for
 _Result = TypeVar("_Result")
 _Sink = Callable[[Iterable[bytes]], object]
+_MARKUP = re.compile(r"</?[A-Za-z!][^<>]*>")
 _PARAMETER = re.compile(r'\b(\w+)=(?:"([^"]*)"|([^,\s]*))')
 
 # Seconds to connect and to wait for a byte. A registry may hash a whole layer before it answers.
@@ -45,8 +47,16 @@ class TransientError(NetworkError):
         self.retry_after = retry_after
 
 
-class AccessError(NetworkError):
+class RequestRefusedError(NetworkError):
+    """The registry understood a request, and will not carry it out."""
+
+
+class AccessError(RequestRefusedError):
     """The registry wants a login, or refused the one that it got."""
+
+
+class DeniedError(AccessError):
+    """The registry knows who asks, and says no. Some say so of a repository that is not there."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +105,27 @@ class Response:
     @property
     def reason(self) -> str:
         """The status, with the registry's own words if it gave any."""
-        try:
-            return f"{self.status}, {str(self.json()['errors'][0]['message'])[:200]}"
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return str(self.status)
+        words = self.body.decode(errors="replace")
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            parts = (
+                each.get(key) for each in self._errors for key in ("code", "message", "detail")
+            )
+            texts = [part if isinstance(part, str) else json.dumps(part) for part in parts if part]
+            words = ": ".join(dict.fromkeys(texts)) or words
+        words = " ".join(_MARKUP.sub(" ", words[: LARGEST_REASON * 10]).split())[:LARGEST_REASON]
+        return f"{self.status}, {words}" if words else str(self.status)
+
+    @property
+    def refuses_access(self) -> bool:
+        """Whether another login might help. ECR's public registry says so with a 400."""
+        denied = self.status == 400 and any(e.get("code") == "DENIED" for e in self._errors)
+        return denied or self.status in (401, 403)
+
+    @property
+    def _errors(self) -> list[Mapping[str, Any]]:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            return [dict(each) for each in self.json()["errors"]]
+        return []
 
     def json(self) -> Any:
         """Return the body, parsed as JSON."""
@@ -108,7 +135,7 @@ class Response:
 class Connection:
     """An HTTP connection to one repository that logs in on demand. Threads may share it."""
 
-    def __init__(self, reference: Reference, site: Site, *, to_push: bool) -> None:
+    def __init__(self, reference: Reference, site: Site, actions: str) -> None:
         self._reference = reference
         self._host = reference.registry
         if is_loopback(self._host):
@@ -117,8 +144,10 @@ class Connection:
         self._session = session(site, retries=0, timeout=_READ_TIMEOUT)
         self._lock = threading.RLock()
         self._origin = ""
-        self._actions = "pull,push" if to_push else "pull"
+        self._actions = actions
+        self._challenge = ""  # the registry's last WWW-Authenticate header
         self._authorization = ""
+        self._credentials: Credentials | None = None
 
     def request(
         self,
@@ -136,20 +165,27 @@ class Connection:
         path: str,
         headers: Mapping[str, str] | None = None,
         body: Iterable[bytes] | bytes | None = None,
-        sink: _Sink | None = None,
+        **options: Any,
     ) -> Response:
-        """Send one request. `path` is relative to the repository, or a URL from the registry."""
+        """Send one request. `path` is relative to the repository, or a URL from the registry.
+
+        `options` are those of requests, and `sink`, which takes the body of a success.
+        """
         url = urljoin(f"{self._find_origin()}/v2/{self._reference.repository}/", path)
-        timeout = _READ_TIMEOUT
-        if method not in ("GET", "HEAD"):
-            self._actions, timeout = "pull,push", _WRITE_TIMEOUT
-        options = {"headers": headers, "data": body, "timeout": timeout, "sink": sink}
+        writes = method not in ("GET", "HEAD")
+        if writes and self._actions == READ:
+            self._actions = WRITE
+        timeout = _WRITE_TIMEOUT if writes else _READ_TIMEOUT
+        options |= {"headers": headers, "data": body, "timeout": timeout}
         sent = self._authorization_for(url)
         answer = self._send(method, url, sent, **options)
-        if answer.status == 401 and self._is_same_origin(answer.url):
-            self._log_in(answer, stale=sent)
+        if (
+            answer.refuses_access
+            and self._is_same_origin(answer.url)
+            and self._log_in(answer, sent)
+        ):
             answer = self._send(method, url, self._authorization_for(url), **options)
-        if answer.status in (401, 403):
+        if answer.refuses_access:
             raise self._access_error(answer)
         return answer
 
@@ -221,30 +257,38 @@ class Connection:
     def _authorization_for(self, url: str) -> str:
         return self._authorization if self._is_same_origin(url) else ""
 
-    @cached_property
-    def _credentials(self) -> Credentials | None:
-        return find_credentials(self._host)
-
-    def _log_in(self, refusal: Response, stale: str) -> None:
-        scheme, _, parameters = refusal.headers.get("WWW-Authenticate", "").partition(" ")
+    def _log_in(self, refusal: Response, stale: str) -> bool:
+        """Get a new authorization, and return True if a request is worth sending again."""
         with self._lock:
             if self._authorization != stale:  # another thread has just logged in
-                return
+                return True
+            self._challenge = refusal.headers.get("WWW-Authenticate") or self._challenge
+            # Asked each time, since what a credential helper gave may have expired.
+            self._credentials = find_credentials(self._host)
+            scheme, _, parameters = self._challenge.partition(" ")
             if scheme.lower() == "bearer":
                 found = _PARAMETER.findall(parameters)
                 challenge = {key.lower(): quoted or bare for key, quoted, bare in found}
                 self._authorization = f"Bearer {self._fetch_token(challenge)}"
-            else:
-                self._authorization = self._basic_authorization()
+                return True
+            self._authorization = self._basic_authorization() if scheme else ""
+            return self._authorization != stale
 
     def _access_error(self, answer: Response) -> AccessError:
-        action = "push to" if "push" in self._actions else "read"
+        action = {READ: "read", WRITE: "push to", DELETE: "delete from"}[self._actions]
         who = "with the stored login" if self._credentials else "without a login"
-        return AccessError(
+        message = (
             f"The registry refused to let imagebuild {action} {self._reference.name} {who}"
-            f" ({answer.status}).",
-            f"Run `docker login {self._host}`, as a user who may {action} it.",
+            f" ({answer.reason})."
         )
+        is_denial = answer.status != 401 or "insufficient_scope" in answer.headers.get(
+            "WWW-Authenticate", ""
+        )
+        if is_denial and self._credentials:
+            remedy = "Check what this user may do there, and the repository's quota and tag rules."
+        else:
+            remedy = f"Run `docker login {self._host}`, as a user who may {action} it."
+        return (DeniedError if is_denial else AccessError)(message, remedy)
 
     def _fetch_token(self, challenge: Mapping[str, str]) -> str:
         realm, credentials = challenge.get("realm", ""), self._credentials

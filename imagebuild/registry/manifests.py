@@ -13,6 +13,7 @@ INDEX_TYPE: Final = "application/vnd.oci.image.index.v1+json"
 CONFIG_TYPE: Final = "application/vnd.oci.image.config.v1+json"
 LAYER_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+gzip"
 ZSTD_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+zstd"
+CREATED: Final = "org.opencontainers.image.created"  # a label, and an annotation
 ACCEPTED_TYPES: Final = (
     MANIFEST_TYPE,
     INDEX_TYPE,
@@ -70,6 +71,8 @@ class RemoteImage:
     labels: Mapping[str, str]
     size: int  # of its compressed layers
     diff_ids: tuple[str, ...] = ()
+    architecture: str = ""
+    index_digest: str | None = None  # of the index through which it was found
 
     @property
     def digest(self) -> str:

@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from imagebuild.engine.ledger import named_lock
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import RENDERED, ContextFile, ContextFiles, CopiedFile, Recipe
-from imagebuild.render.context import digest, write_file
+from imagebuild.render.context import write_file
 from imagebuild.site.files import file_digest, write_atomically
+from imagebuild.site.locks import named_lock
 
 _LISTING = ".rendered.json"
 _FORMAT = 1
@@ -46,7 +46,7 @@ class RenderedFolders:
     def write(self, wanted: Mapping[str, ContextFiles]) -> None:
         """Write the files that differ, and remove those of ours that are no longer wanted."""
         copies: dict[CopiedFile, Path] = {}
-        with named_lock(f"render-{digest(str(self.root.resolve()))}"):
+        with named_lock(self.root.resolve()):
             for folder, files in self._folders(wanted):
                 self._refuse_shared(folder)
                 listed = self._listed(folder)
@@ -106,7 +106,9 @@ def _launchers(plan: Plan, recipe: Recipe) -> ContextFiles:
         needs=recipe.cell.needs,
         extra_commands=FRAMEWORKS[recipe.cell.framework].commands,
         service=recipe.claims.service,
-    )
+        # The project's hash is left out, or each edit of the code would change the launchers.
+        inputs=" ".join(f"{k}={v}" for k, v in recipe.claims.inputs.items() if k != "project"),
+    ).with_defaults(recipe.cell.run, None)
     return {
         path: file
         for runtime in plan.launchers

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from urllib.parse import quote
 
 from imagebuild.addons import addons_of, content_of, keeps_nvcc, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base, nvcc_targets
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.frameworks import index_address
-from imagebuild.frameworks.framework import HEADERS_ONLY
+from imagebuild.frameworks import FRAMEWORKS, index_address
+from imagebuild.frameworks.framework import HEADERS_ONLY, library_name
 from imagebuild.model.cell import DEFAULT_BASE, Cell
 from imagebuild.model.dependencies import FLAT_INDEX
 from imagebuild.model.layout import CUDA_HOME
@@ -87,11 +88,30 @@ def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, Cont
             archive = replace(archive, address=f"{archive.address}#subdirectory={inside}")
         groups[f"source-{name}"] = (archive,) if archive else ()
         groups[f"tools-{name}"] = source.build_wheels
-    return {
-        f"pins/{name}.txt": ContextFile(_pin_lines(files).encode())
-        for name, files in groups.items()
-        if files
-    }
+    texts = {name: _pin_lines(files) for name, files in groups.items() if files}
+    texts["constraints"] = "".join(f"{line}\n" for line in stack_constraints(locked))
+    return {f"pins/{name}.txt": ContextFile(text.encode()) for name, text in texts.items()}
+
+
+def stack_constraints(locked: LockedImage) -> list[str]:
+    """Return pip constraints that hold the GPU stack, and bar what would write over its files."""
+    framework, versions = (
+        FRAMEWORKS[locked.stack.framework],
+        {w.name: w.version for w in locked.wheels},
+    )
+    libraries = {library for name in versions if (library := library_of(name))}
+    own = [name for name in versions if any(fnmatchcase(name, each) for each in framework.parts)]
+    held = {name for name in versions if library_of(name)} | {*own, framework.project}
+    other_cudas = {library_name(each, major) for each in libraries for major in ("11", "12", "13")}
+    twins = {name for name, kept in locked.left_out if kept in held}
+    barred = (other_cudas | twins | {*framework.rivals}) - versions.keys()
+    return sorted(
+        [
+            *(f"{name}=={versions[name]}" for name in held & versions.keys()),
+            *(f"{name}<0" for name in barred),
+            *(["numpy<2"] if versions.get("numpy", "").startswith("1.") else []),
+        ]
+    )
 
 
 def is_local(file: LockedFile | None) -> bool:

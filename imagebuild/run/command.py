@@ -1,7 +1,9 @@
 """Makes the command that starts an image, fitted to the host and its engine."""
 
+import re
 import resource
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from imagebuild.engine.interface import GpuRoute
@@ -17,10 +19,11 @@ from imagebuild.launchers.launch import (
     apptainer_source,
     is_image_file,
     memory_flags,
+    parents_in_home,
 )
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity, errors_among
-from imagebuild.model.layout import LAUNCHED_VARIABLE
+from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import human_size
 from imagebuild.registry.reference import Reference, is_loopback
@@ -85,7 +88,8 @@ def pull(
             "Check its name, the network, the disk, and `docker login`.",
         )
     if image.report and pulled.id in image.ids:
-        save_report(replace(image.report, image=pulled.id))
+        with suppress(OSError):  # a read-only home
+            save_report(replace(image.report, image=pulled.id))
     return from_local_image(image.reference, pulled)
 
 
@@ -101,6 +105,7 @@ class RunCommand:
     warn: Notify
     dry_run: bool = False  # then a missing device is a warning: the command may be for elsewhere
     program: str | None = None  # Podman may be installed as `docker`
+    image_user: str = ""
 
     def granted(self) -> tuple[RuntimeNeeds, tuple[str, ...]]:
         """Return the needs as far as the host can meet them, and the InfiniBand devices to add."""
@@ -123,7 +128,13 @@ class RunCommand:
         return [
             self.program or self.engine.name,
             *engine_arguments(
-                self.image, needs, options, self.engine, Caller.current(), infiniband
+                self.image,
+                needs,
+                options,
+                self.engine,
+                Caller.current(),
+                infiniband,
+                self.image_user,
             ),
         ]
 
@@ -133,6 +144,11 @@ class RunCommand:
             raise InputError(
                 "Apptainer has no --detach, --name, --restart or --user.",
                 "Leave them out, and submit a batch job: imagebuild launcher IMAGE --for slurm",
+            )
+        for volume in (mount for mount in options.mounts if mount.is_volume):
+            raise InputError(
+                f"There is no {volume.source} to mount, and Apptainer has no named volumes.",
+                "Mount a folder.",
             )
         if self.host.shm_size is not None and self.host.shm_size < needs.shm_size:
             self.warn(
@@ -203,6 +219,7 @@ def engine_arguments(
     engine: HostEngine,
     caller: Caller,
     infiniband: tuple[str, ...],
+    image_user: str = "",
 ) -> list[str]:
     """Return the arguments for Docker or Podman. `needs` are those that were granted."""
     return [
@@ -213,11 +230,11 @@ def engine_arguments(
         *_gpus(needs, options, engine),
         *(_pairs("--device", *infiniband)),
         *(["--cap-add", "IPC_LOCK"] if infiniband else []),
-        *_user(options, engine, caller),
+        *_user(options, engine, caller, image_user),
         *_folders(options),
         *(["--network", "host"] if shares_network(options, engine) else []),
         *_pairs("--publish", *options.ports),
-        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *options.variables),
+        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *_published(options), *options.variables),
         *options.engine_flags,
         image,
         *options.command,
@@ -250,6 +267,11 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     ]
 
 
+def _published(options: RunOptions) -> Words:
+    if options.ports and not re.search(r"--net\S*[ =]host", " ".join(options.engine_flags)):
+        yield f"{PORTS_VARIABLE}={' '.join(options.ports)}"
+
+
 def _lifetime(options: RunOptions, caller: Caller) -> Words:
     yield from ("--restart", options.restart) if options.restart else ("--rm",)
     yield "--detach" if options.detach else "--interactive"
@@ -271,11 +293,15 @@ def _gpus(needs: RuntimeNeeds, options: RunOptions, engine: HostEngine) -> Words
     yield from ("--env", "NVIDIA_VISIBLE_DEVICES=void")
 
 
-def _user(options: RunOptions, engine: HostEngine, caller: Caller) -> Words:
+def _user(options: RunOptions, engine: HostEngine, caller: Caller, image_user: str) -> Words:
     if engine.name == "podman":  # SELinux would hide the GPUs, and relabelling changes files
         yield from ("--security-opt", "label=disable")
     if options.user:
         yield from ("--user", options.user)
+    elif caller.uid == 0 and not engine.rootless:  # root leaves the image its own user
+        if image_user:
+            yield from ("--env", f"HOME={HOME}")
+            return
     elif not engine.rootless:
         yield from ("--user", f"{caller.uid}:{caller.gid}")
         yield from _pairs("--group-add", *(str(g) for g in caller.groups if g != caller.gid))
@@ -293,6 +319,7 @@ def _folders(options: RunOptions) -> Words:
         if all(mount.target.rstrip("/") != WORKSPACE for mount in mounts):
             mounts = (Mount(options.workspace, WORKSPACE), *mounts)
     yield from _pairs("--mount", *(mount.option for mount in mounts))
+    yield from _pairs("--tmpfs", *(f"{each}:exec,mode=1777" for each in parents_in_home(mounts)))
 
 
 def _pairs(flag: str, *values: str) -> Words:

@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from imagebuild.engine.interface import ContainerEngine
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import DEFAULT_MATRIX, DEFAULT_REPOSITORY, NO_FRAMEWORK, Cell
 from imagebuild.model.errors import FailedError, InputError, NetworkError
-from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.progress import Reporter
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
@@ -32,6 +32,13 @@ class NamedImage(NamedTuple):
     cell: Cell | None = None  # where the matrix has it
 
 
+class Stated(NamedTuple):
+    """What the user's own matrix says of how to start an image."""
+
+    needs: RuntimeNeeds
+    run: RunDefaults
+
+
 @dataclass(frozen=True)
 class ImageFinder:
     """Finds the image that `run` or `launcher` is to start, or chooses one for the host."""
@@ -42,16 +49,16 @@ class ImageFinder:
     reporter: Reporter
     force: bool = False  # choose an image even if the host cannot run it
 
-    def find(self, name: str | None) -> tuple[FoundImage, RuntimeNeeds | None]:
-        """Return the image, and its needs if the user's own matrix states them."""
+    def find(self, name: str | None) -> tuple[FoundImage, Stated | None]:
+        """Return the image, and what the user's own matrix states of it."""
         if name is None and has_matrix(self.file):
             from imagebuild.matrix.plan import load_plan
 
             plan = load_plan(self.file)
-            needs = {each.cell.id: each.cell.needs for each in plan.images}
+            needs = {each.cell.id: Stated(each.cell.needs, each.cell.run) for each in plan.images}
             if len(needs) > 1:
                 repository = plan.repository if "/" in plan.repository else site_repository()
-                best = self._choose(str(self.file), needs.__contains__, repository)
+                best = self._choose(str(self.file), needs.keys(), repository)
                 return best, needs[best.reference.rpartition(":")[2]]
             [name] = needs
         if name is None:
@@ -61,7 +68,7 @@ class ImageFinder:
             return self._choose(name, wanted, repository), None
         return self._find_named(name)
 
-    def _find_named(self, name: str) -> tuple[FoundImage, RuntimeNeeds | None]:
+    def _find_named(self, name: str) -> tuple[FoundImage, Stated | None]:
         needs = None
         if is_bare(name) and has_matrix(self.file):
             reference, needs = _cached_lookup(name, self.file)
@@ -90,15 +97,16 @@ class ImageFinder:
         )
 
     def _choose(
-        self, what: str, wanted: Callable[[str], object], repository: str | None
+        self, what: str, wanted: Callable[[str], object] | Collection[str], repository: str | None
     ) -> FoundImage:
         from imagebuild.run.search import choose_image
 
         local = search.local_images(self.engine) if self.engine else []
-        images = [each for each in local if each.claims and wanted(each.claims.id)]
+        accepts = wanted if callable(wanted) else wanted.__contains__
+        images = [each for each in local if each.claims and accepts(each.claims.id)]
         try:
             if repository:
-                images += search.remote_images(repository, wanted, self.host.platform)
+                images += search.remote_images(repository, wanted, self.host)
         except NetworkError as error:
             if not any(each.is_verified for each in images):
                 raise
@@ -202,16 +210,16 @@ def _matrix_repository(file: Path) -> str | None:
     return repository if "/" in repository else None
 
 
-def _cached_lookup(name: str, matrix: Path) -> tuple[str, RuntimeNeeds]:
-    """Return an id's reference and needs. They are cached, as reading a matrix slows a start."""
-    key = hashlib.sha256(json.dumps([name, asdict(RuntimeNeeds())]).encode())
+def _cached_lookup(name: str, matrix: Path) -> tuple[str, Stated]:
+    """Return an id's reference and settings. They are cached, as reading a matrix slows a start."""
+    key = hashlib.sha256(json.dumps([name, asdict(RuntimeNeeds()), asdict(RunDefaults())]).encode())
     with suppress(OSError, ValueError, TypeError):
         with matrix.open("rb") as stream:
             key.update(stream.read(SIZE_LIMIT + 1))
-        reference, needs = json.loads((cache_folder("ids") / key.hexdigest()).read_bytes())
-        return reference, RuntimeNeeds(**needs)
+        reference, needs, run = json.loads((cache_folder("ids") / key.hexdigest()).read_bytes())
+        return reference, Stated(RuntimeNeeds(**needs), RunDefaults(*map(tuple, run)))
     reference, cell = from_matrix(name, matrix)
     with suppress(OSError):  # a read-only home only costs time
-        entry = json.dumps([reference, asdict(cell.needs)])
+        entry = json.dumps([reference, asdict(cell.needs), astuple(cell.run)])
         write_atomically(cache_folder("ids") / key.hexdigest(), entry)
-    return reference, cell.needs
+    return reference, Stated(cell.needs, cell.run)

@@ -4,19 +4,14 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from imagebuild.launchers.launch import Mount
+from imagebuild.launchers.launch import Mount, last_mounts, matrix_mounts, parse_port
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
-from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
+from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RunDefaults, RuntimeNeeds
 from imagebuild.model.sizes import GIB, MIB, parse_size
 
-_MOUNT = re.compile(r"(?P<source>.+?)(?::(?P<target>/.*?))?(?::(?P<mode>ro|rw))?", re.DOTALL)
-# What Docker and Podman take after the target. Left there, it would be part of the path.
-_MOUNT_OPTIONS = re.compile(
-    r":((ro|rw|readonly|z|u|o|cached|delegated|consistent|r?(shared|slave|private))(,|$))+$",
-    re.IGNORECASE,
-)
 _GPU = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-fA-F-]+")
 _SMALLEST_SHM = 64 * MIB  # Docker's default. Podman reads 0 as no limit
 _SMALLEST_STACK, _LARGEST_STACK = MIB, GIB
@@ -38,6 +33,18 @@ class RunOptions:
     restart: str | None = None
     engine_flags: tuple[str, ...] = ()
     workdir: str | None = None  # in the container. None: where the workspace appears
+    cache: bool = True  # whether it gets the caches of earlier runs
+
+    def with_defaults(self, defaults: RunDefaults, folder: Path) -> "RunOptions":
+        """Add what a matrix in `folder` gives each start. These options win."""
+        inner = {port.rpartition(":")[2] for port in self.ports}
+        ports = (parse_port(p) for p in defaults.ports if p.rpartition(":")[2] not in inner)
+        return replace(
+            self,
+            mounts=last_mounts(*matrix_mounts(defaults, folder), *self.mounts),
+            ports=(*ports, *self.ports),
+            variables=(*defaults.environment, *self.variables),
+        )
 
 
 @dataclass(frozen=True)
@@ -68,20 +75,6 @@ class Caller:
         return cls(os.getuid(), os.getgid(), tuple(os.getgroups()), name, has_terminal)
 
 
-def parse_mount(text: str) -> Mount:
-    """Parse `SOURCE` or `SOURCE:/TARGET`, with an optional `:ro`. A lone source keeps its path."""
-    match = _MOUNT.fullmatch(text)
-    if match is None or (not match["target"] and ":" in match["source"]):
-        raise InputError(f"{text!r} is not a mount.", "Write SOURCE:/TARGET, such as ./data:/data.")
-    if options := _MOUNT_OPTIONS.search(match["target"] or ""):
-        raise InputError(
-            f"A mount takes :ro or :rw, not {options[0]}.", "Write SOURCE:/TARGET[:ro]."
-        )
-    # Kubernetes refuses a path with `..` in it.
-    source = os.path.abspath(match["source"])  # noqa: PTH100 - Path.resolve follows links
-    return Mount(source, match["target"] or source, read_only=match["mode"] == "ro")
-
-
 def parse_gpu_ids(text: str) -> tuple[str, ...]:
     """Parse a list of GPU indexes or UUIDs, such as `0,2`."""
     ids = tuple(dict.fromkeys(part.strip() for part in text.removeprefix("device=").split(",")))
@@ -90,11 +83,6 @@ def parse_gpu_ids(text: str) -> tuple[str, ...]:
             f"{text!r} names no GPUs.", "Write all, none, or indexes such as --gpus 0,2."
         )
     return ids
-
-
-def parse_port(text: str) -> str:
-    """Complete a port mapping. A lone number is published on loopback only, for safety."""
-    return f"127.0.0.1:{text}:{text}" if text.isdecimal() else text
 
 
 def chosen_needs(

@@ -1,9 +1,10 @@
 """Finds images in the engine and in registries, and chooses one for a host. No layer is fetched."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from imagebuild.engine.apptainer import sif_labels
@@ -17,6 +18,7 @@ from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report
 from imagebuild.model.versions import numbers
+from imagebuild.registry.evidence import read_report
 from imagebuild.registry.reference import Reference
 from imagebuild.run.host import Host, describe_gpus
 
@@ -28,7 +30,8 @@ Notify = Callable[[str], None]
 IMAGE_ID = re.compile(
     r"((?P<framework>[a-z]+)(?P<version>[0-9][\w.]*)-|(?=.*-py3))cuda[0-9][\w.-]*", re.ASCII
 )
-_RELEASE_SUFFIX = re.compile(r"-[0-9]+(\.[0-9]+){0,2}$")
+_RELEASE_SUFFIX = re.compile(r"-(?=[0-9]+(\.[0-9]+)?$|[0-9]+\.[0-9]+\.[0-9]+($|[-_]))")
+_FULL_TAG = re.compile(r"cuda\d+\.\d+\.\d.*-py\d+\.\d+\.\d")
 _PARALLEL_READS = 8
 _MOST_EXPLAINED = 5
 
@@ -43,6 +46,8 @@ class FoundImage:
     ids: tuple[str, ...] = ()  # engines know an image by its config's digest or by its manifest's
     report: Report | None = None
     needs_zstd: bool = False  # to be pulled
+    architecture: str = ""
+    local: Image | None = None
 
     @property
     def is_verified(self) -> bool:
@@ -101,7 +106,13 @@ def look_up(
 def from_local_image(reference: str, image: Image) -> FoundImage:
     """Describe an image of the engine, with its latest report."""
     return FoundImage(
-        reference, from_labels(image.labels), True, (image.id,), find_report(image.id)
+        reference,
+        from_labels(image.labels),
+        True,
+        (image.id,),
+        find_report(image.id),
+        architecture=image.architecture,
+        local=image,
     )
 
 
@@ -120,25 +131,51 @@ def local_images(engine: ContainerEngine) -> list[FoundImage]:
 
 
 def remote_images(
-    repository: str, wanted: Callable[[str], object], platform: Platform
+    repository: str, wanted: Callable[[str], object] | Collection[str], host: Host
 ) -> list[FoundImage]:
-    """List the repository's current image of each id that `wanted` accepts."""
+    """List the repository's current images of the `wanted` ids, as far as any could be chosen.
+
+    Releases are read from the newest down, until one has an image that suits the host.
+    """
     from imagebuild.site.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
-    tags = set(registry.tags())
-    releases = {tag for tag in tags if _RELEASE_SUFFIX.sub("", tag) in tags - {tag}}
+    ids = filter(wanted, ids_among(registry.tags())) if callable(wanted) else wanted
 
     def read(tag: str) -> FoundImage | None:
         with suppress(InputError):
-            found = _remote_image(registry, f"{repository}:{tag}", tag, platform)
+            found = _remote_image(registry, f"{repository}:{tag}", tag, host.platform)
             if found and found.claims and found.claims.id == tag:
                 return found
         return None
 
-    return list(
-        filter(None, run_all(read, sorted(filter(wanted, tags - releases)), _PARALLEL_READS))
-    )
+    images: list[FoundImage] = []
+    for _, tags in groupby(sorted(ids, key=_release_of, reverse=True), key=_release_of):
+        images += filter(None, run_all(read, sorted(tags), _PARALLEL_READS))
+        if any(each.image.is_verified and each.suits for each in _judged(images, host)):
+            break
+    return images
+
+
+def ids_among(tags: Collection[str]) -> list[str]:
+    """Return the tags that are ids, by their names alone: no release, and no full tag."""
+    known = set(tags)
+    plain = [
+        tag
+        for tag in tags
+        if not any(tag[: each.start()] in known for each in _RELEASE_SUFFIX.finditer(tag))
+    ]
+    short = {_without_patches(tag) for tag in plain if not _FULL_TAG.search(tag)}
+    return [t for t in plain if not (_FULL_TAG.search(t) and _without_patches(t) in short)]
+
+
+def _without_patches(tag: str) -> str:
+    return re.sub(r"(?<=cuda)(\d+\.\d+)\S*?(-py\d+\.\d+)(\.\d\w*)?", r"\1\2", tag, count=1)
+
+
+def _release_of(image_id: str) -> tuple[int, ...]:
+    match = IMAGE_ID.fullmatch(image_id)
+    return numbers(match["version"] or "") if match else ()
 
 
 def _registry(reference: Reference) -> "Registry":
@@ -156,14 +193,15 @@ def _remote_image(
     if image is None:
         return None
     claims = from_labels(image.labels)
-    report = registry.report(image.digest) if claims else None
+    report = read_report(registry, image.digest) if claims else None
     return FoundImage(
         reference,
         claims,
         False,
-        (image.config_digest, image.digest),
+        (image.config_digest, image.digest, image.index_digest or image.digest),
         report,
         bool(image.zstd_layers),
+        image.architecture,
     )
 
 
@@ -184,6 +222,11 @@ class _Judged:
     @property
     def release(self) -> tuple[tuple[int, ...], ...]:
         return numbers(self.claims.stack.version), numbers(self.claims.stack.cuda)
+
+    @property
+    def suits(self) -> bool:
+        """Whether nothing ranks it below an older release."""
+        return all(self.rank[:2])
 
     @property
     def rank(self) -> tuple[object, ...]:
@@ -209,11 +252,7 @@ def choose_image(
 
     `what` names the search in messages. `force` accepts an image that the host cannot run.
     """
-    judged = [
-        _Judged(image, claims, findings_on(host, claims.stack))
-        for image in images
-        if (claims := image.claims) and _platform(claims) is host.platform
-    ]
+    judged = _judged(images, host)
     if not judged:
         raise FailedError(
             f"There is no image of {what}, here or in the configured repository.",
@@ -241,6 +280,14 @@ def choose_image(
     return ImageChoice(best.image, _reason(what, best, verified, host))
 
 
+def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
+    return [
+        _Judged(image, claims, findings_on(host, claims.stack))
+        for image in images
+        if (claims := image.claims) and image.architecture in ("", host.platform.architecture)
+    ]
+
+
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:
     fit = "despite" if errors_among(best.findings) else "that suits"
     place = "is here already" if best.image.is_local else "is in the registry"
@@ -259,7 +306,3 @@ def _hardware(host: Host) -> str:
     if not host.gpus:
         return "the CPU"
     return f"{describe_gpus(host)} with driver {host.driver or 'unknown'}"
-
-
-def _platform(claims: Claims) -> Platform:
-    return Platform.ARM64 if Platform.ARM64.architecture in claims.id.split("-") else Platform.AMD64

@@ -4,14 +4,15 @@ import atexit
 import netrc
 import os
 import re
-import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import VENDORS
+from imagebuild.site.files import atomic_writer, scratch_folder
 
 _REGISTRY = re.compile(r"[A-Za-z0-9][\w.-]*(:\d{1,5})?(/[a-z0-9][a-z0-9._-]*)*", re.ASCII)
 _WITH_LOGIN = re.compile(r"(?P<scheme>(?:\w[\w+]*://)?)(?P<login>[^/]*)@(?P<rest>.*)", re.DOTALL)
@@ -24,6 +25,13 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 def mirror(text: str) -> str:
     """Return the address of a package mirror, or raise ValueError."""
     return check_address(text, ("https", "http", "file"))
+
+
+def mirrored_prefix(text: str) -> str:
+    """Return the start of the apt or dnf addresses that a mirror replaces, or raise ValueError."""
+    if split_login(text)[1]:
+        raise ValueError("a login belongs in the mirror's address, not in the one that it replaces")
+    return check_address(text)
 
 
 def git_prefix(text: str) -> str:
@@ -138,13 +146,14 @@ def write_netrc(logins: Mapping[str, Login]) -> Path:
 
     It is not in the cache, which CI jobs save and share.
     """
-    descriptor, name = tempfile.mkstemp(prefix="imagebuild-", suffix=".netrc")
-    atexit.register(Path(name).unlink, missing_ok=True)
-    with os.fdopen(descriptor, "w", encoding="utf-8") as stream:
+    scope = ExitStack()
+    atexit.register(scope.close)
+    path = scope.enter_context(scratch_folder()) / "logins.netrc"
+    with atomic_writer(path, mode=0o600) as stream:
         for host, login in logins.items():
             user, password = _quote_for_netrc(login.user), _quote_for_netrc(login.password)
-            stream.write(f"machine {host} login {user} password {password}\n")
-    return Path(name)
+            stream.write(f"machine {host} login {user} password {password}\n".encode())
+    return path
 
 
 def _quote_for_netrc(text: str) -> str:

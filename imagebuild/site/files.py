@@ -1,12 +1,16 @@
 """Reads users' text files, writes files atomically, and finds the user's folders."""
 
+import fcntl
 import hashlib
 import os
 import re
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from contextvars import ContextVar
+from functools import cache, lru_cache
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, Final, Literal
@@ -19,18 +23,36 @@ NARROW_ENCODINGS: Final = ("utf_8", "gb18030", "cp1252")
 WIDE_ENCODINGS: Final = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
 # The inside of a run of ASCII, four bytes at a time so that UTF-16 and UTF-32 stay aligned.
 _ASCII_FILLER = re.compile(rb"(?<=[\t-~]{4})[\t-~]{4}(?=[\t-~]{4})")
+_SCRATCH = ".imagebuild-scratch-"
+_opened: ContextVar[set[Path] | None] = ContextVar("opened", default=None)
 _HIGH_PAIR = re.compile(rb"[\x80-\xff]{2}")
 
 
 @contextmanager
 def open_input(path: Path) -> Iterator[BufferedReader]:
     """Open a user's file for the block. Raise InputError if it cannot be read."""
+    _note_input(path)
     try:
         with path.open("rb") as stream:
             yield stream
     except OSError as error:
         message = f"Cannot read {path}: {error.strerror}."
         raise InputError(message, "Check the path and its owner.") from error
+
+
+@contextmanager
+def noting_inputs() -> Iterator[set[Path]]:
+    """Yield a set that gains the path of each of the user's files that the block reads."""
+    token = _opened.set(paths := set[Path]())
+    try:
+        yield paths
+    finally:
+        _opened.reset(token)
+
+
+def _note_input(path: Path) -> None:
+    if (opened := _opened.get()) is not None:
+        opened.add(path.absolute())
 
 
 def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
@@ -82,6 +104,7 @@ def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
 
 def file_digest(path: Path) -> str:
     """Return a file's SHA-256. It is read in pieces, and again only after it has changed."""
+    _note_input(path)
     status = path.stat()
     return _file_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
@@ -93,16 +116,52 @@ def _file_digest(path: Path, *_identity: int) -> str:
 
 
 @contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Make a private folder for the block, by default in the system's temporary folder."""
+    sweep_scratch(parent)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=_SCRATCH) as name, _held(Path(name)):
+        yield Path(name)
+
+
+@cache
+def sweep_scratch(parent: Path | None = None) -> None:
+    """Remove the scratch files that killed runs left in a folder. Those in use are locked."""
+    for path in Path(parent or tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        with suppress(OSError), _held(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
+            status, is_folder = path.lstat(), path.is_dir()
+            is_empty = not any(path.iterdir()) if is_folder else not status.st_size
+            is_new = is_empty and time.time() - status.st_mtime < 60  # and not yet locked
+            if is_free and not is_new and status.st_uid == os.geteuid():
+                shutil.rmtree(path) if is_folder else path.unlink()
+
+
+@contextmanager
+def _held(path: Path, how: int = fcntl.LOCK_SH) -> Iterator[bool]:
+    """Lock a file or a folder for the block, and say whether that worked. NFS may refuse."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        is_held = False
+        with suppress(OSError):
+            fcntl.flock(descriptor, how)
+            is_held = True
+        yield is_held
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
 def atomic_writer(path: Path, *, mode: int = 0o644) -> Iterator[BinaryIO]:
     """Yield a stream that replaces `path` if the block succeeds, and leaves no trace if not."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".imagebuild-", suffix=".tmp")
+    sweep_scratch(path.parent.absolute())
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=_SCRATCH, suffix=".tmp")
     temporary = Path(name)
     try:
-        with os.fdopen(descriptor, "wb") as stream:
-            yield stream
-        temporary.chmod(mode)
-        temporary.replace(path)
+        with _held(temporary):
+            with os.fdopen(descriptor, "wb") as stream:
+                yield stream
+            temporary.chmod(mode)
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -125,5 +184,14 @@ def user_folder(kind: Literal["cache", "config"]) -> Path:
     from platformdirs.unix import Unix
 
     # platformdirs ignores a relative path, with which a CI job keeps the cache in its workspace.
-    named = os.environ.get(f"XDG_{kind.upper()}_HOME")
-    return Path(named or getattr(Unix(), f"user_{kind}_dir")).absolute()
+    if named := os.environ.get(f"XDG_{kind.upper()}_HOME"):
+        return Path(named).absolute()
+    with suppress(RuntimeError):
+        Path.home()
+        return Path(getattr(Unix(), f"user_{kind}_dir")).absolute()
+    if kind == "config":
+        return Path(os.devnull)  # nothing can be in it
+    raise InputError(
+        "This user has no home folder, so imagebuild has nowhere to keep its cache.",
+        "Set HOME or XDG_CACHE_HOME to a folder that it may write in.",
+    )

@@ -18,13 +18,13 @@ _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "regi
 
 # No library finds these. `ssl.get_default_verify_paths` names the bundle of Python's own OpenSSL,
 # which in a conda or standalone build lacks the host's authorities. So does certifi's.
-_SYSTEM_BUNDLES = (
+SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
     "/etc/pki/tls/certs/ca-bundle.crt",  # the dnf family
     "/etc/ssl/ca-bundle.pem",  # SUSE
     "/etc/ssl/cert.pem",  # macOS, Alpine
 )
-_PEM = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
+PEM = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 _DER_START = b"\x30\x82"
 
 
@@ -44,12 +44,14 @@ class Site:
     netrc: Path | None = None  # every mirror's credentials
     # No tool reads a proxy's credentials from a netrc. Keyed like `proxies`.
     proxy_logins: Mapping[str, Login] = field(default_factory=dict, repr=False)
+    system_mirrors: Mapping[str, str] = field(default_factory=dict)  # apt's and dnf's, by prefix
 
     @property
     def mirrors(self) -> tuple[str, ...]:
         """The addresses of the mirrors of packages and of Git repositories."""
         single = (self.apt_mirror, self.python_index, self.conda_channel)
-        return (*filter(None, single), *self.vendor_indexes.values(), *self.git_mirrors.values())
+        tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors)
+        return (*filter(None, single), *(each for table in tables for each in table.values()))
 
 
 def load_site() -> Site:
@@ -65,11 +67,18 @@ def load_site() -> Site:
         apt_mirror=mirrors.address("apt_mirror", addresses.mirror),
         registry_mirror=mirrors.address("registry_mirror", addresses.registry),
         git_mirrors=mirrors.address_table("git_mirrors"),
+        system_mirrors=mirrors.address_table("system_mirrors"),
         proxies=proxies,
         ca_bundle=ca_bundle(path for source in sources for path in source.authorities),
         netrc=mirrors.netrc(),
         proxy_logins=proxy_logins,
     )
+
+
+def site_authorities() -> Path | None:
+    """Return the site's CA bundle alone, which is quicker than reading all its settings."""
+    sources = (*_own_sources(), *tool_sources())
+    return ca_bundle(path for source in sources for path in source.authorities)
 
 
 def settings_file() -> Path | None:
@@ -161,7 +170,7 @@ class _Mirrors:
 
 def ca_bundle(authorities: Iterable[Path]) -> Path | None:
     """Return the host's own bundle, or a copy of it with the further `authorities`."""
-    system = next((path for path in map(Path, _SYSTEM_BUNDLES) if path.is_file()), None)
+    system = next((path for path in map(Path, SYSTEM_BUNDLES) if path.is_file()), None)
     known = system and system.resolve()
     further = [path for path in dict.fromkeys(authorities) if path.resolve() != known]
     if not further:
@@ -186,7 +195,7 @@ def certificates_in(path: Path) -> list[str]:
         if data.startswith(_DER_START):
             found = [ssl.DER_cert_to_PEM_cert(data).strip()]
         else:
-            found = _PEM.findall(decode(data))
+            found = PEM.findall(decode(data))
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="\n".join(found))
     except (ValueError, ssl.SSLError):
         raise InputError(

@@ -26,6 +26,7 @@ Mirror = Annotated[str, read_with(addresses.mirror)]
 VendorSource = Annotated[str, read_with(addresses.vendor_source)]
 GitPrefix = Annotated[str, read_with(addresses.git_prefix)]
 MirroredGitPrefix = Annotated[str, read_with(addresses.mirrored_git_prefix)]
+MirroredPrefix = Annotated[str, read_with(addresses.mirrored_prefix)]
 Proxy = Annotated[str, read_with(addresses.proxy)]
 
 
@@ -34,6 +35,7 @@ class Mirrors(Section):
 
     registry: Annotated[str, read_with(addresses.registry)] | None = None
     apt: Mirror | None = None
+    system: dict[MirroredPrefix, Mirror] = Field(default_factory=dict)
     python: Mirror | None = None
     vendors: dict[VendorSource, Mirror] = Field(default_factory=dict)
     conda: Mirror | None = None
@@ -70,6 +72,7 @@ def read_settings(path: Path) -> SettingsSource:
         vendor_indexes=mirrors.vendors,
         conda_channel=mirrors.conda,
         apt_mirror=mirrors.apt,
+        system_mirrors=mirrors.system,
         registry_mirror=mirrors.registry,
         git_mirrors=mirrors.git,
         http_proxy=proxies.http,

@@ -28,6 +28,7 @@ class SettingsSource:
     vendor_indexes: Mapping[str, str] = field(default_factory=dict)
     conda_channel: str | None = None
     apt_mirror: str | None = None
+    system_mirrors: Mapping[str, str] = field(default_factory=dict)
     registry_mirror: str | None = None
     git_mirrors: Mapping[str, str] = field(default_factory=dict)
     http_proxy: str | None = None

@@ -4,17 +4,15 @@ import json
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.locked import CONDA_FORGE, LockedFile
-from imagebuild.site.files import cache_folder
+from imagebuild.site.files import cache_folder, scratch_folder
+from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
@@ -51,7 +49,7 @@ def package_list(files: Sequence[LockedFile]) -> str:
 def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: Site) -> None:
     """Unpack the packages in `destination`, as they must be to work from `prefix`."""
     archives = run_all(lambda file: fetch_file(file, site), files, 4)
-    with tempfile.TemporaryDirectory() as channel:
+    with scratch_folder() as channel:
         for file, archive in zip(files, archives, strict=True):
             link = Path(channel, file.filename)
             link.parent.mkdir(exist_ok=True)
@@ -60,7 +58,7 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
         listing.write_text(package_list(files))
         result = run_program(
             [*_PYTHON, INSTALL_SCRIPT, listing, destination, prefix],
-            {**child_environment(site), "CONDA_CHANNEL": channel},
+            {**child_environment(site), "CONDA_CHANNEL": str(channel)},
         )
     if result.returncode:
         raise FailedError(
@@ -73,7 +71,7 @@ def conda_tool(package: str, site: Site, notify: Callable[[str], None]) -> Path:
     """Return a prefix in the cache that holds `package` for this host, fetching it only once."""
     tools = cache_folder("tools")
     prefix = tools / re.sub(r"[^\w-]", "_", package)
-    with FileLock(f"{prefix}.lock"):
+    with named_lock("tool", prefix.name):
         if not prefix.exists():
             notify(f"Fetching {package} from conda-forge into {prefix}")
             unfinished = prefix.with_suffix(".partial")

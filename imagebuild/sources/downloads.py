@@ -11,11 +11,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 import requests
-from filelock import FileLock
 
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.site.locks import named_lock
 from imagebuild.site.network import network_errors
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import checkpoint
@@ -36,7 +36,7 @@ def fetch_file(
     `on_bytes` is told the size of each piece downloaded. `url` saves asking the index for it.
     """
     path = cached_path(file.sha256, file.filename)
-    with FileLock(path.parent / ".lock"):
+    with named_lock("download", file.sha256):
         if _is_whole(path, file):
             return path
         path.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def fetch_file(
 def fetch_unpinned(url: str, filename: str, site: Site) -> tuple[str, int]:
     """Download a file whose index states no hash, keep it, and return its hash and size."""
     partial = cache_folder("downloads") / f".{hashlib.sha256(url.encode()).hexdigest()}.partial"
-    with FileLock(partial.with_suffix(".lock")):
+    with named_lock(partial.name):
         partial.unlink(missing_ok=True)  # with no hash, an earlier run's bytes cannot be trusted
         with network_errors(filename), open_session(url, site) as http:
             sha256 = _download(http, url, partial, sys.maxsize, None)

@@ -3,14 +3,12 @@
 import re
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from imagebuild.model.errors import FailedError, InputError, NetworkError
-from imagebuild.site.files import cache_folder
+from imagebuild.site.files import cache_folder, scratch_folder
+from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
@@ -24,7 +22,7 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
     if not re.fullmatch(COMMIT, commit):
         raise InputError(f"{commit[:80]!r} is not a commit.", "Give all 40 digits.")
     archive = cache_folder("git") / f"{commit}.tar"
-    with FileLock(archive.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
+    with named_lock(archive.name), scratch_folder() as scratch:
         if archive.exists():
             return archive
         clone = _Clone(repository, scratch, folder, site)
@@ -42,7 +40,7 @@ def find_commit(repository: str, revision: str, folder: Path, site: Site) -> str
     if re.fullmatch(COMMIT, revision.lower()):
         return revision.lower()
     name = revision or "HEAD"
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         clone = _Clone(repository, scratch, folder, site)
         listed = clone.ask("ls-remote", "--", repository, name, f"{name}^{{}}")
         if listed.returncode:

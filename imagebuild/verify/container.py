@@ -8,7 +8,6 @@ import base64
 import io
 import json
 import tarfile
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -16,7 +15,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Final
 
-from filelock import FileLock
 from pydantic import TypeAdapter
 
 from imagebuild import probe
@@ -33,7 +31,8 @@ from imagebuild.probe.facts import (
     Facts,
     ProbeRequest,
 )
-from imagebuild.site.files import atomic_writer, cache_folder
+from imagebuild.site.files import atomic_writer, cache_folder, scratch_folder
+from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda
 from imagebuild.verify.evidence import ANY_UID, ProbeResult
@@ -176,14 +175,14 @@ def driver_archive(architecture: str, site: Site) -> Path:
         raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
     package = DRIVER_PACKAGES[architecture]
     archive = cache_folder("tools") / f"driver-{package.sha256[:16]}.tar"
-    with FileLock(archive.with_suffix(".lock")):
+    with named_lock(archive.name):
         if not archive.exists():
             _pack(package, archive, site)
     return archive
 
 
 def _pack(package: LockedFile, archive: Path, site: Site) -> None:
-    with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
+    with scratch_folder(archive.parent) as scratch:
         prefix = Path(scratch, "prefix")
         conda.install([package], prefix, DRIVER_FOLDER, site)
         folder = next(prefix.rglob(DRIVER_LIBRARY)).parent

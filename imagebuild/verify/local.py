@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import tarfile
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from imagebuild.model.report import Report
 from imagebuild.probe import standalone
 from imagebuild.probe.driver import has_device
 from imagebuild.probe.facts import FACTS_PREFIX
+from imagebuild.site.files import scratch_folder
 from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
 from imagebuild.verify.container import (
@@ -71,7 +71,7 @@ def run_in_sif(
     script: str, sif: Path, apptainer: Path, ours: bool, site: Site, notify: Callable[[str], None]
 ) -> str:
     """Run the script in a SIF file, and return what it printed. `ours` has our entry point."""
-    with tempfile.TemporaryDirectory(prefix="imagebuild-") as scratch:
+    with scratch_folder() as scratch:
         driver = None if has_device() else _lent_driver(Path(scratch, "driver"), site, notify)
         command = [*[ENTRYPOINT] * ours, "python3", "-"]
         return exec_in_sif(

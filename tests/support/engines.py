@@ -17,12 +17,11 @@ import docker.errors
 from filelock import FileLock
 
 from imagebuild.engine.client import Engine
-from tests.support.debian import archive_address
+from tests.support.debian import archive_address, keyring
 from tests.support.tools import CACHE
 
 _ENGINE_PACKAGES = ("docker.io", "containerd")
 _RESERVED_NETWORKS = [f"198.19.{number}." for number in range(200, 250)]  # for benchmarks
-_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ def _current_engine():
             return root
         work = Path(name)
         mirror = archive_address()
-        (work / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} sid main\n")
+        (work / "sources.list").write_text(f"deb [signed-by={keyring()}] {mirror} sid main\n")
         (work / "lists/partial").mkdir(parents=True)
         settings = {
             "Dir::Etc::SourceList": work / "sources.list",

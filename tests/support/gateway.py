@@ -1,4 +1,4 @@
-"""A front for the real registry, with what Debian's lacks: tokens, paging, referrers and faults."""
+"""A front for the real registry, with what Debian's lacks, and with the habits of hosted ones."""
 
 import http.client
 import json
@@ -6,36 +6,77 @@ import secrets
 import threading
 from base64 import b64encode
 from contextlib import contextmanager
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 from tests.support.registry import PASSWORD, USER
 
 IDENTITY_TOKEN = "refresh-me"
-_LOGIN = "Basic " + b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 _OWN_HEADERS = ("connection", "content-length", "transfer-encoding")
+
+
+def basic(password):
+    return "Basic " + b64encode(f"{USER}:{password}".encode()).decode()
+
+
+def refusal(status, code, message, **more):
+    return status, {}, json.dumps({"errors": [{"code": code, "message": message, **more}]}).encode()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a rule of `registry_profiles` is asked about."""
+
+    gateway: "Gateway"
+    method: str
+    path: str
+    body: bytes
+
+    @property
+    def manifest(self):
+        """The manifest or index that is being stored, if one is."""
+        is_put = self.method == "PUT" and "/manifests/" in self.path
+        return json.loads(self.body) if is_put else None
+
+    @property
+    def overwrites_a_tag(self):
+        return self.manifest and self.gateway.tags.get(self.path, self.body) != self.body
 
 
 class Gateway(ThreadingHTTPServer):
     """`intercept(method, path)` may return (status, headers, body), or "drop"."""
 
-    def __init__(self, upstream, tokens, page_size, referrers):
+    def __init__(self, upstream, tokens, page_size, referrers, rules):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host = f"127.0.0.1:{self.server_port}"
         self.upstream = upstream
         self.tokens = {} if tokens else None  # to their scopes
+        self.is_basic = tokens == "basic"
         self.page_size = page_size
         self.referrers = {} if referrers else None
         self.intercept = lambda method, path: None
+        self.rules = rules  # each may answer a `Request` in the registry's place
+        self.password = PASSWORD
         self.seen = []  # (method, path, Authorization)
+        self.tags = {}  # the manifest that was last stored under each path
+        self.has_blobs = False
+
+    @property
+    def login(self):
+        return basic(self.password)
+
+    def count(self, method, part):
+        return sum(each == method and part in path for each, path, _ in self.seen)
 
     def handle_error(self, *_):
         """A dead registry shows as a dropped connection."""
 
 
 @contextmanager
-def gateway(registry, *, tokens=False, page_size=None, referrers=False, tls=None):
-    with Gateway(registry.host, tokens, page_size, referrers) as server:
+def gateway(registry, *, tokens=False, page_size=None, referrers=False, rules=(), tls=None):
+    """With `tokens` it wants a login for a bearer token, and with "basic", in every request."""
+    with Gateway(registry.host, tokens, page_size, referrers, rules) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
@@ -50,7 +91,12 @@ class _Handler(BaseHTTPRequestHandler):
         server, path = self.server, urlsplit(self.path).path
         server.seen.append((self.command, path, self.headers.get("Authorization")))
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        answer = server.intercept(self.command, path) or self.guard(path) or self.serve(path)
+        answer = (
+            server.intercept(self.command, path)
+            or self.guard(path)
+            or self.judge(path)
+            or self.serve(path)
+        )
         if answer == "drop":
             return
         status, headers, body = answer
@@ -63,12 +109,14 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    do_GET = do_HEAD = do_POST = do_PUT = handle_any  # noqa: N815
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = handle_any  # noqa: N815
 
     def guard(self, path):
         tokens = self.server.tokens
         if tokens is None:
             return None
+        if self.server.is_basic:
+            return self.check_login()
         if path == "/token":
             return self.issue_token()
         scope = tokens.get(self.headers.get("Authorization", "").removeprefix("Bearer "), "")
@@ -77,10 +125,21 @@ class _Handler(BaseHTTPRequestHandler):
         challenge = f'Bearer realm="http://{self.server.host}/token",service="tests"'
         return 401, {"WWW-Authenticate": challenge}, b""
 
+    def check_login(self):
+        """As ECR does, which gives no challenge for an expired login (rules_img#715)."""
+        if (given := self.headers.get("Authorization")) is None:
+            return 401, {"WWW-Authenticate": 'Basic realm="tests"'}, b"Not Authorized"
+        expired = refusal(403, "DENIED", "Your authorization token has expired.")
+        return None if given == self.server.login else expired
+
+    def judge(self, path):
+        request = Request(self.server, self.command, path, self.body)
+        return next(filter(None, (rule(request) for rule in self.server.rules)), None)
+
     def issue_token(self):
         asked = parse_qs(self.body.decode() or urlsplit(self.path).query)
         login = self.headers.get("Authorization")
-        if login not in (None, _LOGIN) or asked["service"] != ["tests"]:
+        if login not in (None, self.server.login) or asked["service"] != ["tests"]:
             return 401, {}, b""
         known = login or asked.get("refresh_token") == [IDENTITY_TOKEN]
         token = secrets.token_hex()
@@ -93,6 +152,10 @@ class _Handler(BaseHTTPRequestHandler):
             listed = referrers.get(path.rpartition("/")[2], [])
             return 200, {}, json.dumps({"manifests": listed}).encode()
         status, headers, body = self.forward()
+        if status == 201:
+            self.server.has_blobs = True
+            if "/manifests/" in path:
+                self.server.tags[path] = self.body
         if self.server.page_size and path.endswith("/tags/list") and status == 200:
             return self.page(path, json.loads(body)["tags"])
         if referrers is not None and "/manifests/" in path and b'"subject"' in self.body:

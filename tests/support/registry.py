@@ -67,7 +67,11 @@ def running_registry(password=False):
     container = (
         DockerContainer(_registry_image())
         .with_kwargs(network_mode="host", stop_signal="SIGKILL")
-        .with_envs(REGISTRY_HTTP_ADDR=host, **(_WITH_PASSWORD if password else {}))
+        .with_envs(
+            REGISTRY_HTTP_ADDR=host,
+            REGISTRY_STORAGE_DELETE_ENABLED="true",
+            **(_WITH_PASSWORD if password else {}),
+        )
         .waiting_for(LogMessageWaitStrategy("listening on").with_poll_interval(0.05))
     )
     with container, tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs system packages. The site's mirror, CA bundle and credentials serve this run alone.
+# Installs system packages. The site's mirrors, CA bundle and credentials serve this run alone.
 set -eu
 
 settings=$(mktemp -d)
@@ -12,28 +12,52 @@ export APT_CONFIG="$settings/apt.conf" DEBIAN_FRONTEND=noninteractive
     [ ! -s /run/secrets/ca ] || echo 'Acquire::https::CaInfo "/run/secrets/ca";'
 } > "$APT_CONFIG"
 
-# A build argument would put the mirror's address in the image's history.
-[ -n "${APT_MIRROR:-}" ] || [ ! -s /run/secrets/mirrors ] ||
-    APT_MIRROR=$(sed -n 's/^APT_MIRROR=//p' /run/secrets/mirrors)
-if [ -n "${APT_MIRROR:-}" ]; then
-    mirror=$(printf '%s' "${APT_MIRROR%/}" | sed 's/[&#\\]/\\&/g')
+# A build argument would put a mirror's address in the image's history.
+secret() { [ ! -s /run/secrets/mirrors ] || sed -n "s/^$1=//p" /run/secrets/mirrors; }
+APT_MIRROR=${APT_MIRROR:-$(secret APT_MIRROR)}
+case ${APT_MIRROR#*://*/} in # its path tells which distribution it mirrors, if it names one
+    *ubuntu-ports*) archives=ubuntu-ports ;;
+    *ubuntu*) archives=ubuntu ;;
+    *debian*) archives=debian ;;
+    *) archives='debian|ubuntu|ubuntu-ports' ;;
+esac
+
+# SYSTEM_MIRRORS holds pairs of words: the start of an address, and what to put in its place.
+secret SYSTEM_MIRRORS | tr ' ' '\n' | while read -r original && read -r mirror; do
+    original=$(printf %s "${original#*://}" | sed 's|/$||; s/[].[+]/\\&/g')
+    printf 's!https?://%s(/| |$)!%s\\1!; t\n' "$original" "${mirror%/}"
+done > "$settings/rules"
+if [ -n "$APT_MIRROR" ]; then
+    mirror=$(printf %s "${APT_MIRROR%/}" | sed 's/[&!\\]/\\&/g')
+    printf 's!https?://[^/ ]+/(%s)(-security)?/?( |$)!%s\\2\\3!\n' "$archives" "$mirror" >> "$settings/rules"
+fi
+
+unmirrored=
+if [ -s "$settings/rules" ]; then
     mkdir "$settings/sources"
     for list in /etc/apt/sources.list /etc/apt/sources.list.d/*; do
         [ -f "$list" ] || continue
-        sed -E "s#https?://[^/ ]+/(debian|ubuntu|ubuntu-ports)(-security)?/?( |\$)#$mirror\\2\\3#" \
-            "$list" > "$settings/sources/${list##*/}"
+        copy=$settings/sources/${list##*/}
+        sed -E -f "$settings/rules" "$list" > "$copy"
+        [ "$(cat "$list")" != "$(cat "$copy")" ] || unmirrored="$unmirrored $copy"
     done
     echo "Dir::Etc::SourceList \"/dev/null\"; Dir::Etc::SourceParts \"$settings/sources\";" \
         >> "$APT_CONFIG"
     if [ -s /run/secrets/netrc ]; then
         # apt gives a login to a plain-HTTP mirror only if the entry names that scheme.
-        sed "s#^machine #&${APT_MIRROR%%:*}://#" /run/secrets/netrc > "$settings/netrc"
+        sed 'p; s|^machine |&http://|' /run/secrets/netrc > "$settings/netrc"
         echo "Dir::Etc::netrc \"$settings/netrc\";" >> "$APT_CONFIG"
     fi
 fi
 
 mkdir -p /usr/share/man/man1 # slim images lack it, and Java's packages fail without it
-apt-get update -q
+if ! apt-get update -q; then
+    # A closed network cannot reach a base's further sources, such as NVIDIA's.
+    # shellcheck disable=SC2086
+    [ -n "$unmirrored" ] && rm $unmirrored && [ -n "$(ls "$settings/sources")" ] || exit 100
+    echo "Trying again without the sources that have no mirror."
+    apt-get update -q
+fi
 apt-get install -qy --no-install-recommends "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*

@@ -22,4 +22,27 @@ fi
 # A user with no account in the image has no home either.
 [ -w "${HOME:-}" ] || export HOME=/tmp
 
+# A launcher mounts the caches that last on ~/.cache, or as a volume that this links to.
+if grep -q ' /var/cache/user ' /proc/mounts && [ ! -e "$HOME/.cache" ]; then
+    ln -s /var/cache/user "$HOME/.cache" 2> /dev/null
+fi
+if [ -L "$HOME/.cache" ] || grep -q " $HOME/.cache " /proc/mounts; then
+    export CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$HOME/.cache/cuda}"
+    export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-$HOME/.cache/triton}"
+    export TORCHINDUCTOR_CACHE_DIR="${TORCHINDUCTOR_CACHE_DIR:-$HOME/.cache/torchinductor}"
+    export JAX_COMPILATION_CACHE_DIR="${JAX_COMPILATION_CACHE_DIR:-$HOME/.cache/jax}"
+    export CUPY_CACHE_DIR="${CUPY_CACHE_DIR:-$HOME/.cache/cupy}"
+    export KERAS_HOME="${KERAS_HOME:-$HOME/.cache/keras}"
+    export PADDLE_PDX_CACHE_HOME="${PADDLE_PDX_CACHE_HOME:-$HOME/.cache/paddlex}"
+    # PyTorch would load an extension that was compiled for another of its releases.
+    export TORCH_EXTENSIONS_DIR="${TORCH_EXTENSIONS_DIR:-$HOME/.cache/torch_extensions/torch2.8.0-cuda12.8-cudnn9.12-nccl2.28-py3.12}"
+fi
+
+# No published port reaches the container's loopback.
+if [ -n "${IMAGEBUILD_PORTS:-}" ]; then
+    export GRADIO_SERVER_NAME="${GRADIO_SERVER_NAME:-0.0.0.0}"
+    export UVICORN_HOST="${UVICORN_HOST:-0.0.0.0}"
+    export FLASK_RUN_HOST="${FLASK_RUN_HOST:-0.0.0.0}"
+fi
+
 exec "$@"

@@ -1,10 +1,33 @@
 #!/bin/sh
-# Installs system packages. The site's CA bundle serves this run alone.
+# Installs system packages. The site's mirrors and CA bundle serve this run alone.
 set -eu
 
+settings=$(mktemp -d)
+trap 'rm -rf "$settings"' EXIT
 manager=$(command -v dnf || command -v microdnf || command -v yum)
 if [ -s /run/secrets/ca ]; then
     set -- --setopt=sslcacert=/run/secrets/ca "$@"
 fi
+
+# SYSTEM_MIRRORS holds pairs of words: the start of an address, and what to put in its place.
+[ ! -s /run/secrets/mirrors ] || sed -n 's/^SYSTEM_MIRRORS=//p' /run/secrets/mirrors | tr ' ' '\n' |
+    while read -r original && read -r mirror; do
+        original=$(printf %s "${original#*://}" | sed 's|/$||; s/[].[+]/\\&/g')
+        printf 's!^[# ]*(baseurl|gpgkey) *= *https?://%s(/|$)!\\1=%s\\2!\n' "$original" "${mirror%/}"
+    done > "$settings/rules"
+
+if [ -s "$settings/rules" ]; then
+    for list in /etc/yum.repos.d/*.repo; do
+        copy=$settings/${list##*/}
+        sed -E -f "$settings/rules" "$list" > "$copy"
+        if [ "$(cat "$list")" = "$(cat "$copy")" ]; then # a closed network cannot reach it
+            sed -i '/^skip_if_unavailable/d; /^\[/a skip_if_unavailable=1' "$copy"
+        else
+            sed -i -E '/^(mirrorlist|metalink) *=/d' "$copy"
+        fi
+    done
+    set -- "--setopt=reposdir=$settings" "$@"
+fi
 "$manager" install -y --setopt=install_weak_deps=0 "$@"
 "$manager" clean all
+[ ! -s "$settings/rules" ] || rm -rf /var/cache/dnf/* /var/log/dnf*.log # they name the mirrors

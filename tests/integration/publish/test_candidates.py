@@ -14,8 +14,7 @@ from imagebuild.model.report import Check, Report, Status, Tier
 from imagebuild.publish.changes import unpublished
 from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.manifests import OciImage
-from imagebuild.registry.repository import CREATED
+from imagebuild.registry.manifests import CREATED, OciImage
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.recipes import made_up_recipe

@@ -11,9 +11,10 @@ from imagebuild.model.finding import Severity
 from imagebuild.model.locked import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.manifests import OciImage
+from imagebuild.registry.evidence import REPORT_TYPE, attach
+from imagebuild.registry.manifests import CREATED, OciImage
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import CREATED, REPORT_TYPE, Registry, attach
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.browser import chromium
 from tests.support.cli import imagebuild
@@ -51,7 +52,7 @@ def publish(registry, image_id, stack, status):
     config = {"config": {"Labels": to_labels(claims) | {CREATED: MARKUP}}}
     manifest, _ = registry.upload_image(OciImage(json.dumps(config).encode(), ()))
     report = Report("", (Check("made up", status, ""),))
-    attach(registry, manifest, REPORT_TYPE, json.dumps(report.as_json()).encode())
+    attach(registry, manifest, {REPORT_TYPE: json.dumps(report.as_json()).encode()})
     registry.put_manifest(manifest, image_id)
 
 

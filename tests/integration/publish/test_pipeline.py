@@ -13,8 +13,15 @@ import pytest
 import yaml
 
 from imagebuild.model.report import Check, Report, Status
+from imagebuild.registry.evidence import (
+    REPORT_TYPE,
+    SBOM_TYPE,
+    attach,
+    read_attachment,
+    read_report,
+)
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import REPORT_TYPE, SBOM_TYPE, Registry, attach, read_attachment
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import ROOT, imagebuild
 from tests.support.gateway import gateway
@@ -110,7 +117,7 @@ def test_the_tested_image_is_published_with_its_tags_and_evidence(project):
     assert {"org.opencontainers.image.created", "org.opencontainers.image.title"} < set(
         image.labels
     )
-    report = project.registry.report(image.digest)
+    report = read_report(project.registry, image.digest)
     assert (report.image, report.passed, report.tiers_passed) == (
         project.tested.id,
         True,
@@ -147,9 +154,9 @@ def test_a_second_run_builds_and_uploads_nothing(project):
 def test_an_image_without_a_pass_is_pulled_and_verified_before_it_gets_more_tags(project):
     image = project.registry.read_image(TORCH_ID)
     failure = Report("", (Check("earlier", Status.FAILED, ""),))
-    attach(project.registry, image.manifest, REPORT_TYPE, json.dumps(failure.as_json()).encode())
+    attach(project.registry, image.manifest, {REPORT_TYPE: json.dumps(failure.as_json()).encode()})
     project.run("push", TORCH_ID, "--release", "2.0.0")
-    assert project.registry.report(image.digest).passed
+    assert read_report(project.registry, image.digest).passed
     assert project.registry.digest(f"{TORCH_ID}-2") == image.digest
 
 

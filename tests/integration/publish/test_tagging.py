@@ -5,17 +5,23 @@ import uuid
 
 import pytest
 
-from imagebuild.model.claims import to_labels
+from imagebuild.model.cell import Platform
+from imagebuild.model.claims import ID_LABEL, to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.publish.tags import Tagger
 from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
+from imagebuild.run.host import Host
+from imagebuild.run.search import IMAGE_ID, remote_images
 from imagebuild.site.settings import Site
+from tests.support.gateway import gateway
+from tests.support.labelled import store
 from tests.support.recipes import made_up_recipe
 from tests.support.registry import running_registry
 
 RECIPE, TWIN = made_up_recipe(), made_up_recipe(cudnn="9.10")
+ARM = made_up_recipe(platform=Platform.ARM64)
 ID = RECIPE.id
 FULL = "torch2.8.0-cuda12.8.1-cudnn9.10.2.21-nccl2.27.3-py3.12.15"
 
@@ -79,3 +85,56 @@ def test_a_tag_that_is_too_long_stops_all_of_them(registry):
     with pytest.raises(InputError, match="128"):
         publish(registry, "a", "1.0.0-" + "x" * 110)
     assert registry.tags() == []
+
+
+@pytest.mark.parametrize(
+    "order", [(RECIPE, ARM), (ARM, RECIPE)], ids=["amd64 first", "arm64 first"]
+)
+def test_both_platforms_share_a_tag_once_both_have_passed(registry, order):
+    def job(recipe, release="1.4.0", **labels):
+        own = Registry(registry.reference, Site())
+        manifest, tagger = store(own, recipe, **labels), Tagger(own, release, {ID, ARM.id})
+        return tagger.apply(manifest, tagger.tags_for(recipe, manifest.digest), recipe.cell)
+
+    def served(tag):
+        return [registry.read_image(tag, each).labels[ID_LABEL] for each in Platform]
+
+    job(order[0])
+    assert "manifests" not in registry.manifest(order[0].id).json()
+    job(order[1])
+    assert [served(ID + end) for end in ("", "-1.4.0", "-1")] == [[ID, ARM.id]] * 3
+    assert "manifests" not in registry.manifest(ARM.id).json()
+    assert (job(RECIPE), job(ARM)) == ((), ())
+
+    released = registry.digest(f"{ID}-1.4.0")
+    job(ARM, None, created="2030-01-01")
+    assert registry.read_image(ID, Platform.ARM64).digest == registry.digest(ARM.id)
+    job(RECIPE, None, created="2030-01-01")
+    assert (served(ID), registry.digest(f"{ID}-1.4.0")) == ([ID, ARM.id], released)
+    with pytest.raises(FailedError, match="other content"):
+        job(RECIPE, created="2030-01-01")
+
+
+def test_choosing_an_image_costs_the_same_however_many_old_tags_there_are(server):
+    def requests():
+        front.seen.clear()
+        [found] = remote_images(registry.reference.name, IMAGE_ID.fullmatch, Host(()))
+        assert found.is_verified
+        return len(front.seen)
+
+    with gateway(server) as front:
+        store(registry := Registry(Reference(front.host, "old-tags"), Site()), RECIPE, ID)
+        few = requests()
+        old = [
+            tag
+            for n in range(750)
+            for tag in (
+                f"{ID}-1.{n}.0",
+                f"{ID}-1.{n}.0-rc.1",
+                f"{FULL}{n}",
+                f"torch1.{n}.0-cuda11.8-py3.9",
+            )
+        ]
+        listing = 200, {}, json.dumps({"tags": [ID, *old]}).encode()
+        front.intercept = lambda _, path: path.endswith("tags/list") and listing
+        assert requests() == few

@@ -15,12 +15,20 @@ from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.sizes import MIB
 from imagebuild.registry import connection
 from imagebuild.registry.connection import AccessError
+from imagebuild.registry.evidence import (
+    REPORT_TYPE,
+    SBOM_TYPE,
+    attach,
+    read_attachment,
+    read_report,
+)
 from imagebuild.registry.manifests import LAYER_TYPE, Blob, OciImage, blob_of, digest_of, make_index
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import REPORT_TYPE, SBOM_TYPE, Registry, attach, read_attachment
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.gateway import IDENTITY_TOKEN, gateway
 from tests.support.registry import PASSWORD, USER, docker_login, running_registry
+from tests.support.registry_profiles import whole_uploads_only
 from tests.support.tools import free_port
 
 
@@ -73,10 +81,11 @@ def test_an_image_is_read_back_without_its_layers(open_registry):
         )
         manifest = push(registry)
         front.seen.clear()
-        found = registry.read_image("v1")
+        found = again(registry).read_image("v1")
     assert (found.labels, found.size, found.digest) == ({"text": "a"}, 10, manifest.digest)
     assert found.config_digest == digest_of(image().config)
-    assert [path.rpartition("/")[2] for _, path, _ in front.seen] == ["v1", found.config_digest]
+    read = [path.rpartition("/")[2] for method, path, _ in front.seen if method == "GET"]
+    assert read == ["", found.digest, found.config_digest]
 
 
 def test_an_upload_sets_no_tag_and_sends_only_what_is_missing(open_registry):
@@ -226,12 +235,12 @@ def test_the_latest_evidence_is_found_beside_the_unchanged_image(open_registry, 
     first, second = (Report("x", (Check(name, Status.PASSED, ""),)) for name in "ab")
     with gateway(open_registry, referrers=api) as front:
         manifest = push(registry := client(front))
-        assert registry.report(manifest.digest) is None
-        assert attach(registry, manifest, SBOM_TYPE, b"bill") > 0
+        assert read_report(registry, manifest.digest) is None
+        assert attach(registry, manifest, {SBOM_TYPE: b"bill"}) > 0
         for report in (first, second):
-            attach(registry, manifest, REPORT_TYPE, json.dumps(report.as_json()).encode())
-        assert attach(again(registry), manifest, SBOM_TYPE, b"bill") == 0
-        assert registry.report(manifest.digest) == second
+            attach(registry, manifest, {REPORT_TYPE: json.dumps(report.as_json()).encode()})
+        assert attach(again(registry), manifest, {SBOM_TYPE: b"bill"}) == 0
+        assert read_report(registry, manifest.digest) == second
         assert read_attachment(registry, manifest.digest, SBOM_TYPE) == b"bill"
         assert registry.digest("v1") == manifest.digest
         assert (manifest.digest.replace(":", "-") in registry.tags()) is not api
@@ -245,7 +254,7 @@ def test_a_malformed_manifest_is_an_error_of_ours(open_registry, body):
         front.intercept = lambda method, path: (200, {}, body)
         with pytest.raises(NetworkError):
             client(front).read_image("v1")
-    assert len(front.seen) == 2  # the greeting and the manifest
+    assert front.count("GET", "/") == 2  # the greeting and the manifest
 
 
 def test_content_that_does_not_match_its_digest_is_refused(open_registry):
@@ -274,3 +283,32 @@ def test_plain_http_is_only_for_loopback(open_registry, monkeypatch):
     monkeypatch.setattr(connection, "is_loopback", lambda host: False)
     with pytest.raises(NetworkError, match="TLS"):
         client(open_registry).tags()
+
+
+@pytest.mark.parametrize("takes_parts", [True, False])
+def test_after_an_upload_is_cut_off_each_goes_alone_and_in_parts(open_registry, takes_parts):
+    def limit(request):
+        """Like GHCR's ten minutes, as a size. It also drops the second part once."""
+        if request.method == "PATCH" and not takes_parts:
+            return whole_uploads_only(request)
+        cut = len(request.body) > 16 * MIB and (
+            takes_parts or not request.gateway.count("PATCH", "/")
+        )
+        return (cut or (request.method == "PATCH" and front.count("PATCH", "/") == 2)) and "drop"
+
+    data = os.urandom(MIB) * 40
+    with gateway(open_registry, rules=[limit]) as front:
+        registry = client(front)
+        assert registry.upload(blob_of(data, LAYER_TYPE)) == len(data)
+        assert registry.download(digest_of(data), b"".join) == data
+    assert front.count("PATCH", "/") == (4 if takes_parts else 1)
+
+
+def test_a_denied_manifest_in_a_readable_repository_is_not_taken_for_absent(open_registry):
+    with gateway(open_registry) as front:
+        push(first := client(front))
+        front.intercept = lambda _, path: (
+            "/manifests/" in path and (403, {}, b"policy <b>forbids</b>")
+        )
+        with pytest.raises(AccessError, match="403, policy forbids"):
+            Registry(first.reference, Site(), to_push=True).digest("v1")

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from imagebuild.model.report import Check, Report, Status
+from imagebuild.registry.evidence import REPORT_TYPE, attach
 from imagebuild.registry.manifests import digest_of
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import REPORT_TYPE, Registry, attach
+from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import (
@@ -38,7 +39,7 @@ def registry():
             manifest, _ = client.upload_image(image)
             check = Check("import", Status.FAILED if claims is FAILED else Status.PASSED, "")
             report = Report(digest_of(image.config), (check,))
-            attach(client, manifest, REPORT_TYPE, json.dumps(report.as_json()).encode())
+            attach(client, manifest, {REPORT_TYPE: json.dumps(report.as_json()).encode()})
             tags = (
                 [f"candidate-{claims.id}"] if claims is WAITING else [claims.id, f"{claims.id}-1"]
             )

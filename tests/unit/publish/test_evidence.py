@@ -39,7 +39,7 @@ def publisher(monkeypatch):
     registry.read_image.side_effect = lambda tag, *_: IMAGE if tag == RECIPE.id else None
     registry.digest.side_effect = {RECIPE.id: IMAGE.digest}.get
     registry.tags.return_value = [RECIPE.id]
-    registry.report.return_value = report(Status.FAILED)
+    monkeypatch.setattr(publishing, "read_report", Mock(return_value=report(Status.FAILED)))
     monkeypatch.setattr(publishing, "Registry", Mock(return_value=registry))
     plan = Plan(Path("matrix.yaml"), REPOSITORY, "1.4.0", (), (judge(RECIPE.cell),), ())
     return publishing.Publisher(plan, Mock(), Site(), print)
@@ -50,7 +50,7 @@ def test_a_build_gives_no_more_tags_to_an_image_that_has_since_failed(publisher)
         publisher.add_missing_tags(RECIPE)
     publisher.registry.put_manifest.assert_not_called()
 
-    publisher.registry.report.return_value = report(Status.SKIPPED)
+    publishing.read_report.return_value = report(Status.SKIPPED)
     assert f"{RECIPE.id}-1.4.0" in publisher.add_missing_tags(RECIPE).moved
 
 

@@ -1,0 +1,98 @@
+"""Explains why a package is in a locked image, from the requirements of its wheels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from imagebuild.addons import addons_of, content_of
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.model.cell import Cell
+from imagebuild.model.locked import DIRECT, LockedImage
+from imagebuild.probe.nvidia import library_of
+
+_MOST_REASONS = 8
+
+
+def reasons_for(
+    name: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
+) -> list[str]:
+    """Return a sentence for each reason that a package is there. `requires` is by wheel."""
+    wanted = canonicalize_name(name)
+    found = [*_chains(wanted, cell, image, requires)][:_MOST_REASONS]
+    if not found and wanted in requires:
+        found = [_undeclared(wanted, cell, image)]
+    found += (
+        f"{wanted} is left out" + f", for {kept}" * bool(kept) + "."
+        for each, kept in image.left_out
+        if each == wanted
+    )
+    found += (
+        f"{each.needed_by} links to {each.soname}, which is in the system package {name}."
+        for each in image.system_libraries
+        if each.package == name
+    )
+    if name in content_of(cell).apt:
+        found.append(f"The matrix lists {name} under `packages.apt`.")
+    found += (
+        f"The add-on {addon.name} installs the system package {name}."
+        for addon in addons_of(cell)
+        if any(name in names for names in addon.system_packages.values())
+    )
+    for files, purpose in ((image.python, "Python and `packages.conda`"), (image.compiler, "nvcc")):
+        if wanted in (canonicalize_name(file.name) for file in files):
+            found.append(f"{name} is one of conda-forge's packages for {purpose}.")
+    return found
+
+
+def _roots(cell: Cell, image: LockedImage) -> Iterator[tuple[str, Requirement]]:
+    framework, content = FRAMEWORKS[cell.framework], cell.content
+    if framework.project:
+        yield "the framework", Requirement(f"{framework.project}[{','.join(framework.extras)}]")
+    for line in content.pip:
+        yield (
+            "the project's files" if line in content.from_files else "the matrix",
+            Requirement(line),
+        )
+    for addon in addons_of(cell):
+        yield from ((f"the add-on {addon.name}", Requirement(line)) for line in addon.content.pip)
+    direct = [wheel.name for wheel in image.wheels if wheel.source == DIRECT]
+    for name in (*direct, *(source.package.name for source in image.sources)):
+        yield "a file or a source package", Requirement(name)
+
+
+def _chains(
+    wanted: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
+) -> Iterator[str]:
+    """Yield the shortest chain through each package that requires `wanted`."""
+    markers, twins = cell.platform.markers(image.stack.python), dict(image.left_out)
+    present = {*requires, *(source.package.name for source in image.sources)}
+    queue = [([origin], each, "") for origin, each in _roots(cell, image)]
+    seen, told = set[tuple[str, str]](), set[str]()
+    for chain, requirement, extra in queue:  # which grows
+        name = twins.get(asked := canonicalize_name(requirement.name)) or asked
+        marker = requirement.marker
+        if name not in present or (marker and not marker.evaluate(markers | {"extra": extra})):
+            continue
+        if name == wanted and chain[-1] not in told:
+            told.add(chain[-1])
+            yield " -> ".join([*chain, f"{name}{requirement.specifier}"])
+        for own in ("", *sorted(requirement.extras)):
+            if (name, own) not in seen:
+                seen.add((name, own))
+                queue += (([*chain, name], each, own) for each in _parsed(requires.get(name, ())))
+
+
+def _parsed(lines: Sequence[str]) -> Iterator[Requirement]:
+    for line in lines:
+        with suppress(InvalidRequirement):
+            yield Requirement(line)
+
+
+def _undeclared(name: str, cell: Cell, image: LockedImage) -> str:
+    if library_of(name):
+        return f"{name} is part of CUDA {image.stack.cuda}, and a package loads it."
+    compiled = ", ".join(source.package.name for source in image.sources)
+    other = f", or {compiled} requires it" if compiled else ""
+    return f"No wheel requires {name}. The framework needs it without saying so{other}."

@@ -1,0 +1,137 @@
+"""What a lock or an image holds, how two of them differ, and where their bytes are."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from imagebuild.engine.client import Engine
+from imagebuild.engine.interface import ContainerSpec
+from imagebuild.layers.order import stack_order
+from imagebuild.layers.transfer import cached_image
+from imagebuild.lock.lockfile import versions_in
+from imagebuild.model.locked import LockedImage
+from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages
+from imagebuild.registry.connection import parsing
+from imagebuild.registry.evidence import SBOM_TYPE, read_attachment
+from imagebuild.registry.manifests import RemoteImage
+from imagebuild.registry.repository import Registry
+from imagebuild.render.stages import plan_layers
+
+# Folder names, so that no code of the image's Python runs.
+_LIST_FOLDERS = """
+for prefix in /opt/python /opt/conda /opt/venv /usr/local /usr; do
+    ls -d $prefix/conda-meta/*.json $prefix/lib/python3*/*-packages/*.dist-info 2> /dev/null
+done
+true
+"""
+_WHEEL = re.compile(r"^/\S*/([^/\s-]+)-([^/\s-]+)\.dist-info$", re.MULTILINE)
+_CONDA = re.compile(r"^/\S*/conda-meta/(\S+)-([^\s-]+)-[^\s-]+\.json$", re.MULTILINE)
+_NOISE = re.compile(
+    r"^imagebuild: (wheel-)?|\|\d+ (\w+=\S* )*|--mount=\S+ |/bin/sh -c (#\(nop\) *)?| # buildkit$"
+)
+
+
+class Part(NamedTuple):
+    """A layer, with its size as it is downloaded."""
+
+    name: str
+    size: int
+    key: str  # equal for equal content
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The packages and the layers of one image."""
+
+    packages: Mapping[str, str]  # versions by name. A system package's name ends in its kind
+    layers: Sequence[Part]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How one image has changed. `old` or `new` is None for a package that came or went."""
+
+    id: str
+    packages: Mapping[str, tuple[str | None, str | None]]
+    bytes_to_pull: int  # for an engine that has the old image, and reuses any equal layer
+    bytes_to_pull_classic: int  # for Docker's classic store, which reuses only the lowest ones
+
+    def as_json(self) -> dict[str, Any]:
+        """Return it as `diff --json` prints it."""
+        changes = [{"name": k, "old": old, "new": new} for k, (old, new) in self.packages.items()]
+        return vars(self) | {"packages": changes}
+
+
+NOTHING = Contents({}, ())
+
+
+def compare(name: str, old: Contents, new: Contents) -> Difference:
+    """Return what has changed from one image to another."""
+    versions = {
+        each: (old.packages.get(each), new.packages.get(each))
+        for each in sorted({*old.packages, *new.packages})
+    }
+    had = {layer.key for layer in old.layers}
+    pairs = zip(old.layers, new.layers, strict=False)
+    shared = len([*takewhile(lambda pair: pair[0].key == pair[1].key, pairs)])
+    return Difference(
+        name,
+        {each: pair for each, pair in versions.items() if pair[0] != pair[1]},
+        sum(layer.size for layer in new.layers if layer.key not in had),
+        sum(layer.size for layer in new.layers[shared:]),
+    )
+
+
+def locked_contents(image: LockedImage) -> Contents:
+    """Return what a lock says of an image. It knows the sizes of downloads, and no others."""
+    layers = [
+        Part(
+            layer.name.removeprefix("wheel-"),
+            sum(file.size for file in layer.files),
+            " ".join(file.sha256 for file in layer.files),
+        )
+        for layer in stack_order(plan_layers(image)).layers
+    ]
+    system = {f"{each.package} (system)": "any" for each in image.system_libraries}
+    return Contents(versions_in(replace(image, clients=())) | system, layers)
+
+
+def local_contents(engine: Engine, image_id: str) -> Contents:
+    """Return what an image of the engine holds, by looking inside it."""
+    command = ("/bin/sh", "-c", LIST_PACKAGES + _LIST_FOLDERS)
+    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
+    _, said = engine.run_container(ContainerSpec(image_id, command, environment=no_gpu))
+    packages = {f"{each.name} ({each.kind})": each.version for each in parse_packages(said)}
+    packages |= {canonicalize_name(k): v for k, v in (*_CONDA.findall(said), *_WHEEL.findall(said))}
+    cached = cached_image(engine, image_id)
+    return Contents(packages, _parts(cached.config, (layer.size for layer in cached.layers)))
+
+
+def published_contents(registry: Registry, image: RemoteImage) -> Contents:
+    """Return what a published image holds, by its SBOM. With none, it has no packages."""
+    packages = {}
+    with parsing("an SBOM", registry.reference.registry):
+        sbom = json.loads(read_attachment(registry, image.digest, SBOM_TYPE) or "{}")
+        for each in (each for each in sbom.get("components", ()) if "purl" in each):
+            kind = each["purl"].removeprefix("pkg:").partition("/")[0]
+            is_system = kind in ("deb", "rpm")
+            name = f"{each['name']} ({kind})" if is_system else canonicalize_name(each["name"])
+            packages[name] = str(each["version"])
+        sizes = (int(layer["size"]) for layer in image.manifest.json()["layers"])
+        return Contents(packages, _parts(registry.small_blob(image.config_digest), sizes))
+
+
+def _parts(config: bytes, sizes: Iterable[int]) -> list[Part]:
+    image = json.loads(config)
+    steps = (
+        e.get("created_by", "") for e in image.get("history") or () if not e.get("empty_layer")
+    )
+    return [
+        Part(" ".join(_NOISE.sub("", next(steps, "")).split()) or "the base image", size, diff_id)
+        for diff_id, size in zip(image["rootfs"]["diff_ids"], sizes, strict=False)
+    ]

@@ -1,0 +1,123 @@
+"""Finds what a repository no longer needs: old candidates, pre-releases and orphaned evidence.
+
+Deleting a manifest removes every tag that points to it. So one goes only if all its tags may go.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from semver import Version
+
+from imagebuild.model.claims import ID_LABEL
+from imagebuild.model.errors import FailedError
+from imagebuild.publish.changes import PARALLEL_READS
+from imagebuild.publish.tags import CANDIDATE
+from imagebuild.registry.connection import parsing
+from imagebuild.registry.evidence import referrers, subject_of
+from imagebuild.registry.manifests import CREATED
+from imagebuild.registry.repository import Registry
+from imagebuild.site.tasks import run_all
+
+Kind = Literal["candidate", "pre-release", "evidence"]
+_MAYBE_PRE_RELEASE = re.compile(r"-[0-9]+\.[0-9]+\.[0-9]+-")
+
+
+@dataclass(frozen=True)
+class Expired:
+    """A manifest that may be deleted, with the tags that would go with it."""
+
+    digest: str
+    kind: Kind
+    tags: tuple[str, ...] = ()
+
+
+def kind_of(tag: str, image_id: str) -> Kind | None:
+    """Return what a tag is to the image with this id, or None for a tag that is always kept."""
+    if tag == CANDIDATE + image_id:
+        return "candidate"
+    release = tag.removeprefix(f"{image_id}-").replace("_", "+")
+    is_release = tag.startswith(f"{image_id}-") and Version.is_valid(release)
+    return "pre-release" if is_release and Version.parse(release).prerelease else None
+
+
+def find_expired(registry: Registry, before: datetime) -> list[Expired]:
+    """List what may go, in an order in which to delete it. Images must be older than `before`."""
+    listed = registry.tags()
+    tags: dict[str, list[str]] = defaultdict(list)  # by digest
+    for tag, digest in zip(listed, run_all(registry.digest, listed, PARALLEL_READS), strict=True):
+        if digest:
+            tags[digest].append(tag)
+    with parsing("a manifest", registry.reference.registry):
+        images = _expired_images(registry, tags, before)
+        evidence = _orphaned_evidence(registry, tags, [each.digest for each in images])
+        # An image goes first, so that an interrupted run never leaves one without its report.
+        return list({each.digest: each for each in (*images, *evidence)}.values())
+
+
+def delete_expired(registry: Registry, expired: Iterable[Expired]) -> None:
+    """Delete manifests. Raises FailedError on meeting a candidate that has since been published."""
+    for each in expired:
+        for image_id in (
+            tag.removeprefix(CANDIDATE) for tag in each.tags if tag.startswith(CANDIDATE)
+        ):
+            if (public := registry.digest(image_id)) and each.digest in (
+                public,
+                *registry.parts_of(public),
+            ):
+                raise FailedError(f"{image_id} has just been published.", "Run the command again.")
+        registry.delete_manifest(each.digest)
+
+
+def _expired_images(
+    registry: Registry, tags: Mapping[str, Sequence[str]], before: datetime
+) -> list[Expired]:
+    images = [digest for digest, names in tags.items() if not all(map(subject_of, names))]
+    kinds = {digest: _expired_kind(registry, digest, tags[digest], before) for digest in images}
+    if not any(kinds.values()):
+        return []
+    kept = [digest for digest, kind in kinds.items() if kind is None]
+    held = {part for parts in run_all(registry.parts_of, kept, PARALLEL_READS) for part in parts}
+    found = [
+        Expired(d, kind, tuple(tags[d])) for d, kind in kinds.items() if kind and d not in held
+    ]
+    return sorted(found, key=lambda each: (not registry.parts_of(each.digest), each.tags))
+
+
+def _expired_kind(
+    registry: Registry, digest: str, tags: Sequence[str], before: datetime
+) -> Kind | None:
+    if not all(tag.startswith(CANDIDATE) or _MAYBE_PRE_RELEASE.search(tag) for tag in tags):
+        return None  # without a read, which Docker Hub would count
+    image = registry.read_image(digest)
+    if image is None or ID_LABEL not in image.labels:
+        return None
+    kinds = {kind_of(tag, image.labels[ID_LABEL]) for tag in tags}
+    with suppress(ValueError):
+        created = datetime.fromisoformat(image.labels.get(CREATED, "")).astimezone(UTC)
+        if None not in kinds and created < before:
+            return "pre-release" if "pre-release" in kinds else "candidate"
+    return None
+
+
+def _orphaned_evidence(
+    registry: Registry, tags: Mapping[str, Sequence[str]], going: Sequence[str]
+) -> Iterator[Expired]:
+    def is_gone(subject: str | None) -> bool:
+        if subject is None:
+            return False
+        return subject in going or (subject not in tags and registry.digest(subject) is None)
+
+    def untagged(digests: Iterable[str]) -> Iterator[Expired]:
+        return (Expired(digest, "evidence") for digest in digests if digest not in tags)
+
+    for digest, names in tags.items():
+        if all(is_gone(subject_of(name)) for name in names):
+            yield Expired(digest, "evidence", tuple(names))
+            yield from untagged(registry.parts_of(digest))
+    for subject in going:
+        yield from untagged(each["digest"] for each in referrers(registry, subject))

@@ -1,0 +1,80 @@
+"""How runs of imagebuild keep out of each other's way. The kernel frees a killed run's locks.
+
+Every command that uses the cache holds `using_cache`, which keeps only `clean` out. Whatever two
+runs might both make or remove, such as a download, a layer or an image, has a `named_lock`.
+"""
+
+import fcntl
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from imagebuild.site.files import cache_folder, scratch_folder, sweep_scratch, write_atomically
+
+
+def named_lock(*name: object) -> AbstractContextManager[object]:
+    """Return a lock across threads and processes. It is the same for the same name."""
+    return _file_lock(name, thread_local=True)
+
+
+def turn_lock(*name: object) -> AbstractContextManager[object]:
+    """Return a lock like `named_lock`'s, which the threads that share this value hold together."""
+    return _file_lock(name, thread_local=False)
+
+
+def _file_lock(name: tuple[object, ...], *, thread_local: bool) -> AbstractContextManager[object]:
+    from filelock import FileLock  # `run` starts sooner without it
+
+    key = hashlib.sha256(repr(tuple(map(str, name))).encode()).hexdigest()[:32]
+    return FileLock(cache_folder("locks", "named") / key, thread_local=thread_local)
+
+
+def using_cache(notify: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Return the lock that any number of runs share. It waits for `clean`."""
+    return _activity(fcntl.LOCK_SH, lambda: notify("Waiting for `imagebuild clean` to end."))
+
+
+@contextmanager
+def cleaning_cache(notify: Callable[[str], None]) -> Iterator[None]:
+    """Wait until no other run uses the cache, and keep them all out."""
+    with _activity(fcntl.LOCK_EX, lambda: notify("Waiting for another run of imagebuild to end.")):
+        shutil.rmtree(cache_folder("locks", "named"))
+        yield
+
+
+@contextmanager
+def _activity(how: int, before_waiting: Callable[[], None]) -> Iterator[None]:
+    with (cache_folder("locks") / "activity").open("a+") as lock:
+        try:
+            fcntl.flock(lock, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            before_waiting()
+            fcntl.flock(lock, how)
+        yield
+
+
+@contextmanager
+def lease(hashes: Iterable[str]) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Tell other runs which downloads this one needs. Yield a function that replaces the list."""
+    with scratch_folder(cache_folder("locks", "leases")) as folder:
+
+        def renew(needed: Iterable[str]) -> None:
+            with named_lock("leases"):
+                write_atomically(folder / "needed", "\n".join(needed))
+
+        renew(hashes)
+        yield renew
+
+
+@contextmanager
+def leased() -> Iterator[set[str]]:
+    """Yield the hashes of the downloads that any run needs. No run adds one during the block."""
+    folder = cache_folder("locks", "leases")
+    with named_lock("leases"):
+        sweep_scratch.__wrapped__(folder)
+        hashes = set[str]()
+        for path in folder.glob("*/needed"):
+            with suppress(FileNotFoundError):  # its run has just ended
+                hashes.update(path.read_text().split())
+        yield hashes
