@@ -26,6 +26,7 @@ class Baseline:
     rig: Rig
     results: Results
     name: str = "uv"
+    _installed: tuple[str, ...] = ()  # the Python and the further packages of the last build
 
     def reference(self, python: str) -> str:
         return f"{self.rig.repository}:py{python}"
@@ -48,7 +49,14 @@ class Baseline:
             packages = conda.solve([f"python={python}"], Platform.AMD64, "2.36", site)
             conda.install(packages, context / "python", "/opt/python", site)
             shutil.copy(find_uv_bin(), context / "uv")
+        if self._installed != (python, *pip):
+            # Each install takes 20 GB and shares no layer with another, so the last one can go.
+            if self._installed:
+                rig.engine.remove_image(self.reference(self._installed[0]))
+                timed(["docker", "buildx", "prune", "--all", "--force"], rig.folder, env)
             timed([*build, "--target=python"], rig.folder, env)
+            os.sync()
+            self._installed = (python, *pip)
         write_atomically(context / "requirements.txt", "\n".join(["torch==2.8.0", "numpy", *pip]))
         write_atomically(context / "app/train.py", code)
 

@@ -164,6 +164,7 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
     --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib \
     && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
@@ -193,5 +194,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=b1d1ad166f250c050faa06f0ce7b220cc80fb5a2703a330d24f7b9d03dbbfe7b \
+      imagebuild.recipe=4163ed53536d16c291cbe6de1dcf839b847a3fe7b26540f691a0c4149aef24e1 \
       imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

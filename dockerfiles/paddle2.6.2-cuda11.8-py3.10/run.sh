@@ -180,7 +180,7 @@ if mkdir -p "$files" 2>/dev/null && chmod 700 "$files" 2>/dev/null; then
     fi
 fi
 
-[ "$owner" != own ] && [ -n "$owner" ] || set -- --env "USER=${USER:-user}" "$@"
+[ "${owner:-own}" != own ] || set -- --env "USER=${USER:-user}" "$@"
 exec docker run $flags --ulimit "memlock=$memlock" \
     --mount "$(record "$PWD" destination=/workspace)" \
     --workdir /workspace --env HOME=/tmp --env IMAGEBUILD_LAUNCHED=1 "$@"

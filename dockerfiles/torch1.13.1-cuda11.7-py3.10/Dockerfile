@@ -110,6 +110,7 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
     --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages torch/lib \
     && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages "" ""
@@ -140,5 +141,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=cddac02b40811e945ba72c5a1bfb2246a69547e704f3cdc5ae0eee5b1195a3f0 \
+      imagebuild.recipe=aa8709708138a76563f7f64b998379cf60dc39e480f3ecd00e6dc845b4b90250 \
       imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

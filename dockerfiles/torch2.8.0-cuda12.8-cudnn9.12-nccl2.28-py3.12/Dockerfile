@@ -158,6 +158,7 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
     --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
     && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "nvidia-cudnn-cu12 nvidia-nccl-cu12" ""
@@ -188,5 +189,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-cudnn9.12-nccl2.28-py3.
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.12.0.46 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.28.9 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.overrides="nvidia-cudnn-cu12 nvidia-nccl-cu12" \
-      imagebuild.recipe=1886a376938909dd05f231809d2d18833292a6425174640e060f229b4469384f \
+      imagebuild.recipe=ea74a3ba748afcc3b05ba816dfbf2dcb6347ae302d783108bc72ee34dbbdb2e2 \
       imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

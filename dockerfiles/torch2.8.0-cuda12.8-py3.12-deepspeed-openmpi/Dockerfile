@@ -163,6 +163,7 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
     --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
     && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
@@ -236,5 +237,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=417051b48db2277fc75e4889db82dcba72f944f0376060f4d2deac9537725d6d \
+      imagebuild.recipe=c0782cb51e304ae6e953e77625424a83f9f61bb6d3fabfb8990cadfb98588f0e \
       imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

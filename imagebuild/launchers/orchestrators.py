@@ -75,8 +75,9 @@ def _compose(launch: Launch) -> dict[str, ContextFile]:
     )
     if launch.needs.infiniband == "auto":
         comment += _INFINIBAND_COMMENT
-    names = (_CACHE_VOLUME, *(mount.source for mount in launch.mounts if mount.is_volume))
-    volumes = {name: {"name": name} for name in names}  # the same ones in every project
+    # With a name, a volume is the same one in every project.
+    volumes = {m.source: {"name": m.source} for m in launch.mounts if m.is_volume}
+    volumes[_CACHE_VOLUME] = {"name": f"{_CACHE_VOLUME}-${{USER:-user}}"}
     document = {"services": {"main": _compose_service(launch)}, "volumes": volumes}
     return {"compose.yaml": yaml_file(comment, document)}
 
@@ -140,6 +141,7 @@ def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     infiniband = ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
+    cache = replace(_CACHE_MOUNT, source=f"{_CACHE_VOLUME}-${{localEnv:USER}}")
     inner_ports = (port.rpartition(":")[2] for port in (*launch.ports, *launch.service.ports))
     document = {
         "name": launch.name,
@@ -149,7 +151,7 @@ def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
         "hostRequirements": {"gpu": "optional" if needs.gpus == "auto" else needs.gpus != "none"},
         "workspaceMount": f"type=bind,source=${{localWorkspaceFolder}},target={WORKSPACE}",
         "workspaceFolder": WORKSPACE,
-        "mounts": [_for_editor(m).option for m in last_mounts(_CACHE_MOUNT, *launch.mounts)],
+        "mounts": [_for_editor(m).option for m in last_mounts(cache, *launch.mounts)],
         "containerEnv": variables | dict(launch.variables),
         "remoteEnv": {name: f"${{localEnv:{name}}}" for name in launch.passed},
         "forwardPorts": sorted({int(port) for port in inner_ports if port.isdecimal()}),

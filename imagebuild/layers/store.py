@@ -62,7 +62,7 @@ def write_temporary(scratch: Path, chunks: Iterable[bytes]) -> TemporaryFile:
 def keep(file: TemporaryFile, name: str | None = None) -> None:
     """Move a temporary file into the cache, under its digest and perhaps a name."""
     file.path.chmod(0o644)
-    file.path.replace(path_of(file.digest))
+    file_digest(file.path.replace(path_of(file.digest)), known=hex_of(file.digest))
     if name:
         write_atomically(_folder("names") / name, file.digest)
 

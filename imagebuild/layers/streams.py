@@ -29,7 +29,7 @@ class Effort(StrEnum):
 _ZSTD_SETTINGS: Final[dict[Effort, tuple[int, dict[str, Any]]]] = {
     # 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
     Effort.SMALL: (3, {"window_log": 27, "enable_ldm": True}),
-    Effort.QUICK: (-1, {}),
+    Effort.QUICK: (-5, {}),
 }
 
 

@@ -102,17 +102,25 @@ def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
     return None
 
 
-def file_digest(path: Path) -> str:
-    """Return a file's SHA-256. It is read in pieces, and again only after it has changed."""
+def file_digest(path: Path, known: str = "") -> str:
+    """Return a file's SHA-256. It is read in pieces, and again only after it has changed.
+
+    A caller that hashed the file while writing it can save that reading by giving it as `known`.
+    """
     _note_input(path)
     status = path.stat()
-    return _file_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    answer = _digest_slot(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    if not answer and known:
+        answer.append(known)
+    elif not answer:
+        with open_input(path) as stream:
+            answer.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return answer[0]
 
 
 @lru_cache(maxsize=65536)
-def _file_digest(path: Path, *_identity: int) -> str:
-    with open_input(path) as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+def _digest_slot(path: Path, *_identity: int) -> list[str]:
+    return []
 
 
 @contextmanager

@@ -61,7 +61,7 @@ class _Clone:
     """An empty, bare repository to fetch into."""
 
     repository: str
-    path: str
+    path: Path
     folder: Path
     site: Site
 

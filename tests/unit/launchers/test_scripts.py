@@ -48,7 +48,7 @@ def run(runtime, launch, env, *arguments, folder_name="work"):
         env = os.environ | env
         command = [notes / "script", *arguments]
         subprocess.run(
-            command, env=env | {"NOTES": name}, cwd=work, check=True, capture_output=True
+            command, env=env | {"NOTES": name, "XDG_CACHE_HOME": name}, cwd=work, check=True, capture_output=True
         )
         assert list(work.iterdir()) == []
         noted = {n: (notes / n).read_bytes().decode() for n in STAND_INS if (notes / n).exists()}
@@ -82,7 +82,7 @@ def test_engine_scripts(stand_ins, engine, text, words):
 
     called = calls[engine]
     assert called[-len(words) - 2 :] == [launch.image, "train", *words]
-    assert mounted(called) == [(folder, "/workspace"), (f"/{text}", f"/in/{text}")]
+    assert {(folder, "/workspace"), (f"/{text}", f"/in/{text}")} < {*mounted(called)}
     assert f"TEXT={text}" in values_of("--env", called)
 
 

@@ -73,7 +73,8 @@ def documents(runtime):
 
 def test_compose_serves_a_server_as_its_own_user_on_its_ports():
     service = documents("compose")[0]["services"]["main"]
-    assert (service["ports"], service["volumes"]) == (["8000:8000", "53:53/udp"], [])
+    assert service["ports"] == ["8000:8000", "53:53/udp"]
+    assert [volume["type"] for volume in service["volumes"]] == ["volume"]  # for its caches
     assert not service.keys() & {"user", "working_dir", "command"}
 
 

@@ -63,4 +63,9 @@ def test_an_unverified_image_is_never_chosen(status):
 
 def test_another_platforms_image_is_not_offered():
     with pytest.raises(FailedError, match="There is no image of torch"):
-        best("", candidate(replace(NEW, id=f"{NEW.id}-arm64")))
+        best("", replace(candidate(NEW), architecture="arm64"))
+
+
+def test_an_images_name_says_nothing_of_its_platform():
+    named = replace(candidate(replace(NEW, id=f"{NEW.id}-no-arm64")), architecture="amd64")
+    assert best("", named) == named

@@ -19,11 +19,10 @@ from imagebuild.run.options import (
     RunOptions,
     needs_from_labels,
     parse_gpu_ids,
-    parse_mount,
-    parse_port,
     sized_to_host,
 )
 from tests.support.hosts import OLD
+from imagebuild.launchers.launch import parse_mount, parse_port
 
 HOST = Host((HostGpu(0, "A", "9.0"), HostGpu(1, "B", "7.0")), memory=16 * GIB)
 DOCKER = HostEngine("docker", gpu_route=GpuRoute.HOOK)
