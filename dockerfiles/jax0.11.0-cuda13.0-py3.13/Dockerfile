@@ -200,5 +200,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=a169ce86bdee8ea83aa627652793bbdc309d2bf0999fd0f6a15ab0a260b70345 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=2b8113bf11dcb327d60c963dea22d7af50611db40e914e480f74baa88c5efb4d \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -194,5 +194,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=4163ed53536d16c291cbe6de1dcf839b847a3fe7b26540f691a0c4149aef24e1 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=7efbe0f89dc18513d8f9c64687d07fc0dfa485ca49171b121fcfeab657c3f94f \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -157,5 +157,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=ad308e93ecd557e564d8fbbd3b40ddb76dd384f9018effa7f84c527ce23ea52b \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=dee967f09325449fb4f107abd00ee753451e63ebfd40b1652521587acfe66db4 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

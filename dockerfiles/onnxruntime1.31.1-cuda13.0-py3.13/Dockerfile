@@ -157,5 +157,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=267ad70131cb5272d4b63be0c5e74e4d899c5eda7b7fe2fecf47a0d8254855f0 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=6a25d3be775c5c3ac0f02c666c7a57d628ec4c6afd4ebe85a6c149e253333ce9 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

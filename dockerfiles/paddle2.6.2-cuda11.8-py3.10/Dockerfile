@@ -170,5 +170,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=866de3bd6e3439249f7b64e71daa143c79ddfd1148fb8ed46427146de024c9c4 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=99d6849a4fde87837191d21a06cb4fa2728c434f9336144ddb54d18b923a24a2 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

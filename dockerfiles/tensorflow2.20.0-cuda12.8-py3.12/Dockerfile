@@ -179,5 +179,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=a9cdaccc2dcfc1c5ca2c59448e199bb4160a04df03c02c35d83f1e5e491d780f \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=4b4b378c4134f3ef177e0357465d01f96dba687c5df1d511118681613589dc49 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -44,7 +44,7 @@ docker image inspect "$image" >/dev/null 2>&1 || docker pull "$image" >&2 ||
     stop 3 "$image is not here and cannot be pulled. Build it, or set IMAGEBUILD_IMAGE."
 inspect() { docker image inspect --format "{{$1}}" "$image" 2>/dev/null || true; }
 case $(inspect 'index .Config.Labels "imagebuild.recipe.inputs"') in
-    'base=035fbf86 system=6f23dd2c nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66'*) ;;
+    'base=035fbf86 system=6ade429d nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66'*) ;;
     *) warn "$image is stale: it was not built from the Dockerfile here. Run: imagebuild build" ;;
 esac
 
@@ -71,7 +71,10 @@ case " ${IMAGEBUILD_FLAGS:-}" in
     *" --net"*) ;;
     *)
         if ! docker network inspect bridge >/dev/null 2>&1 ||
-            refuses 'network|bridge|veth|iptables'; then
+            refuses 'network|bridge|veth|iptables' ||
+            # Docker 28 looks for the program before it joins the network.
+            docker run --rm --entrypoint cat "$image" /dev/null 2>&1 </dev/null |
+            grep -Eiq 'network|bridge|veth|iptables'; then
             warn "This engine has no usable bridge network, so the container shares the host's."
             flags="$flags --network host"
         fi
@@ -119,7 +122,8 @@ set -- ${IMAGEBUILD_FLAGS:-} "$image" "$@"
 # --mount reads a CSV record. The dot keeps the shell from trimming the path.
 record() {
     source=$(printf '%s.' "$1" | sed 's/"/""/g')
-    printf 'type=bind,"source=%s",%s' "${source%.}" "$2"
+    case $1 in *[\",]* | *[![:print:]]*) quote='"' ;; *) quote= ;; esac
+    printf 'type=bind,%ssource=%s%s,%s' "$quote" "${source%.}" "$quote" "$2"
 }
 
 ports=""

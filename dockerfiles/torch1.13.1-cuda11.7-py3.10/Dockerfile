@@ -141,5 +141,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=aa8709708138a76563f7f64b998379cf60dc39e480f3ecd00e6dc845b4b90250 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=230507a2848198ced55491fb25dff6dfbc2d26445ad5e0ee4c1cf87003e1d4a5 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -194,5 +194,5 @@ LABEL org.opencontainers.image.title=torch2.14.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cufile=1.15.1.6 nvidia-curand=10.4.0.35 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-cusparselt-cu13=0.8.1 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvtx=13.0.85" \
-      imagebuild.recipe=9621848e04fdf5948f45b4fa8374dd054c9e8f9b78d91cf9529c54b607a37ad5 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=ed1a9638d0214994557bb96da1de22363f22d1e2780efee44c494944aef22a4a \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

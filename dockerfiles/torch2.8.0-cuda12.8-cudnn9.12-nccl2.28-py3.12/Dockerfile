@@ -189,5 +189,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-cudnn9.12-nccl2.28-py3.
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.12.0.46 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.28.9 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.overrides="nvidia-cudnn-cu12 nvidia-nccl-cu12" \
-      imagebuild.recipe=ea74a3ba748afcc3b05ba816dfbf2dcb6347ae302d783108bc72ee34dbbdb2e2 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=5e9205a8efcb63af04a4f6187f3bfa9ee4a42218f7b87dee3f9ae67f188e4495 \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

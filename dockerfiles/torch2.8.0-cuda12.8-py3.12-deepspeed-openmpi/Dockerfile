@@ -237,5 +237,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=c0782cb51e304ae6e953e77625424a83f9f61bb6d3fabfb8990cadfb98588f0e \
-      imagebuild.recipe.inputs="base=035fbf86 system=6f23dd2c nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"
+      imagebuild.recipe=2acae73eb37b59b782d61e17fc1babe267f522217655f0d24abe240655757c5b \
+      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

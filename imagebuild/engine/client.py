@@ -133,6 +133,11 @@ class Engine:
         """Whether it runs without root, so that its containers cannot have the caller's groups."""
         return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
 
+    @cached_property
+    def has_other_users(self) -> bool:
+        """Whether a container can run as another user than root."""
+        return True
+
     @property
     def is_local(self) -> bool:
         """Whether it answers on a local socket. It may still run in a virtual machine."""

@@ -23,6 +23,8 @@ from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError
 from imagebuild.site.files import scratch_folder
 from imagebuild.site.programs import run_program
+from functools import cached_property
+from imagebuild.site.programs import capture
 
 # The shell's input closes however this process ends, and the service then ends too.
 _SERVE = 'podman system service --time=0 "$1" || : > "$2" & read -r _; kill 0'
@@ -63,6 +65,12 @@ class Podman(Engine):
                 engine = cls(docker.APIClient(f"unix://{socket}", timeout=TIMEOUT_SECONDS))
             weakref.finalize(engine, scope.pop_all().close)
         return engine
+
+    @cached_property
+    def has_other_users(self) -> bool:
+        """Whether a container can run as another user, which takes root or a range of uids."""
+        count = "--format={{len .Host.IDMappings.UIDMap}}"
+        return not self.is_rootless or capture([*self.program, "info", count]).stdout.strip() != "1"
 
     def try_pull(self, reference: str) -> str | None:
         return self._try("pull", "--quiet", *_plain_http(reference), reference)

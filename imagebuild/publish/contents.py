@@ -21,6 +21,7 @@ from imagebuild.registry.evidence import SBOM_TYPE, read_attachment
 from imagebuild.registry.manifests import RemoteImage
 from imagebuild.registry.repository import Registry
 from imagebuild.render.stages import plan_layers
+from imagebuild.model.claims import readable_claims
 
 # Folder names, so that no code of the image's Python runs.
 _LIST_FOLDERS = """
@@ -29,6 +30,7 @@ for prefix in /opt/python /opt/conda /opt/venv /usr/local /usr; do
 done
 true
 """
+_OF_CONDA = " (conda)"
 _WHEEL = re.compile(r"^/\S*/([^/\s-]+)-([^/\s-]+)\.dist-info$", re.MULTILINE)
 _CONDA = re.compile(r"^/\S*/conda-meta/(\S+)-([^\s-]+)-[^\s-]+\.json$", re.MULTILINE)
 _NOISE = re.compile(
@@ -48,7 +50,7 @@ class Part(NamedTuple):
 class Contents:
     """The packages and the layers of one image."""
 
-    packages: Mapping[str, str]  # versions by name. A system package's name ends in its kind
+    packages: Mapping[str, str]  # versions by name. Any but Python's ends in its kind
     layers: Sequence[Part]
 
 
@@ -72,10 +74,10 @@ NOTHING = Contents({}, ())
 
 def compare(name: str, old: Contents, new: Contents) -> Difference:
     """Return what has changed from one image to another."""
-    versions = {
-        each: (old.packages.get(each), new.packages.get(each))
-        for each in sorted({*old.packages, *new.packages})
-    }
+    # Our images keep no list of their conda packages: only a lock and an SBOM have one.
+    knows_conda = all(any(n.endswith(_OF_CONDA) for n in each.packages) for each in (old, new))
+    names = (n for n in {*old.packages, *new.packages} if knows_conda or not n.endswith(_OF_CONDA))
+    versions = {each: (old.packages.get(each), new.packages.get(each)) for each in sorted(names)}
     had = {layer.key for layer in old.layers}
     pairs = zip(old.layers, new.layers, strict=False)
     shared = len([*takewhile(lambda pair: pair[0].key == pair[1].key, pairs)])
@@ -98,7 +100,9 @@ def locked_contents(image: LockedImage) -> Contents:
         for layer in stack_order(plan_layers(image)).layers
     ]
     system = {f"{each.package} (system)": "any" for each in image.system_libraries}
-    return Contents(versions_in(replace(image, clients=())) | system, layers)
+    conda = {_name("conda", each.name): each.version for each in (*image.compiler, *image.python)}
+    others = versions_in(replace(image, python=(), compiler=(), clients=()))
+    return Contents(others | conda | system, layers)
 
 
 def local_contents(engine: Engine, image_id: str) -> Contents:
@@ -106,8 +110,11 @@ def local_contents(engine: Engine, image_id: str) -> Contents:
     command = ("/bin/sh", "-c", LIST_PACKAGES + _LIST_FOLDERS)
     no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
     _, said = engine.run_container(ContainerSpec(image_id, command, environment=no_gpu))
-    packages = {f"{each.name} ({each.kind})": each.version for each in parse_packages(said)}
-    packages |= {canonicalize_name(k): v for k, v in (*_CONDA.findall(said), *_WHEEL.findall(said))}
+    packages = {_name(each.kind, each.name): each.version for each in parse_packages(said)}
+    packages |= {_name("conda", name): version for name, version in _CONDA.findall(said)}
+    packages |= {_name("pypi", name): version for name, version in _WHEEL.findall(said)}
+    if claims := readable_claims(engine.image(image_id).labels):
+        packages["python"] = claims.stack.python
     cached = cached_image(engine, image_id)
     return Contents(packages, _parts(cached.config, (layer.size for layer in cached.layers)))
 
@@ -119,11 +126,14 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
         sbom = json.loads(read_attachment(registry, image.digest, SBOM_TYPE) or "{}")
         for each in (each for each in sbom.get("components", ()) if "purl" in each):
             kind = each["purl"].removeprefix("pkg:").partition("/")[0]
-            is_system = kind in ("deb", "rpm")
-            name = f"{each['name']} ({kind})" if is_system else canonicalize_name(each["name"])
-            packages[name] = str(each["version"])
+            packages[_name(kind, each["name"])] = str(each["version"])
         sizes = (int(layer["size"]) for layer in image.manifest.json()["layers"])
         return Contents(packages, _parts(registry.small_blob(image.config_digest), sizes))
+
+
+def _name(kind: str, name: str) -> str:
+    is_python = kind in ("pypi", "generic") or (kind, name) == ("conda", "python")
+    return canonicalize_name(name) if is_python else f"{name} ({kind})"
 
 
 def _parts(config: bytes, sizes: Iterable[int]) -> list[Part]:

@@ -18,7 +18,6 @@ from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report
 from imagebuild.model.versions import numbers
-from imagebuild.registry.evidence import read_report
 from imagebuild.registry.reference import Reference
 from imagebuild.run.host import Host, describe_gpus
 
@@ -189,6 +188,8 @@ def _registry(reference: Reference) -> "Registry":
 def _remote_image(
     registry: "Registry", reference: str, version: str, platform: Platform
 ) -> FoundImage | None:
+    from imagebuild.registry.evidence import read_report
+
     image = registry.read_image(version, platform)
     if image is None:
         return None

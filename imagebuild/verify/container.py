@@ -92,7 +92,7 @@ def run_probe(engine: Engine, container: ProbeContainer, request: ProbeRequest) 
     sandbox = Sandbox(
         request.seconds,
         needs.shm_size,
-        uid=ANY_UID if container.confined else None,
+        uid=(ANY_UID if engine.has_other_users else 0) if container.confined else None,
         volumes={DRIVER_FOLDER: container.driver} if container.driver else {},
         gpu_ids=container.gpu_ids,
     )

@@ -87,6 +87,8 @@ def gateway(registry, *, tokens=False, page_size=None, referrers=False, rules=()
 
 
 class _Handler(BaseHTTPRequestHandler):
+    default_request_version = "HTTP/1.0"  # so that an engine that tries TLS sees what answers
+
     def handle_any(self):
         server, path = self.server, urlsplit(self.path).path
         server.seen.append((self.command, path, self.headers.get("Authorization")))

@@ -81,7 +81,7 @@ def test_a_repository_that_cannot_be_read_yet_does_not_stop_the_first_run(server
     with gateway(server) as front:
         front.intercept = lambda method, path: (403, {}, b"")
         assert unpublished(plan_for(f"{front.host}/new"), [RECIPE], Site(), print) == [RECIPE]
-    assert "Every image counts as changed" in capsys.readouterr().out
+    assert "counts as not made yet" in capsys.readouterr().out
 
 
 def test_a_local_name_is_not_pushed_to():

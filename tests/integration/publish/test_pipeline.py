@@ -5,6 +5,7 @@ Builds are slow, so the tests share one published matrix, and leave its first im
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from imagebuild.model.report import Check, Report, Status
+from imagebuild.publish.ci import workflow_files
 from imagebuild.registry.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
@@ -25,10 +27,13 @@ from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import ROOT, imagebuild
 from tests.support.gateway import gateway
-from tests.support.registry import PASSWORD, docker_login, running_registry
+from tests.support.processes import output_of
+from tests.support.registry import PASSWORD, USER, docker_login, running_registry
+from tests.support.registry_profiles import PROFILES
 from tests.support.workspace import TORCH, TORCH_ID, Workspace
 
 WORKFLOW = yaml.safe_load((ROOT / ".github/workflows/publish-images.yml").read_text())
+SECRETS = {"IMAGEBUILD_REGISTRY_USER": USER, "IMAGEBUILD_REGISTRY_PASSWORD": PASSWORD}
 OTHER_ID = f"{TORCH_ID}-other"
 
 
@@ -54,8 +59,11 @@ class Project:
             **self.workspace.env,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "GITHUB_OUTPUT": str(self.temp / "output"),
+            "GITHUB_ENV": str(self.temp / "env"),
             "RUNNER_TEMP": str(self.temp),
+            "DOCKER_CONFIG": str(self.temp / "docker"),  # as the step that logs in asks
         }
+        variables |= {"GITHUB_TOKEN": "", **SECRETS}
         for step in WORKFLOW["jobs"][name]["steps"]:
             if "imagebuild " in step.get("run", ""):
                 own = {variable: variables[variable] for variable in step.get("env", ())}
@@ -124,7 +132,7 @@ def test_the_tested_image_is_published_with_its_tags_and_evidence(project):
         ("static",),
     )
     sbom = json.loads(read_attachment(project.registry, image.digest, SBOM_TYPE))
-    listed = {component["purl"].partition("@")[0] for component in sbom["components"]}
+    listed = {component["bom-ref"].partition("@")[0] for component in sbom["components"]}
     assert {"pkg:pypi/torch", "pkg:conda/python", "pkg:deb/debian/libc6"} < listed
 
 
@@ -202,3 +210,29 @@ def test_a_changed_cell_is_rebuilt_alone_and_faults_move_no_tag(project, tmp_pat
     assert pushed["uploaded"] == 0  # the refused run had sent all the rest
     moved = {tag for tag, digest in project.public_tags().items() if digest != before[tag]}
     assert moved == set(pushed["tags"]) > {OTHER_ID}
+
+
+def test_gitlabs_jobs_publish_too(project, built_workspace, tmp_path):
+    def job(definition, **variables):
+        lines = [*kinds[".imagebuild"]["before_script"][2:], *definition["script"]]  # less pip's
+        output_of("bash", "-ec", "\n".join(lines), cwd=tmp_path, env=env | variables)
+
+    texts = workflow_files("matrix.yaml", None, "gitlab").values()
+    pipeline, kinds = (yaml.load(text, yaml.BaseLoader) for text in texts)
+    shutil.copytree(built_workspace, tmp_path, dirs_exist_ok=True)
+    with gateway(project.server, rules=PROFILES["gitlab"]["rules"]) as front:
+        env = os.environ | built_workspace.env
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+        env |= {"CI_REGISTRY": front.host, "CI_REGISTRY_IMAGE": f"{front.host}/Group/Project"}
+        env |= {
+            "CI_REGISTRY_USER": USER,
+            "CI_REGISTRY_PASSWORD": PASSWORD,
+            "TMPDIR": str(project.temp),
+        }
+        job(pipeline["plan"], IMAGEBUILD_DISK="20g")
+        planned = json.loads((tmp_path / "planned-jobs.yml").read_text())[f"build {TORCH_ID}"]
+        job(kinds[planned["extends"]], PUBLISH="yes", **planned["variables"])
+        job(pipeline["tag"], CI_COMMIT_TAG="v1.4.0")
+    [pushed] = json.loads((tmp_path / "pushed.json").read_text())["images"]
+    assert f"{TORCH_ID}-1.4.0" in pushed["moved"]
+    assert pushed["digest"] in (tmp_path / "public/catalog.json").read_text()

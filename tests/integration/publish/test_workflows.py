@@ -8,10 +8,14 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from imagebuild.engine.credentials import find_credentials
 from imagebuild.publish import ci
 from imagebuild.publish.ci import own_source, workflow_files
 from tests.support.cli import ROOT, imagebuild
-from tests.support.tools import conda_program
+from tests.support.debian import archive_address
+from tests.support.processes import output_of
+from tests.support.tools import conda_program, debian_files
+from tests.support.workspace import Workspace
 
 OURS = workflow_files("matrix.yaml", source=".")
 
@@ -83,3 +87,53 @@ def test_runners_install_from_where_this_copy_came(monkeypatch, origin, expected
     installed = SimpleNamespace(version="1.2.3", read_text=lambda _: origin and json.dumps(origin))
     monkeypatch.setattr(ci, "distribution", lambda _: installed)
     assert own_source() == expected
+
+
+def test_gitlabs_files_and_each_planned_pipeline_fit_its_schema(tmp_path):
+    imagebuild("init", "--ci", "gitlab", cwd=tmp_path)
+    planned = imagebuild("plan", "--format", "gitlab", cwd=tmp_path).stdout
+    (tmp_path / "planned.yml").write_text(planned)
+    (tmp_path / "empty.yml").write_text(json.dumps(ci.gitlab_jobs([])))
+    files = [*workflow_files("matrix.yaml", None, "gitlab"), "planned.yml", "empty.yml"]
+    schema = ["--builtin-schema=vendor.gitlab-ci", "--data-transform=gitlab-ci"]
+    output_of(sys.executable, "-m", "check_jsonschema", *schema, *files, cwd=tmp_path)
+
+    kinds = yaml.safe_load((tmp_path / ".gitlab/image-jobs.yml").read_text())
+    jobs = [job for job in json.loads(planned).values() if "extends" in job]
+    assert len(jobs) == 2
+    assert all(job["extends"] in kinds for job in jobs)
+
+
+def test_a_projects_own_pipeline_stays(tmp_path):
+    (tmp_path / ".gitlab-ci.yml").write_text("mine")
+    assert "Add `.gitlab/images.yml`" in imagebuild("init", "--ci", "gitlab", cwd=tmp_path).stderr
+    assert (tmp_path / ".gitlab-ci.yml").read_text() == "mine"
+    assert "stages:" in (tmp_path / ".gitlab/images.yml").read_text()
+
+
+def test_a_jobs_own_token_goes_only_to_its_own_registry(tmp_path, monkeypatch):
+    def logins(**variables):
+        env = {"GITHUB_ACTOR": "a", "GITHUB_TOKEN": "job", "DOCKER_CONFIG": str(tmp_path / "old")}
+        said = imagebuild("login", "new", cwd=tmp_path, env=env | variables).stderr
+        found = map(find_credentials, ["ghcr.io", "docker.io"])
+        return [each and each.password for each in found], "no login for docker.io" in said
+
+    Workspace(tmp_path, repository="acme/ml").write()
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "new"))
+    assert logins() == (["job", None], True)
+    own = {"IMAGEBUILD_REGISTRY_USER": "acme", "IMAGEBUILD_REGISTRY_PASSWORD": "hub"}
+    assert logins(**own) == (["job", "hub"], False)
+    assert (tmp_path / "new/config.json").stat().st_mode & 0o077 == 0
+
+
+def test_the_tests_find_debian_from_a_source_like_a_hosted_runners(tmp_path, monkeypatch):
+    (tmp_path / "mirrors.txt").write_text(usual := archive_address())
+    (tmp_path / "runner.list").write_text(f"deb mirror+file:{tmp_path}/mirrors.txt noble main\n")
+    (tmp_path / "apt.conf").write_text(
+        f'Dir::Etc::SourceList "/dev/null"; Dir::Etc::SourceParts "{tmp_path}";'
+    )
+    debian_files("mmdebstrap")  # which a runner gets from its own archive
+    monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
+    found = archive_address.__wrapped__()
+    assert found.startswith("http")
+    assert found.endswith(usual[-len("/debian/") :])

@@ -1,6 +1,7 @@
 import pytest
 
 from imagebuild.launchers.launch import Mount
+from imagebuild.model.cell import HealthCheck, Service
 from tests.support.hosts import AWKWARD
 
 NAMESPACE = b"""
@@ -46,3 +47,15 @@ def test_what_the_user_grants_is_valid_too(submit, data_folder):
     assert pod["volumes"][0]["hostPath"]["path"] == str(data_folder)
     assert "hostIPC" in objections
     assert "IPC_LOCK" in objections
+
+
+def test_a_server_gets_a_valid_deployment_and_service(api_server, write_launcher):
+    api_server.ask("POST", "/api/v1/namespaces", NAMESPACE)
+    service = Service(("serve",), ports=("8000", "53/udp"), healthcheck=HealthCheck(("true",)))
+    mounts = (Mount("My_Models", "/models", is_volume=True),)
+    file = write_launcher("kubernetes", "ghcr.io/acme/ml:1", service=service, mounts=mounts)
+    places = ("/apis/apps/v1/namespaces/guarded/deployments", "/api/v1/namespaces/guarded/services")
+    for place, document in zip(places, file.read_bytes().split(b"\n---\n"), strict=True):
+        answer = api_server.ask("POST", f"{place}?dryRun=All&fieldValidation=Strict", document)
+        assert answer.ok, answer.text
+        assert "Warning" not in answer.headers

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -12,13 +11,14 @@ from imagebuild.launchers.launch import Mount
 from imagebuild.registry.manifests import digest_of
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
+from imagebuild.site.files import write_atomically
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import AWKWARD, OLD, V100, with_nvidia_smi
+from tests.support.podman import podman_in
 from tests.support.processes import output_of
 from tests.support.registry import running_registry
 from tests.support.small_image import in_zstd, load, own_namespace, read_report, small_image
-from tests.support.tools import conda_program
 
 IMAGE = "localhost/small:1"
 
@@ -32,27 +32,12 @@ def cdi_specification():
 
 @pytest.fixture(scope="module")
 def podman_env():
-    prefix = conda_program("podman")
-    with tempfile.TemporaryDirectory(prefix="podman-") as name:  # a socket's path must be short
+    with tempfile.TemporaryDirectory(prefix="podman-") as name:
         home = Path(name)
-        shutil.copytree(prefix / "etc/containers", home / ".config/containers")
-        (home / "cdi").mkdir()
-        (home / "cdi/nvidia.json").write_text(json.dumps(cdi_specification()))
-        (home / "storage.conf").write_text(
-            f'[storage]\ndriver = "vfs"\ngraphroot = "{home}/store"\nrunroot = "{home}/run"\n'
-        )
-        (home / "containers.conf").write_text(
-            f'[containers]\nnetns = "none"\n[network]\nnetwork_config_dir = "{home}/networks"\n'
-            f'[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nlock_type = "file"\n'
-            f'events_logger = "none"\ntmp_dir = "{home}/tmp"\ncdi_spec_dirs = ["{home}/cdi"]\n'
-        )
-        env = os.environ | {
-            "PATH": f"{with_nvidia_smi(home / 'bin', V100)['PATH']}:{prefix / 'bin'}",
-            "HOME": name,
-            "CONTAINERS_CONF": f"{home}/containers.conf",
-            "CONTAINERS_STORAGE_CONF": f"{home}/storage.conf",
-            "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
-        }
+        write_atomically(home / "cdi/nvidia.json", json.dumps(cdi_specification()))
+        with_nvidia_smi(home / "bin", V100)
+        env = os.environ | podman_in(home)
+        env["PATH"] = f"{home}/bin:{env['PATH']}"
         load(small_image(OLD), IMAGE, engine="podman", env=env)
         yield env
 

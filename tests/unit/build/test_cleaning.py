@@ -39,3 +39,11 @@ def test_an_image_that_only_inherits_our_labels_stays(found):
 def test_what_a_killed_build_left_goes_and_another_users_build_is_left_alone():
     found = image("imagebuild-stack-a:1", "imagebuild-stack-b:1", name=None)
     assert references_to_remove(found, False, HERE) == ["imagebuild-stack-a:1"]
+
+
+def test_another_matrix_with_the_default_repository_keeps_its_images(tmp_path):
+    scope = CleanScope("imagebuild", "", matrix=tmp_path / "matrix.yaml", ids={ID})
+    assert scope.covers(image(), tmp_path / "matrix.yaml")
+    assert not scope.covers(image(), tmp_path / "other/matrix.yaml")
+    assert scope.covers(image(), None)  # built by a release that kept no such record
+    assert not scope.covers(image(name="jax0.7.2-cuda12.8-py3.12"), None)

@@ -162,3 +162,31 @@ def test_a_dead_worker_points_to_shared_memory_unless_the_log_says_why():
     dead = "RuntimeError: DataLoader worker (pid(s) 25, 26) exited unexpectedly"
     assert causes(dead) == ["shm-too-small"]
     assert causes(f"DataLoader worker (pid 25) is killed by signal: Killed.\n{dead}") == []
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("KeyError: 'getpwuid(): uid not found: 1001'", "unknown-user"),
+        ("OSError: No username set in the environment", "unknown-user"),
+        ("ModuleNotFoundError: No module named 'pkg_resources'", "setuptools-missing"),
+        ("NCCL WARN Bootstrap : no socket interface found", "network-interface"),
+        (
+            "RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error",
+            "network-interface",
+        ),
+        (
+            "socketStartConnect: Connect to 10.0.0.2<4> failed : No route to host",
+            "network-interface",
+        ),
+        ("ImportError: Unable to load EGL library", "native-library-path"),
+    ],
+)
+def test_common_faults_of_containers(line, cause):
+    assert causes(line) == [cause]
+
+
+@pytest.mark.parametrize("library", ["libGL.so.1", "libgthread-2.0.so.0", "libxcb.so.1"])
+def test_a_graphics_library_has_a_remedy_of_its_own(library):
+    [finding] = explain_text(MISSING.format(library))
+    assert "opencv-python-headless" in finding.remedy

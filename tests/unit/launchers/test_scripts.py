@@ -48,7 +48,11 @@ def run(runtime, launch, env, *arguments, folder_name="work"):
         env = os.environ | env
         command = [notes / "script", *arguments]
         subprocess.run(
-            command, env=env | {"NOTES": name, "XDG_CACHE_HOME": name}, cwd=work, check=True, capture_output=True
+            command,
+            env=env | {"NOTES": name, "XDG_CACHE_HOME": name},
+            cwd=work,
+            check=True,
+            capture_output=True,
         )
         assert list(work.iterdir()) == []
         noted = {n: (notes / n).read_bytes().decode() for n in STAND_INS if (notes / n).exists()}

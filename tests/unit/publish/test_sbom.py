@@ -40,7 +40,11 @@ def test_it_follows_the_cyclonedx_schema():
 
 def test_it_lists_what_is_in_the_image_and_not_what_built_it():
     system, *packages = json.loads(sbom())["components"]
-    assert (system["type"], system["name"], system["version"]) == ("operating-system", "debian", "12")
+    assert (system["type"], system["name"], system["version"]) == (
+        "operating-system",
+        "debian",
+        "12",
+    )
     purls = [PackageURL.from_string(each["purl"]) for each in packages]
     assert [(purl.type, purl.name, purl.version) for purl in purls] == [
         ("deb", "libstdc++6", "1:12.2.0-14+deb12u1"),

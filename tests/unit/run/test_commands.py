@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imagebuild.engine.interface import GpuRoute
-from imagebuild.launchers.launch import Mount
+from imagebuild.launchers.launch import Mount, parse_mount, parse_port
 from imagebuild.model.claims import from_labels, to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.needs import RuntimeNeeds
@@ -22,7 +22,6 @@ from imagebuild.run.options import (
     sized_to_host,
 )
 from tests.support.hosts import OLD
-from imagebuild.launchers.launch import parse_mount, parse_port
 
 HOST = Host((HostGpu(0, "A", "9.0"), HostGpu(1, "B", "7.0")), memory=16 * GIB)
 DOCKER = HostEngine("docker", gpu_route=GpuRoute.HOOK)

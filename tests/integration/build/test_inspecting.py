@@ -1,0 +1,43 @@
+import json
+import shutil
+
+from tests.support.cli import imagebuild
+from tests.support.workspace import TORCH_ID
+
+
+def test_two_locks_differ_by_package_and_by_bytes(built_workspace, workspace):
+    shutil.copy(built_workspace / "matrix.lock", workspace)
+    workspace.write(packages={"pip": ["jinja2"]}).run("lock")
+    old = built_workspace / "matrix.lock"
+
+    [changed] = json.loads(workspace.run("diff", old, "--json").stdout)["images"]
+
+    assert [(p["name"], p["old"]) for p in changed["packages"]] == [
+        ("jinja2", None),
+        ("markupsafe", None),
+    ]
+    assert 100_000 < changed["bytes_to_pull"] <= changed["bytes_to_pull_classic"] < 5_000_000
+    assert "| `markupsafe` | `-` |" in workspace.run("diff", old, "--format=markdown").stdout
+    assert "No package" in workspace.run("diff", old, old).stdout
+    assert "two locks or two images" in workspace.run("diff", old, TORCH_ID, status=2).stderr
+
+    assert "the matrix -> jinja2 -> markupsafe" in workspace.run("why", "MarkupSafe").stdout
+    assert (
+        "the framework -> torch -> nvidia-nccl" in workspace.run("why", "nvidia_nccl_cu12").stdout
+    )
+    assert "Every image has" in workspace.run("why", "g++").stdout
+    assert "markupsafe" in workspace.run("why", "markupsave", status=2).stderr.splitlines()[-1]
+    assert "numpy" in workspace.run("size").stdout
+    assert "not built" in workspace.run("list").stdout
+
+
+def test_two_images_differ_by_package_and_by_layer(built_image, base_image):
+    [changed] = json.loads(imagebuild("diff", base_image, built_image, "--json").stdout)["images"]
+    parts = json.loads(imagebuild("size", built_image, "--json").stdout)
+
+    added = {each["name"]: each["new"] for each in changed["packages"] if not each["old"]}
+    assert added["torch"] == "2.8.0"
+    assert {"g++ (deb)", "python"} < added.keys()
+    assert "bash (deb)" not in added
+    assert 0 < changed["bytes_to_pull"] < parts["size"]
+    assert any("install-apt.sh" in each["name"] for each in parts["parts"][:2])

@@ -1,0 +1,32 @@
+import pytest
+
+from imagebuild.site.files import scratch_folder, sweep_scratch
+from imagebuild.site.locks import lease, leased
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def needed():
+    with leased() as hashes:
+        return hashes
+
+
+def test_a_download_is_needed_while_any_run_lists_it():
+    with lease(["a", "b"]) as renew:
+        with lease(["b", "c"]):
+            renew(["a"])
+            assert needed() == {"a", "b", "c"}
+        assert needed() == {"a"}
+    assert needed() == set()
+
+
+def test_a_sweep_takes_only_what_no_run_holds(tmp_path):
+    with scratch_folder(tmp_path) as live:
+        (live / "work").touch()
+        (left := live.with_name(f"{live.name}-killed")).mkdir()
+        (left / "secret").touch()
+        sweep_scratch.__wrapped__(tmp_path)
+        assert ((live / "work").exists(), left.exists()) == (True, False)
