@@ -27,8 +27,10 @@ from imagebuild.engine.interface import (
     GpuRoute,
     Image,
     is_full_disk,
+    is_hollow,
     no_engine_error,
     uses_containerd_store,
+    with_settings_of,
 )
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, FailedError, NetworkError
@@ -149,7 +151,15 @@ class Engine:
 
     def find_image(self, reference: str) -> Image | None:
         with engine_errors(), suppress(docker.errors.NotFound):
-            return Image.from_inspection(self.api.inspect_image(reference))
+            details = self.api.inspect_image(reference)
+            if is_hollow(details):
+                with suppress(APIError):
+                    container = self.api.create_container(
+                        details["Id"], "true", use_config_proxy=False
+                    )["Id"]
+                    details = with_settings_of(self.api.inspect_container(container), details)
+                    self.remove_container(container)
+            return Image.from_inspection(details)
         return None
 
     def image(self, reference: str) -> Image:

@@ -97,6 +97,22 @@ class ContainerEngine(Protocol):
         """
 
 
+def is_hollow(details: Mapping[str, Any]) -> bool:
+    """Return True if an image's inspection lacks its settings, which a container of it shows.
+
+    containerd does not fetch a layer that it has unpacked from another blob, and Docker then shows
+    almost nothing of the image (moby/moby#49473).
+    """
+    return not details.get("Architecture")
+
+
+def with_settings_of(container: Mapping[str, Any], details: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an image's inspection, completed by that of a container that was made from it."""
+    platform = (container.get("ImageManifestDescriptor") or {}).get("platform") or {}
+    architecture = platform.get("architecture", "")
+    return {**details, "Config": container["Config"], "Architecture": architecture}
+
+
 def uses_containerd_store(info: Mapping[str, Any]) -> bool:
     """Return True if an engine that describes itself so keeps images in containerd's store."""
     return ["driver-type", "io.containerd.snapshotter.v1"] in (info.get("DriverStatus") or [])

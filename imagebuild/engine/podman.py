@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -22,9 +23,7 @@ from imagebuild.engine.client import TIMEOUT_SECONDS, Engine, engine_errors, ful
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError
 from imagebuild.site.files import scratch_folder
-from imagebuild.site.programs import run_program
-from functools import cached_property
-from imagebuild.site.programs import capture
+from imagebuild.site.programs import capture, run_program
 
 # The shell's input closes however this process ends, and the service then ends too.
 _SERVE = 'podman system service --time=0 "$1" || : > "$2" & read -r _; kill 0'

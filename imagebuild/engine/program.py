@@ -14,8 +14,10 @@ from imagebuild.engine.interface import (
     ContainerSpec,
     GpuRoute,
     Image,
+    is_hollow,
     no_engine_error,
     uses_containerd_store,
+    with_settings_of,
 )
 from imagebuild.model.errors import EngineError
 from imagebuild.site.programs import capture
@@ -124,7 +126,15 @@ class EngineProgram:
 
     def _inspect(self, *references: str) -> list[Image]:
         printed = self._call("image", "inspect", *references).stdout
-        return [Image.from_inspection(details) for details in json.loads(printed or "[]")]
+        return [Image.from_inspection(self._whole(each)) for each in json.loads(printed or "[]")]
+
+    def _whole(self, details: Mapping[str, Any]) -> Mapping[str, Any]:
+        if is_hollow(details) and (
+            made := self._call("create", details["Id"], "true").stdout.strip()
+        ):
+            details = with_settings_of(json.loads(self._call("inspect", made).stdout)[0], details)
+            self._call("rm", "--volumes", made)
+        return details
 
     def _no_answer(self, reason: str) -> EngineError:
         if self.name == "podman" and "permission denied" not in reason.lower():

@@ -74,6 +74,8 @@ def changed_paths(
 
     A link, a device and a mark of deletion are neither. Return None if comparing costs too much.
     """
+    if not (earlier.diff_ids and image.diff_ids):  # the engine would not show them
+        return None
     pairs = zip(earlier.diff_ids, image.diff_ids, strict=False)
     shared = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
     if earlier.diff_ids == image.diff_ids:

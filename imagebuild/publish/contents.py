@@ -14,6 +14,7 @@ from imagebuild.engine.interface import ContainerSpec
 from imagebuild.layers.order import stack_order
 from imagebuild.layers.transfer import cached_image
 from imagebuild.lock.lockfile import versions_in
+from imagebuild.model.claims import readable_claims
 from imagebuild.model.locked import LockedImage
 from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages
 from imagebuild.registry.connection import parsing
@@ -21,7 +22,6 @@ from imagebuild.registry.evidence import SBOM_TYPE, read_attachment
 from imagebuild.registry.manifests import RemoteImage
 from imagebuild.registry.repository import Registry
 from imagebuild.render.stages import plan_layers
-from imagebuild.model.claims import readable_claims
 
 # Folder names, so that no code of the image's Python runs.
 _LIST_FOLDERS = """

@@ -146,7 +146,7 @@ def test_the_catalogues_command_pulls_and_runs_an_image_with_no_matrix(project, 
     program = ["python", "-c", "import torch; print(torch.__version__)"]
     ran = imagebuild(*arguments, "--", *program, cwd=tmp_path, env=project.login)
     assert ran.stdout.startswith("2.8.0")
-    assert engine.image(image["reference"]).diff_ids == project.tested.diff_ids
+    assert engine.image(image["reference"]).labels == project.tested.labels
 
 
 def test_a_second_run_builds_and_uploads_nothing(project):
