@@ -24,7 +24,13 @@ from imagebuild.layers.order import stack_order
 from imagebuild.layers.pipeline import Foundation, making_layers, spliced_stack
 from imagebuild.layers.transfer import CannotSpliceError, exported_image, temporarily_tagged
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.claims import BASE_ORIGIN_LABEL, BELOW_PROJECT_LABEL, RECIPE_LABEL, to_labels
+from imagebuild.model.claims import (
+    BASE_ORIGIN_LABEL,
+    BELOW_PROJECT_LABEL,
+    RECIPE_LABEL,
+    readable_claims,
+    to_labels,
+)
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
@@ -40,6 +46,7 @@ from imagebuild.verify.verification import verify_image
 
 _HEAD = ("git", "rev-parse", "--verify", "--quiet", "HEAD")
 _SECONDS_TO_UNWIND = 5
+_LARGE_PARTS = ("system", "nvidia", "python")
 
 
 class BuildStatus(StrEnum):
@@ -127,6 +134,12 @@ class ImageBuilder:
         image = None if self._is_forced else self.session.engine.find_image(self.reference)
         is_current = image and self.session.freshness.is_up_to_date(image.labels, self.recipe)
         return image if is_current else None
+
+    def has_large_layers(self) -> bool:
+        """Return True if the image's last build had the same base, NVIDIA libraries and Python."""
+        earlier = None if self._is_forced else self.session.engine.find_image(self.reference)
+        claims, inputs = earlier and readable_claims(earlier.labels), self.recipe.claims.inputs
+        return bool(claims and all(claims.inputs.get(k) == inputs[k] for k in _LARGE_PARTS))
 
     def is_published(self) -> bool:
         """Return True if this run publishes, and the registry has this recipe's image."""
@@ -363,7 +376,8 @@ def build_images(
     with lease(wheel_hashes(recipes)) as renew_lease, ExitStack() as background:
         present = [builder.recipe for builder in queue if builder.local_image()]
         pending = [b.recipe for b in queue if b.recipe not in present and not b.is_published()]
-        _estimate_disk(pending, present, session, reporter)
+        large = [b.recipe for b in queue if b.recipe in pending and not b.has_large_layers()]
+        _estimate_disk(large, present, session, reporter)
         if jobs == 1:  # in this thread, where Ctrl-C unwinds it
             results = [
                 run(builder) for builder in _with_prefetch(queue, pending, session, background)
