@@ -47,7 +47,7 @@ def test_an_example_file_loads(text, tmp_path, monkeypatch):
     file = tmp_path / "example.yaml"
     file.write_text(text)
     project = "[project]\noptional-dependencies.gpu = []\n[dependency-groups]\ntrain = []"
-    write_files(tmp_path, {"requirements.txt": "", "uv.lock": "", "pyproject.toml": project})
+    write_files(tmp_path, {"accepted.txt": "", "requirements.txt": "", "uv.lock": "", "pyproject.toml": project})
     if {"matrix", "include"} & set(yaml.safe_load(text)):
         assert load_plan(file).images
         return
@@ -80,6 +80,13 @@ def test_a_command_line_parses(script):
     for name, *arguments in command_lines(script):
         command = CLI.commands[name]
         assert command.make_context(name, arguments).command is command
+
+
+@pytest.mark.parametrize("session", blocks("console"))
+def test_a_command_with_its_output_parses(session):
+    commands = re.findall(r"^\$ (.*)", session, re.MULTILINE)
+    assert commands
+    test_a_command_line_parses("\n".join(commands))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
