@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 CHUNK: Final = MIB
 _GZIP_WINDOW: Final = 31
+_FRAME_LOG: Final = 26  # 64 MiB. Twice that saves 1% more, and engines unpack it more slowly
 
 
 class Effort(StrEnum):
@@ -27,8 +28,8 @@ class Effort(StrEnum):
 
 
 _ZSTD_SETTINGS: Final[dict[Effort, tuple[int, dict[str, Any]]]] = {
-    # 128 MiB, the most that every reader takes. GPU libraries repeat themselves from far apart.
-    Effort.SMALL: (3, {"window_log": 27, "enable_ldm": True}),
+    # GPU libraries repeat themselves from far apart.
+    Effort.SMALL: (3, {"window_log": _FRAME_LOG, "enable_ldm": True}),
     Effort.QUICK: (-5, {}),
 }
 
@@ -62,9 +63,9 @@ def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
-def chunks_of(stream: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+def chunks_of(stream: IO[bytes] | io.BufferedIOBase, size: int = CHUNK) -> Iterator[bytes]:
     """Yield the rest of a stream in chunks."""
-    return iter(lambda: stream.read(CHUNK), b"")
+    return iter(lambda: stream.read(size), b"")
 
 
 def file_chunks(path: Path) -> Iterator[bytes]:
@@ -106,9 +107,12 @@ def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def zstd_compressed(chunks: Iterable[bytes], effort: Effort = Effort.SMALL) -> Iterator[bytes]:
-    """Yield the chunks as one zstd frame, whose bytes do not depend on how they were cut."""
-    compressor = zstd_compressor(effort)
-    yield from compressor.read_to_iter(as_stream(chunks), read_size=CHUNK, write_size=CHUNK)
+    """Yield the chunks in zstd, whose bytes do not depend on how they were cut."""
+    compressor, stream = zstd_compressor(effort), as_stream(chunks)
+    if effort is Effort.QUICK:
+        return compressor.read_to_iter(stream, read_size=CHUNK, write_size=CHUNK)
+    # No frame outgrows its window: past that, Docker copies the whole window for every MiB.
+    return map(compressor.compress, chunks_of(stream, 2**_FRAME_LOG))
 
 
 def zstd_compressor(effort: Effort) -> "ZstdCompressor":

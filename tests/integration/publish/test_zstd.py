@@ -1,9 +1,7 @@
 """An image that is published with zstd, and the engines that pull it."""
 
 import json
-import os
 import shutil
-import subprocess
 
 import pytest
 
@@ -63,20 +61,24 @@ def test_another_machine_finds_its_layers_in_the_registry(published, monkeypatch
 
 
 @pytest.mark.slow
-def test_docker_28_pulls_and_runs_it_and_docker_20_is_told_why_it_cannot(published, engine):
+def test_docker_28_pulls_both_and_is_told_of_igzip_only_for_gzip(published, engine):
+    in_gzip = f"{published.env['IMAGEBUILD_REPOSITORY']}@{published.as_gzip.manifest.digest}"
+    lacks_igzip = not shutil.which("igzip")
     with running_engine("28") as current:
-        command = [
-            "docker",
-            "run",
-            "--rm",
-            "--network=none",
-            published.image,
-            "python",
-            "-c",
-            "import torch",
-        ]
-        subprocess.run(command, env=os.environ | current.env, check=True)
+        said = published.run(
+            "run", published.image, "--", "python", "-c", "import torch", env=current.env
+        )
+        assert "igzip" not in said.stderr
+        assert (
+            "igzip" in published.run("run", in_gzip, "--", "true", env=current.env).stderr
+        ) == lacks_igzip
+        assert ("igzip" in published.run("doctor", env=current.env).stdout) == lacks_igzip
+
+
+@pytest.mark.slow
+def test_docker_20_is_told_why_it_cannot_pull_it(published, engine):
     with running_engine("20") as old:
         is_old = old.connect().info["ServerVersion"].startswith("20.")  # it is the host's program
         said = published.run("run", published.image, "--", "true", env=old.env, status=int(is_old))
         assert ("uses zstd, which Docker 20" in said.stderr) == is_old
+        assert ("pulls no images in zstd" in published.run("doctor", env=old.env).stdout) == is_old
