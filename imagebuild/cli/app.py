@@ -1,6 +1,7 @@
 """The command line's entry, and the options that its commands share."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -85,6 +86,7 @@ def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
 
 def main() -> None:
     """Run the command line, and turn each error into a message and an exit status."""
+    gc.set_threshold(50_000)  # most of a short command is imports, which leave no garbage
     # Being terminated unwinds like Ctrl-C, so that containers and temporary files are removed.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup

@@ -35,6 +35,7 @@ class Cause(StrEnum):
     UNKNOWN_USER = "unknown-user"
     SETUPTOOLS_MISSING = "setuptools-missing"
     NETWORK_INTERFACE = "network-interface"
+    SLOW_UNPACKING = "slow-unpacking"
 
 
 class Severity(StrEnum):

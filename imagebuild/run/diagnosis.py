@@ -132,7 +132,7 @@ def _engine(host: Host) -> Topic:
     parts += [] if engine.pulls_zstd else ["pulls no images in zstd"]
     parts += ["no bridge: containers share the host's network"] if engine.bridge is False else []
     if engine.lacks_igzip:
-        note = Finding(Cause.NO_ENGINE, Severity.NOTE, IGZIP_MESSAGE, IGZIP_REMEDY)
+        note = Finding(Cause.SLOW_UNPACKING, Severity.NOTE, IGZIP_MESSAGE, IGZIP_REMEDY)
         return Topic("engine", ", ".join([*parts, "no igzip"]), note)
     return Topic("engine", ", ".join(parts))
 

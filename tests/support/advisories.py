@@ -3,7 +3,9 @@
 import json
 import os
 import sqlite3
+import struct
 from contextlib import closing
+from functools import reduce
 from typing import NamedTuple
 
 from tests.support.processes import output_of
@@ -73,3 +75,50 @@ def _fill(database, advisories):
         else:
             cpe = add("cpes", part="a", vendor="its-makers", product=each.package)
             add("affected_cpe_handles", cpe_id=cpe, **link)
+
+
+def trivy_with(advisories, folder):
+    """The variables for a trivy that knows only these, and asks nobody for anything."""
+    buckets = {"debian 12": {}, "pip::made up": {}, "vulnerability": {}}
+    for each in advisories:
+        level = ["low", "medium", "high", "critical"].index(each.rating) + 1
+        if each.kind == "deb":
+            name, affected = "debian 12", {"FixedVersion": each.fixed_in and f"999:{each.fixed_in}"}
+        else:
+            ranges = {"VulnerableVersions": ["<9999"], "PatchedVersions": [each.fixed_in]}
+            name, affected = "pip::made up", ranges
+        buckets[name].setdefault(each.package, {})[each.id] = json.dumps(affected)
+        rated = {"Severity": each.rating.upper(), "VendorSeverity": {"nvd": level}}
+        buckets["vulnerability"][each.id] = json.dumps(rated)
+    (folder / "trivy/db").mkdir(parents=True)
+    (folder / "trivy/db/trivy.db").write_bytes(_bolt_file(buckets))
+    (folder / "trivy/db/metadata.json").write_text('{"Version": 2}')
+    off = ("SKIP_DB_UPDATE", "SKIP_VERSION_CHECK", "DISABLE_TELEMETRY", "OFFLINE_SCAN")
+    return {
+        "PATH": f"{conda_program('trivy') / 'bin'}:{os.environ['PATH']}",
+        "TRIVY_CACHE_DIR": str(folder / "trivy"),
+        **{f"TRIVY_{name}": "true" for name in off},
+    }
+
+
+def _bolt_file(buckets, page=4096):
+    """A BoltDB: two meta pages, an empty list of free pages, and one leaf that holds all else."""
+    root = _bolt_leaf(buckets, number=3)
+    pages = len(root) // page + 1
+    root = root[:12] + struct.pack("<I", pages - 1) + root[16:]
+    meta = struct.pack("<4I5Q", 0xED0CDAED, 2, page, 0, 3, 0, 2, 3 + pages, 1)
+    fnv = reduce(lambda sum, byte: (sum ^ byte) * 0x100000001B3 % 2**64, meta, 0xCBF29CE484222325)
+    heads = [struct.pack("<QHHI", n, 4, 0, 0) + meta + struct.pack("<Q", fnv) for n in (0, 1)]
+    heads.append(struct.pack("<QHHI", 2, 16, 0, 0))
+    return b"".join(each.ljust(page, b"\0") for each in heads) + root.ljust(pages * page, b"\0")
+
+
+def _bolt_leaf(bucket, number=0):
+    elements, data = b"", b""
+    for index, (key, value) in enumerate(sorted(bucket.items())):
+        is_bucket = isinstance(value, dict)
+        content = bytes(16) + _bolt_leaf(value) if is_bucket else value.encode()
+        offset = 16 * (len(bucket) - index) + len(data)
+        elements += struct.pack("<4I", is_bucket, offset, len(key), len(content))
+        data += key.encode() + content
+    return struct.pack("<QHHI", number, 2, len(bucket), 0) + elements + data

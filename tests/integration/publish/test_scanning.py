@@ -15,7 +15,7 @@ from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import recipes_for
 from imagebuild.site.settings import Site
-from tests.support.advisories import Advisory, grype_with
+from tests.support.advisories import Advisory, grype_with, trivy_with
 from tests.support.containers import output_in
 from tests.support.registry import running_registry
 from tests.support.workspace import TORCH_ID, Workspace
@@ -27,21 +27,35 @@ def recipe(built_workspace):
     return recipes_for(plan, current_lock(plan))[0]
 
 
-def test_grype_finds_every_package(recipe, built_image, engine, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("scanner", "database_with", "kinds"),
+    [
+        ("grype", grype_with, ("deb", "pypi", "conda")),
+        pytest.param("trivy", trivy_with, ("deb", "pypi"), marks=pytest.mark.slow),
+    ],
+)
+def test_the_scanner_finds_every_package(
+    scanner, database_with, kinds, recipe, built_image, engine, tmp_path, monkeypatch
+):
     sbom = make_sbom(recipe, "sha256:0", list_system_packages(engine, built_image, recipe))
     sources = output_in(built_image, "dpkg-query", "-Wf", "${source:Package} ").split()
     known = {("deb", name) for name in sources}
     known |= {("pypi", each.name) for each in recipe.locked.wheels}
-    known |= {("conda", each.name) for each in recipe.locked.python}
+    known |= {("conda", each.name) for each in recipe.locked.python if "conda" in kinds}
     advisories = [Advisory(*each, f"CVE-2026-{n}") for n, each in enumerate(sorted(known), 1000)]
-    for name, value in grype_with(advisories, tmp_path).items():
+    for name, value in database_with(advisories, tmp_path).items():
         monkeypatch.setenv(name, value)
 
-    found = {(each.package, each.version) for each in scan(sbom, "grype", Site(), print)}
+    found = scan(sbom, scanner, Site(), print)
 
-    listed = {(c["name"], c["version"]) for c in json.loads(sbom)["components"] if "purl" in c}
+    prefixes = tuple(f"pkg:{kind}/" for kind in kinds)
+    components = json.loads(sbom)["components"]
+    listed = {
+        (c["name"], c["version"]) for c in components if c.get("purl", "").startswith(prefixes)
+    }
     assert len(listed) > 100
-    assert found == listed
+    assert {(each.package, each.version) for each in found} == listed
+    assert {(each.rating, bool(each.fixed_in)) for each in found} == {("high", True)}
 
 
 def test_tags_move_only_when_nothing_severe_is_left(built_workspace, tmp_path):
