@@ -1,9 +1,12 @@
 import secrets
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from imagebuild.site.files import cache_folder
 from tests.support.containers import docker, output_in
+from tests.support.index import serve_index
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH, TORCH_ID, Workspace
 
@@ -56,6 +59,26 @@ def test_building_again_changes_nothing(built_workspace, built_image, engine):
     assert (result["status"], result["image"]) == ("unchanged", engine.image(built_image).id)
     assert (built_workspace / "matrix.lock").read_bytes() == lock
     built_workspace.run("render", "--check")
+
+
+def test_a_tagged_image_that_fails_later_is_said_to_keep_its_tag(
+    built_workspace, built_image, tmp_path
+):
+    copy = replace(built_workspace, folder=shutil.copytree(built_workspace, tmp_path / "copy"))
+    own_reports = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    failed = copy.build("--require-gpu", "--gpus=none", env=own_reports, status=1)[TORCH_ID]
+    assert f"It keeps the tag {built_image}" in failed["error"]["remedy"]
+
+
+def test_a_cell_that_its_wheels_refuse_is_named_beside_a_good_one(built_workspace, tmp_path):
+    copy = replace(built_workspace, folder=shutil.copytree(built_workspace, tmp_path / "copy"))
+    copy.write(include=[{"framework": "torch==2.99.0", "cuda": "12.8", "python": "3.11"}])
+    (wheels := tmp_path / "wheels").mkdir()
+    make_wheel(wheels, "torch", "2.99.0", None, [], "cp312-cp312-manylinux_2_28_x86_64")
+    with serve_index(wheels) as index:
+        said = copy.run("build", env={"IMAGEBUILD_PYTHON_INDEX": index.url})
+    assert "torch2.99.0-cuda12.8-py3.11 is dropped: python-unsupported" in said.stderr
+    assert "unchanged" in said.stdout
 
 
 def test_a_failed_image_has_no_tag_and_stops_no_other(several, engine):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from tests.support.containers import docker
 from tests.support.workspace import TORCH_ID
 
@@ -22,3 +24,11 @@ def test_clean_removes_only_what_imagebuild_made(workspace, built_image, engine,
     assert engine.find_image(built_image)
     assert (workspace / "notes.txt").exists()
     assert (tmp_path / "cache/other").exists()
+
+
+def test_clean_leaves_the_image_of_another_matrix_in_the_same_repository(
+    built_workspace, built_image, tmp_path
+):
+    other = replace(built_workspace, folder=tmp_path).write({"python": "3.11"})
+    assert built_image in built_workspace.run("clean", "--dry-run").stdout
+    assert built_image not in other.run("clean", "--dry-run").stdout
