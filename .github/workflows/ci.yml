@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "23 3 * * 0"
   workflow_dispatch:
 
 permissions: {}
@@ -16,7 +18,7 @@ jobs:
   check:
     name: Lint and test
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 60
     permissions:
       contents: read
     steps:
@@ -28,3 +30,6 @@ jobs:
       - name: Run every check
         # As root, since the tests start engines and schedulers of their own.
         run: sudo CI=true .ci/run
+      - name: Run the slow tests
+        if: github.event_name == 'schedule'
+        run: sudo CI=true scripts/test -m slow

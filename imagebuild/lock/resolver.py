@@ -250,9 +250,7 @@ def _as_wheels(request: ResolveRequest, names: Collection[str]) -> ResolveReques
 
 
 def _mentions(name: str, explanation: str) -> list[str]:
-    """Return the places where uv says what some releases of a package depend on."""
+    """Return the places where uv says which packages some releases of a package depend on."""
     versions = r"(?:\[[^\]]*\])?[<>=!~][^ ]*(?: [<>=][^ ]*)?"
-    pattern = (
-        rf"all versions of {re.escape(name)} depend|(?<![\w.-]){re.escape(name)}{versions} depend"
-    )
-    return re.findall(pattern, explanation)
+    releases = rf"all versions of {re.escape(name)}|(?<![\w.-]){re.escape(name)}{versions}"
+    return re.findall(rf"(?:{releases}) depend(?!s? on Python\b)", explanation)

@@ -93,6 +93,7 @@ def test_a_failed_image_has_no_tag_and_stops_no_other(several, engine):
     assert engine.find_image(f"{workspace.repository}:{FAILING}") is None
 
 
+@pytest.mark.slow
 def test_the_next_images_wheels_arrive_while_one_is_verified(workspace, wheel_index):
     name = f"zz{secrets.token_hex(4)}"  # last in order, and in no cache
     wheel = make_wheel(wheel_index.folder, name, "1", {f"{name}.py": ""})

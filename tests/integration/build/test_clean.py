@@ -1,9 +1,12 @@
 from dataclasses import replace
 
+import pytest
+
 from tests.support.containers import docker
 from tests.support.workspace import TORCH_ID
 
 
+@pytest.mark.slow
 def test_clean_removes_only_what_imagebuild_made(workspace, built_image, engine, tmp_path):
     cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     (workspace / "notes.txt").write_text("mine")

@@ -28,6 +28,7 @@ def test_an_unknown_id(workspace):
 
 
 @pytest.mark.parametrize("locked", [False, True])
+@pytest.mark.slow
 def test_no_network(workspace, built_workspace, tmp_path, locked, engine):
     if locked:
         (workspace / "matrix.lock").write_bytes((built_workspace / "matrix.lock").read_bytes())
@@ -55,6 +56,7 @@ def test_a_full_disk(workspace, built_workspace, tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_an_interrupted_build_tags_nothing_and_the_next_one_finishes(workspace, engine):
     reference = f"{workspace.repository}:{TORCH_ID}"
     workspace.write(tests=["sleep 3"])  # so that no build ends before its signal

@@ -68,6 +68,7 @@ def installation(result):
     return output_in(result["reference"], "cat", "/installed")
 
 
+@pytest.mark.slow
 def test_refresh_pulls_the_base_over_the_local_copy(project, base_image, engine, tmp_path):
     with tarfile.open(tmp_path / "outdated.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("outdated"))
@@ -79,6 +80,7 @@ def test_refresh_pulls_the_base_over_the_local_copy(project, base_image, engine,
     assert built.diff_ids[0] == engine.image(base_image).diff_ids[0] != outdated.diff_ids[0]
 
 
+@pytest.mark.slow
 def test_refresh_installs_the_system_again_on_the_same_base(project):
     before = installation(project.build())
     refreshed = project.build("--refresh")
@@ -86,6 +88,7 @@ def test_refresh_installs_the_system_again_on_the_same_base(project):
     assert installation(refreshed) != before
 
 
+@pytest.mark.slow
 def test_force_builds_and_pushes_a_recipe_that_is_up_to_date(project, engine):
     first = project.build()
     installed = installation(first)

@@ -124,6 +124,7 @@ def test_its_dockerfile_builds_by_the_command_in_its_header(project, engine, bas
     assert output(tag) == "one /app\n"
 
 
+@pytest.mark.slow
 def test_an_edit_rebuilds_it_and_nothing_else_does(project):
     assert project.build()[TORCH_ID]["status"] == "unchanged"
     (project / "app/__init__.py").write_text("WORD = 'two'")

@@ -46,6 +46,13 @@ def test_another_cuda_is_traced_to_the_package_that_wants_it(project, intruder):
     assert "comes through ocr > models" in said
 
 
+def test_an_archive_is_compiled_where_every_wheel_needs_a_newer_python(project):
+    make_sdist(project.index.folder, "speed", "1.0", NEVER_RUN)
+    project.publish("speed", "2.0", requires_python=">=3.13")
+    image = project.write(packages={"pip": ["speed"]}).image()
+    assert [source.archive.filename for source in image.sources] == ["speed-1.0.tar.gz"]
+
+
 def test_packages_with_only_a_source_archive_are_compiled(project):
     folder = project.index.folder
     project.publish("six", "1.0")

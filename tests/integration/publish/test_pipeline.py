@@ -178,6 +178,7 @@ def test_a_failed_verification_moves_no_tag(project, engine):
     assert project.tags() == before
 
 
+@pytest.mark.slow
 def test_a_changed_cell_is_rebuilt_alone_and_faults_move_no_tag(project, tmp_path):
     before = project.tags()
     project.commit(runtime={"shm_size": "2g"})
@@ -212,6 +213,7 @@ def test_a_changed_cell_is_rebuilt_alone_and_faults_move_no_tag(project, tmp_pat
     assert moved == set(pushed["tags"]) > {OTHER_ID}
 
 
+@pytest.mark.slow
 def test_gitlabs_jobs_publish_too(project, built_workspace, tmp_path):
     def job(definition, **variables):
         lines = [*kinds[".imagebuild"]["before_script"][2:], *definition["script"]]  # less pip's

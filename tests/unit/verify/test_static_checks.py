@@ -205,11 +205,15 @@ def test_a_limit_that_was_not_granted_or_cannot_be_used_fails():
 def test_only_our_images_promise_a_compiler_and_any_user():
     facts = {
         "outcomes": {"torch.compile": StepOutcome("failed", "there is no C++ compiler: g++")},
-        "system": replace(FACTS.system, uid=0),
+        "system": replace(FACTS.system, uid=0, read_only_root=False),
     }
     assert set(failed(**facts)) == {"torch.compile", "any-user"}
     foreign = checks(claims=None, **facts)
     assert {foreign[name].status for name in ("torch.compile", "any-user")} == {Status.SKIPPED}
+
+
+def test_any_user_is_skipped_where_the_engine_has_only_one_uid():
+    assert checks(system=replace(FACTS.system, uid=0))["any-user"].status is Status.SKIPPED
 
 
 def test_a_crash_fails_the_step_that_was_running():
