@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,12 +38,12 @@ def test_jobs_that_know_nothing_of_each_other_share_nvidias_layers(site_env, tmp
                     Workspace(folder, env, name).write({"python": python}).build("--push").values()
                 )
             docker("pull", built["reference"], env=os.environ | third.env)
-        first, second = third.connect().images_labelled("imagebuild.id")
-        history = third.connect().api.history(first.id)[::-1]
-    steps = [each["CreatedBy"] for each in history if each["Size"]]
-    depth = steps.index("imagebuild: python")
-    assert {"imagebuild: cublas", "imagebuild: nccl"} < set(steps[:depth])
-    assert first.diff_ids[:depth] == second.diff_ids[:depth]
+        snapshots = third.folder / "containerd/io.containerd.snapshotter.v1.overlayfs/snapshots"
+        libraries = Counter(path.name for path in snapshots.glob("*/fs/opt/nvidia/nvidia/*/lib/*"))
+        pythons = [path.name for path in snapshots.glob("*/fs/opt/python/bin/python3.1?")]
+    assert sorted(pythons) == ["python3.11", "python3.12"]
+    assert {"libcublas.so.12", "libcudnn.so.9", "libnccl.so.2"} <= libraries.keys()
+    assert set(libraries.values()) == {1}
 
 
 def test_podman_builds_verifies_pushes_exports_and_cleans(site_env, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import secrets
 import shutil
 from dataclasses import replace
@@ -66,18 +67,21 @@ def test_a_tagged_image_that_fails_later_is_said_to_keep_its_tag(
 ):
     copy = replace(built_workspace, folder=shutil.copytree(built_workspace, tmp_path / "copy"))
     own_reports = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    failed = copy.build("--require-gpu", "--gpus=none", env=own_reports, status=1)[TORCH_ID]
+    failed = copy.build("--require-gpu", env=own_reports, status=1)[TORCH_ID]
     assert f"It keeps the tag {built_image}" in failed["error"]["remedy"]
 
 
 def test_a_cell_that_its_wheels_refuse_is_named_beside_a_good_one(built_workspace, tmp_path):
     copy = replace(built_workspace, folder=shutil.copytree(built_workspace, tmp_path / "copy"))
-    copy.write(include=[{"framework": "torch==2.99.0", "cuda": "12.8", "python": "3.11"}])
+    copy.write({"framework": ["torch==2.8.0", "torch==2.99.0"]})
     (wheels := tmp_path / "wheels").mkdir()
-    make_wheel(wheels, "torch", "2.99.0", None, [], "cp312-cp312-manylinux_2_28_x86_64")
-    with serve_index(wheels) as index:
-        said = copy.run("build", env={"IMAGEBUILD_PYTHON_INDEX": index.url})
-    assert "torch2.99.0-cuda12.8-py3.11 is dropped: python-unsupported" in said.stderr
+    make_wheel(wheels, "torch", "2.99.0")  # for the CPU alone
+    with serve_index(wheels, pass_on=False) as index:
+        mirrors = {"vendors": {"pytorch-cu128": index.url}}
+        (settings := tmp_path / "settings.yaml").write_text(json.dumps({"mirrors": mirrors}))
+        env = {"IMAGEBUILD_PYTHON_INDEX": index.url, "IMAGEBUILD_SETTINGS": str(settings)}
+        said = copy.run("build", env=env)
+    assert "torch2.99.0-cuda12.8-py3.12 is dropped: no-source" in said.stderr
     assert "unchanged" in said.stdout
 
 
