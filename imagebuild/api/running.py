@@ -70,8 +70,8 @@ def run_command(
         _require_sources(() if dry_run else options.mounts)
         if found.claims and is_stale(found.claims, Path(file)):
             reporter.warning(
-                f"{found.reference} is stale: the matrix or its files have changed since it was"
-                f" built. To update it, run: imagebuild build {found.claims.id}"
+                f"{found.reference} is stale: the matrix, its files or imagebuild have changed"
+                f" since it was built. To update it, run: imagebuild build {found.claims.id}"
             )
     if not found.is_local and program and not dry_run:
         check_hardware(found, visible, SILENT.warning, force=force)  # before gigabytes are pulled

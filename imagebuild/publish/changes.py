@@ -114,6 +114,8 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
         if (old := getattr(before.stack, key)) != (new := getattr(now.stack, key)) and old and new
     ]
     parts = [name for name, value in now.inputs.items() if before.inputs.get(name) != value]
+    if len(parts) == len(now.inputs):  # not one is equal, so they were hashed in another way
+        return (*versions, "another release of imagebuild built it")
     if "base" in parts and "system" in parts:
         parts.remove("system")  # it includes the base
     changed = [f"{_PARTS.get(name, name)} changed" for name in parts]

@@ -30,3 +30,8 @@ def earlier(**differences):
 )
 def test_the_reason_names_what_changed(labels, expected):
     assert reasons(NOW, labels) == (expected,)
+
+
+def test_hashes_of_an_earlier_release_are_not_taken_for_changes():
+    labels = to_labels(replace(NOW, recipe="other", inputs=dict.fromkeys(NOW.inputs, "0ld")))
+    assert reasons(NOW, labels) == ("another release of imagebuild built it",)
