@@ -39,7 +39,7 @@ def test_jobs_that_know_nothing_of_each_other_share_nvidias_layers(site_env, tmp
                 )
             docker("pull", built["reference"], env=os.environ | third.env)
         snapshots = third.folder / "containerd/io.containerd.snapshotter.v1.overlayfs/snapshots"
-        libraries = Counter(path.name for path in snapshots.glob("*/fs/opt/nvidia/nvidia/*/lib/*"))
+        libraries = Counter(path.name for path in snapshots.glob("*/fs/opt/nvidia/*/*/lib/*.so.*"))
         pythons = [path.name for path in snapshots.glob("*/fs/opt/python/bin/python3.1?")]
     assert sorted(pythons) == ["python3.11", "python3.12"]
     assert {"libcublas.so.12", "libcudnn.so.9", "libnccl.so.2"} <= libraries.keys()

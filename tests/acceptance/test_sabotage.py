@@ -75,10 +75,11 @@ def test_the_cpu_wheel_in_place_of_the_gpu_one(checks_after, unpacked):
 
 
 def test_numpy_2_under_a_numpy_1_build(checks_after, unpacked):
+    """As pip leaves it. The old record would list libraries that are gone."""
     site = site_packages("3.10")
-    new = unpacked("numpy==2.2.6", OLD_TORCH)
-    files = {f"{site}/{name}": new / name for name in ("numpy", "numpy.libs")}
-    assert causes(checks_after(OLD_TORCH, remove=list(files), files=files)) == {"numpy-abi"}
+    files = {f"{site}/{p.name}": p for p in unpacked("numpy==2.2.6", OLD_TORCH).glob("numpy*")}
+    old = [f"{site}/{name}" for name in ("numpy", "numpy.libs", "numpy-1.26.4.dist-info")]
+    assert causes(checks_after(OLD_TORCH, remove=old, files=files)) == {"numpy-abi"}
 
 
 def test_a_library_that_needs_a_newer_glibc(checks_after, tmp_path):
