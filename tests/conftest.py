@@ -17,10 +17,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes all the modules that build images, so that only one pays for the base."""
+    """Share the modules between two workers so that both finish at about the same time.
+
+    One takes those that build images, which reuse each other's layers. The other takes the rest,
+    and the tests of verification, which all start from one image.
+    """
     building = {item.path for item in items if {"site_env", "base_image"} & set(item.fixturenames)}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("builds" if item.path in building else "rest"))
+        builds = item.path in building and item.path.parent.name != "verify"
+        item.add_marker(pytest.mark.xdist_group("builds" if builds else "rest"))
 
 
 @pytest.fixture(scope="session")

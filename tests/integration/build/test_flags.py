@@ -106,6 +106,7 @@ def test_force_builds_and_pushes_a_recipe_that_is_up_to_date(project, engine):
     assert project.published_image() == forced["image"]
 
 
+@pytest.mark.slow
 def test_free_removes_the_image_and_its_downloads(project, engine, tmp_path):
     kept = project.build()
     # A cache of its own, so that the other tests keep their downloads.

@@ -1,10 +1,13 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.cli import imagebuild
 from tests.support.workspace import TORCH_ID
 
 
+@pytest.mark.slow
 def test_two_locks_differ_by_package_and_by_bytes(built_workspace, workspace):
     shutil.copy(built_workspace / "matrix.lock", workspace)
     workspace.write(packages={"pip": ["jinja2"]}).run("lock")

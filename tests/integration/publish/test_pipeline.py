@@ -136,6 +136,7 @@ def test_the_tested_image_is_published_with_its_tags_and_evidence(project):
     assert {"pkg:pypi/torch", "pkg:conda/python", "pkg:deb/debian/libc6"} < listed
 
 
+@pytest.mark.slow
 def test_the_catalogues_command_pulls_and_runs_an_image_with_no_matrix(project, engine, tmp_path):
     catalog = json.loads((project.temp / "catalog/catalog.json").read_text())
     assert [image["id"] for image in catalog["images"]] == [TORCH_ID, OTHER_ID]
