@@ -289,7 +289,7 @@ class AxesFinder:
         why = f"The project asks for {framework.project}{bounds}."
         if not allowed:
             near = numbers(pinned or re.sub(r"^\D*|,.*", "", str(bounds)))
-            allowed = [min(known, key=lambda v: (numbers(v) < near, numbers(v)[:2]))]
+            allowed = [_nearest_release(known, near)]
             why = f"{why[:-1]}, and this is the nearest release that an image can have."
         newest = {minor_of(version): version for version in reversed(allowed)}
         judged = [self._judged(framework, v, cuda, python) for v in reversed(newest.values())]
@@ -350,6 +350,18 @@ class AxesFinder:
             if first.errors
             else first
         )
+
+
+def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
+    """Return the next patch of the wanted minor, else the next minor's last, else the newest.
+
+    The next patch comes first because JAX changes its interface between patch releases.
+    """
+    later = sorted((version for version in known if numbers(version) >= wanted), key=numbers)
+    if not later:
+        return max(known, key=numbers)
+    patches = [version for version in later if minor_of(version) == minor_of(later[0])]
+    return patches[0] if numbers(later[0])[:2] == wanted[:2] else patches[-1]
 
 
 def _drawbacks(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:

@@ -3,6 +3,7 @@
 import pytest
 
 import imagebuild
+from imagebuild.compat.builds import releases
 from imagebuild.model.errors import FailedError, InputError
 from tests.support.git import pyproject
 
@@ -57,6 +58,20 @@ def init(project):
 def test_the_axes_come_from_the_projects_file(init, name, text, id_):
     cell = init({name: text})
     assert (cell.id, cell.project.path) == (id_, ".")
+
+
+@pytest.mark.parametrize(
+    ("line", "version"),
+    [
+        ("jax==0.4.13", "0.4.25"),
+        ("jax==0.4.32", "0.4.33"),
+        ("jax<0.4.20", "0.4.25"),
+        ("torch==1.12.*", "1.13.1"),
+        ("torch>=99", [*releases("torch")][-1]),
+    ],
+)
+def test_a_release_that_no_image_can_have_gives_way_to_the_nearest(init, line, version):
+    assert init({"requirements.txt": line}).version == version
 
 
 def test_a_package_brings_the_release_that_it_pins_unless_the_hardware_cannot_run_it(init, project):
