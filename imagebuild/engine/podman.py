@@ -93,6 +93,12 @@ class Podman(Engine):
         done = run_program([*self.program, *arguments], os.environ)
         if done.returncode and is_full_disk(done.stderr):
             raise full_disk()
+        if done.returncode and "insufficient UIDs or GIDs" in done.stderr:
+            raise EngineError(
+                "Podman cannot unpack the image, because this user has no range of uids.",
+                "Add one to /etc/subuid and /etc/subgid, or set `ignore_chown_errors` in"
+                " Podman's storage.conf.",
+            )
         return done.stderr.rpartition("Error: ")[2] or "no reason" if done.returncode else None
 
 
