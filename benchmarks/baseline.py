@@ -12,7 +12,7 @@ from uv import find_uv_bin
 from benchmarks.measuring import timed
 from benchmarks.results import Cost, Results
 from benchmarks.rig import Rig
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 from imagebuild.site.files import write_atomically
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site

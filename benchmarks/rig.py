@@ -16,7 +16,8 @@ from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
 from imagebuild.layers.archive import archive_chunks
 from imagebuild.layers.transfer import exported_image
-from imagebuild.model.cell import DEFAULT_BASE, Platform
+from imagebuild.model.defaults import DEFAULT_BASE
+from imagebuild.model.stack import Platform
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import load_site

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from imagebuild.api.advice import check, doctor, explain
     from imagebuild.api.images import clean, export, verify, write_probe
     from imagebuild.api.inspecting import diff, size
+    from imagebuild.api.launching import launcher
     from imagebuild.api.project import Project
-    from imagebuild.api.running import container, launcher, run_command
+    from imagebuild.api.running import container, run_command
     from imagebuild.model.errors import ImagebuildError
     from imagebuild.model.progress import Reporter
     from imagebuild.run.options import NeedOverrides, RunOptions
@@ -41,8 +42,9 @@ _MODULES = {
     "api.advice": ("check", "doctor", "explain"),
     "api.images": ("clean", "export", "verify", "write_probe"),
     "api.inspecting": ("diff", "size"),
+    "api.launching": ("launcher",),
     "api.project": ("Project",),
-    "api.running": ("container", "launcher", "run_command"),
+    "api.running": ("container", "run_command"),
     "model.errors": ("ImagebuildError",),
     "model.progress": ("Reporter",),
     "run.options": ("NeedOverrides", "RunOptions"),

@@ -26,8 +26,7 @@ from imagebuild.compat.builds import WheelFacts, build_of
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data, within
 from imagebuild.compat.wheels import read_metadata, read_stamps, wheels_for
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.model.cell import Platform
-from imagebuild.model.locked import GpuCode
+from imagebuild.model.stack import GpuCode, Platform
 from imagebuild.probe.fatbin import read_gpu_code
 from imagebuild.probe.frameworks import framework_probe
 from imagebuild.probe.libraries import linked_in_nccl

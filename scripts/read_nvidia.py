@@ -14,7 +14,7 @@ from imagebuild.compat.builds import TOOLKIT, lower_bound
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT
 from imagebuild.compat.wheels import applicable, glibc_of, wheels_for
 from imagebuild.frameworks.framework import library_name
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
 from imagebuild.site.files import write_atomically

@@ -5,7 +5,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, DEFAULT_MATRIX, Cell, Targets
+from imagebuild.model.cell import AUTO, Cell, Targets
+from imagebuild.model.defaults import DEFAULT_BASE, DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Finding
 

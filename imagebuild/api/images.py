@@ -14,8 +14,8 @@ from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import BuildEngine
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
-from imagebuild.model.cell import DEFAULT_MATRIX
 from imagebuild.model.claims import from_labels
+from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError, OutsideError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report

@@ -14,10 +14,11 @@ from imagebuild.lock.reasons import reasons_for
 from imagebuild.lock.resolver import Resolver
 from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.matrix.plan import Plan, load_plan
-from imagebuild.model.cell import DEFAULT_MATRIX, Platform
 from imagebuild.model.claims import RECIPE_LABEL
+from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.progress import SILENT, Reporter
+from imagebuild.model.stack import Platform
 from imagebuild.publish import changes, contents
 from imagebuild.publish.catalog import ExistingImage, existing_images
 from imagebuild.publish.contents import Contents, Difference, Part

@@ -12,12 +12,13 @@ from imagebuild.engine.interface import BuildEngine
 from imagebuild.matrix.expand import load_matrix
 from imagebuild.matrix.plan import Plan, judge_matrix, require_workable
 from imagebuild.matrix.schema import json_schema
-from imagebuild.model.cell import DEFAULT_MATRIX, Platform
+from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.locked import Lock
 from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.sizes import GIB, human_size
+from imagebuild.model.stack import Platform
 from imagebuild.site.files import write_atomically
 from imagebuild.site.locks import lease, named_lock, using_cache
 from imagebuild.site.settings import load_site

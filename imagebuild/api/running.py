@@ -1,42 +1,30 @@
-"""Starting images with their runtime needs: here, from testcontainers, or through a launcher."""
+"""Starting images with their runtime needs, from a command line or from testcontainers."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from imagebuild.launchers import RUNTIMES, launcher_files
-from imagebuild.launchers.launch import Launch, Mount, is_image_file
-from imagebuild.model.cell import DEFAULT_MATRIX, Service
+from imagebuild.launchers.launch import Mount, is_image_file
+from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.progress import SILENT, Reporter
-from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
 from imagebuild.run.host import (
     EngineName,
     Host,
     HostEngine,
     describe_engine,
-    engine_if_any,
     find_engine,
     read_hardware,
 )
-from imagebuild.run.host_files import HostFiles, with_authorities
-from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix
 from imagebuild.run.options import Caller, NeedOverrides, RunOptions, chosen_needs
-from imagebuild.run.search import IMAGE_ID, FoundImage
-from imagebuild.run.staleness import is_stale
-from imagebuild.site.files import write_atomically
-from imagebuild.site.settings import site_authorities
+from imagebuild.site.tasks import TaskGroup
 
 if TYPE_CHECKING:
     from testcontainers.core.container import DockerContainer
 
-    from imagebuild.model.recipe import ContextFile
-
-_RUNTIMES_FOR_FILES = ("apptainer", "slurm", "module")
-_OUR_MARK = b"Written by imagebuild"
+    from imagebuild.run.command import RunCommand
 
 
 def run_command(
@@ -51,17 +39,25 @@ def run_command(
     show_pull: bool = False,
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
-) -> RunCommand:
+) -> "RunCommand":
     """Find or choose an image, pull it, and return its start. `.arguments()` is the command line.
 
     `image` is an id, a reference, or a framework. With `dry_run`, nothing is pulled, and a missing
     device only warns. `show_pull` lets the engine print its progress.
     """
     _require_sources(() if dry_run else options.mounts)
-    machine = with_chosen_gpus(_host(host), options.gpu_ids)
-    described = machine.engine if dry_run and engine is None else None  # only a profile has one
-    wanted = "apptainer" if image and is_image_file(image) else engine
-    program = engine_if_any() if described else find_engine(wanted)
+    # An engine is slow to answer, so the imports and `nvidia-smi` run while it does.
+    with TaskGroup(1) as tasks:
+        answer = tasks.start(find_engine, "apptainer" if image and is_image_file(image) else engine)
+        from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
+        from imagebuild.run.host_files import HostFiles, with_authorities
+        from imagebuild.run.naming import ImageFinder
+        from imagebuild.run.staleness import is_stale
+        from imagebuild.site.settings import site_authorities
+
+        machine = with_chosen_gpus(host_from(host), options.gpu_ids)
+        described = machine.engine if dry_run and engine is None else None  # only a profile has one
+        program = None if described and answer.exception() else answer.result()
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
@@ -107,6 +103,15 @@ def run_command(
     )
 
 
+def host_from(profile: str | Path | None) -> Host:
+    """Return the host that a profile describes, or else this host's hardware."""
+    if profile is None:
+        return read_hardware()
+    from imagebuild.run.profile import read_profile
+
+    return read_profile(Path(profile))
+
+
 def _require_sources(mounts: Sequence[Mount]) -> None:
     for mount in mounts:
         if not (mount.is_volume or Path(mount.source).exists()):
@@ -130,130 +135,3 @@ def container(
         remedy = "Run: pip install 'imagebuild[testcontainers]'"
         raise InputError(f"`container` needs the package {error.name}.", remedy) from error
     return NeedsContainer(run_command(image, needs=needs, file=file, reporter=reporter))
-
-
-def launcher(
-    image: str,
-    runtime: str,
-    needs: NeedOverrides = NeedOverrides(),
-    *,
-    command: Sequence[str] = (),
-    mounts: Sequence[Mount] = (),
-    variables: Sequence[tuple[str, str]] = (),
-    ports: Sequence[str] = (),
-    name: str | None = None,
-    location: str | None = None,
-    gpu_count: int | None = None,
-    nodes: int = 1,
-    torchrun: bool | None = None,
-    srun: str = "srun",
-    through: Literal["apptainer", "pyxis"] = "apptainer",
-    host: str | Path | None = None,
-    output: str | Path | None = None,
-    file: str | Path = DEFAULT_MATRIX,
-    reporter: Reporter = SILENT,
-) -> Mapping[str, "ContextFile"]:
-    """Return the files that start an image in another runtime, and write them if `output` is given.
-
-    `location` is the image's name, or its SIF file, where it will run.
-    """
-    from imagebuild.frameworks import commands_for
-
-    if runtime not in RUNTIMES:
-        raise InputError(
-            f"There is no launcher for {runtime!r}.", f"Choose: {', '.join(RUNTIMES)}."
-        )
-    if runtime != "slurm" and (nodes, torchrun, srun, through) != (1, None, "srun", "apptainer"):
-        raise InputError("--nodes, --torchrun, --srun and --through are for Slurm only.")
-    if runtime in ("module", "spark") and command:
-        raise InputError(f"A launcher for {runtime} holds no command.", "Give it when you run.")
-    if is_image_file(location or image) and runtime not in _RUNTIMES_FOR_FILES:
-        raise InputError(
-            f"A launcher for {runtime} cannot start the file {location or image}.",
-            "Give the image's name in a registry with --image.",
-        )
-    found, stated = _find_for_elsewhere(image, Path(file), host, reporter)
-    name = name or _job_name(found.reference)
-    if torchrun is None:  # for PyTorch images, and third-party images whose framework is unknown
-        id_ = found.claims.id if found.claims else _job_name(found.reference)
-        torchrun = nodes > 1 and ("torchrun" in commands_for(id_) or not IMAGE_ID.fullmatch(id_))
-    launch = Launch(
-        image=location or found.reference,
-        name=name,
-        needs=chosen_needs(needs, stated and stated.needs, found.claims, None, reporter.warning),
-        command=tuple(command),
-        mounts=tuple(mounts),
-        variables=tuple(variables),
-        gpu_count=gpu_count,
-        nodes=nodes,
-        torchrun=torchrun,
-        srun=srun,
-        pyxis=through == "pyxis",
-        extra_commands=commands_for(name),
-        service=_service_of(image, found, Path(file)),
-        ports=tuple(ports),
-    )
-    if stated:
-        launch = launch.with_defaults(stated.run, Path(file).parent)
-    if runtime in (*_RUNTIMES_FOR_FILES, "spark"):
-        for volume in (mount for mount in launch.mounts if mount.is_volume):
-            reporter.warning(f"{runtime} has no named volumes, so {volume.source} is left out.")
-    files = launcher_files(runtime, launch)
-    if output is not None:
-        _write_launcher(files, Path(output), reporter)
-    return files
-
-
-def _host(profile: str | Path | None) -> Host:
-    """Return the host that a profile describes, or else this host's hardware."""
-    if profile is None:
-        return read_hardware()
-    from imagebuild.run.profile import read_profile
-
-    return read_profile(Path(profile))
-
-
-def _find_for_elsewhere(
-    image: str, file: Path, profile: str | Path | None, reporter: Reporter
-) -> tuple[FoundImage, Stated | None]:
-    """Find an image for the host in the profile. This host's own GPUs play no part."""
-    if not ids_of_framework(image) and (named := in_matrix(image, file)):
-        reference, cell = named
-        if profile:
-            from imagebuild.api.advice import doctor
-
-            for fit in doctor(host=profile, file=file).images:
-                if fit.id == cell.id and fit.verdict != "ok":
-                    reporter.warning(fit.reason)
-        return FoundImage(reference), Stated(cell.needs, cell.run)
-    host = _host(profile) if profile else replace(_host(None), gpus=())
-    found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
-    check_hardware(found, host, reporter.warning, force=True)
-    return found, stated
-
-
-def _service_of(image: str, found: FoundImage, file: Path) -> Service:
-    if found.claims:
-        return found.claims.service
-    named = None if ids_of_framework(image) else in_matrix(image, file)
-    return named[1].start if named else Service()
-
-
-def _job_name(reference: str) -> str:
-    """Return the image's tag if that is an id, and else the last part of its name with the tag."""
-    last = reference.partition("@")[0].rpartition("/")[2].removesuffix(".sif")
-    if IMAGE_ID.fullmatch(tag := last.rpartition(":")[2]):
-        return tag
-    return re.sub("[^A-Za-z0-9_.]+", "-", last).strip(".-")[:100] or "job"
-
-
-def _write_launcher(files: Mapping[str, "ContextFile"], folder: Path, reporter: Reporter) -> None:
-    for path in (folder / name for name in files):
-        if path.exists() and _OUR_MARK not in path.read_bytes():
-            raise InputError(
-                f"{path} is there already, and imagebuild did not write it.",
-                "Move it, or choose another folder.",
-            )
-    for name, content in files.items():
-        write_atomically(folder / name, content.data, executable=content.executable)
-        reporter.message(f"Wrote {folder / name}")

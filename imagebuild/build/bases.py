@@ -27,10 +27,10 @@ from imagebuild.layers.transfer import (
     fetched_image,
     load_image,
 )
-from imagebuild.model.cell import Platform
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED
 from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, OutsideError
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.stack import Platform
 from imagebuild.publish.changes import can_pull
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry

@@ -9,8 +9,8 @@ from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, SYSTEM_REPOSITORY
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
-from imagebuild.model.cell import DEFAULT_REPOSITORY
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
+from imagebuild.model.defaults import DEFAULT_REPOSITORY
 from imagebuild.model.recipe import Recipe
 from imagebuild.site.files import cache_folder
 from imagebuild.site.locks import leased

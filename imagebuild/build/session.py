@@ -15,8 +15,8 @@ from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import record
 from imagebuild.engine.podman import Podman, PodmanBuilder
-from imagebuild.model.cell import DEFAULT_BASE
 from imagebuild.model.claims import MADE_LABEL
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.errors import EngineError
 from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import typer
 
 from imagebuild.cli.output import show_error
-from imagebuild.model.cell import DEFAULT_MATRIX
+from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 from imagebuild.site.files import sweep_scratch
 
@@ -99,6 +99,8 @@ def main() -> None:
         _stop(error)
     except OSError as error:
         _stop(_from_os_error(error))
+    finally:
+        gc.freeze()  # or Python searches every object for garbage on its way out
 
 
 def _from_os_error(error: OSError) -> ImagebuildError:

@@ -24,10 +24,11 @@ from imagebuild.compat.advice import AXES, changed_axes, nearest
 from imagebuild.compat.builds import sweep_result
 from imagebuild.compat.judge import Judgement, Verdict
 from imagebuild.frameworks.framework import Build
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, DEFAULT_MATRIX, Cell
+from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.defaults import DEFAULT_BASE, DEFAULT_MATRIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Finding
-from imagebuild.model.locked import PYPI
+from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import parse_size
 
 if TYPE_CHECKING:

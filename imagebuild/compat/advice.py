@@ -9,9 +9,10 @@ from imagebuild.compat.cuda import toolkits
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.compat.rules import OLDEST_PYTHON
 from imagebuild.frameworks.framework import Build
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell
+from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.finding import Cause
-from imagebuild.model.locked import PYPI
+from imagebuild.model.origins import PYPI
 from imagebuild.model.versions import minor_of, numbers
 
 OPEN = ""  # as a cell's version, CUDA or Python: choose one. A CUDA may be a bare major

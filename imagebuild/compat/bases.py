@@ -12,8 +12,10 @@ from imagebuild.compat.datafiles import load_data, within
 from imagebuild.compat.gpus import Capability, Gpu
 from imagebuild.compat.messages import unless_confirmed
 from imagebuild.frameworks.framework import HEADERS_ONLY, library_name
-from imagebuild.model.cell import DEFAULT_BASE, Cell, Platform
+from imagebuild.model.cell import Cell
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.finding import Cause, Finding, error, warning
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import minor_of, numbers, starts_with
 
 CUDA_PLACEHOLDER: Final = "{cuda}"

@@ -12,7 +12,7 @@ from imagebuild.compat.bases import describe_base
 from imagebuild.compat.datafiles import load_data
 from imagebuild.compat.gpus import Coverage, Gpu, coverage
 from imagebuild.model.finding import Cause, Finding, error, warning
-from imagebuild.model.locked import GpuCode
+from imagebuild.model.stack import GpuCode
 from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of
 from imagebuild.probe.facts import CUDNN, NCCL, NativeLibrary

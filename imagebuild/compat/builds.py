@@ -10,9 +10,9 @@ from typing import Any, Final
 from imagebuild.compat.datafiles import load_data, within
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
-from imagebuild.model.cell import Platform
 from imagebuild.model.finding import Cause, Finding, warning
-from imagebuild.model.locked import PYPI, GpuCode
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import GpuCode, Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
 

@@ -7,8 +7,9 @@ from functools import cache, lru_cache
 from imagebuild.compat.builds import TOOLKIT, exact_pin, lower_bound
 from imagebuild.compat.datafiles import load_data
 from imagebuild.frameworks.framework import Build, library_name
-from imagebuild.model.cell import Cell, Platform
+from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import minor_of, numbers, starts_with
 
 

@@ -18,10 +18,9 @@ from imagebuild.compat.cuda import (
 )
 from imagebuild.compat.datafiles import load_data
 from imagebuild.compat.messages import release_title, unless_confirmed
-from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause, Finding, error, warning
-from imagebuild.model.locked import GpuCode, Stack
+from imagebuild.model.stack import NO_FRAMEWORK, GpuCode, Stack
 from imagebuild.model.versions import minor_of, numbers
 
 _CAPABILITY = re.compile(

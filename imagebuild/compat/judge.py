@@ -16,9 +16,9 @@ from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
 from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
 from imagebuild.compat.messages import DataGap, release_title
 from imagebuild.frameworks.framework import Build
-from imagebuild.model.cell import Cell, Platform, Targets
+from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import GpuCode, Stack
+from imagebuild.model.stack import GpuCode, Platform, Stack
 from imagebuild.model.versions import minor_of, numbers
 
 _OVERRULED = "`allow` overrules this."

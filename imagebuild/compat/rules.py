@@ -15,9 +15,9 @@ from imagebuild.compat.gpus import Gpu, find_gpu, hardware_findings
 from imagebuild.compat.messages import data_gap, join_words, release_title, unless_confirmed
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
-from imagebuild.model.cell import AUTO, Platform
+from imagebuild.model.cell import AUTO
 from imagebuild.model.finding import Cause, Finding, Severity, error, warning
-from imagebuild.model.locked import Stack
+from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import minor_of, numbers, starts_with
 
 OLDEST_PYTHON = "3.7"  # the probe's

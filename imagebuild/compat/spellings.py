@@ -8,7 +8,8 @@ from difflib import get_close_matches
 
 from imagebuild.compat.builds import releases
 from imagebuild.frameworks import FRAMEWORKS, find_framework
-from imagebuild.model.cell import AUTO, Platform
+from imagebuild.model.cell import AUTO
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers, starts_with
 
 _DOTTED = r"\d{1,4}(?:\.\d{1,4}){0,3}"

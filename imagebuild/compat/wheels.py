@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from imagebuild.compat.builds import TOOLKIT, WheelFacts, build_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, Packaging
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
 

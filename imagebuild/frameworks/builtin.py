@@ -1,7 +1,7 @@
 """The frameworks: how each is packaged, and what it needs beside it."""
 
 from imagebuild.frameworks.framework import Build, Framework, Packaging, Stamp, library_name
-from imagebuild.model.cell import NO_FRAMEWORK, Platform
+from imagebuild.model.stack import NO_FRAMEWORK, Platform
 from imagebuild.model.versions import numbers
 
 _TF_HEADERS = "tensorflow/include/third_party/gpus"

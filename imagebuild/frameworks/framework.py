@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Final
 
-from imagebuild.model.cell import Platform
-from imagebuild.model.locked import PYPI, GpuCode
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import GpuCode, Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import SEPARATE
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from imagebuild.model.cell import Service
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
+from imagebuild.model.service import Service
 from imagebuild.model.sizes import flag_size
 from imagebuild.site.tool_settings import CA_VARIABLES
 

@@ -16,7 +16,6 @@ from imagebuild.launchers.launch import (
     parents_in_home,
 )
 from imagebuild.launchers.text import from_template, yaml_file
-from imagebuild.model.cell import HealthCheck
 from imagebuild.model.errors import InputError
 from imagebuild.model.layout import (
     CACHE_VARIABLES,
@@ -29,6 +28,7 @@ from imagebuild.model.layout import (
 )
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.recipe import ContextFile
+from imagebuild.model.service import HealthCheck
 from imagebuild.model.sizes import flag_size
 
 _COMPOSE_COMMENT = """\

@@ -17,7 +17,8 @@ from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError
 from imagebuild.lock.resolver import Resolver
 from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.model.cell import Cell
-from imagebuild.model.locked import PYPI, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import PYPI
 from imagebuild.model.versions import numbers, starts_with
 from imagebuild.probe.binaries import symbols_from
 from imagebuild.probe.frameworks import framework_probe

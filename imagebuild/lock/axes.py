@@ -23,10 +23,12 @@ from imagebuild.lock import wishes
 from imagebuild.lock.request import ResolveRequest, TargetSystem, UnsolvableError, name_of
 from imagebuild.lock.resolver import Resolver
 from imagebuild.lock.source_metadata import folder_files, read_source_metadata
-from imagebuild.model.cell import DEFAULT_BASE, NO_FRAMEWORK, Cell, Platform, Targets
+from imagebuild.model.cell import Cell, Targets
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.dependencies import ReferenceKind
 from imagebuild.model.errors import FailedError, NetworkError
-from imagebuild.model.locked import PYPI
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import NO_FRAMEWORK, Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
 from imagebuild.site.project_files.conda import parse_spec

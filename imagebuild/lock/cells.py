@@ -13,7 +13,8 @@ from imagebuild.lock.resolver import Resolver
 from imagebuild.matrix.plan import Plan, require_workable
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError, ImagebuildError, NetworkError
-from imagebuild.model.locked import PYPI, Inputs, Lock, LockedFile, LockedImage
+from imagebuild.model.locked import Inputs, Lock, LockedFile, LockedImage
+from imagebuild.model.origins import PYPI
 from imagebuild.model.versions import minor_of, starts_with
 from imagebuild.probe.nvidia import library_of
 from imagebuild.registry.reference import Reference

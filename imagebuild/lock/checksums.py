@@ -28,7 +28,8 @@ from imagebuild.frameworks.framework import Build, library_name
 from imagebuild.lock.source_metadata import folder_files
 from imagebuild.model.cell import Cell, Content, SourcePackage
 from imagebuild.model.dependencies import DirectReference, ReferenceKind
-from imagebuild.model.locked import Inputs, LockedImage, Stack
+from imagebuild.model.locked import Inputs, LockedImage
+from imagebuild.model.stack import Stack
 from imagebuild.model.versions import numbers
 from imagebuild.site.files import file_digest
 

@@ -16,7 +16,8 @@ from imagebuild.lock.request import TargetSystem, name_of
 from imagebuild.lock.resolver import Resolver
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.versions import minor_of
 from imagebuild.site.project_files.conda import PYPI_NAMES, CondaSpec, is_for_the_axes, parse_spec
 from imagebuild.site.tasks import run_all

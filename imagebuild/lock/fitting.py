@@ -25,7 +25,8 @@ from imagebuild.lock.wheel_contents import WheelListing, WheelReader
 from imagebuild.model.cell import Cell, Pairs
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, error
-from imagebuild.model.locked import PYPI, LockedFile, SystemLibrary
+from imagebuild.model.locked import LockedFile, SystemLibrary
+from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of, symbols_from, with_missing_symbols, with_unmet_needs

@@ -39,7 +39,9 @@ from imagebuild.lock.uv import resolve
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import PYPI, Lock, LockedFile, LockedImage, Stack
+from imagebuild.model.locked import Lock, LockedFile, LockedImage
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import Stack
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda

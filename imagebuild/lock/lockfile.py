@@ -14,17 +14,16 @@ from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import (
-    CONDA_FORGE,
-    GpuCode,
     Inputs,
     Lock,
     LockedFile,
     LockedImage,
     LockedSource,
-    Stack,
     SystemLibrary,
 )
+from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.model.stack import GpuCode, Stack
 from imagebuild.sources import names
 from imagebuild.sources.names import checked_file, is_source
 

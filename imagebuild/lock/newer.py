@@ -17,7 +17,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, NetworkError
-from imagebuild.model.locked import PYPI
+from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.site.settings import Site

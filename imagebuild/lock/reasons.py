@@ -9,7 +9,8 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import addons_of, content_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Cell
-from imagebuild.model.locked import DIRECT, LockedImage
+from imagebuild.model.locked import LockedImage
+from imagebuild.model.origins import DIRECT
 from imagebuild.probe.nvidia import library_of
 
 _MOST_REASONS = 8

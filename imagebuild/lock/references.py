@@ -21,7 +21,8 @@ from imagebuild.lock.source_metadata import (
 from imagebuild.model.cell import SourcePackage
 from imagebuild.model.dependencies import DirectReference, ReferenceKind
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.locked import DIRECT, LockedFile, LockedImage
+from imagebuild.model.locked import LockedFile, LockedImage
+from imagebuild.model.origins import DIRECT
 from imagebuild.site.project_files.listing import index_name, parse_package
 from imagebuild.sources.downloads import cached_path, fetch_file, fetch_unpinned
 from imagebuild.sources.git import commit_archive, find_commit

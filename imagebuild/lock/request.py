@@ -12,9 +12,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.dependencies import PackageIndex
-from imagebuild.model.locked import PYPI, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
 

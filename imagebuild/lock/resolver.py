@@ -17,7 +17,8 @@ from imagebuild.lock.request import Answer, ResolveRequest, TargetSystem, Unsolv
 from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
 from imagebuild.lock.uv import resolve
 from imagebuild.model.dependencies import IndexRole, PackageIndex
-from imagebuild.model.locked import PYPI, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import human_size
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all

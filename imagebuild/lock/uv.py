@@ -15,7 +15,8 @@ from uv import find_uv_bin
 
 from imagebuild.lock.request import Answer, ResolveRequest, UnsolvableError
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import DIRECT, PYPI, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.programs import run_program

@@ -16,12 +16,14 @@ from typing import Any, Final, TypeVar
 
 from imagebuild.compat.bases import base_for
 from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Content, ProjectCode, Service, Targets
+from imagebuild.model.cell import AUTO, Cell, Content, ProjectCode, Targets
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.recipe import Compression
 from imagebuild.model.scan import ScanPolicy
+from imagebuild.model.service import Service
 from imagebuild.model.versions import starts_with
 from imagebuild.site.forms import KeyPath, Section, read_form
 from imagebuild.site.yaml_tree import Problem, file_error

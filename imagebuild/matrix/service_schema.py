@@ -8,9 +8,10 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
 from imagebuild.launchers.launch import parse_mount
-from imagebuild.model.cell import PORT, HealthCheck, ProjectCode
+from imagebuild.model.cell import ProjectCode
 from imagebuild.model.claims import PREFIX
 from imagebuild.model.errors import InputError
+from imagebuild.model.service import PORT, HealthCheck
 from imagebuild.site import values
 from imagebuild.site.content_schema import Switch, as_variables, local_path, variable_value
 from imagebuild.site.forms import Many, Section, optional, read_with, read_words, text_of

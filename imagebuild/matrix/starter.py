@@ -8,7 +8,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from imagebuild.frameworks import find_framework
-from imagebuild.model.cell import DEFAULT_REPOSITORY, NO_FRAMEWORK, Cell
+from imagebuild.model.cell import Cell
+from imagebuild.model.defaults import DEFAULT_REPOSITORY
+from imagebuild.model.stack import NO_FRAMEWORK
 from imagebuild.site.files import read_text
 from imagebuild.site.project_files import read_project_file
 from imagebuild.site.project_files.listing import Listing, index_name

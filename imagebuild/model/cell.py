@@ -2,22 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from enum import StrEnum
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Final
 
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
+from imagebuild.model.service import Service
+from imagebuild.model.stack import NO_FRAMEWORK, Platform
 
 Pairs = tuple[tuple[str, str], ...]
 AUTO: Final = "auto"
-NO_FRAMEWORK: Final = "none"
-PORT: Final = r"[1-9][0-9]{0,4}(/udp)?"
-DEFAULT_BASE: Final = "debian:12-slim"
-DEFAULT_MATRIX: Final = Path("matrix.yaml")
-DEFAULT_REPOSITORY: Final = "imagebuild"
 
 
 @dataclass(frozen=True)
@@ -56,34 +52,6 @@ class ProjectCode:
     path: str  # a folder, relative to the matrix file
     destination: str = "/app"
     install: bool = False  # whether it is a package, and is installed too
-
-
-@dataclass(frozen=True)
-class HealthCheck:
-    """A command that tells whether a service is well. Times are in seconds, and 0 is a default."""
-
-    test: tuple[str, ...]
-    interval: int = 0
-    timeout: int = 0
-    start_period: int = 0
-    retries: int = 0
-
-
-@dataclass(frozen=True)
-class Service:
-    """How an image starts when it is given no command."""
-
-    command: tuple[str, ...] = ()
-    user: str = ""
-    working_dir: str = ""
-    ports: tuple[str, ...] = ()  # such as 8000 or 53/udp
-    healthcheck: HealthCheck | None = None
-    labels: Pairs = ()
-
-    @property
-    def is_server(self) -> bool:
-        """Whether it keeps running, unlike a job."""
-        return bool(self.ports or self.healthcheck)
 
 
 @dataclass(frozen=True)
@@ -131,41 +99,6 @@ class Addon:
     exact_cuda: bool = False  # nvcc's minor must be the one that compiled the framework
     scripts: Pairs = ()  # the name and the text of each program for `layout.SCRIPTS`
     entrypoint: str = ""  # shell text that the entry point runs before the command
-
-
-class Platform(StrEnum):
-    """An operating system and CPU architecture that an image is built for."""
-
-    AMD64 = "linux/amd64"
-    ARM64 = "linux/arm64"
-
-    @property
-    def architecture(self) -> str:
-        """The CPU's name in OCI and Debian: `amd64` or `arm64`."""
-        return self.value.removeprefix("linux/")
-
-    @property
-    def machine(self) -> str:
-        """The CPU's name in `uname` and in wheel tags: `x86_64` or `aarch64`."""
-        return "x86_64" if self is Platform.AMD64 else "aarch64"
-
-    def markers(self, python: str) -> dict[str, str]:
-        """Return the environment that a requirement's marker sees in an image with this Python."""
-        return {
-            "implementation_name": "cpython",
-            "os_name": "posix",
-            "platform_machine": self.machine,
-            "platform_python_implementation": "CPython",
-            "platform_system": "Linux",
-            "python_full_version": python,
-            "python_version": ".".join(python.split(".")[:2]),
-            "sys_platform": "linux",
-        }
-
-    @property
-    def conda_subdir(self) -> str:
-        """The platform's folder in a conda channel."""
-        return "linux-64" if self is Platform.AMD64 else "linux-aarch64"
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Final, TypeVar, get_args
 
-from imagebuild.model.cell import PORT, HealthCheck, Service
 from imagebuild.model.errors import InputError
-from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
+from imagebuild.model.service import PORT, HealthCheck, Service
 from imagebuild.model.sizes import flag_size, parse_size
+from imagebuild.model.stack import GpuCode, Stack
 
 FORMAT: Final = 1
 PREFIX: Final = "imagebuild."

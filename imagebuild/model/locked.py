@@ -2,38 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Final
 
 from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.finding import Finding
-
-PYPI: Final = "pypi"
-CONDA_FORGE: Final = "conda-forge"
-DIRECT: Final = "direct"  # a file that is named by its address, or by a path beside the matrix
-VENDORS: Final = ("pytorch", "paddle", "onnxruntime")  # those with an index for each CUDA
-
-
-@dataclass(frozen=True)
-class GpuCode:
-    """The targets of machine code and of PTX, in rising order and with no prefix: `80`, `90a`."""
-
-    sass: tuple[str, ...] = ()
-    ptx: tuple[str, ...] = ()
-
-    @classmethod
-    def parse(cls, text: str) -> "GpuCode":
-        """Parse text such as `sm_80 sm_90 compute_90`, which is what `str` returns."""
-        words = text.split()
-        return cls(
-            sass=tuple(word.removeprefix("sm_") for word in words if word.startswith("sm_")),
-            ptx=tuple(w.removeprefix("compute_") for w in words if w.startswith("compute_")),
-        )
-
-    def __str__(self) -> str:
-        return " ".join([*(f"sm_{t}" for t in self.sass), *(f"compute_{t}" for t in self.ptx)])
-
-    def __bool__(self) -> bool:
-        return bool(self.sass or self.ptx)
+from imagebuild.model.origins import PYPI
+from imagebuild.model.stack import Stack as Stack
 
 
 @dataclass(frozen=True)
@@ -57,22 +30,6 @@ class LockedSource:
     version: str
     archive: LockedFile | None  # when it comes from an index
     build_wheels: tuple[LockedFile, ...]  # added to the image's wheels in its builder stage
-
-
-@dataclass(frozen=True)
-class Stack:
-    """The versions that the framework will really use."""
-
-    framework: str
-    version: str  # the release, with no variant: 2.8.0
-    variant: str  # the CUDA that this build was compiled with: 12.8
-    cuda: str  # the release of the libraries: 12.8.1
-    cudnn: str  # 9.10.2.21
-    nccl: str | None  # None when the framework uses none
-    python: str  # 3.12.15
-    linked_in: tuple[str, ...] = ()  # those of cudart, cudnn and nccl that the build has its own of
-    gpu_code: GpuCode = GpuCode()  # empty when not known
-    lowest_driver: str = ""
 
 
 @dataclass(frozen=True, order=True)

@@ -27,9 +27,9 @@ from imagebuild.model.claims import readable_claims
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Finding
 from imagebuild.model.layout import LAUNCHED_VARIABLE
-from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
+from imagebuild.model.stack import Stack
 from imagebuild.model.versions import numbers
 from imagebuild.publish import changes
 from imagebuild.registry.evidence import read_report

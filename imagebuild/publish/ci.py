@@ -15,10 +15,11 @@ import jinja2
 
 from imagebuild.engine.credentials import Credentials
 from imagebuild.layers.disk import disk_needed
-from imagebuild.model.cell import Cell, Platform
+from imagebuild.model.cell import Cell
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import GIB
+from imagebuild.model.stack import Platform
 from imagebuild.site.addresses import split_login
 
 MOST_JOBS: Final = 256  # in one matrix of GitHub's

@@ -13,7 +13,8 @@ from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
 from imagebuild.layers import store
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
+from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.recipe import Recipe
 
 LIST_PACKAGES = r"""

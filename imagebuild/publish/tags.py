@@ -6,11 +6,11 @@ from typing import Final
 
 from semver import Version
 
-from imagebuild.model.cell import AUTO, Cell, Platform
+from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.claims import ID_LABEL
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.locked import Stack
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
 from imagebuild.registry.manifests import Manifest, make_index
 from imagebuild.registry.reference import TAG

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urljoin
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.sizes import GIB, MIB
+from imagebuild.model.stack import Platform
 from imagebuild.registry import manifests
 from imagebuild.registry.connection import (
     DELETE,

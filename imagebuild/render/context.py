@@ -22,11 +22,12 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from imagebuild.addons import content_of
-from imagebuild.model.cell import Cell, Content, FileCopy, Service, SourcePackage
+from imagebuild.model.cell import Cell, Content, FileCopy, SourcePackage
 from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedImage
 from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile, Layer, LayerKind
+from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.render.local_files import LocalFiles, copied, path_inside
 from imagebuild.render.stages import is_local, stage_name

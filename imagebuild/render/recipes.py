@@ -14,8 +14,10 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
 from imagebuild.model.layout import site_packages
-from imagebuild.model.locked import DIRECT, Lock, LockedImage, Stack
+from imagebuild.model.locked import Lock, LockedImage
+from imagebuild.model.origins import DIRECT
 from imagebuild.model.recipe import ContextFile, Layer, Recipe
+from imagebuild.model.stack import Stack
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
 from imagebuild.render import context, stages

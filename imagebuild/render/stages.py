@@ -11,10 +11,12 @@ from imagebuild.compat.bases import compiler_for, describe_base, nvcc_targets
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.frameworks import FRAMEWORKS, index_address
 from imagebuild.frameworks.framework import HEADERS_ONLY, library_name
-from imagebuild.model.cell import DEFAULT_BASE, Cell
+from imagebuild.model.cell import Cell
+from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.dependencies import FLAT_INDEX
 from imagebuild.model.layout import CUDA_HOME
-from imagebuild.model.locked import CONDA_FORGE, DIRECT, PYPI, LockedFile, LockedImage
+from imagebuild.model.locked import LockedFile, LockedImage
+from imagebuild.model.origins import CONDA_FORGE, DIRECT, PYPI
 from imagebuild.model.recipe import ContextFile, Layer, LayerKind
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers

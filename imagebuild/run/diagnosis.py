@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity, error, errors_among, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
@@ -92,6 +91,7 @@ def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
     """Judge each image by its lock or, with none, as if it were built for this host."""
     from imagebuild.compat.judge import judge
     from imagebuild.lock.locking import current_lock
+    from imagebuild.model.cell import Cell, Targets
 
     try:
         locked = current_lock(plan).images

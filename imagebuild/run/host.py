@@ -14,10 +14,9 @@ from typing import Any, Literal
 from imagebuild.engine import abilities
 from imagebuild.engine.interface import GpuRoute
 from imagebuild.engine.program import EngineProgram
-from imagebuild.model.cell import Platform
-from imagebuild.model.claims import FORMAT_LABEL
 from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
 from imagebuild.site.programs import capture
 
@@ -139,6 +138,8 @@ def read_hardware() -> Host:
 
 def read_host() -> Host:
     """Describe this host in full, with its engine, disk and fabric manager."""
+    from imagebuild.model.claims import FORMAT_LABEL  # `run` asks the engine before it loads this
+
     host = read_hardware()
     host = replace(host, fabric_manager=_fabric_manager(host), disk_free=_free_space("~"))
     try:

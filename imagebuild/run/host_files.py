@@ -85,8 +85,8 @@ class HostFiles:
         return (int(match[1]), int(match[2] or 0)) if match else None
 
     def _is_mounted(self, *targets: str) -> bool:
-        flags = " ".join(self.options.engine_flags)
-        in_flags = any(re.search(rf"[:=]{re.escape(each)}/?([:, ]|$)", flags) for each in targets)
+        target = rf"[:=]({'|'.join(map(re.escape, targets))})/?([:, ]|$)"
+        in_flags = any(re.search(target, flag) for flag in self.options.engine_flags)
         return in_flags or any(m.target.rstrip("/") in targets for m in self.options.mounts)
 
     def _cache(self, folder: Path) -> Iterator[Mount]:

@@ -7,20 +7,24 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from imagebuild.engine.interface import ContainerEngine
 from imagebuild.launchers.launch import is_image_file
-from imagebuild.model.cell import DEFAULT_MATRIX, DEFAULT_REPOSITORY, NO_FRAMEWORK, Cell
+from imagebuild.model.defaults import DEFAULT_MATRIX, DEFAULT_REPOSITORY
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.progress import Reporter
+from imagebuild.model.stack import NO_FRAMEWORK
 from imagebuild.model.versions import starts_with
 from imagebuild.registry.reference import Reference
 from imagebuild.run import search
 from imagebuild.run.host import Host
 from imagebuild.run.search import IMAGE_ID, FoundImage
 from imagebuild.site.files import SIZE_LIMIT, cache_folder, write_atomically
+
+if TYPE_CHECKING:
+    from imagebuild.model.cell import Cell
 
 _ENGINE_ID = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
 
@@ -29,7 +33,7 @@ class NamedImage(NamedTuple):
     """The reference that a name stands for."""
 
     reference: str
-    cell: Cell | None = None  # where the matrix has it
+    cell: "Cell | None" = None  # where the matrix has it
 
 
 class Stated(NamedTuple):
@@ -134,7 +138,7 @@ def resolve_image(name: str, file: Path) -> NamedImage:
     return NamedImage(name)
 
 
-def in_matrix(name: str, file: Path) -> tuple[str, Cell] | None:
+def in_matrix(name: str, file: Path) -> tuple[str, "Cell"] | None:
     """Return the reference and cell of the matrix's image with this id or reference, if any."""
     if not has_matrix(file):
         return None
@@ -157,7 +161,7 @@ def has_matrix(file: Path) -> bool:
     return file != DEFAULT_MATRIX or file.exists()
 
 
-def from_matrix(name: str, file: Path) -> tuple[str, Cell]:
+def from_matrix(name: str, file: Path) -> tuple[str, "Cell"]:
     """Return the reference and cell of the one image that a pattern matches in the matrix."""
     from imagebuild.matrix.plan import load_plan
 

@@ -5,12 +5,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from imagebuild.launchers.launch import Mount, last_mounts, matrix_mounts, parse_port
-from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RunDefaults, RuntimeNeeds
 from imagebuild.model.sizes import GIB, MIB, parse_size
+
+if TYPE_CHECKING:
+    from imagebuild.model.claims import Claims
 
 _GPU = re.compile(r"[0-9]{1,4}(:[0-9]{1,4})?|(GPU|MIG)-[0-9a-fA-F-]+")
 _SMALLEST_SHM = 64 * MIB  # Docker's default. Podman reads 0 as no limit
@@ -88,7 +91,7 @@ def parse_gpu_ids(text: str) -> tuple[str, ...]:
 def chosen_needs(
     overrides: NeedOverrides,
     stated: RuntimeNeeds | None,
-    claims: Claims | None,
+    claims: "Claims | None",
     memory: int | None,
     warn: Callable[[str], None],
 ) -> RuntimeNeeds:
@@ -115,7 +118,7 @@ def chosen_needs(
     return needs if shm_size else sized_to_host(needs, memory)
 
 
-def needs_from_labels(claims: Claims | None, memory: int | None) -> RuntimeNeeds:
+def needs_from_labels(claims: "Claims | None", memory: int | None) -> RuntimeNeeds:
     """Return the needs to grant on the word of an image's labels.
 
     Anyone can write labels, so they may set sizes and decline devices, but never open the host. An

@@ -11,12 +11,11 @@ from imagebuild.engine.apptainer import sif_labels
 from imagebuild.engine.interface import ContainerEngine, Image
 from imagebuild.engine.ledger import find_report
 from imagebuild.launchers.launch import is_image_file
-from imagebuild.model.cell import Platform
 from imagebuild.model.claims import FORMAT_LABEL, Claims, from_labels
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity, errors_among
-from imagebuild.model.locked import Stack
 from imagebuild.model.report import Report
+from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
 from imagebuild.registry.reference import Reference
 from imagebuild.run.host import Host, describe_gpus

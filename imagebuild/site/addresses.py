@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from imagebuild.model.errors import InputError
-from imagebuild.model.locked import VENDORS
+from imagebuild.model.origins import VENDORS
 from imagebuild.site.files import atomic_writer, scratch_folder
 
 _REGISTRY = re.compile(r"[A-Za-z0-9][\w.-]*(:\d{1,5})?(/[a-z0-9][a-z0-9._-]*)*", re.ASCII)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from imagebuild.model.errors import DiskError
+from imagebuild.site.tasks import checkpoint
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _POLL_SECONDS = 0.1
@@ -55,8 +56,6 @@ def run_program(
 
 
 def _communicate(child: subprocess.Popen[str]) -> tuple[str, str]:
-    from imagebuild.site.tasks import checkpoint  # `run` starts sooner without its imports
-
     while True:
         try:
             return child.communicate(timeout=_POLL_SECONDS)

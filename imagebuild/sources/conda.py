@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
-from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import CONDA_FORGE
+from imagebuild.model.stack import Platform
 from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment, hide_mirror_paths

@@ -14,7 +14,8 @@ from packaging.utils import canonicalize_name
 from requests.adapters import BaseAdapter
 
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import CONDA_FORGE, DIRECT, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import CONDA_FORGE, DIRECT
 from imagebuild.site.network import network_errors, session
 from imagebuild.site.settings import Site
 from imagebuild.sources.names import index_url, is_flat

@@ -8,7 +8,8 @@ from packaging.version import InvalidVersion, Version
 from imagebuild.frameworks import index_address
 from imagebuild.model.dependencies import FLAT_INDEX, NAMED_INDEX
 from imagebuild.model.errors import NetworkError
-from imagebuild.model.locked import CONDA_FORGE, DIRECT, PYPI, LockedFile
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import CONDA_FORGE, DIRECT, PYPI
 from imagebuild.site.settings import Site
 
 NAME: Final = r"[a-z0-9_][a-z0-9_.-]{0,199}"

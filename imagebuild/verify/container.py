@@ -22,8 +22,9 @@ from imagebuild.engine.client import Engine, NotStartedError, Sandbox, run_sandb
 from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
-from imagebuild.model.locked import CONDA_FORGE, LockedFile
+from imagebuild.model.locked import LockedFile
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.probe.facts import (
     DRIVER_LIBRARY,
     FACTS_PREFIX,

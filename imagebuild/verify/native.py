@@ -8,11 +8,10 @@ from typing import Final
 
 from imagebuild.compat.binaries import coverage_gaps
 from imagebuild.compat.rules import host_findings
-from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.layout import NVIDIA_TARGET
-from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.report import Check, Status
+from imagebuild.model.stack import NO_FRAMEWORK, GpuCode, Stack
 from imagebuild.model.versions import numbers
 from imagebuild.probe.facts import (
     COMPILED,

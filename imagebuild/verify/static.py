@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from imagebuild.addons import ADDONS
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.model.cell import NO_FRAMEWORK
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Check, Status
 from imagebuild.model.sizes import GIB, human_size
+from imagebuild.model.stack import NO_FRAMEWORK
 from imagebuild.model.versions import minor_of, numbers, starts_with
 from imagebuild.probe.facts import COMPUTATION, DONE, IMPORT, LOAD, NUMPY, MemoryLimit
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES, framework_probe

@@ -3,7 +3,8 @@
 import pytest
 
 from imagebuild.build.bases import obtain_base
-from imagebuild.model.cell import DEFAULT_BASE, Platform
+from imagebuild.model.defaults import DEFAULT_BASE
+from imagebuild.model.stack import Platform
 from imagebuild.site.settings import load_site
 from tests.support.fake_torch import write_stack
 from tests.support.index import serve_index

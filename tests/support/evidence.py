@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.model.claims import Claims
-from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.sizes import GIB, MIB
+from imagebuild.model.stack import GpuCode, Stack
 from imagebuild.probe import facts
 from imagebuild.probe.facts import LoadedLibrary, PackageInfo, StepOutcome
 from imagebuild.verify.evidence import ANY_UID, Evidence, ProbeResult

@@ -4,8 +4,8 @@ import os
 import sys
 
 from imagebuild.model.claims import Claims
-from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.stack import GpuCode, Stack
 
 # As `nvidia-smi --query-gpu=index,name,driver_version,compute_cap --format=csv,noheader` prints.
 V100 = "0, Tesla V100-SXM2-32GB, 535.104.05, 7.0\n1, Tesla V100-SXM2-32GB, 535.104.05, 7.0\n"

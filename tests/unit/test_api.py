@@ -23,6 +23,15 @@ def test_importing_it_loads_no_step():
     assert ours == {"imagebuild", "imagebuild.explain", "imagebuild.verify"}
 
 
+def test_a_start_loads_nothing_that_only_a_build_needs():
+    modules = ("command", "host_files", "naming", "staleness")
+    imports = "".join(f", imagebuild.run.{name}" for name in modules)
+    program = f"import sys, imagebuild.cli.run, imagebuild.api.running{imports}"
+    loaded = python(f"{program}; print(*sys.modules)").split()
+    slow = {"docker", "pydantic", "requests", "imagebuild.model.cell", "imagebuild.model.locked"}
+    assert not slow & set(loaded)
+
+
 @pytest.mark.parametrize("name", imagebuild.__all__)
 def test_each_public_name_is_callable_and_documented(name):
     value = getattr(imagebuild, name)

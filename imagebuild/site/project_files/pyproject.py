@@ -13,9 +13,9 @@ from typing import Any
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.dependencies import DirectReference, IndexRole, PackageIndex, ReferenceKind
 from imagebuild.model.sizes import MIB
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
 from imagebuild.site import values
 from imagebuild.site.project_files.listing import (

@@ -8,9 +8,9 @@ import pytest
 from imagebuild.compat.gpus import find_gpu, hardware_findings
 from imagebuild.model.claims import Claims, to_labels
 from imagebuild.model.finding import Severity
-from imagebuild.model.locked import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Check, Report, Status
+from imagebuild.model.stack import GpuCode
 from imagebuild.registry.evidence import REPORT_TYPE, attach
 from imagebuild.registry.manifests import CREATED, OciImage
 from imagebuild.registry.reference import Reference

@@ -5,9 +5,9 @@ import uuid
 
 import pytest
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.claims import ID_LABEL, to_labels
 from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.stack import Platform
 from imagebuild.publish.tags import Tagger
 from imagebuild.registry.manifests import OciImage
 from imagebuild.registry.reference import Reference

@@ -9,10 +9,10 @@ from hashlib import sha256
 
 import pytest
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.errors import InputError, NetworkError
 from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.sizes import MIB
+from imagebuild.model.stack import Platform
 from imagebuild.registry import connection
 from imagebuild.registry.connection import AccessError
 from imagebuild.registry.evidence import (

@@ -5,8 +5,8 @@ import os
 
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch, Mount
-from imagebuild.model.cell import Service
 from imagebuild.model.needs import RunDefaults
+from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB
 from imagebuild.site.files import write_atomically
 from tests.support.engines import running_engine

@@ -1,7 +1,7 @@
 import pytest
 
 from imagebuild.launchers.launch import Mount
-from imagebuild.model.cell import HealthCheck, Service
+from imagebuild.model.service import HealthCheck, Service
 from tests.support.hosts import AWKWARD
 
 NAMESPACE = b"""

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.errors import FailedError, NetworkError
+from imagebuild.model.stack import Platform
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site
 from imagebuild.sources import conda

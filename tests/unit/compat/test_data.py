@@ -12,7 +12,7 @@ from imagebuild.compat.cuda import (
 )
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT, load_data
 from imagebuild.frameworks import FRAMEWORKS, index_address
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 from imagebuild.model.versions import starts_with
 from imagebuild.probe.nvidia import library_of
 

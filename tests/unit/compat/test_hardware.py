@@ -1,7 +1,7 @@
 import pytest
 
 from imagebuild.compat.gpus import coverage, find_gpu, hardware_findings
-from imagebuild.model.locked import GpuCode, Stack
+from imagebuild.model.stack import GpuCode, Stack
 
 
 @pytest.mark.parametrize(

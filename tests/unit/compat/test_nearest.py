@@ -7,7 +7,8 @@ from imagebuild.compat.advice import OPEN, advise, changed_axes, nearest
 from imagebuild.compat.builds import releases
 from imagebuild.compat.judge import Verdict, judge
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.model.cell import Cell, Platform, Targets
+from imagebuild.model.cell import Cell, Targets
+from imagebuild.model.stack import Platform
 
 one_of = st.sampled_from
 cells = one_of(list(FRAMEWORKS)).flatmap(

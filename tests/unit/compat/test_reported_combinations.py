@@ -12,7 +12,8 @@ import pytest
 from imagebuild.compat import spellings
 from imagebuild.compat.advice import OPEN, advise
 from imagebuild.compat.judge import Verdict
-from imagebuild.model.cell import AUTO, DEFAULT_BASE, Cell, Targets
+from imagebuild.model.cell import AUTO, Cell, Targets
+from imagebuild.model.defaults import DEFAULT_BASE
 
 LINES = Path(__file__).with_name("reports.jsonl").read_text().splitlines()
 

@@ -3,8 +3,9 @@ import pytest
 from imagebuild.compat.bases import compiler_for
 from imagebuild.compat.builds import releases
 from imagebuild.compat.judge import Verdict, judge
-from imagebuild.model.cell import Content, Platform, SourcePackage
+from imagebuild.model.cell import Content, SourcePackage
 from imagebuild.model.finding import Cause
+from imagebuild.model.stack import Platform
 
 ARM = Platform.ARM64
 NVIDIA = "nvidia/cuda:12.6.3-runtime-ubuntu22.04"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from imagebuild.compat.wheels import read_builds, read_stamps
 from imagebuild.frameworks.framework import LibraryNeed
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 
 
 @dataclass

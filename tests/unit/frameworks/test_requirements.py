@@ -3,7 +3,7 @@ from packaging.requirements import Requirement
 
 from imagebuild.compat.builds import choose_build, releases
 from imagebuild.frameworks import FRAMEWORKS, index_address
-from imagebuild.model.locked import VENDORS
+from imagebuild.model.origins import VENDORS
 
 
 def requirements(name, version, cuda):

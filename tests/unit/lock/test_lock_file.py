@@ -11,15 +11,8 @@ from imagebuild.lock.lockfile import format_lock, parse_lock, read_lock
 from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.locked import (
-    GpuCode,
-    Inputs,
-    Lock,
-    LockedFile,
-    LockedImage,
-    LockedSource,
-    Stack,
-)
+from imagebuild.model.locked import Inputs, Lock, LockedFile, LockedImage, LockedSource
+from imagebuild.model.stack import GpuCode, Stack
 
 WHEEL = LockedFile("six", "1.0", "six-1.0-py3-none-any.whl", "a" * 64, 10)
 SDIST = LockedFile("ops", "2", "ops-2.tar.gz", "b" * 64, 20)

@@ -19,7 +19,8 @@ from imagebuild.lock.staleness import find_faults, stale_cells
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell, Content, SourcePackage, Targets
 from imagebuild.model.finding import Cause
-from imagebuild.model.locked import GpuCode, Lock, LockedFile, LockedImage, LockedSource, Stack
+from imagebuild.model.locked import Lock, LockedFile, LockedImage, LockedSource
+from imagebuild.model.stack import GpuCode, Stack
 from tests.support.cli import ROOT
 
 V100, A100 = Targets(("V100",)), Targets(("A100",))

@@ -1,7 +1,7 @@
 import pytest
 
 from imagebuild.lock.request import TargetSystem
-from imagebuild.model.cell import Platform
+from imagebuild.model.stack import Platform
 
 TAGS = [
     "py3-none-any",

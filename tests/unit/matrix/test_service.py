@@ -3,8 +3,8 @@ import yaml
 
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
-from imagebuild.model.cell import HealthCheck, Service
 from imagebuild.model.claims import Claims, from_labels, to_labels
+from imagebuild.model.service import HealthCheck, Service
 from tests.support.recipes import STACK
 
 SERVER = Service(("serve",), "app", "/app", ("8000", "53/udp"), HealthCheck(("true",), 10, 0, 95))

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
-from imagebuild.model.cell import Cell, Content, Platform
+from imagebuild.model.cell import Cell, Content
 from imagebuild.model.report import Check, Report, Status, Tier
+from imagebuild.model.stack import Platform
 
 CELL = Cell("torch", "2.8.0", "12.8", "3.12")
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from imagebuild.model.claims import Claims, from_labels, to_labels
 from imagebuild.model.errors import InputError
-from imagebuild.model.locked import GpuCode, Stack
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.stack import GpuCode, Stack
 
 CLAIMS = Claims(
     id="torch2.8.0-cuda12.8-py3.12",

@@ -1,6 +1,6 @@
 from imagebuild.layers.disk import disk_needed
-from imagebuild.model.cell import Platform
 from imagebuild.model.sizes import GIB
+from imagebuild.model.stack import Platform
 from imagebuild.publish.ci import MOST_JOBS, guess_jobs, plan_jobs
 from tests.support.recipes import made_up_recipe
 

@@ -6,7 +6,8 @@ from cyclonedx.validation.json import JsonStrictValidator
 from packageurl import PackageURL
 
 from imagebuild.model.cell import SourcePackage
-from imagebuild.model.locked import CONDA_FORGE, LockedFile, LockedSource
+from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.publish.sbom import make_sbom, parse_packages
 from tests.support.recipes import made_up_recipe, wheel
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from semver import Version
 
-from imagebuild.model.cell import Platform
 from imagebuild.model.errors import InputError
+from imagebuild.model.stack import Platform
 from imagebuild.publish.tags import chosen_release, full_tag, moving_tags, release_tag
 from tests.support.recipes import STACK, made_up_recipe
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.model.locked import GpuCode
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Report, Status
 from imagebuild.model.sizes import MIB
+from imagebuild.model.stack import GpuCode
 from imagebuild.probe.facts import (
     BuildInfo,
     Facts,

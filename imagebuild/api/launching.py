@@ -1,0 +1,143 @@
+"""Writing the files that start an image, with its runtime needs, in another runtime."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from imagebuild.api.running import host_from
+from imagebuild.launchers import RUNTIMES, launcher_files
+from imagebuild.launchers.launch import Launch, Mount, is_image_file
+from imagebuild.model.defaults import DEFAULT_MATRIX
+from imagebuild.model.errors import InputError
+from imagebuild.model.progress import SILENT, Reporter
+from imagebuild.model.recipe import ContextFile
+from imagebuild.model.service import Service
+from imagebuild.run.command import check_hardware
+from imagebuild.run.host import engine_if_any
+from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix
+from imagebuild.run.options import NeedOverrides, chosen_needs
+from imagebuild.run.search import IMAGE_ID, FoundImage
+from imagebuild.site.files import write_atomically
+
+_RUNTIMES_FOR_FILES = ("apptainer", "slurm", "module")
+_OUR_MARK = b"Written by imagebuild"
+
+
+def launcher(
+    image: str,
+    runtime: str,
+    needs: NeedOverrides = NeedOverrides(),
+    *,
+    command: Sequence[str] = (),
+    mounts: Sequence[Mount] = (),
+    variables: Sequence[tuple[str, str]] = (),
+    ports: Sequence[str] = (),
+    name: str | None = None,
+    location: str | None = None,
+    gpu_count: int | None = None,
+    nodes: int = 1,
+    torchrun: bool | None = None,
+    srun: str = "srun",
+    through: Literal["apptainer", "pyxis"] = "apptainer",
+    host: str | Path | None = None,
+    output: str | Path | None = None,
+    file: str | Path = DEFAULT_MATRIX,
+    reporter: Reporter = SILENT,
+) -> Mapping[str, ContextFile]:
+    """Return the files that start an image in another runtime, and write them if `output` is given.
+
+    `location` is the image's name, or its SIF file, where it will run.
+    """
+    from imagebuild.frameworks import commands_for
+
+    if runtime not in RUNTIMES:
+        raise InputError(
+            f"There is no launcher for {runtime!r}.", f"Choose: {', '.join(RUNTIMES)}."
+        )
+    if runtime != "slurm" and (nodes, torchrun, srun, through) != (1, None, "srun", "apptainer"):
+        raise InputError("--nodes, --torchrun, --srun and --through are for Slurm only.")
+    if runtime in ("module", "spark") and command:
+        raise InputError(f"A launcher for {runtime} holds no command.", "Give it when you run.")
+    if is_image_file(location or image) and runtime not in _RUNTIMES_FOR_FILES:
+        raise InputError(
+            f"A launcher for {runtime} cannot start the file {location or image}.",
+            "Give the image's name in a registry with --image.",
+        )
+    found, stated = _find_for_elsewhere(image, Path(file), host, reporter)
+    name = name or _job_name(found.reference)
+    if torchrun is None:  # for PyTorch images, and third-party images whose framework is unknown
+        id_ = found.claims.id if found.claims else _job_name(found.reference)
+        torchrun = nodes > 1 and ("torchrun" in commands_for(id_) or not IMAGE_ID.fullmatch(id_))
+    launch = Launch(
+        image=location or found.reference,
+        name=name,
+        needs=chosen_needs(needs, stated and stated.needs, found.claims, None, reporter.warning),
+        command=tuple(command),
+        mounts=tuple(mounts),
+        variables=tuple(variables),
+        gpu_count=gpu_count,
+        nodes=nodes,
+        torchrun=torchrun,
+        srun=srun,
+        pyxis=through == "pyxis",
+        extra_commands=commands_for(name),
+        service=_service_of(image, found, Path(file)),
+        ports=tuple(ports),
+    )
+    if stated:
+        launch = launch.with_defaults(stated.run, Path(file).parent)
+    if runtime in (*_RUNTIMES_FOR_FILES, "spark"):
+        for volume in (mount for mount in launch.mounts if mount.is_volume):
+            reporter.warning(f"{runtime} has no named volumes, so {volume.source} is left out.")
+    files = launcher_files(runtime, launch)
+    if output is not None:
+        _write_launcher(files, Path(output), reporter)
+    return files
+
+
+def _find_for_elsewhere(
+    image: str, file: Path, profile: str | Path | None, reporter: Reporter
+) -> tuple[FoundImage, Stated | None]:
+    """Find an image for the host in the profile. This host's own GPUs play no part."""
+    if not ids_of_framework(image) and (named := in_matrix(image, file)):
+        reference, cell = named
+        if profile:
+            from imagebuild.api.advice import doctor
+
+            for fit in doctor(host=profile, file=file).images:
+                if fit.id == cell.id and fit.verdict != "ok":
+                    reporter.warning(fit.reason)
+        return FoundImage(reference), Stated(cell.needs, cell.run)
+    host = host_from(profile) if profile else replace(host_from(None), gpus=())
+    found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
+    check_hardware(found, host, reporter.warning, force=True)
+    return found, stated
+
+
+def _service_of(image: str, found: FoundImage, file: Path) -> Service:
+    if found.claims:
+        return found.claims.service
+    named = None if ids_of_framework(image) else in_matrix(image, file)
+    return named[1].start if named else Service()
+
+
+def _job_name(reference: str) -> str:
+    """Return the image's tag if that is an id, and else the last part of its name with the tag."""
+    last = reference.partition("@")[0].rpartition("/")[2].removesuffix(".sif")
+    if IMAGE_ID.fullmatch(tag := last.rpartition(":")[2]):
+        return tag
+    return re.sub("[^A-Za-z0-9_.]+", "-", last).strip(".-")[:100] or "job"
+
+
+def _write_launcher(files: Mapping[str, ContextFile], folder: Path, reporter: Reporter) -> None:
+    for path in (folder / name for name in files):
+        if path.exists() and _OUR_MARK not in path.read_bytes():
+            raise InputError(
+                f"{path} is there already, and imagebuild did not write it.",
+                "Move it, or choose another folder.",
+            )
+    for name, content in files.items():
+        write_atomically(folder / name, content.data, executable=content.executable)
+        reporter.message(f"Wrote {folder / name}")

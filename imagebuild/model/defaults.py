@@ -1,0 +1,8 @@
+"""The names that apply where the user gives none."""
+
+from pathlib import Path
+from typing import Final
+
+DEFAULT_BASE: Final = "debian:12-slim"
+DEFAULT_MATRIX: Final = Path("matrix.yaml")
+DEFAULT_REPOSITORY: Final = "imagebuild"
