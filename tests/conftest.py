@@ -42,9 +42,12 @@ def no_registry(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine(no_registry):
-    """The host's, unless its storage driver is one that compares whole trees to make a layer."""
-    hosts = Engine.connect()
-    if hosts.info["Driver"] not in ("fuse-overlayfs", "vfs"):
+    """The host's, unless its storage driver is one that compares whole trees to make a layer.
+
+    Workers never share one, since some tests look at all of its containers or volumes.
+    """
+    hosts, is_alone = Engine.connect(), "PYTEST_XDIST_WORKER" not in os.environ
+    if is_alone and hosts.info["Driver"] not in ("fuse-overlayfs", "vfs"):
         yield hosts
         return
     with running_engine("20") as ours, pytest.MonkeyPatch.context() as patch:

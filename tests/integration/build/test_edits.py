@@ -67,6 +67,10 @@ def test_an_edit_replaces_the_top_layer_and_runs_only_the_users_tests(first, edi
     assert "== final" not in (first / result["log"]).read_text()
     assert first.build()[TORCH_ID]["status"] == "unchanged"
 
+
+@pytest.mark.slow
+def test_a_replaced_top_layer_gives_the_files_of_a_whole_build(edit, engine):
+    result = edit({"app/train.py": "LOSS = 2\n", "app/data/new/more.txt": "two"})
     rebuilt = edit({}, "--force")
     assert "framework" in fresh(rebuilt)
     assert (

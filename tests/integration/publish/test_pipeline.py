@@ -160,6 +160,7 @@ def test_a_second_run_builds_and_uploads_nothing(project):
     assert {method for method, _, _ in project.front.seen} == {"GET", "HEAD"}
 
 
+@pytest.mark.slow
 def test_an_image_without_a_pass_is_pulled_and_verified_before_it_gets_more_tags(project):
     image = project.registry.read_image(TORCH_ID)
     failure = Report("", (Check("earlier", Status.FAILED, ""),))
