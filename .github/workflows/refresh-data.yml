@@ -12,7 +12,7 @@ concurrency:
 
 jobs:
   refresh:
-    name: Read the indexes, sweep what is new, and open a pull request
+    name: Read the indexes, sweep every release line, and open a pull request
     runs-on: ubuntu-24.04
     timeout-minutes: 360
     permissions:
@@ -32,11 +32,11 @@ jobs:
           .venv/bin/python scripts/read_frameworks.py
           .venv/bin/python scripts/read_debian.py
           .venv/bin/imagebuild render
-      - name: Sweep the release lines that are new
+      - name: Sweep every release line # a dependency's new release can break one that passed
         continue-on-error: true # a failure is a result too, and belongs in the pull request
         timeout-minutes: 300
         shell: bash
-        run: .venv/bin/python scripts/sweep.py | tee "$RUNNER_TEMP/sweep.txt"
+        run: .venv/bin/python scripts/sweep.py --again | tee "$RUNNER_TEMP/sweep.txt"
       - name: Propose the changes
         env:
           GH_TOKEN: ${{ github.token }}
@@ -49,7 +49,7 @@ jobs:
             -c user.email='41898282+github-actions[bot]@users.noreply.github.com' \
             commit -m 'Refresh the compatibility data'
           git push --force origin "HEAD:refs/heads/$BRANCH"
-          body="New releases on the indexes, and the sweep's results for them:
+          body="New releases on the indexes, and the sweep's results:
           $(sed 's/^/- /' "$RUNNER_TEMP/sweep.txt")"
           if [ -n "$(gh pr list --head "$BRANCH" --json number --jq '.[]')" ]; then
             gh pr edit "$BRANCH" --body "$body"

@@ -243,7 +243,12 @@ def _xla_compiler() -> _Compiler:
     def compile_for(target: str) -> None:
         sharding = jax.sharding.SingleDeviceSharding(device(target))
         shape = jax.ShapeDtypeStruct((16,), "float32", sharding=sharding)
-        jax.jit(jax.numpy.arcsinh).lower(shape).compile()  # it needs libdevice and ptxas
+        try:
+            jax.jit(jax.numpy.arcsinh).lower(shape).compile()  # it needs libdevice and ptxas
+        except ValueError as error:
+            # Having compiled, JAX 0.8 looks for the result's memory, which a described card lacks.
+            if "Could not find memory addressable" not in str(error):
+                raise
 
     try:
         run_forked(lambda: str(device(_BASELINE)))

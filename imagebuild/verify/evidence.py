@@ -35,6 +35,10 @@ REMEDIES: Final = {
     Cause.NO_GPU_ACCESS: "Check the NVIDIA Container Toolkit and the driver: `imagebuild doctor`.",
     Cause.CHECK_FAILED: "Try it by hand, in `imagebuild run IMAGE`.",
 }
+_TOO_NEW: Final = (
+    "A dependency may be newer than the code that uses it. Set `packages.exclude_newer` to a date"
+    " at which that code worked, and run `imagebuild lock --upgrade`."
+)
 _MAX_QUOTED: Final = 400
 
 
@@ -177,4 +181,5 @@ def failure_finding(what: str, reason: str, log: str = "") -> Finding:
     # In a log this is only a hint, since many programs say so and go on. Here it ended the step.
     if any(explained.cause is Cause.NO_GPU_ACCESS for explained in explain_text(reason)):
         return error(Cause.NO_GPU_ACCESS, message, REMEDIES[Cause.NO_GPU_ACCESS])
-    return error(Cause.CHECK_FAILED, message, REMEDIES[Cause.CHECK_FAILED])
+    hints = [_TOO_NEW] if reason.startswith(("AttributeError", "ImportError")) else []
+    return error(Cause.CHECK_FAILED, message, " ".join([REMEDIES[Cause.CHECK_FAILED], *hints]))

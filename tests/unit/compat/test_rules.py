@@ -129,6 +129,7 @@ CONTENT = [
     ),
     case("ok", "torch 2.2.2", "12.1", content=Content(pip=("numpy>=1.26", "numpy-quaternion>2"))),
     case("refused numpy-abi", "torch 2.2.2", "12.1", content=Content(pip=("NumPy >= 2",))),
+    case("refused numpy-abi", "tf 2.21.0", "12.5", content=Content(pip=("numpy>=2.6",))),
     case("warn numpy-abi", "paddle 2.6.1", "11.8", content=Content(pip=("numpy==2.0.1",))),
 ]
 

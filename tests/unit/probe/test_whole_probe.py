@@ -20,6 +20,7 @@ from tests.support import fake_driver, fake_torch
 from tests.support.cli import imagebuild
 from tests.support.evidence import CLAIMS
 from tests.support.extensions import extension_wheel, library
+from tests.support.git import write_files
 from tests.support.native import compile_library, fatbin
 from tests.support.sabotage import failures
 from tests.support.wheels import make_wheel
@@ -99,6 +100,22 @@ def test_torch_compile_is_skipped_where_it_does_not_exist(site, change, reason):
     outcome = probe(site).outcomes["torch.compile"]
     assert outcome.state == "skipped"
     assert reason in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("said", "state"),
+    [("Could not find memory addressable by device", "done"), ("libdevice not found", "failed")],
+)
+def test_xla_fails_only_for_what_stops_it_from_compiling(site, said, state):
+    jax = f"""
+from unittest.mock import MagicMock
+sharding, numpy, ShapeDtypeStruct, jit = (MagicMock() for _ in range(4))
+jit().lower().compile.side_effect = ValueError({said!r})
+"""
+    files = {"jax/__init__.py": jax, "jax/experimental.py": "from jax import numpy as topologies"}
+    write_files(site, files | {"jax_plugins/__init__.py": ""})
+    outcome = probe(site).outcomes["xla"]
+    assert (outcome.state, said in outcome.detail) == (state, state == "failed")
 
 
 def test_only_needs_that_nothing_meets_are_reported(site, tmp_path):

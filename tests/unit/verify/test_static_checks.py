@@ -17,7 +17,7 @@ from imagebuild.probe.facts import (
     NativeLibrary,
     StepOutcome,
 )
-from imagebuild.verify.evidence import Evidence, ProbeResult
+from imagebuild.verify.evidence import Evidence, ProbeResult, failure_finding
 from imagebuild.verify.static import check_commands, static_checks
 from tests.support.evidence import CLAIMS, CUDNN_PATH, FACTS, claiming, evidence
 from tests.support.sabotage import by_name, failures
@@ -276,3 +276,9 @@ def test_a_compiled_package_must_import_and_serve_the_cards(outcome, gpu, status
     )["compiled:ops"]
     assert result.status == status
     assert "sm_90" in result.detail or "undefined symbol" in result.detail
+
+
+@pytest.mark.parametrize(("kind", "hinted"), [("AttributeError", True), ("MemoryError", False)])
+def test_a_missing_name_suggests_that_a_dependency_is_too_new(kind, hinted):
+    finding = failure_finding("Importing tensorflow", f"{kind}: no `_tf_api_names`")
+    assert ("exclude_newer" in finding.remedy) == hinted
