@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from imagebuild.api.running import host_from
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch, Mount, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
@@ -15,9 +14,10 @@ from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import Service
 from imagebuild.run.command import check_hardware
-from imagebuild.run.host import engine_if_any
+from imagebuild.run.host import engine_if_any, read_hardware
 from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix
 from imagebuild.run.options import NeedOverrides, chosen_needs
+from imagebuild.run.profile import read_profile
 from imagebuild.run.search import IMAGE_ID, FoundImage
 from imagebuild.site.files import write_atomically
 
@@ -110,7 +110,7 @@ def _find_for_elsewhere(
                 if fit.id == cell.id and fit.verdict != "ok":
                     reporter.warning(fit.reason)
         return FoundImage(reference), Stated(cell.needs, cell.run)
-    host = host_from(profile) if profile else replace(host_from(None), gpus=())
+    host = read_profile(Path(profile)) if profile else replace(read_hardware(), gpus=())
     found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
     check_hardware(found, host, reporter.warning, force=True)
     return found, stated

@@ -1,14 +1,15 @@
 """Starting images with their runtime needs, from a command line or from testcontainers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import Mount, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
-from imagebuild.model.errors import InputError
+from imagebuild.model.errors import EngineError, InputError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.run.host import (
     EngineName,
@@ -46,18 +47,22 @@ def run_command(
     device only warns. `show_pull` lets the engine print its progress.
     """
     _require_sources(() if dry_run else options.mounts)
-    # An engine is slow to answer, so the imports and `nvidia-smi` run while it does.
+    # An engine is slow to answer, so the imports, `nvidia-smi` and the settings do not wait for it.
     with TaskGroup(1) as tasks:
-        answer = tasks.start(find_engine, "apptainer" if image and is_image_file(image) else engine)
+        answer = tasks.start(_engine_for, image or "", engine)
         from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities
         from imagebuild.run.naming import ImageFinder
         from imagebuild.run.staleness import is_stale
         from imagebuild.site.settings import site_authorities
 
-        machine = with_chosen_gpus(host_from(host), options.gpu_ids)
+        machine = with_chosen_gpus(_host_from(host), options.gpu_ids)
         described = machine.engine if dry_run and engine is None else None  # only a profile has one
-        program = None if described and answer.exception() else answer.result()
+        authorities = program = None
+        with suppress(OSError):  # a read-only home
+            authorities = None if described else site_authorities()
+        with suppress(EngineError) if described else nullcontext():
+            program = answer.result()
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
@@ -87,9 +92,9 @@ def run_command(
             files.give_new_volumes()
         if options.workspace or program.is_here:  # otherwise the engine may not see our files
             with suppress(OSError):  # a read-only home
-                options = files.added()
+                options = files.added(authorities)
     elif described is None:
-        options = with_authorities(options, site_authorities())
+        options = with_authorities(options, authorities)
     return RunCommand(
         found.reference,
         chosen,
@@ -103,7 +108,15 @@ def run_command(
     )
 
 
-def host_from(profile: str | Path | None) -> Host:
+def _engine_for(image: str, wanted: EngineName | None) -> EngineProgram | None:
+    """Find the engine that is to start an image, and have it look up a reference ahead of need."""
+    program = find_engine("apptainer" if is_image_file(image) else wanted)
+    if program and ":" in image:
+        program.find_image(image)
+    return program
+
+
+def _host_from(profile: str | Path | None) -> Host:
     """Return the host that a profile describes, or else this host's hardware."""
     if profile is None:
         return read_hardware()

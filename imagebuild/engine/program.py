@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,8 @@ class EngineProgram:
     """A `ContainerEngine` that calls the `docker` or `podman` command."""
 
     name: str  # docker or podman
+    # It serves one command, which may ask for the same image more than once.
+    _found: dict[str, Image] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def info(self) -> Mapping[str, Any]:
@@ -85,7 +87,9 @@ class EngineProgram:
         return str(info["store"]["graphRoot"] if self.is_podman else info["DockerRootDir"])
 
     def find_image(self, reference: str) -> Image | None:
-        return next(iter(self._inspect(reference)), None)
+        if reference not in self._found and (images := self._inspect(reference)):
+            self._found[reference] = images[0]
+        return self._found.get(reference)
 
     def images_labelled(self, label: str) -> list[Image]:
         ids = self._call(
@@ -116,6 +120,7 @@ class EngineProgram:
         output = sys.stderr if show_progress else subprocess.DEVNULL
         command = [self.name, "pull", reference]
         failed = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        self._found.pop(reference, None)
         return None if failed else self.find_image(reference)
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:

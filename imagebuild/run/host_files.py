@@ -13,7 +13,7 @@ from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import CA_BUNDLE, CA_NAMES, CACHE, HOME, READ_IMAGE, Mount
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.site.files import cache_folder, write_atomically
-from imagebuild.site.settings import PEM, site_authorities
+from imagebuild.site.settings import PEM
 
 _PASSWD = "/etc/passwd"
 
@@ -49,11 +49,11 @@ class HostFiles:
     options: RunOptions
     caller: Caller
 
-    def added(self) -> RunOptions:
-        """Return the options with the mounts and the variables of those files."""
+    def added(self, bundle: Path | None) -> RunOptions:
+        """Return the options with those files' mounts and variables. `bundle` is the site's."""
         folder = cache_folder("containers")
         folder.chmod(0o700)
-        mounts, bundle = [*self._cache(folder)], site_authorities()
+        mounts = [*self._cache(folder)]
         if self.image:
             known = folder / f"image-{self.image.id.removeprefix('sha256:')}"
             if not known.exists():

@@ -69,6 +69,14 @@ def test_each_fault_of_a_host_has_a_remedy(changes, cause, status):
     assert topic.finding.remedy
 
 
+def test_a_dry_run_needs_an_engine_unless_a_profile_describes_one(call, tmp_path):
+    profile = {"format": 1, "gpus": [], "engine": {"name": "podman"}}
+    (tmp_path / "node.json").write_text(json.dumps(profile))
+
+    assert call("run", OLD_ID, "--dry-run", "--host", "node.json").stdout.startswith("podman run")
+    assert "No container engine" in call("run", OLD_ID, "--dry-run", status=3).stderr
+
+
 def test_a_launcher_for_an_id_needs_only_the_matrix(call):
     def pod(id_, *more):
         job = yaml.safe_load(call("launcher", id_, "--for", "kubernetes", *more).stdout)
