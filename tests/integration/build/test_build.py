@@ -85,6 +85,7 @@ def test_a_cell_that_its_wheels_refuse_is_named_beside_a_good_one(built_workspac
     assert "unchanged" in said.stdout
 
 
+@pytest.mark.extended
 def test_a_failed_image_has_no_tag_and_stops_no_other(several, engine):
     workspace, results = several
     assert {name: result["status"] for name, result in results.items()} == {
@@ -109,6 +110,7 @@ def test_the_next_images_wheels_arrive_while_one_is_verified(workspace, wheel_in
     assert cached.stat().st_mtime < (workspace / results[TORCH_ID]["log"]).stat().st_mtime
 
 
+@pytest.mark.extended
 def test_a_second_python_shares_every_nvidia_layer(several, built_image, engine):
     history = engine.api.history(built_image)[::-1]
     with_files = [
@@ -121,6 +123,7 @@ def test_a_second_python_shares_every_nvidia_layer(several, built_image, engine)
     assert first[up_to_nccl] != second[up_to_nccl]
 
 
+@pytest.mark.extended
 def test_explicit_libraries_replace_the_frameworks_pins(several):
     result = several[1][NEWER_LIBRARIES]
     script = "import torch; print(torch.backends.cudnn.version())"
@@ -129,6 +132,7 @@ def test_explicit_libraries_replace_the_frameworks_pins(several):
     assert nccl["detail"].startswith("2.28.9")
 
 
+@pytest.mark.extended
 def test_the_users_content_arrives_as_written(several, engine):
     image = several[1][SECOND_PYTHON]["reference"]
     script = 'printenv GREETING; cat "/opt/$GREETING/my notes.txt" /opt/step; tree --version'

@@ -13,6 +13,8 @@ from tests.support.index import serve_index
 from tests.support.wheels import make_sdist, make_wheel
 from tests.support.workspace import TORCH_ID, Workspace
 
+pytestmark = pytest.mark.extended
+
 LIST = "cd /app && find . ! -type d | LC_ALL=C sort"
 KEPT = [".gitignore", "app/__init__.py", "app/_fast.abi3.so", "fast.c", "link", "pyproject.toml"]
 KEPT = [f"./{name}" for name in (*KEPT, "requirements.txt")]

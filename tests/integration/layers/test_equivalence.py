@@ -64,10 +64,12 @@ def plain_image(built_workspace, base_image, wheel_index):
     return tag
 
 
+@pytest.mark.extended
 def test_a_plain_docker_build_passes_verification(built_workspace, plain_image):
     assert json.loads(built_workspace.run("verify", plain_image, "--json").stdout)["passed"]
 
 
+@pytest.mark.extended
 def test_the_spliced_and_the_plain_image_hold_the_same_files(built_image, plain_image, engine):
     images = [engine.image(name) for name in (built_image, plain_image)]
     spliced, plain = (

@@ -32,6 +32,8 @@ from tests.support.registry import PASSWORD, USER, docker_login, running_registr
 from tests.support.registry_profiles import PROFILES
 from tests.support.workspace import TORCH, TORCH_ID, Workspace
 
+pytestmark = pytest.mark.extended
+
 WORKFLOW = yaml.safe_load((ROOT / ".github/workflows/publish-images.yml").read_text())
 SECRETS = {"IMAGEBUILD_REGISTRY_USER": USER, "IMAGEBUILD_REGISTRY_PASSWORD": PASSWORD}
 OTHER_ID = f"{TORCH_ID}-other"

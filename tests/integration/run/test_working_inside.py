@@ -12,6 +12,8 @@ from tests.support.processes import output_of
 from tests.support.wheels import make_wheel
 from tests.support.workspace import Workspace
 
+pytestmark = pytest.mark.extended
+
 AS_ORDINARY_USER = ("unshare", "--map-user=12345", "--map-group=12345")
 TEXT = "it's $HOME"
 

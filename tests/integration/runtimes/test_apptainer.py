@@ -16,6 +16,8 @@ from tests.support.registry import running_registry
 from tests.support.small_image import in_zstd, read_report, small_image
 from tests.support.tools import conda_program
 
+pytestmark = pytest.mark.extended
+
 HARD_MEMLOCK = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
 MEMLOCK_KIB = "unlimited" if HARD_MEMLOCK == resource.RLIM_INFINITY else str(HARD_MEMLOCK // 1024)
 LOW_MEMLOCK = ["prlimit", "--memlock=65536:"]

@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch, Mount
 from imagebuild.model.needs import RunDefaults
@@ -14,6 +16,8 @@ from tests.support.hosts import AWKWARD, with_gpu_hook
 from tests.support.processes import output_of
 from tests.support.small_image import load, read_report, small_image
 from tests.support.tools import conda_program
+
+pytestmark = pytest.mark.extended
 
 
 def test_the_service_gets_its_needs(write_launcher, data_folder, tmp_path, monkeypatch):

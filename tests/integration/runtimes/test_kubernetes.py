@@ -4,6 +4,8 @@ from imagebuild.launchers.launch import Mount
 from imagebuild.model.service import HealthCheck, Service
 from tests.support.hosts import AWKWARD
 
+pytestmark = pytest.mark.extended
+
 NAMESPACE = b"""
 apiVersion: v1
 kind: Namespace

@@ -20,6 +20,8 @@ from tests.support.processes import output_of
 from tests.support.registry import running_registry
 from tests.support.small_image import in_zstd, load, own_namespace, read_report, small_image
 
+pytestmark = pytest.mark.extended
+
 IMAGE = "localhost/small:1"
 
 

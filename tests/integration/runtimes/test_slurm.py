@@ -17,6 +17,8 @@ from tests.support.processes import daemon, output_of, wait_until
 from tests.support.small_image import read_report
 from tests.support.tools import debian_files
 
+pytestmark = pytest.mark.extended
+
 CONFIGURATION = """\
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)

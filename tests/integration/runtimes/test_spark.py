@@ -11,6 +11,8 @@ from tests.support.hosts import AWKWARD
 from tests.support.processes import output_of
 from tests.support.tools import conda_program
 
+pytestmark = pytest.mark.extended
+
 IMAGE = "ghcr.io/acme/ml:1"
 TEXT = " ".join(AWKWARD)
 JOB = """
