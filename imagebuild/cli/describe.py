@@ -20,7 +20,7 @@ from imagebuild.cli.output import (
     say,
     warn,
 )
-from imagebuild.compat.advice import AXES, changed_axes, nearest
+from imagebuild.compat.advice import describe_alternative, nearest
 from imagebuild.compat.builds import sweep_result
 from imagebuild.compat.judge import Judgement, Verdict
 from imagebuild.frameworks.framework import Build
@@ -230,20 +230,8 @@ def show_alternatives(title: str, cell: Cell, others: Sequence[Judgement]) -> No
         print(f"\n{title}")
     for other in others:
         causes = ", ".join(dict.fromkeys(finding.cause for finding in other.findings))
-        print(
-            printable(f"  {_alternative(cell, other)}" + (f"; warns of {causes}" if causes else ""))
-        )
-
-
-def _alternative(cell: Cell, other: Judgement) -> str:
-    """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
-    changed = changed_axes(cell, other.cell)
-    changes = ", ".join(
-        f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
-        for axis in AXES
-        if axis in changed
-    )
-    return f"{other.cell.id} ({changes or 'on the build that this CUDA chooses'})"
+        warns = f"; warns of {causes}" if causes else ""
+        print(printable(f"  {describe_alternative(cell, other)}{warns}"))
 
 
 def show_images(images: Sequence[Judgement], *, everything: bool = False) -> None:
@@ -280,7 +268,7 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
         print(printable(f"    {', '.join(ids)}{more}"))
         for other in nearest(members[0].cell, limit=1):
             of = " to the first" if len(members) > 1 else ""
-            print(printable(f"    Nearest{of}: {_alternative(members[0].cell, other)}"))
+            print(printable(f"    Nearest{of}: {describe_alternative(members[0].cell, other)}"))
     if rest := ordered[len(shown) :]:
         cells = {member.cell.id for finding in rest for member in groups[finding]}
         causes = ", ".join(sorted({finding.cause for finding in rest}))

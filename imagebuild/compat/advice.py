@@ -17,7 +17,7 @@ from imagebuild.model.versions import minor_of, numbers
 
 OPEN = ""  # as a cell's version, CUDA or Python: choose one. A CUDA may be a bare major
 PREFERRED_PYTHON = "3.12"  # the most packages have wheels for it
-AXES = ("version", "cuda", "cudnn", "nccl", "python", "base")
+_AXES = ("version", "cuda", "cudnn", "nccl", "python", "base")
 _OLD_BASE = "ubuntu:20.04"
 _CURED_BY_OLD_BASE = (Cause.GLIBC_TOO_NEW, Cause.NATIVE_LIBRARY_PATH)
 
@@ -106,7 +106,18 @@ def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
 
 def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
     """Return the names of the axes on which two cells differ."""
-    return frozenset(axis for axis in AXES if getattr(cell, axis) != getattr(other, axis))
+    return frozenset(axis for axis in _AXES if getattr(cell, axis) != getattr(other, axis))
+
+
+def describe_alternative(cell: Cell, other: Judgement) -> str:
+    """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
+    changed = changed_axes(cell, other.cell)
+    changes = ", ".join(
+        f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
+        for axis in _AXES
+        if axis in changed
+    )
+    return f"{other.cell.id} ({changes or 'on the build that this CUDA chooses'})"
 
 
 def _nearest_python(build: Build, python: str) -> str:

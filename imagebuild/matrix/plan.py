@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.compat.advice import nearest
+from imagebuild.compat.advice import describe_alternative, nearest
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.matrix.expand import Matrix, load_matrix
 from imagebuild.model.errors import FailedError, InputError
@@ -110,7 +110,7 @@ def _refusal(message: str, refused: Sequence[Judgement]) -> FailedError:
     ]
     lines = [f"And {len(refused) - len(shown)} more."] if len(refused) > len(shown) else []
     for each in shown:
-        if working := [near.cell.id for near in nearest(each.cell)]:
+        if working := [describe_alternative(each.cell, near) for near in nearest(each.cell)]:
             lines.append(f"Nearest to {each.cell.id}: {', '.join(working)}")
     lines.append("To overrule a cause, name it under `allow`.")
     return FailedError(message, "\n".join(lines), findings)

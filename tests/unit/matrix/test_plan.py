@@ -32,6 +32,12 @@ def test_a_refused_include_or_an_empty_result_is_an_error_with_the_nearest(write
     assert "Nearest to torch1.13.1-cuda11.7-py3.10: torch2.1.0" in caught.value.remedy
 
 
+def test_a_suggestion_with_the_same_id_says_what_to_change(write):
+    with pytest.raises(FailedError) as caught:
+        load_plan(write("include: {framework: paddle==2.5.0, cuda: 11.8, python: 3.10}"))
+    assert "paddle2.5.0-cuda11.8-py3.10 (base ubuntu:20.04)" in caught.value.remedy
+
+
 def test_excluding_everything_is_an_error(write):
     with pytest.raises(FailedError, match="removes every cell"):
         load_plan(write("exclude: '*'"))
