@@ -23,7 +23,7 @@ from imagebuild.model.sizes import MIB, human_size
 from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
 from imagebuild.site.files import atomic_writer, read_text, write_atomically
-from imagebuild.site.locks import cleaning_cache, named_lock, using_cache
+from imagebuild.site.locks import cleaning_cache, image_lock, using_cache
 from imagebuild.site.settings import load_site
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ def export(
         raise InputError("A SIF cannot go to standard output.", "Name a file: -o image.sif")
     reference, cell = resolve_image(image, Path(file))
     connected = Engine.connect(engine)
-    with using_cache(reporter.message), named_lock("image", reference):
+    with using_cache(reporter.message), image_lock(reference, reporter.message):
         if connected.find_image(reference) is None:
             remedy = f"imagebuild build {cell.id}" if cell else f"docker pull {reference}"
             raise InputError(f"The engine has no image {reference}.", f"Run: {remedy}")

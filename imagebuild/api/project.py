@@ -20,7 +20,7 @@ from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.sizes import GIB, human_size
 from imagebuild.model.stack import Platform
 from imagebuild.site.files import write_atomically
-from imagebuild.site.locks import lease, named_lock, using_cache
+from imagebuild.site.locks import image_lock, lease, using_cache
 from imagebuild.site.settings import load_site
 
 if TYPE_CHECKING:
@@ -222,7 +222,7 @@ class Project:
             # amd64 goes last, so that a tag for both platforms gets its index in one write.
             for recipe in sorted(recipes, key=lambda each: each.cell.platform is Platform.AMD64):
                 try:
-                    with named_lock("image", f"{plan.repository}:{recipe.id}"):
+                    with image_lock(f"{plan.repository}:{recipe.id}", notify):
                         published = pusher.push(recipe)
                     results.append(PushResult(recipe.id, publisher.repository, published))
                 except FailedError as error:

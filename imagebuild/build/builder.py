@@ -39,7 +39,7 @@ from imagebuild.model.sizes import human_size
 from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
 from imagebuild.site.files import scratch_folder
-from imagebuild.site.locks import lease, named_lock
+from imagebuild.site.locks import image_lock, lease
 from imagebuild.site.programs import capture
 from imagebuild.site.tasks import TaskGroup, run_all
 from imagebuild.verify.verification import verify_image
@@ -362,7 +362,7 @@ def build_images(
     unfinished = {recipe.id: recipe for recipe in recipes}
 
     def run(builder: ImageBuilder) -> BuildResult:
-        with named_lock("image", builder.reference):
+        with image_lock(builder.reference, reporter.message):
             result = builder.run(reporter)
             del unfinished[builder.recipe.id]
             renew_lease(wheel_hashes(list(unfinished.values())))

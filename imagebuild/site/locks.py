@@ -9,8 +9,12 @@ import hashlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from imagebuild.site.files import cache_folder, scratch_folder, sweep_scratch, write_atomically
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def named_lock(*name: object) -> AbstractContextManager[object]:
@@ -23,7 +27,20 @@ def turn_lock(*name: object) -> AbstractContextManager[object]:
     return _file_lock(name, thread_local=False)
 
 
-def _file_lock(name: tuple[object, ...], *, thread_local: bool) -> AbstractContextManager[object]:
+@contextmanager
+def image_lock(reference: str, notify: Callable[[str], None]) -> Iterator[None]:
+    """Keep other runs from an image. One may have it for an hour, so a wait is announced."""
+    lock = _file_lock(("image", reference), thread_local=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except TimeoutError:
+        notify(f"Waiting for another run of imagebuild to finish with {reference}.")
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _file_lock(name: tuple[object, ...], *, thread_local: bool) -> "BaseFileLock":
     from filelock import FileLock  # `run` starts sooner without it
 
     key = hashlib.sha256(repr(tuple(map(str, name))).encode()).hexdigest()[:32]
