@@ -270,6 +270,7 @@ class PackageResolver:
             file = fitted.resolution[name]
             metadata = replace(self.resolver.metadata(file), version=file.version)
             trees[name] = Tree(SourcePackage(name, cuda=metadata.has_cuda_code), metadata, file)
+        self._report_ready_wheels(trees)
         # The matrix says how its own sources are compiled, so the lock does not.
         bare = {each.name: SourcePackage(each.name, cuda=False) for each in self._content.sources}
 
@@ -281,6 +282,17 @@ class PackageResolver:
             )
 
         return tuple(run_all(locked, sorted(trees), _AT_ONCE))
+
+    def _report_ready_wheels(self, trees: Mapping[str, Tree]) -> None:
+        """Warn of each source package whose build would download a wheel in place of compiling."""
+        stated = {each.name: dict(each.env) for each in self._content.sources}
+        for name, tree in sorted(trees.items()):
+            if (variable := tree.metadata.force_build) and variable not in stated.get(name, ()):
+                self.resolver.notify(
+                    f"warning: The build of {name} first tries to download a ready wheel, which"
+                    " the lock does not cover. To compile it, name it under `packages.source`"
+                    f' with `env: {{{variable}: "TRUE"}}`.'
+                )
 
     def _build_wheels(self, tree: Tree, fitted: Fitted) -> tuple[LockedFile, ...]:
         """Return the extra wheels that a source package needs while it compiles.

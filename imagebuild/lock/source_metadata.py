@@ -41,6 +41,7 @@ _IN_AN_ARCHIVE = re.compile(f"(^|/)({_METADATA})$")
 _BUILD_FILES = ("pyproject.toml", "setup.py")
 _CUDA_CODE = re.compile(r"CUDAExtension|\bnvcc\b|(?i:LANGUAGES[^)]*CUDA|enable_language\(CUDA)")
 _STUB_BUILDERS = re.compile(r"(wheel|nvidia)[-_]stub")
+_FORCE_BUILD = re.compile(r"""["'](\w+_FORCE_BUILD)["']""")  # flash-attn's way, much copied
 _WITH_PKG_RESOURCES = "setuptools<81"
 UNKNOWN_VERSION = "0"
 _SETUPTOOLS = ("setuptools", "wheel")
@@ -57,6 +58,7 @@ class SourceMetadata:
     references: tuple[str, ...] = ()  # requirements by address
     has_cuda_code: bool = False
     is_stub: bool = False  # its build downloads the real package
+    force_build: str = ""  # the variable that keeps its build from downloading a ready wheel
 
 
 def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
@@ -167,6 +169,7 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         name=canonicalize_name(next(filter(None, names), "")),
         references=_lines(r for r in needed if r.url and "extra" not in str(r.marker)),
         has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
+        force_build=next(iter(_FORCE_BUILD.findall(script)), "") if "urllib" in script else "",
         is_stub=any(map(_STUB_BUILDERS.match, build_requires))
         or ("--extra-index-url" in script and "PKG-INFO" in files and not needed),
     )

@@ -246,6 +246,14 @@ def test_a_source_package_gets_build_requirements_and_nvcc(project):
     assert "cuda-nvcc-impl" in {file.name for file in image.compiler}
 
 
+@pytest.mark.parametrize("env", [{}, {"ATTN_FORCE_BUILD": "TRUE"}])
+def test_a_build_that_would_download_a_ready_wheel_is_told_how_to_compile(project, env):
+    script = 'import os, urllib.request\nFORCE = os.getenv("ATTN_FORCE_BUILD", "FALSE") == "TRUE"'
+    make_sdist(project.index.folder, "attn", "1.0", {"setup.py": script})
+    project.write(packages={"source": [{"name": "attn", "cuda": False, "env": env}]}).lock()
+    assert project.has_said('`env: {ATTN_FORCE_BUILD: "TRUE"}`') == (not env)
+
+
 def test_the_newest_release_is_taken_though_it_needs_another_source_archive(project):
     for minor in range(30):
         make_sdist(project.index.folder, "oss", f"2.{minor}", NEVER_RUN, ["crc"])
