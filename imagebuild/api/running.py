@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import Mount, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, InputError
@@ -49,7 +48,8 @@ def run_command(
     _require_sources(() if dry_run else options.mounts)
     # An engine is slow to answer, so the imports, `nvidia-smi` and the settings do not wait for it.
     with TaskGroup(1) as tasks:
-        answer = tasks.start(_engine_for, image or "", engine)
+        wanted = "apptainer" if image and is_image_file(image) else engine
+        answer = tasks.start(find_engine, wanted, image if image and ":" in image else None)
         from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities
         from imagebuild.run.naming import ImageFinder
@@ -106,14 +106,6 @@ def run_command(
         program=program.name if program and not dry_run else None,
         image_user=found.local.user if found.local else "",
     )
-
-
-def _engine_for(image: str, wanted: EngineName | None) -> EngineProgram | None:
-    """Find the engine that is to start an image, and have it look up a reference ahead of need."""
-    program = find_engine("apptainer" if is_image_file(image) else wanted)
-    if program and ":" in image:
-        program.find_image(image)
-    return program
 
 
 def _host_from(profile: str | Path | None) -> Host:

@@ -19,6 +19,7 @@ from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
 from imagebuild.site.programs import capture
+from imagebuild.site.tasks import TaskGroup
 
 PROFILE_FORMAT = 1
 EngineName = Literal["docker", "podman", "apptainer"]
@@ -153,8 +154,11 @@ def read_host() -> Host:
         return replace(host, engine_problem=f"{error.message} {error.remedy}")
 
 
-def find_engine(wanted: str | None = None) -> EngineProgram | None:
-    """Return the first of Docker and Podman that answers, or None if Apptainer is the engine."""
+def find_engine(wanted: str | None = None, reference: str | None = None) -> EngineProgram | None:
+    """Return the first of Docker and Podman that answers, or None if Apptainer is the engine.
+
+    An image's `reference` is looked up meanwhile, so that the engine has that answer ready.
+    """
     if wanted is None and os.environ.get("DOCKER_HOST") and shutil.which("docker"):
         wanted = "docker"
     silent: list[EngineError] = []
@@ -163,8 +167,12 @@ def find_engine(wanted: str | None = None) -> EngineProgram | None:
             return None
         program = EngineProgram(name)
         try:
-            if program.info:
-                return program
+            with TaskGroup(1) as tasks:
+                lookup = tasks.start(program.find_image, reference) if reference else None
+                if program.info:
+                    if lookup:
+                        lookup.result()
+                    return program
         except EngineError as error:
             silent.append(error)
     if silent:
