@@ -183,6 +183,16 @@ def test_nvcc_stays_in_the_builder_stage():
     assert "--mount=from=compile-my-ops" in final
 
 
+@pytest.mark.parametrize("cuda", [True, False])
+def test_a_package_is_told_to_compile_its_cuda_code_only_where_it_has_nvcc(cuda):
+    package = SourcePackage("ops", git="https://git.example/ops", commit="a" * 40, cuda=cuda)
+    source = LockedSource(package, "1.0", None, ())
+    locked = replace(TORCH.locked, sources=(source,), compiler=TORCH.locked.python if cuda else ())
+    text = dockerfile(varied(locked=locked, content=Content(sources=(package,))))
+    builder = text.split("FROM prepared AS compile-ops")[1].split("AS final")[0]
+    assert text.count("FORCE_CUDA") == builder.count("\nARG FORCE_CUDA=1\n") == cuda
+
+
 @pytest.mark.parametrize(
     ("template", "words"),
     [
