@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import subprocess
@@ -86,14 +87,30 @@ def import_extensions(installed: Distribution | None, modules: list[str]) -> str
     """Import `modules`, or else every extension that the package has."""
     if installed is None:
         raise StepError("it is not installed")
-    paths = (path.relative_to(installed.folder.parent) for path in installed.libraries())
-    names = ([*path.parent.parts, path.name.partition(".")[0]] for path in paths)
-    modules = modules or [".".join(name) for name in names if all(map(str.isidentifier, name))]
+    paths = {}
+    for path in installed.libraries():
+        name = [*path.parent.relative_to(installed.folder.parent).parts, path.name.split(".")[0]]
+        if all(map(str.isidentifier, name)):
+            paths[".".join(name)] = path
+    modules = modules or list(paths)
     if not modules:
         raise NotApplicableError("it has no compiled extension")
     for module in modules:
-        run_forked(partial(_import_extension, module))
+        if module not in paths or not _loads_as_operators(paths[module]):
+            run_forked(partial(_import_extension, module))
     return f"imported {', '.join(modules)}"
+
+
+def _loads_as_operators(path: Path) -> bool:
+    """Return True if a library is no Python module, and loads without its package.
+
+    A package may have a CPU and a CUDA library of the same operators, which abort if both load.
+    """
+    entry = f"PyInit_{path.name.split('.')[0]}"
+    try:
+        return run_forked(lambda: not hasattr(ctypes.CDLL(str(path)), entry))
+    except StepError:
+        return False
 
 
 def _import_package(installed: Distribution | None) -> str:

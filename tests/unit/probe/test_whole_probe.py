@@ -152,6 +152,22 @@ def test_compiled_packages_are_imported_and_read(site, tmp_path):
     assert facts.outcomes["compiled:absent"].detail == "it is not installed"
 
 
+def test_two_libraries_of_the_same_operators_are_each_loaded_alone(site, tmp_path):
+    registers_once = """
+        #include <stdlib.h>
+        __attribute__((constructor)) static void register_operators(void) {
+            if (getenv("OPERATORS")) abort();
+            setenv("OPERATORS", "1", 1);
+        }
+    """
+    library = compile_library(tmp_path / "ops.so", registers_once).read_bytes()
+    choose = "import ctypes; ctypes.CDLL(__path__[0] + '/_cuda.so')"
+    files = {"twin/__init__.py": choose, "twin/_cpu.so": library, "twin/_cuda.so": library}
+    zipfile.ZipFile(make_wheel(tmp_path, "twin", "1", files)).extractall(site)
+    outcome = probe(site, compiled={"twin": []}).outcomes["compiled:twin"]
+    assert outcome.detail == "imported twin._cpu, twin._cuda"
+
+
 def test_gpu_steps_fail_when_the_framework_falls_back_to_the_cpu(site):
     fake_driver.write_driver(site.parent / "lib")
     facts = probe(site, gpu=True)
