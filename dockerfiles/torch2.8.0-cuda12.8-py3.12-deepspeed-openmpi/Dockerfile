@@ -199,6 +199,7 @@ FROM prepared AS final
 RUN --mount=from=compile-deepspeed,source=/compiled,target=/compiled \
     python -m pip install --no-index --no-deps --no-cache-dir --root-user-action ignore /compiled/*.whl
 ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
+ARG FORCE_CUDA=1
 ENV OMPI_ALLOW_RUN_AS_ROOT=1 \
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 ARG PYTHON_INDEX
@@ -210,6 +211,7 @@ RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 ONBUILD ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
+ONBUILD ARG FORCE_CUDA=1
 LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmpi \
       org.opencontainers.image.description="PyTorch 2.8.0 with CUDA 12.8.1, cuDNN 9.10.2.21, NCCL 2.27.3 and Python 3.12.15" \
       org.opencontainers.image.version=torch2.8.0-cuda12.8-py3.12-deepspeed-openmpi \
@@ -237,5 +239,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=2acae73eb37b59b782d61e17fc1babe267f522217655f0d24abe240655757c5b \
+      imagebuild.recipe=e559fda9212b2ae3253f1ea6ba89cc540aaa86564f1387d12c3e928d27ff4b8c \
       imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -45,9 +45,10 @@ if [ -n "${IMAGEBUILD_PORTS:-}" ]; then
     export FLASK_RUN_HOST="${FLASK_RUN_HOST:-0.0.0.0}"
 fi
 
-# PyTorch asks the GPU what to compile for. Where there is none, it must be told.
+# Extensions ask the GPU whether to compile, and for what. Where there is none, they must be told.
 if [ ! -e /dev/nvidiactl ] && [ ! -e /dev/dxg ]; then
     export TORCH_CUDA_ARCH_LIST="${TORCH_CUDA_ARCH_LIST:-8.0;9.0}"
+    export FORCE_CUDA="${FORCE_CUDA:-1}"
 fi
 
 exec "$@"

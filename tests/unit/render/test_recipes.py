@@ -46,16 +46,23 @@ def test_the_committed_lock_and_dockerfiles_are_current():
     imagebuild("render", "--check", cwd=ROOT)
 
 
-def test_torchs_list_of_targets_serves_builds_and_does_not_stay_in_the_environment():
+@pytest.mark.parametrize(
+    ("name", "value"), [("TORCH_CUDA_ARCH_LIST", '"9.0;10.0"'), ("FORCE_CUDA", "1")]
+)
+def test_what_stands_in_for_a_gpu_serves_builds_and_does_not_stay_in_the_environment(name, value):
     locked = next(recipe.locked for recipe in RECIPES.values() if recipe.locked.compiler)
     recipe = varied(locked=locked, own_addons=("deepspeed",), targets=Targets(("B300", "H100")))
-    lines = [line for line in dockerfile(recipe).splitlines() if "TORCH_CUDA_ARCH_LIST" in line]
-    argument = 'ARG TORCH_CUDA_ARCH_LIST="9.0;10.0"'
-    assert lines == [argument, argument, f"ONBUILD {argument}"]
+    stages, _, final = dockerfile(recipe).partition(" AS final\n")
+    argument = f"ARG {name}={value}"
+    assert 'ARG TORCH_CUDA_ARCH_LIST="9.0;10.0"' in stages
+    assert [line for line in final.splitlines() if name in line] == [
+        argument,
+        f"ONBUILD {argument}",
+    ]
     script = recipe.context["scripts/entrypoint.sh"].data.decode()
-    for device, expected in [("/dev/absent", "9.0;10.0"), ("/dev/null", "")]:
+    for device, expected in [("/dev/absent", value.strip('"')), ("/dev/null", "")]:
         command = ["sh", "-c", re.sub("/dev/(nvidiactl|dxg)", device, script), "-", "printenv"]
-        done = subprocess.run([*command, "TORCH_CUDA_ARCH_LIST"], capture_output=True, text=True)
+        done = subprocess.run([*command, name], capture_output=True, text=True)
         assert done.stdout.strip() == expected
 
 
