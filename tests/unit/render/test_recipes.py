@@ -47,18 +47,14 @@ def test_the_committed_lock_and_dockerfiles_are_current():
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("TORCH_CUDA_ARCH_LIST", '"9.0;10.0"'), ("FORCE_CUDA", "1")]
+    ("name", "value", "stages"), [("TORCH_CUDA_ARCH_LIST", '"9.0;10.0"', 2), ("FORCE_CUDA", "1", 1)]
 )
-def test_what_stands_in_for_a_gpu_serves_builds_and_does_not_stay_in_the_environment(name, value):
+def test_what_stands_in_for_a_gpu_serves_builds_and_does_not_stay_set(name, value, stages):
     locked = next(recipe.locked for recipe in RECIPES.values() if recipe.locked.compiler)
     recipe = varied(locked=locked, own_addons=("deepspeed",), targets=Targets(("B300", "H100")))
-    stages, _, final = dockerfile(recipe).partition(" AS final\n")
+    lines = [line for line in dockerfile(recipe).splitlines() if name in line]
     argument = f"ARG {name}={value}"
-    assert 'ARG TORCH_CUDA_ARCH_LIST="9.0;10.0"' in stages
-    assert [line for line in final.splitlines() if name in line] == [
-        argument,
-        f"ONBUILD {argument}",
-    ]
+    assert lines == [argument] * stages + [f"ONBUILD {argument}"]
     script = recipe.context["scripts/entrypoint.sh"].data.decode()
     for device, expected in [("/dev/absent", value.strip('"')), ("/dev/null", "")]:
         command = ["sh", "-c", re.sub("/dev/(nvidiactl|dxg)", device, script), "-", "printenv"]
