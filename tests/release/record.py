@@ -23,9 +23,14 @@ from tests.support.release import attributes, key_paths, leaves, parameters, pub
 from tests.support.workspace import TORCH_ID, Workspace
 
 FUNCTIONS = (
+    *(f":{name}" for name in ("check", "clean", "container", "diff", "doctor", "explain")),
+    *(f":{name}" for name in ("export", "launcher", "run_command", "size", "verify")),
+    *(f":{name}" for name in ("write_probe", "NeedOverrides", "RunOptions")),
+    *(f":Project.{name}" for name in ("load", "init", "plan", "changes", "jobs", "lock")),
+    *(f":Project.{name}" for name in ("render", "build", "push", "images", "why", "login")),
+    *(f":Project.{name}" for name in ("prune", "catalog")),
     "cli.app:main",
     "compat.judge:judge",
-    "engine.client:Engine.connect",
     "explain.reader:explain_file",
     "explain.reader:explain_text",
     "lock.locking:current_lock",

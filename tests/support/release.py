@@ -45,9 +45,9 @@ def copy_project(release, folder):
 
 
 def public(path):
-    """`engine.client:Engine.connect` is that name in `imagebuild.engine.client`."""
+    """`engine.client:Engine.connect` is that name in that module, and `:check` is at the top."""
     module, _, name = path.partition(":")
-    return reduce(getattr, name.split("."), import_module(f"imagebuild.{module}"))
+    return reduce(getattr, name.split("."), import_module(f"imagebuild.{module}".rstrip(".")))
 
 
 def parameters(function):
