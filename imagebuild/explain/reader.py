@@ -1,18 +1,17 @@
 """Finds the causes of a failure in a log of any size and encoding, and ranks them."""
 
-import codecs
 import gzip
 import io
 import re
 import string
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from io import BufferedIOBase
-from itertools import chain
 from pathlib import Path
+
+import webencodings
 
 from imagebuild.explain.signs import (
     Diagnosis,
@@ -26,7 +25,7 @@ from imagebuild.explain.signs import (
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.sizes import KIB, MIB
-from imagebuild.site.files import NARROW_ENCODINGS, WIDE_ENCODINGS, encoding_of, open_input
+from imagebuild.site.files import open_input
 
 _GZIP = b"\x1f\x8b"
 _REACH = 400  # how much of a line, on each side of a match, is read for its meaning
@@ -35,15 +34,13 @@ _DIGITS = string.digits.encode()
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 BLOCK_SIZE = MIB
 _OVERLAP = 2 * KIB  # more than any message, so that one cut in two is whole in the next block
-_SAMPLE_SIZE = 4 * KIB
-_DIGIT_RUN = re.compile(rb"[0-9]+")
 _COLOUR = re.compile(
     rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)"
 )
 # As JSON logs, notebooks and pasted terminals spell the same things.
 _WRITTEN_COLOUR = re.compile(rb"(?:\\u001[bB]|\\x1[bB]|\\033|\^\[|#033)\[[0-9;]{0,40}[mK]")
 _SPELLINGS = (
-    (b"\0", b""),  # left where a shell appended UTF-16 to a plain file
+    (b"\0", b""),  # left by UTF-16 with no BOM, as where a shell appended it to a plain file
     (b"\r\n", b"\n"),
     (b"\xc2\xa0", b" "),
     (b"\\u003c", b"<"),
@@ -213,7 +210,7 @@ def read_blocks(stream: BufferedIOBase) -> Iterator[Block]:
     """Yield the log in blocks, each of which repeats the end of the one before it."""
     line, tail = 1, b""
     for piece in _cut_at_lines(_read_pieces(stream)):
-        data = tail + _strip_decoration(_as_utf8(piece))
+        data = tail + _strip_decoration(piece)
         yield Block(data, line)
         start = max(len(data) - _OVERLAP, 0)
         if start:  # repeat whole lines: a part of one may lack what marks it as harmless
@@ -223,15 +220,11 @@ def read_blocks(stream: BufferedIOBase) -> Iterator[Block]:
 
 
 def _read_pieces(stream: BufferedIOBase) -> Iterator[bytes]:
-    """Read the log in pieces, converted to UTF-8 if it starts as UTF-16 or UTF-32."""
-    head = stream.read(BLOCK_SIZE).removeprefix(codecs.BOM_UTF8)
-    pieces = chain([head], iter(partial(stream.read, BLOCK_SIZE), b""))
-    sample = head[: min(len(head) // 4 * 4, _SAMPLE_SIZE)]
-    # Zero bytes alone may be the hole that rotating a log leaves.
-    may_be_wide = b"\0" in sample and (b" " in sample or b"\n" in sample)
-    if not may_be_wide or not (encoding := encoding_of(sample, WIDE_ENCODINGS)):
-        return pieces
-    return (text.encode() for text in codecs.iterdecode(pieces, encoding, errors="replace"))
+    """Read the log in pieces of UTF-8. A BOM decides its encoding, and other bytes are replaced."""
+    pieces = iter(partial(stream.read, BLOCK_SIZE), b"")
+    texts, _ = webencodings.iter_decode(pieces, webencodings.UTF8)
+    for text in texts:
+        yield text.encode()
 
 
 def _cut_at_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
@@ -248,22 +241,6 @@ def _cut_at_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
         rest = data[end:]
     if rest:
         yield rest
-
-
-def _as_utf8(data: bytes) -> bytes:
-    """Convert to UTF-8, line by line since programs with different encodings write to one log."""
-    with suppress(UnicodeDecodeError):
-        data.decode()
-        return data
-    cached_encoding_of = cache(partial(encoding_of, among=NARROW_ENCODINGS))
-
-    def convert(line: bytes) -> bytes:
-        # Without their digits, few of a log's lines differ, so few have to be guessed.
-        encoding = cached_encoding_of(_DIGIT_RUN.sub(b"0", line))
-        return line.decode(encoding or "utf_8", errors="replace").encode()
-
-    lines = data.replace(b"\0", b"").split(b"\n")
-    return b"\n".join(line if line.isascii() else convert(line) for line in lines)
 
 
 def _strip_decoration(data: bytes) -> bytes:

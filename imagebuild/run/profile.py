@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.run.host import PROFILE_FORMAT, Host, HostEngine, HostGpu
-from imagebuild.site.files import read_text
+from imagebuild.site.files import check_decoded, read_text
 
 _CONCLUSIONS = ("findings", "images")  # what `doctor` adds; the reader draws its own
 _Size = Annotated[int, Field(ge=0, lt=2**63)]
@@ -23,8 +23,10 @@ _Limit = Annotated[int, Field(ge=UNLIMITED, lt=2**63)]
 
 def read_profile(path: Path) -> Host:
     """Return the host that a profile describes. Raise InputError if the file is not one."""
+    text = read_text(path)
+    check_decoded(text, path)
     try:
-        return parse_profile(read_text(path))
+        return parse_profile(text)
     except ValueError as error:
         raise InputError(
             f"{path} is not a host profile: {error}.",

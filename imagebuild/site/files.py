@@ -3,11 +3,10 @@
 import fcntl
 import hashlib
 import os
-import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
@@ -15,17 +14,19 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, Final, Literal
 
+import webencodings
+
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import MIB, human_size
 
 SIZE_LIMIT: Final = 4 * MIB
-NARROW_ENCODINGS: Final = ("utf_8", "gb18030", "cp1252")
-WIDE_ENCODINGS: Final = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
-# The inside of a run of ASCII, four bytes at a time so that UTF-16 and UTF-32 stay aligned.
-_ASCII_FILLER = re.compile(rb"(?<=[\t-~]{4})[\t-~]{4}(?=[\t-~]{4})")
+UNDECODED: Final = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that are not UTF-8
+HOW_TO_CONVERT: Final = (
+    "Save the file as UTF-8, or convert it from its encoding, such as WINDOWS-1252 or GBK, "
+    "with `iconv -f ENCODING -t UTF-8`."
+)
 _SCRATCH = ".imagebuild-scratch-"
 _opened: ContextVar[set[Path] | None] = ContextVar("opened", default=None)
-_HIGH_PAIR = re.compile(rb"[\x80-\xff]{2}")
 
 
 @contextmanager
@@ -56,7 +57,10 @@ def _note_input(path: Path) -> None:
 
 
 def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
-    """Return a user's file as text. Raise InputError if it is missing, too large or not text."""
+    """Return a user's file as text. Raise InputError if it is missing, too large or not text.
+
+    Bytes that are not UTF-8 are harmless in a comment. Pass each value to `check_decoded`.
+    """
     with open_input(path) as stream:
         data = stream.read(limit + 1)
     if len(data) > limit:
@@ -67,39 +71,35 @@ def read_text(path: Path, limit: int = SIZE_LIMIT) -> str:
     try:
         return decode(data)
     except ValueError as error:
-        raise InputError(f"Cannot read {path}: {error}.", "Save it as UTF-8 text.") from error
+        raise InputError(f"Cannot read {path}: {error}.", HOW_TO_CONVERT) from error
 
 
 def decode(data: bytes) -> str:
-    """Return the text, with `\\n` for each line ending. Raise ValueError if it is not text."""
-    encoding = encoding_of(data, NARROW_ENCODINGS + WIDE_ENCODINGS)
-    if encoding is None or "\0" in (text := data.decode(encoding)):
-        raise ValueError("it is not a text file, or is cut short or damaged")
+    """Return the text, with `\\n` for each line ending. Raise ValueError if it is not text.
+
+    A BOM decides the encoding, and otherwise it is UTF-8. Other bytes become `UNDECODED`.
+    """
+    text: str = webencodings.decode(data, webencodings.UTF8)[0]
+    if "\0" in text:
+        raise ValueError("it is not a text file, or it is in UTF-16 with no BOM, or in UTF-32")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def encoding_of(data: bytes, among: Sequence[str]) -> str | None:
-    """Return the likeliest of these encodings, or None if the bytes fit none."""
-    # Valid UTF-8 is never put to a guess, which would read `Acme™` as Chinese. Zero bytes are
-    # valid too, but they are how UTF-16 without a BOM looks.
-    with suppress(UnicodeDecodeError):
-        if "\0" not in data.decode():
-            return "utf_8"
-    from charset_normalizer import from_bytes
+def check_decoded(value: str, path: Path, line: int | None = None) -> None:
+    """Raise InputError if a value from `read_text(path)` had bytes that are not UTF-8.
 
-    matches = from_bytes(
-        _ASCII_FILLER.sub(b"", data),  # or a long file would drown its one accented word
-        # Chinese has bytes above ASCII in pairs. `Köln` in cp1252 would be valid GB18030 too.
-        cp_isolation=[name for name in among if name != "gb18030" or _HIGH_PAIR.search(data)],
-        threshold=10,  # symbols and colour codes are no reason to rule an encoding out
-        language_threshold=1,  # English keys say nothing about the language of a value
-    )
-    # Almost any bytes decode as UTF-16, but text that is not UTF-16 loses its spaces and lines.
-    blanks = sum(map(data.count, b" \n"))
-    for match in matches:  # the best first
-        if match.bom or 2 * sum(map(data.decode(match.encoding).count, " \n")) >= blanks:
-            return match.encoding
-    return None
+    `line` is where the value starts. Without it, the value is looked for in the file.
+    """
+    if UNDECODED not in value:
+        return
+    if line is None:
+        text = read_text(path)
+        start = text.find(value)
+        if start < 0:  # the parser has unescaped it
+            start, value = 0, text
+        line = text.count("\n", 0, start) + 1
+    line += value.count("\n", 0, value.index(UNDECODED))
+    raise InputError(f"{path}:{line}: this line has bytes that are not UTF-8.", HOW_TO_CONVERT)
 
 
 def file_digest(path: Path, known: str = "") -> str:

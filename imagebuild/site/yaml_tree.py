@@ -14,6 +14,7 @@ from typing import Final
 import yaml
 
 from imagebuild.model.errors import InputError
+from imagebuild.site.files import HOW_TO_CONVERT, UNDECODED
 
 DEPTH_LIMIT: Final = 32
 VALUE_LIMIT: Final = 500_000  # counted with every alias expanded
@@ -38,6 +39,7 @@ _TYPOS = (
     (re.compile(r"^\s*[\w-]+\s*="), "write `key: value`, not `key = value`"),
 )
 _TOO_DEEP = f"nested deeper than the limit of {DEPTH_LIMIT}"
+_NOT_UTF8 = f"this line has bytes that are not UTF-8. {HOW_TO_CONVERT}"
 _NULL = re.compile(r"|~|null|Null|NULL")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -90,7 +92,7 @@ def parse_yaml(text: str) -> YamlTree:
     """Parse one YAML document. Raise YamlSyntaxError if it is broken or past a limit."""
     text = _clean_pasted_text(text)
     try:
-        return _TreeBuilder(yaml.parse(text, Loader=_LOADER)).document()
+        return _TreeBuilder(text).document()
     except yaml.YAMLError as error:
         problem = _syntax_problem(error, text)
         too_deep = "nesting depth" in str(error)  # libyaml reads ahead, and meets its own limit
@@ -172,8 +174,9 @@ class _Anchor:
 
 
 class _TreeBuilder:
-    def __init__(self, events: Iterator[yaml.Event]) -> None:
-        self._events = events
+    def __init__(self, text: str) -> None:
+        self._events: Iterator[yaml.Event] = yaml.parse(text, Loader=_LOADER)
+        self._lines = text.split("\n")
         self._anchors: dict[str, _Anchor] = {}
         self._problems: list[Problem] = []
         self._values = 0
@@ -206,6 +209,8 @@ class _TreeBuilder:
         value: YamlValue
         if isinstance(event, yaml.ScalarEvent):
             self._count(event, 1, len(event.value))
+            if UNDECODED in event.value:
+                self._problems.append(Problem(self._undecoded_line(event), _NOT_UTF8))
             value = None if not event.style and _NULL.fullmatch(event.value) else event.value
         else:
             self._count(event, 1, 0)
@@ -216,6 +221,13 @@ class _TreeBuilder:
                 value, self._values - values, self._characters - characters
             )
         return value
+
+    def _undecoded_line(self, event: yaml.ScalarEvent) -> int:
+        """Return the first line of a value that has bytes that are not UTF-8."""
+        for number in range(_line(event), len(self._lines) + 1):
+            if UNDECODED in self._lines[number - 1]:
+                return number
+        return _line(event)
 
     def _alias(self, event: yaml.AliasEvent) -> YamlValue:
         anchored = self._anchors.get(event.anchor or "")

@@ -3,27 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import decode, read_text
+from imagebuild.site.files import read_text
 from imagebuild.site.yaml_tree import YamlSyntaxError, parse_yaml
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        *(("name: 训练\n", each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "gbk")),
-        ("name: 训练\n", "utf-16-be"),
-        ("# café, 5 €\n", "cp1252"),
-    ],
-)
-def test_text_comes_back_however_it_was_saved(text, encoding):
-    assert decode(text.replace("\n", "\r\n").encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
         (b"\x7fELF\x02\x01\x01\0\0\0", "not a text file"),
-        (b"\xff\xfea\0b", "cut"),
         (b"x" * 65, "limit"),
     ],
 )

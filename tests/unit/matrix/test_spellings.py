@@ -3,6 +3,7 @@
 import pytest
 
 from imagebuild.matrix.expand import load_matrix
+from imagebuild.model.errors import InputError
 
 CLEAN = """\
 version: 1
@@ -62,12 +63,25 @@ def test_another_spelling_gives_the_same_matrix(load, clean, typed):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-8"])
 def test_another_encoding_gives_the_same_matrix(load, encoding, ending):
     text = f"# 训练镜像\n{CLEAN}env: {{GREETING: 你好}}\n"
     expected = load(text)
     expected.file.write_bytes(text.replace("\n", ending).encode(encoding))
     assert load_matrix(expected.file) == expected
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("Köln", "cp1252"), ("训练", "gbk")])
+def test_a_legacy_encoding_is_harmless_in_a_comment_and_refused_in_a_value(load, word, encoding):
+    expected = load(CLEAN)
+    expected.file.write_text(f"# {word}\n{CLEAN}", encoding=encoding)
+    assert load_matrix(expected.file) == expected
+
+    expected.file.write_text(
+        f"# {word}\nenv:\n  A: |\n    a\n    {word}\n{CLEAN}", encoding=encoding
+    )
+    with pytest.raises(InputError, match=r":5: this line has bytes that are not UTF-8.*iconv"):
+        load_matrix(expected.file)
 
 
 def test_versions_are_read_as_typed(load):

@@ -21,11 +21,19 @@ HOST = Host(
 TEXT = json.dumps(HOST.as_profile(), indent=2, ensure_ascii=False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_profile_as_people_save_it(tmp_path, encoding):
     (tmp_path / "host.json").write_text(TEXT, encoding=encoding, newline="\r\n")
 
     assert read_profile(tmp_path / "host.json") == HOST
+
+
+def test_a_profile_in_a_legacy_encoding_is_refused_with_the_line(tmp_path):
+    (tmp_path / "host.json").write_text(TEXT, encoding="gbk")
+    line = TEXT[: TEXT.index("显卡")].count("\n") + 1
+
+    with pytest.raises(InputError, match=f"host.json:{line}: .* not UTF-8"):
+        read_profile(tmp_path / "host.json")
 
 
 def test_numbers_are_read_as_typed():

@@ -1,57 +1,35 @@
-import subprocess
-import sys
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.site.files import cache_folder, decode, user_folder
-
-FILES = (
-    "env: {AUTHOR: %s}\n",
-    "# %s\nframework: torch 2.8\ncuda: [12.6, 12.8]\npython: 3.12\n",
-    "numpy==2.1  # %s\nscipy\n",
-    "# A long comment about this matrix and its packages.\n" * 200 + "env:\n  AUTHOR: %s\n",
-)
-WESTERN = (
-    *("Müller", "Jürgen Groß", "Schäfer", "Größe", "Straße", "René", "François", "Benoît"),
-    *("Société Générale", "déjà vu", "José", "Muñoz", "García", "Ibáñez", "¿Qué?", "Gonçalves"),
-    *("Conceição", "configuração", "Søren", "Håkon", "café, 5 €", "© 2025 Acme", "Acme™"),
-)
-# Each is also clean GB18030.
-AMBIGUOUS = ("Köln", "Hélène", "Peña", "João", "Åsa", "Hämäläinen", "25°C")
-CHINESE = (
-    *(
-        "训练",
-        "张三",
-        "李",
-        "王玥",
-        "朱镕基",
-        "訓練",
-        "你好",
-        "北京",
-        "清华源",
-        "（可选）",
-        "第3步",
-    ),
-    *("使用GPU训练", "作者：赵磊", "训练用的镜像，请勿修改", "为了加快速度，这里使用国内镜像源。"),
-)
-SYMBOLS = ("🚀", "✅ done", "┌──┬──┐", "\x1b[31m███▌\x1b[0m 50%", "\x07\x08\x08 é", "°±", "ÄÖÜ")
-SAMPLES = {
-    "cp1252": (*WESTERN, *AMBIGUOUS),
-    "gbk": CHINESE,
-    "utf-8": (*WESTERN, *AMBIGUOUS, *CHINESE, *SYMBOLS),
-    **dict.fromkeys(
-        ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-        ("plain", "Müller", "Köln", "训练", "上海", "🚀"),
-    ),
-}
+from imagebuild.model.errors import InputError
+from imagebuild.site.files import cache_folder, check_decoded, decode, read_text, user_folder
 
 
-@pytest.mark.parametrize("encoding", SAMPLES)
-def test_one_word_is_enough_to_tell_the_encoding(encoding):
-    texts = [file % word for word in SAMPLES[encoding] for file in FILES]
-    assert [text[-60:] for text in texts if decode(text.encode(encoding)) != text] == []
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_bom_decides_the_encoding(encoding):
+    assert decode("\ufeffKöln\r\n训练 🚀\r".encode(encoding)) == "Köln\n训练 🚀\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_that_no_bom_of_utf16_announces_is_refused(tmp_path, encoding):
+    (tmp_path / "file").write_text("numpy\n", encoding=encoding)
+    with pytest.raises(InputError, match="UTF-16 with no BOM") as refusal:
+        read_text(tmp_path / "file")
+    assert "iconv" in refusal.value.remedy
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("Köln", "cp1252"), ("训练", "gbk")])
+@pytest.mark.parametrize("line", [None, 3])
+def test_other_bytes_are_refused_in_a_value_alone(tmp_path, word, encoding, line):
+    file = tmp_path / "file"
+    file.write_text(f"# {word}\nplain\ncity={word}\n", encoding=encoding)
+    _, plain, city = read_text(file).splitlines()
+
+    check_decoded(plain, file)
+    with pytest.raises(InputError, match="file:3: this line has bytes") as refusal:
+        check_decoded(city, file, line)
+    assert "iconv" in refusal.value.remedy
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
@@ -63,13 +41,6 @@ def test_utf8_is_always_read_as_utf8(text):
 def test_a_stray_zero_byte_does_not_make_utf16(data):
     with pytest.raises(ValueError, match="not a text file"):
         decode(data)
-
-
-def test_utf8_is_read_without_the_slow_import():
-    code = "import sys, imagebuild.site.files as f; f.decode('é'.encode()); print(*sys.modules)"
-    assert "charset_normalizer" not in subprocess.check_output(
-        [sys.executable, "-c", code], text=True
-    )
 
 
 @pytest.mark.parametrize(
