@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from imagebuild.layers.transfer import exported_image
+
 from benchmarks.measuring import timed
 from benchmarks.results import Cost
 from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
-from imagebuild.layers.archive import archive_chunks
-from imagebuild.layers.transfer import exported_image
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.stack import Platform
+from imagebuild.oci.archive import archive_chunks
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import load_site

@@ -145,7 +145,7 @@ def _pulled(engine: Engine, reference: str, reporter: Reporter) -> str:
 def _verify_sif(
     sif: Path, demands: "Demands", timeout: float, gpu_ids: Sequence[str] | None, reporter: Reporter
 ) -> Report:
-    from imagebuild.layers.archive import apptainer_program
+    from imagebuild.oci.archive import apptainer_program
     from imagebuild.verify import local
 
     if sif.suffix != ".sif" or not sif.is_file():
@@ -190,8 +190,8 @@ def export(
 def _write_image(
     engine: Engine, reference: str, output: Path | BinaryIO | None, format: str, reporter: Reporter
 ) -> Path | None:
-    from imagebuild.layers.archive import archive_chunks, archive_name, write_sif
     from imagebuild.layers.transfer import exported_image
+    from imagebuild.oci.archive import archive_chunks, archive_name, write_sif
 
     site, found = load_site(), engine.image(reference)
     name, exported = archive_name(reference, found.tags), exported_image(engine, found.id, site)
@@ -222,8 +222,8 @@ def clean(
     With patterns, only the matching images go. `everything` adds all else that imagebuild made.
     """
     from imagebuild.build.cleaning import CleanScope, cache_folders, find_removable, remove_images
+    from imagebuild.build.disk import free_disk
     from imagebuild.engine.ledger import temporary_repository
-    from imagebuild.layers.disk import free_disk
     from imagebuild.matrix.expand import load_matrix
     from imagebuild.matrix.plan import judge_matrix
 

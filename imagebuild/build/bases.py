@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Final, TypeVar
 
+from imagebuild.build.order import base_depth
 from imagebuild.build.session import BuildLog, BuildSession
 from imagebuild.compat.bases import describe_base
 from imagebuild.engine.client import Engine, PullError
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.engine.ledger import record
-from imagebuild.layers.order import base_depth
 from imagebuild.layers.pipeline import Foundation
 from imagebuild.layers.transfer import (
     CachedImage,

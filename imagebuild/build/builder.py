@@ -13,14 +13,12 @@ from pathlib import Path
 
 from imagebuild.build.bases import SystemImages
 from imagebuild.build.cleaning import free_image
+from imagebuild.build.disk import disk_needed, free_disk
+from imagebuild.build.order import stack_order
 from imagebuild.build.session import BuildLog, BuildSession, open_log
-from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import find_report, record
 from imagebuild.explain.reader import explain_file
-from imagebuild.layers.archive import manifest_blob, write_layout
-from imagebuild.layers.disk import disk_needed, free_disk
 from imagebuild.layers.edits import with_new_project
-from imagebuild.layers.order import stack_order
 from imagebuild.layers.pipeline import Foundation, making_layers, spliced_stack
 from imagebuild.layers.transfer import CannotSpliceError, exported_image, temporarily_tagged
 from imagebuild.matrix.plan import Plan
@@ -36,6 +34,8 @@ from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.model.sizes import human_size
+from imagebuild.oci.archive import manifest_blob, write_layout
+from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.publisher import Published
 from imagebuild.render.recipes import OCI
 from imagebuild.site.files import scratch_folder
@@ -129,7 +129,7 @@ class ImageBuilder:
         """The image's name in the engine."""
         return f"{self.plan.repository}:{self.recipe.id}"
 
-    def local_image(self) -> Image | None:
+    def local_image(self) -> ImageInfo | None:
         """Return the engine's image of this recipe, unless it must be built again."""
         image = None if self._is_forced else self.session.engine.find_image(self.reference)
         is_current = image and self.session.freshness.is_up_to_date(image.labels, self.recipe)
@@ -195,7 +195,7 @@ class ImageBuilder:
             log.line(f"== {result.outcome} ({log.seconds:.1f} s)")
             return replace(result, seconds=log.seconds)
 
-    def _build(self, log: BuildLog) -> tuple[Image, Report]:
+    def _build(self, log: BuildLog) -> tuple[ImageInfo, Report]:
         log.step("starting")
         engine = self.session.engine
         earlier = None if self._is_forced else engine.find_image(self.reference)
@@ -212,7 +212,7 @@ class ImageBuilder:
             engine.tag(image.id, self.reference)
         return image, report
 
-    def _replace_project(self, earlier: Image | None, log: BuildLog) -> Image | None:
+    def _replace_project(self, earlier: ImageInfo | None, log: BuildLog) -> ImageInfo | None:
         """Make the image out of the earlier one, if only the project's files have changed."""
         recipe, session = self.recipe, self.session
         below = earlier.labels.get(BELOW_PROJECT_LABEL) if earlier else None
@@ -225,7 +225,7 @@ class ImageBuilder:
             return with_new_project(earlier, recipe, self._labels(), session.engine, session.site)
         return None
 
-    def _build_here(self, log: BuildLog, scope: ExitStack) -> Image:
+    def _build_here(self, log: BuildLog, scope: ExitStack) -> ImageInfo:
         """Build the image on spliced layers or, failing that, from the Dockerfile alone."""
         recipe, labels = self.recipe, self._labels()
         stack = self._splice(log, scope) if self.session.options.splice else None
@@ -273,7 +273,7 @@ class ImageBuilder:
             log.message(f"{self.recipe.id}: building from the Dockerfile alone. {reason}")
             return None
 
-    def _build_on_builder(self, log: BuildLog) -> Image:
+    def _build_on_builder(self, log: BuildLog) -> ImageInfo:
         session, base = self.session, self.systems.base(self.recipe, log)
         log.step(f"on {session.options.builder}")
         # The builder may not reach the base's registry, and a bootstrapped base has none.
@@ -291,14 +291,14 @@ class ImageBuilder:
                 no_cache=session.options.refresh,
             )
 
-    def _earlier_report(self, image: Image) -> Report | None:
+    def _earlier_report(self, image: ImageInfo) -> Report | None:
         report = find_report(image.id)
         if report is None or not report.passed:
             return None
         lacks_tier = self.session.options.require_gpu and Tier.GPU not in report.tiers_passed
         return None if lacks_tier else report
 
-    def _verify(self, image: Image, log: BuildLog, edit_of: Image | None = None) -> Report:
+    def _verify(self, image: ImageInfo, log: BuildLog, edit_of: ImageInfo | None = None) -> Report:
         log.step("verify")
         report = verify_image(
             self.session.engine,
@@ -318,7 +318,7 @@ class ImageBuilder:
         return report
 
     def _publish(
-        self, result: BuildResult, image: Image, report: Report, log: BuildLog
+        self, result: BuildResult, image: ImageInfo, report: Report, log: BuildLog
     ) -> BuildResult:
         if self.session.publisher is None:
             return result
@@ -328,7 +328,7 @@ class ImageBuilder:
         return _pushed(result, published)
 
 
-def _verified(result: BuildResult, image: Image, report: Report) -> BuildResult:
+def _verified(result: BuildResult, image: ImageInfo, report: Report) -> BuildResult:
     origin = image.labels.get(BASE_ORIGIN_LABEL)
     return replace(result, image=image.id, size=image.size, base_origin=origin, report=report)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, SYSTEM_REPOSITORY
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import Image
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.defaults import DEFAULT_REPOSITORY
 from imagebuild.model.recipe import Recipe
+from imagebuild.oci.image import ImageInfo
 from imagebuild.site.files import cache_folder
 from imagebuild.site.locks import leased
 from imagebuild.sources.downloads import cached_path
@@ -31,7 +31,7 @@ class CleanScope:
     matrix: Path | None = None
     ids: Collection[str] = ()  # of the matrix's images
 
-    def covers(self, image: Image, built_for: Path | None) -> bool:
+    def covers(self, image: ImageInfo, built_for: Path | None) -> bool:
         """Return False for an image of another matrix, which may share the repository's name."""
         if self.everything or self.matrix is None or ID_LABEL not in image.labels:
             return True
@@ -40,7 +40,7 @@ class CleanScope:
         return self.repository != DEFAULT_REPOSITORY or image.labels[ID_LABEL] in self.ids
 
 
-def references_to_remove(image: Image, is_recorded: bool, scope: CleanScope) -> list[str]:
+def references_to_remove(image: ImageInfo, is_recorded: bool, scope: CleanScope) -> list[str]:
     """List our own tags of an image, or its id if it has none. A user's tag keeps it."""
     leftovers = [tag for tag in image.tags if scope.temporary in tag]  # of a killed build
     name = image.labels.get(ID_LABEL, "")

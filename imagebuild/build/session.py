@@ -12,7 +12,6 @@ from typing import TextIO
 from imagebuild.engine.abilities import has_bridge
 from imagebuild.engine.buildx import BuildRequest, Buildx, find_buildx
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import record
 from imagebuild.engine.podman import Podman, PodmanBuilder
 from imagebuild.model.claims import MADE_LABEL
@@ -20,6 +19,7 @@ from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.errors import EngineError
 from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe
+from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.changes import Freshness
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.reference import Reference, is_loopback
@@ -126,7 +126,7 @@ class BuildSession:
         labels: Mapping[str, str],
         named_contexts: Mapping[str, str] | None = None,
         no_cache: bool = False,
-    ) -> Image:
+    ) -> ImageInfo:
         """Build one target of the Dockerfile. `start` is a local image to test the network in."""
         buildx = self._find_buildx(log)
         secrets = {"ca": self.site.ca_bundle, "netrc": self.site.netrc}  # no layer keeps these

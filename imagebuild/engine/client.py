@@ -25,7 +25,6 @@ from imagebuild.engine.interface import (
     BuildEngine,
     ContainerSpec,
     GpuRoute,
-    Image,
     is_full_disk,
     is_hollow,
     no_engine_error,
@@ -35,6 +34,7 @@ from imagebuild.engine.interface import (
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, FailedError, NetworkError
 from imagebuild.model.sizes import MIB
+from imagebuild.oci.image import ImageInfo
 
 TIMEOUT_SECONDS: Final = 600  # removing or unpacking a 7 GB image is one silent request
 _BROKEN_CONNECTION = (
@@ -149,7 +149,7 @@ class Engine:
         with engine_errors():
             return any(network["Name"] in ("bridge", "podman") for network in self.api.networks())
 
-    def find_image(self, reference: str) -> Image | None:
+    def find_image(self, reference: str) -> ImageInfo | None:
         with engine_errors(), suppress(docker.errors.NotFound):
             details = self.api.inspect_image(reference)
             if is_hollow(details):
@@ -159,16 +159,16 @@ class Engine:
                     )["Id"]
                     details = with_settings_of(self.api.inspect_container(container), details)
                     self.remove_container(container)
-            return Image.from_inspection(details)
+            return ImageInfo.from_inspection(details)
         return None
 
-    def image(self, reference: str) -> Image:
+    def image(self, reference: str) -> ImageInfo:
         """Return an image that is known to exist. Raises EngineError if it has gone."""
         if (image := self.find_image(reference)) is None:
             raise EngineError(f"The image {reference} is gone from the engine.", "Try again.")
         return image
 
-    def images_labelled(self, label: str) -> list[Image]:
+    def images_labelled(self, label: str) -> list[ImageInfo]:
         return list(filter(None, map(self.find_image, self.ids_labelled(label))))
 
     def ids_labelled(self, label: str) -> list[str]:
@@ -234,7 +234,7 @@ class Engine:
             with suppress(docker.errors.APIError):
                 self.api.wait(container, condition="removed", timeout=60)
 
-    def pull(self, reference: str, platform: str) -> Image:
+    def pull(self, reference: str, platform: str) -> ImageInfo:
         """Pull an image with Docker's stored login. Raises PullError with the engine's reason."""
         failure = self._try_pull_as_user(reference, platform)
         if failure or (image := self.find_image(reference)) is None:
@@ -262,7 +262,7 @@ class Engine:
             except (tarfile.TarError, urllib3.exceptions.HTTPError) as error:
                 raise _lost_engine() from error
 
-    def import_root(self, archive: Path, reference: str, instructions: list[str]) -> Image:
+    def import_root(self, archive: Path, reference: str, instructions: list[str]) -> ImageInfo:
         """Make an image out of the tar file of a root file system and Dockerfile instructions."""
         with engine_errors():
             self.api.import_image_from_file(str(archive), reference, changes=instructions)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol
 
 from imagebuild.model.errors import EngineError
+from imagebuild.oci.image import ImageInfo
 
 BuildEngine = Literal["docker", "podman"]
 
@@ -21,40 +22,6 @@ class GpuRoute(StrEnum):
         if self is GpuRoute.CDI:
             return {"driver": "cdi", "device_ids": [f"nvidia.com/gpu={n}" for n in ids or ["all"]]}
         return {"capabilities": [["gpu"]], **({"device_ids": list(ids)} if ids else {"count": -1})}
-
-
-@dataclass(frozen=True)
-class Image:
-    """An image in an engine's store."""
-
-    id: str
-    tags: tuple[str, ...]
-    labels: Mapping[str, str]
-    diff_ids: tuple[str, ...]
-    size: int
-    architecture: str
-    entrypoint: tuple[str, ...] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
-    user: str = ""
-    working_dir: str = ""
-
-    @classmethod
-    def from_inspection(cls, details: Mapping[str, Any]) -> Self:
-        """Read what `docker image inspect` or `podman image inspect` prints."""
-        config = details.get("Config") or {}
-        return cls(
-            id="sha256:" + details["Id"].removeprefix("sha256:"),
-            # Podman puts this before a name that has no registry.
-            tags=tuple(tag.removeprefix("localhost/") for tag in details.get("RepoTags") or ()),
-            labels=config.get("Labels") or {},
-            diff_ids=tuple(details["RootFS"].get("Layers") or ()),
-            size=details["Size"],
-            architecture=details["Architecture"],
-            entrypoint=tuple(config.get("Entrypoint") or ()),
-            environment=dict(each.partition("=")[::2] for each in config.get("Env") or ()),
-            user=config.get("User") or "",
-            working_dir=config.get("WorkingDir") or "",
-        )
 
 
 @dataclass(frozen=True)
@@ -84,10 +51,10 @@ class ContainerEngine(Protocol):
     def has_default_network(self) -> bool:
         """Return False for an engine that runs containers with no network, and gives no error."""
 
-    def find_image(self, reference: str) -> Image | None:
+    def find_image(self, reference: str) -> ImageInfo | None:
         """Return the local image with this name or id, if there is one."""
 
-    def images_labelled(self, label: str) -> list[Image]:
+    def images_labelled(self, label: str) -> list[ImageInfo]:
         """List the images that have a label, given as `name` or `name=value`, newest first."""
 
     def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:

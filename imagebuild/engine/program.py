@@ -13,13 +13,13 @@ from typing import Any
 from imagebuild.engine.interface import (
     ContainerSpec,
     GpuRoute,
-    Image,
     is_hollow,
     no_engine_error,
     uses_containerd_store,
     with_settings_of,
 )
 from imagebuild.model.errors import EngineError
+from imagebuild.oci.image import ImageInfo
 from imagebuild.site.programs import capture
 
 _TIMEOUT_SECONDS = 60
@@ -32,7 +32,7 @@ class EngineProgram:
 
     name: str  # docker or podman
     # It serves one command, which may ask for the same image more than once.
-    _found: dict[str, Image] = field(default_factory=dict, init=False, compare=False)
+    _found: dict[str, ImageInfo] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def info(self) -> Mapping[str, Any]:
@@ -86,12 +86,12 @@ class EngineProgram:
         info = self.info
         return str(info["store"]["graphRoot"] if self.is_podman else info["DockerRootDir"])
 
-    def find_image(self, reference: str) -> Image | None:
+    def find_image(self, reference: str) -> ImageInfo | None:
         if reference not in self._found and (images := self._inspect(reference)):
             self._found[reference] = images[0]
         return self._found.get(reference)
 
-    def images_labelled(self, label: str) -> list[Image]:
+    def images_labelled(self, label: str) -> list[ImageInfo]:
         ids = self._call(
             "images", "--quiet", "--no-trunc", f"--filter=label={label}"
         ).stdout.split()
@@ -115,7 +115,7 @@ class EngineProgram:
             flags = ("--rm", "--network=none", "--user=0", "--entrypoint=chown")
             self._call("run", *flags, f"--volume={name}:{target}", image, owner, target)
 
-    def pull(self, reference: str, *, show_progress: bool) -> Image | None:
+    def pull(self, reference: str, *, show_progress: bool) -> ImageInfo | None:
         """Pull an image and return it, or None if that fails. Progress goes to standard error."""
         output = sys.stderr if show_progress else subprocess.DEVNULL
         command = [self.name, "pull", reference]
@@ -129,9 +129,11 @@ class EngineProgram:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise self._no_answer("") from error
 
-    def _inspect(self, *references: str) -> list[Image]:
+    def _inspect(self, *references: str) -> list[ImageInfo]:
         printed = self._call("image", "inspect", *references).stdout
-        return [Image.from_inspection(self._whole(each)) for each in json.loads(printed or "[]")]
+        return [
+            ImageInfo.from_inspection(self._whole(each)) for each in json.loads(printed or "[]")
+        ]
 
     def _whole(self, details: Mapping[str, Any]) -> Mapping[str, Any]:
         if is_hollow(details) and (

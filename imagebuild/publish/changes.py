@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import Image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import (
@@ -17,6 +16,7 @@ from imagebuild.model.claims import (
 from imagebuild.model.errors import EngineError, InputError, NetworkError
 from imagebuild.model.progress import SILENT
 from imagebuild.model.recipe import Recipe
+from imagebuild.oci.image import ImageInfo
 from imagebuild.registry.connection import AccessError
 from imagebuild.registry.manifests import RemoteImage
 from imagebuild.registry.reference import Reference
@@ -157,7 +157,7 @@ def require_destination(plan: Plan, site: Site) -> Reference:
     return destination
 
 
-def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, Image]:
+def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, ImageInfo]:
     """Return the engine's images of these cells, by id. With no engine there are none."""
     try:
         engine = Engine.connect()

@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 import jinja2
 
+from imagebuild.build.disk import disk_needed
 from imagebuild.engine.credentials import Credentials
-from imagebuild.layers.disk import disk_needed
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
+from imagebuild.build.order import stack_order
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
-from imagebuild.layers.order import stack_order
 from imagebuild.layers.transfer import cached_image
 from imagebuild.lock.lockfile import versions_in
 from imagebuild.model.claims import readable_claims

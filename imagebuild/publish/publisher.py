@@ -10,7 +10,6 @@ from typing import Any
 from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import find_report
-from imagebuild.layers.store import CachedLayer, as_gzip_blob, as_zstd_blob
 from imagebuild.layers.transfer import cached_image
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
@@ -18,6 +17,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.progress import SILENT, Meter
 from imagebuild.model.recipe import Compression, Recipe
 from imagebuild.model.report import Report, Tier
+from imagebuild.oci.store import CachedLayer, as_gzip_blob, as_zstd_blob
 from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import VulnerabilityGate

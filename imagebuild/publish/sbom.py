@@ -11,11 +11,11 @@ from packageurl import PackageURL
 from imagebuild.addons import keeps_nvcc
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
-from imagebuild.layers import store
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.recipe import Recipe
+from imagebuild.oci import store
 
 LIST_PACKAGES = r"""
 . /etc/os-release

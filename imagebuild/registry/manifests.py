@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final
+from functools import cached_property
+from typing import Any, Final, NamedTuple
 
 from imagebuild.model.recipe import Compression
 
@@ -79,20 +80,28 @@ class RemoteImage:
         """The digest of its manifest."""
         return self.manifest.digest
 
-    @property
-    def zstd_layers(self) -> dict[str, tuple[str, int]]:
-        """The digest and the size of each layer that is in zstd, by its diff id."""
-        layers = zip(self.diff_ids, self.manifest.json()["layers"], strict=False)
-        return {
-            diff_id: (str(layer.get("digest")), int(layer["size"]))
-            for diff_id, layer in layers
-            if layer.get("mediaType") == ZSTD_TYPE
-        }
+    @cached_property
+    def blobs(self) -> dict[str, "Descriptor"]:
+        """What the registry holds of each layer, by its diff id."""
+        blobs = {}
+        for diff_id, layer in zip(self.diff_ids, self.manifest.json()["layers"], strict=False):
+            media_type = str(layer.get("mediaType"))
+            blobs[diff_id] = Descriptor(str(layer.get("digest")), int(layer["size"]), media_type)
+        return blobs
 
     @property
     def compression(self) -> Compression:
         """That of its top layer. Those of its base may have another."""
-        return "zstd" if self.diff_ids and self.diff_ids[-1] in self.zstd_layers else "gzip"
+        top = self.blobs.get(self.diff_ids[-1]) if self.diff_ids else None
+        return "zstd" if top and top.media_type == ZSTD_TYPE else "gzip"
+
+
+class Descriptor(NamedTuple):
+    """A blob as a manifest names it."""
+
+    digest: str
+    size: int
+    media_type: str
 
 
 def digest_of(data: bytes) -> str:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from imagebuild.engine.interface import ContainerSpec, Image
+from imagebuild.engine.interface import ContainerSpec
 from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import CA_BUNDLE, CA_NAMES, CACHE, HOME, READ_IMAGE, Mount
+from imagebuild.oci.image import ImageInfo
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import PEM
@@ -45,7 +46,7 @@ class HostFiles:
     """Prepares the files for one start. Raises OSError if the cache cannot be written."""
 
     engine: EngineProgram
-    image: Image | None  # None if it is not pulled yet
+    image: ImageInfo | None  # None if it is not pulled yet
     options: RunOptions
     caller: Caller
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from imagebuild.engine.apptainer import sif_labels
-from imagebuild.engine.interface import ContainerEngine, Image
+from imagebuild.engine.interface import ContainerEngine
 from imagebuild.engine.ledger import find_report
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.claims import FORMAT_LABEL, Claims, from_labels
@@ -17,6 +17,7 @@ from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.report import Report
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
+from imagebuild.oci.image import ImageInfo
 from imagebuild.registry.reference import Reference
 from imagebuild.run.host import Host, describe_gpus
 
@@ -45,7 +46,7 @@ class FoundImage:
     report: Report | None = None
     needs_zstd: bool = False  # to be pulled
     architecture: str = ""
-    local: Image | None = None
+    local: ImageInfo | None = None
 
     @property
     def is_verified(self) -> bool:
@@ -101,7 +102,7 @@ def look_up(
     return found
 
 
-def from_local_image(reference: str, image: Image) -> FoundImage:
+def from_local_image(reference: str, image: ImageInfo) -> FoundImage:
     """Describe an image of the engine, with its latest report."""
     return FoundImage(
         reference,

@@ -19,12 +19,13 @@ from pydantic import TypeAdapter
 
 from imagebuild import probe
 from imagebuild.engine.client import Engine, NotStartedError, Sandbox, run_sandboxed
-from imagebuild.engine.interface import ContainerSpec, GpuRoute, Image
+from imagebuild.engine.interface import ContainerSpec, GpuRoute
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.origins import CONDA_FORGE
+from imagebuild.oci.image import ImageInfo
 from imagebuild.probe.facts import (
     DRIVER_LIBRARY,
     FACTS_PREFIX,
@@ -74,7 +75,7 @@ DRIVER_PACKAGES: Final = {
 class ProbeContainer:
     """The container in which the probe runs."""
 
-    image: Image
+    image: ImageInfo
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
     confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
     gpus: GpuRoute | None = None

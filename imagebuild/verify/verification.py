@@ -7,13 +7,13 @@ from typing import Final
 
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine, NotStartedError
-from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import find_report, save_report
 from imagebuild.layers.edits import changed_paths
 from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Report, Status, Tier
+from imagebuild.oci.image import ImageInfo
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.site.settings import Site, load_site
 from imagebuild.verify import reuse
@@ -44,7 +44,7 @@ def verify_image(
     gpu_ids: Sequence[str] | None = (),
     imports: Sequence[str] = (),
     excuse: Sequence[str] = (),
-    edit_of: Image | None = None,
+    edit_of: ImageInfo | None = None,
 ) -> Report:
     """Test a local image from inside a container, and record the report.
 
@@ -95,7 +95,7 @@ def verify_image(
 
 
 def _carried_facts(
-    earlier: Image, image: Image, key: str, engine: Engine, site: Site
+    earlier: ImageInfo, image: ImageInfo, key: str, engine: Engine, site: Site
 ) -> reuse.CarriedFacts | None:
     report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
     if not (report and report.passed and facts):

@@ -8,8 +8,8 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
-from imagebuild.layers.streams import inflated, zstd_compressed
 from imagebuild.model.claims import to_labels
+from imagebuild.oci.streams import inflated, zstd_compressed
 from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, OciImage, blob_of, digest_of
 from tests.support.tools import debian_files
 

@@ -7,12 +7,12 @@ import subprocess
 import sys
 
 import pytest
-
-from imagebuild.layers import store
 from imagebuild.layers.pipeline import making_layers
-from imagebuild.layers.store import as_blob
+
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import LayerKind
+from imagebuild.oci import store
+from imagebuild.oci.store import as_blob
 from imagebuild.registry.manifests import digest_of
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file

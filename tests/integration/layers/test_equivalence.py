@@ -10,9 +10,9 @@ import pytest
 from uv import find_uv_bin
 
 from imagebuild.build.session import site_buildx
-from imagebuild.layers.splicer import InstallScheme, splice
-from imagebuild.layers.store import read_pieces
-from imagebuild.layers.tars import tree_tar
+from imagebuild.build.splicer import InstallScheme, splice
+from imagebuild.oci.store import read_pieces
+from imagebuild.oci.tars import tree_tar
 from imagebuild.site.settings import load_site
 from tests.support.containers import output_in
 from tests.support.layers import tar_files

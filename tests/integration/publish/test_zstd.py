@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import imagebuild
-from imagebuild.layers import store
+from imagebuild.oci import store
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.manifests import ZSTD_TYPE
 from imagebuild.registry.reference import Reference

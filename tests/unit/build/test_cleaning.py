@@ -1,7 +1,7 @@
 import pytest
 
 from imagebuild.build.cleaning import CleanScope, references_to_remove
-from imagebuild.engine.interface import Image
+from imagebuild.oci.image import ImageInfo
 
 ID = "torch2.8.0-cuda12.8-py3.12"
 HERE, EVERYTHING = (
@@ -11,7 +11,7 @@ HERE, EVERYTHING = (
 
 
 def image(*tags, name=ID):
-    return Image("sha256:1", tags, {"imagebuild.id": name} if name else {}, (), 0, "amd64")
+    return ImageInfo("sha256:1", tags, {"imagebuild.id": name} if name else {}, (), 0, "amd64")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from imagebuild.layers.archive import archive_name
+from imagebuild.oci.archive import archive_name
 
 PINNED = f"debian@sha256:{'0' * 64}"
 

@@ -2,7 +2,7 @@
 
 import json
 
-from imagebuild.layers.order import base_depth, stack_config, stack_order
+from imagebuild.build.order import base_depth, stack_config, stack_order
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.recipe import Layer, LayerKind
 from imagebuild.model.sizes import MIB

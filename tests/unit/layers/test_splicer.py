@@ -17,9 +17,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imagebuild.layers.splicer import InstallScheme, read_member, splice
-from imagebuild.layers.store import read_pieces
-from imagebuild.layers.streams import CHUNK, inflated
+from imagebuild.build.splicer import InstallScheme, read_member, splice
+from imagebuild.oci.store import read_pieces
+from imagebuild.oci.streams import CHUNK, inflated
 from imagebuild.registry.manifests import digest_of
 from tests.support.layers import tar_files
 from tests.support.wheels import make_wheel

@@ -2,7 +2,7 @@ import io
 import os
 import tarfile
 
-from imagebuild.layers.tars import tree_tar
+from imagebuild.oci.tars import tree_tar
 
 
 def write_tree(root, names, time):

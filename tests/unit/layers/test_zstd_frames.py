@@ -1,7 +1,7 @@
 import zstandard
 
-from imagebuild.layers.streams import zstd_compressed, zstd_inflated
 from imagebuild.model.sizes import MIB
+from imagebuild.oci.streams import zstd_compressed, zstd_inflated
 
 
 def test_no_frame_is_longer_than_its_window_however_the_input_was_cut():

@@ -1,4 +1,4 @@
-from imagebuild.layers.disk import disk_needed
+from imagebuild.build.disk import disk_needed
 from imagebuild.model.sizes import GIB
 from imagebuild.model.stack import Platform
 from imagebuild.publish.ci import MOST_JOBS, guess_jobs, plan_jobs

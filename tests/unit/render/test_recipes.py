@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from imagebuild.build.disk import disk_needed
 from imagebuild.frameworks import commands_for
-from imagebuild.layers.disk import disk_needed
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage, Targets

@@ -10,11 +10,11 @@ from zipfile import ZipFile
 
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
-from imagebuild.layers import store, tars
-from imagebuild.layers.streams import as_stream, chunks_of
 from imagebuild.model import layout
 from imagebuild.model.recipe import Layer, LayerKind
 from imagebuild.model.versions import minor_of
+from imagebuild.oci import store, tars
+from imagebuild.oci.streams import as_stream, chunks_of
 from imagebuild.site.locks import named_lock
 
 _SCRIPT = Path(__file__).with_name("compile_bytecode.py")

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from zstandard import ZstdCompressor
 
 CHUNK: Final = MIB
+# What unpacking a damaged stream raises. isal's stubs mistype its error.
+FAULTS_OF_A_STREAM: Final[tuple[Any, ...]] = (EOFError, igzip.BadGzipFile, isal_zlib.error)
 _GZIP_WINDOW: Final = 31
 _FRAME_LOG: Final = 26  # 64 MiB. Twice that saves 1% more, and engines unpack it more slowly
 
@@ -135,7 +137,10 @@ def zstd_inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
     import zstandard
 
     reader = zstandard.ZstdDecompressor().stream_reader(as_stream(chunks), read_across_frames=True)
-    return chunks_of(reader)
+    try:
+        yield from chunks_of(reader)
+    except zstandard.ZstdError as error:
+        raise EOFError(str(error)) from error
 
 
 def as_stream(chunks: Iterable[bytes]) -> IO[bytes]:

@@ -1,16 +1,36 @@
-"""Writes an image as an OCI archive, an OCI layout or a SIF."""
+"""Writes an image as an OCI archive or an OCI layout."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-from imagebuild.engine.apptainer import build_sif, find_apptainer
-from imagebuild.layers import store, tars
-from imagebuild.layers.streams import coalesced, hex_of
+from imagebuild.oci import tars
+from imagebuild.oci.image import Image
+from imagebuild.oci.store import Store
+from imagebuild.oci.streams import coalesced, hex_of
 from imagebuild.registry import manifests
 from imagebuild.registry.reference import Reference
-from imagebuild.site.settings import Site
-from imagebuild.sources.conda import conda_tool
+from imagebuild.site.files import atomic_writer
+
+
+@dataclass(frozen=True)
+class ArchiveFile:
+    """A destination: an OCI archive that Docker, Podman and Apptainer read."""
+
+    output: Path | BinaryIO
+    store: Store
+
+    def write(self, image: Image, tags: Sequence[str] = ()) -> None:
+        """Write the archive. An engine that loads it gives the image the first tag."""
+        chunks = archive_chunks(self.store.in_gzip(image), tags[0] if tags else None)
+        if isinstance(self.output, Path):
+            with atomic_writer(self.output) as stream:
+                stream.writelines(chunks)
+        else:
+            self.output.writelines(chunks)
+            self.output.flush()
 
 
 def manifest_blob(image: manifests.OciImage) -> manifests.Blob:
@@ -74,18 +94,3 @@ def _files(image: manifests.OciImage, name: str | None) -> dict[str, manifests.B
 
 def _path(blob: manifests.Blob) -> str:
     return f"blobs/sha256/{hex_of(blob.digest)}"
-
-
-def apptainer_program(site: Site, notify: Callable[[str], None]) -> Path:
-    """Return this host's Apptainer, fetching one if it has none."""
-    return find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
-
-
-def write_sif(
-    image: manifests.OciImage, path: Path, site: Site, notify: Callable[[str], None]
-) -> None:
-    """Write an image as a SIF file."""
-    program = apptainer_program(site, notify)
-    with store.scratch_folder() as scratch:
-        write_layout(image, scratch / "layout")
-        build_sif(program, scratch / "layout", path)

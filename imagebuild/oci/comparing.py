@@ -10,12 +10,12 @@ from typing import IO, Final
 
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
-from imagebuild.layers import store, tars
-from imagebuild.layers.streams import Hasher, as_stream, chunks_of, file_chunks
 from imagebuild.layers.transfer import CachedImage, cheaply_cached_image, load_image
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import CopiedFile, Recipe
 from imagebuild.model.sizes import MIB
+from imagebuild.oci import store, tars
+from imagebuild.oci.streams import Hasher, as_stream, chunks_of, file_chunks
 from imagebuild.site.settings import Site
 
 _MOST_COMPARED: Final = 500 * MIB  # more would take about as long as verifying everything

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Final
 
-from imagebuild.layers.streams import file_chunks
+from imagebuild.oci.streams import file_chunks
 
 END: Final = bytes(2 * tarfile.BLOCKSIZE)
 PLAIN_MODE: Final = 0o644

@@ -28,11 +28,11 @@ from installer.utils import Scheme, construct_record_file, parse_entrypoints, pa
 from isal import igzip_lib, isal_zlib
 from packaging.utils import canonicalize_name
 
-from imagebuild.layers import tars
-from imagebuild.layers.streams import CHUNK, Hasher, coalesced, read_exactly
 from imagebuild.model import layout
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of
+from imagebuild.oci import tars
+from imagebuild.oci.streams import CHUNK, Hasher, coalesced, read_exactly
 
 _LARGEST_TEXT: Final = 32 * MIB  # of a file that is read whole: metadata, or a Python script
 _LONGEST_NAME: Final = 255  # bytes, as Linux allows

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import IO, Final, Self
 
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import recorded, temporary_repository
-from imagebuild.layers import store
-from imagebuild.layers.archive import archive_chunks, manifest_blob
 from imagebuild.layers.loopback import loopback_registry
-from imagebuild.layers.streams import (
+from imagebuild.model.claims import MADE_LABEL
+from imagebuild.model.errors import EngineError, ImagebuildError, InputError, NetworkError
+from imagebuild.oci import store
+from imagebuild.oci.archive import archive_chunks, manifest_blob
+from imagebuild.oci.image import ImageInfo
+from imagebuild.oci.streams import (
     CHUNK,
     Effort,
     Hasher,
@@ -29,8 +31,6 @@ from imagebuild.layers.streams import (
     compressed,
     hex_of,
 )
-from imagebuild.model.claims import MADE_LABEL
-from imagebuild.model.errors import EngineError, ImagebuildError, InputError, NetworkError
 from imagebuild.registry.manifests import (
     LAYER_TYPE,
     ZSTD_TYPE,
@@ -116,7 +116,7 @@ class CannotSpliceError(EngineError):
     """The engine does not take our layers. Building the Dockerfile may still work."""
 
 
-def load_image(engine: Engine, image: "CachedImage", site: Site) -> Image:
+def load_image(engine: Engine, image: "CachedImage", site: Site) -> ImageInfo:
     """Put an image of the cache in the engine, with no tag. Raises CannotSpliceError."""
     loaded = engine.image(_Loader(engine, site).load(image.config, image.layers, None))
     store.put_record(f"config-{hex_of(loaded.id)}", image.config)
@@ -258,7 +258,7 @@ class CachedImage:
 
 
 @contextmanager
-def temporarily_tagged(engine: Engine, image: Image, other: Image) -> Iterator[None]:
+def temporarily_tagged(engine: Engine, image: ImageInfo, other: ImageInfo) -> Iterator[None]:
     """Give an image a tag for the block, without which it cannot be read cheaply."""
     tag = f"{temporary_repository()}:{secrets.token_hex(8)}"
     engine.tag(image.id, tag)
@@ -342,7 +342,7 @@ class _Received:
     tar_size: int | None = None  # known when we compressed it
 
 
-def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, _Layers] | None:
+def _read_by_push(engine: Engine, image: ImageInfo, known: _Layers) -> tuple[bytes, _Layers] | None:
     """Get the config and new layers by a push to ourselves. None if the engine cannot."""
     with loopback_registry() as registry:
         for layer in known.values():  # a push only asks whether we have them
@@ -378,7 +378,7 @@ def _read_by_push(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, 
             return None
 
 
-def _read_by_save(engine: Engine, image: Image, known: _Layers) -> tuple[bytes, _Layers]:
+def _read_by_save(engine: Engine, image: ImageInfo, known: _Layers) -> tuple[bytes, _Layers]:
     """Get the config and new layers from `docker save`."""
     skipped = {hex_of(name) for layer in known.values() for name in (layer.diff_id, layer.digest)}
     with store.scratch_folder() as scratch:
@@ -421,7 +421,7 @@ def _receive(chunks: Iterator[bytes], scratch: Path) -> _Received:
 
 
 def _keep_new(
-    image: Image, known: _Layers, names: Sequence[str], taken: Mapping[str, _Received]
+    image: ImageInfo, known: _Layers, names: Sequence[str], taken: Mapping[str, _Received]
 ) -> _Layers:
     new = {}
     for diff_id, name in dict(zip(image.diff_ids, names, strict=True)).items():

@@ -9,14 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Self
 
+from imagebuild.build.bytecode import bytecode_layers
+from imagebuild.build.order import stack_config, stack_order
+from imagebuild.build.splicer import InstallScheme, splice
 from imagebuild.engine.client import Engine
-from imagebuild.layers import store
-from imagebuild.layers.bytecode import bytecode_layers
-from imagebuild.layers.order import stack_config, stack_order
-from imagebuild.layers.splicer import InstallScheme, splice
-from imagebuild.layers.store import CachedLayer, find_layer, save_layer
-from imagebuild.layers.streams import Effort, Hasher, zstd_compressor
-from imagebuild.layers.tars import tree_tar
 from imagebuild.layers.transfer import CachedImage, Feeder
 from imagebuild.model import layout
 from imagebuild.model.errors import FailedError, ImagebuildError
@@ -25,6 +21,10 @@ from imagebuild.model.progress import Meter
 from imagebuild.model.recipe import Layer, LayerKind, Recipe
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.versions import minor_of
+from imagebuild.oci import store
+from imagebuild.oci.store import CachedLayer, find_layer, save_layer
+from imagebuild.oci.streams import Effort, Hasher, zstd_compressor
+from imagebuild.oci.tars import tree_tar
 from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import TaskGroup, finished

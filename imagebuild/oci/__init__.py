@@ -1,0 +1,1 @@
+"""Images as plain values: their layers, the store that keeps them, archives and registries."""
