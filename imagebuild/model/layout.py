@@ -10,6 +10,8 @@ PYTHON: Final = f"{PYTHON_PREFIX}/bin/python"
 NVIDIA_TARGET: Final = "/opt/nvidia"
 # A link to the folder of the framework's native libraries, for `java.library.path`.
 NATIVE_LIBRARIES: Final = "/opt/native"
+NVCC_PREFIX: Final = "/opt/nvcc"
+TOOLS_PREFIX: Final = "/opt/tools"  # only where a package is compiled
 CUDA_HOME: Final = "/opt/cuda"
 SCRIPTS: Final = "/usr/local/bin"  # where the add-ons' scripts go
 ENTRYPOINT: Final = f"{SCRIPTS}/imagebuild-entrypoint"
@@ -32,6 +34,6 @@ CACHE_VARIABLES: Final = {
 CONSTRAINTS: Final = f"{PYTHON_PREFIX}/constraints.txt"  # keeps installers off the GPU stack
 
 
-def site_packages(python: str) -> str:
+def site_packages(python: str, prefix: str = PYTHON_PREFIX) -> str:
     """Return the site-packages folder of an image with this version of Python."""
-    return f"{PYTHON_PREFIX}/lib/python{minor_of(python)}/site-packages"
+    return f"{prefix}/lib/python{minor_of(python)}/site-packages"

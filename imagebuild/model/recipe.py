@@ -2,33 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Final, Literal
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
-from imagebuild.model.locked import LockedFile, LockedImage
+from imagebuild.model.locked import LockedImage
+from imagebuild.model.steps import Layer, Step
 
 Compression = Literal["gzip", "zstd"]  # of published layers
 RENDERED: Final = "dockerfiles"  # the folder beside the matrix that `render` writes
-
-
-class LayerKind(StrEnum):
-    """What a layer's files are, which decides how and where they are installed."""
-
-    NVIDIA = "nvidia"  # wheels unpacked in layout.NVIDIA_TARGET; their scripts are left out
-    PYTHON = "python"  # conda packages installed in layout.PYTHON_PREFIX
-    PACKAGES = "packages"  # wheels installed for that Python
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One file tree of the `stack` part. It depends on nothing but these files and the Python."""
-
-    name: str
-    kind: LayerKind
-    files: tuple[LockedFile, ...]
 
 
 @dataclass(frozen=True)
@@ -64,20 +47,19 @@ ContextFiles = Mapping[str, ContextFile | CopiedFile]  # by relative path
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is needed to build one image: its build context, its layers and its labels."""
+    """All that is needed to build one image: its steps, their files and its claims."""
 
     cell: Cell
     locked: LockedImage
     base: str  # with its digest, where the lock has one
-    layers: tuple[Layer, ...]  # lowest first
+    layers: tuple[Layer, ...]  # of the stack, lowest first
     claims: Claims
     context: ContextFiles  # the Dockerfile and all that it reads, apart from the project
     system_hash: str  # equal among recipes with the same `system` part
     project: ContextFiles = field(default_factory=dict)  # by path from the matrix's folder
     notes: tuple[str, ...] = ()  # on the files that ignore files keep out
     template_arguments: tuple[str, ...] = ()  # the build arguments of the user's templates
-    has_own_system: bool = False  # a template changes that part, so it may touch the stack's files
-    hash_below_project: str = ""  # set if the project's files are the top layer, with no step after
+    steps: tuple[Step, ...] = ()
 
     @property
     def home(self) -> str:
@@ -91,7 +73,7 @@ class Recipe:
 
     @property
     def hash(self) -> str:
-        """The hash of the build context. An image whose label holds it is up to date."""
+        """The hash of its steps and their files. An image whose label holds it is up to date."""
         return self.claims.recipe
 
 

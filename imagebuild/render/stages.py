@@ -1,4 +1,4 @@
-"""What goes into a Dockerfile's stages: the stack's layers and pins, system packages and nvcc."""
+"""What goes into a recipe's steps: the stack's layers and pins, system packages and nvcc."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,8 @@ from imagebuild.model.dependencies import FLAT_INDEX
 from imagebuild.model.layout import CUDA_HOME
 from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import CONDA_FORGE, DIRECT, PYPI
-from imagebuild.model.recipe import ContextFile, Layer, LayerKind
+from imagebuild.model.recipe import ContextFile
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
@@ -181,14 +182,12 @@ class SystemPackages:
     for_wheels: tuple[str, ...]  # those with the libraries that its wheels link to
     reasons: tuple[str, ...]  # for those, a sentence for each wheel
     may_have_user: bool  # the base may leave another user than root in force
-    fetch_base: str | None  # where the base itself cannot run the download clients
 
 
 def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...]) -> SystemPackages:
     """Return the system packages that the cell's wheels, add-ons, compilers and user need."""
     base = describe_base(cell.base)
     family = "apt" if base.package_manager == "apt" else "dnf"
-    runs_clients = family == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10)
     wanted = (
         *(name for addon in addons_of(cell) for name in addon.system_packages.get(family, ())),
         *compilers,
@@ -206,8 +205,15 @@ def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...])
         for_wheels=("--setopt=strict=0",) * bool(family == "dnf" and for_wheels) + (*for_wheels,),
         reasons=tuple(f"{name} links to {', '.join(sonames[name])}." for name in sorted(sonames)),
         may_have_user=cell.base != DEFAULT_BASE,
-        fetch_base=None if runs_clients else DEFAULT_BASE,
     )
+
+
+def fetch_base(cell: Cell) -> str | None:
+    """Return another base for a Dockerfile's downloads, if the cell's cannot run the clients."""
+    base = describe_base(cell.base)
+    if base.package_manager == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10):
+        return None
+    return DEFAULT_BASE
 
 
 @dataclass(frozen=True)

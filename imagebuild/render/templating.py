@@ -18,7 +18,6 @@ from imagebuild.render.stages import stage_name
 from imagebuild.site.files import read_text
 
 _DOCKERFILE = "Dockerfile.j2"
-_COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` or `# syntax=`
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
@@ -38,7 +37,7 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
-    loader = jinja2.ChoiceLoader([jinja2.DictLoader(chain), _Loader("imagebuild.render")])
+    loader = jinja2.ChoiceLoader([jinja2.DictLoader(chain), jinja2.PackageLoader("imagebuild.render")])
     environment = _environment().overlay(loader=loader)
     try:
         for name in names:
@@ -57,20 +56,10 @@ def _check_blocks(name: str, blocks: set[str]) -> None:
         raise InputError(f"{name}: {fault}.", f"The blocks are {', '.join(known)}.")
 
 
-class _Loader(jinja2.PackageLoader):
-    """Loads our templates so that their comment lines appear only if `comments` is true."""
-
-    def get_source(
-        self, environment: jinja2.Environment, template: str
-    ) -> tuple[str, str, Callable[[], bool] | None]:
-        source, path, is_current = super().get_source(environment, template)
-        return _COMMENT_LINE.sub(r"{% if comments %}\g<0>{% endif +%}", source), path, is_current
-
-
 @cache
 def _environment() -> SandboxedEnvironment:
     environment = SandboxedEnvironment(
-        loader=_Loader("imagebuild.render"),
+        loader=jinja2.PackageLoader("imagebuild.render"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

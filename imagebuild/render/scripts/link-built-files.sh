@@ -5,7 +5,7 @@ set -eu
 site_packages=$1
 project=$2
 
-python -c 'import sys, zipfile; print(*zipfile.ZipFile(sys.argv[1]).namelist(), sep="\n")' /compiled/*.whl |
+find "/layer$site_packages" -mindepth 2 -type f ! -path '*/__pycache__/*' -printf '%P\n' |
     while read -r file; do
         if [ -d "$project/${file%/*}" ] && [ ! -e "$project/$file" ]; then
             ln -sf "$site_packages/$file" "$project/$file"

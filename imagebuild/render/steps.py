@@ -1,0 +1,367 @@
+"""Plans a locked cell's steps: all that makes its image, in order."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import PurePosixPath
+
+from imagebuild.addons import content_of
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.model import layout
+from imagebuild.model.cell import Cell, Pairs
+from imagebuild.model.locked import LockedImage, LockedSource
+from imagebuild.model.steps import (
+    SCRIPT_FOLDER,
+    SOURCE_FOLDER,
+    AddedFile,
+    AddFiles,
+    CheckOut,
+    CompilePackage,
+    Configure,
+    CopyFiles,
+    CopyProject,
+    ExtendPath,
+    InstallLayer,
+    InstallStack,
+    InstallSystemPackages,
+    Layer,
+    LayerKind,
+    LinkBuiltFiles,
+    RunCommand,
+    SetVariables,
+    SetWorkingFolder,
+    Step,
+)
+from imagebuild.model.versions import numbers
+from imagebuild.render import stages
+from imagebuild.render.context import path_in_project
+
+SHELL = ("/bin/sh", "-c")
+_MOST_COPIES = 20  # each is a layer, and Docker stops at 125
+_PLAIN, _EXECUTABLE = 0o644, 0o755
+_NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".f90", ".go")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """An image's steps in order, in the parts that a Dockerfile's blocks and stages hold."""
+
+    system: tuple[Step, ...]
+    stack: tuple[Step, ...]
+    environment: tuple[Step, ...]
+    links: tuple[Step, ...]
+    packages: tuple[Step, ...]
+    libraries: tuple[Step, ...]  # packages are compiled against all up to here
+    compiled: tuple[Step, ...]
+    files: tuple[Step, ...]
+    project: tuple[Step, ...]
+    steps: tuple[Step, ...]
+    scripts: tuple[Step, ...]
+    entrypoint: tuple[Step, ...]
+    service: tuple[Step, ...]
+
+    def in_order(self) -> tuple[Step, ...]:
+        """Return all the steps."""
+        steps: list[Step] = []
+        for part in fields(self):
+            steps += getattr(self, part.name)
+        return tuple(steps)
+
+
+@dataclass(frozen=True)
+class UserFiles:
+    """What planning needs to know of the user's files."""
+
+    copies: Pairs  # each source in the build context, and its destination
+    addon_scripts: Mapping[str, str]  # by name, their paths in the build context
+    project: tuple[str, ...] = ()  # the names of its files
+
+
+def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
+    """Return the steps that make a locked cell's image."""
+    content = content_of(cell)
+    compiler = stages.compiler_settings(cell, locked)
+    system = stages.system_packages(cell, locked, compiler.system_packages)
+    prepared = {
+        "system": _system_steps(system),
+        "stack": (InstallStack(stages.plan_layers(locked)),),
+        "environment": _environment_steps(locked),
+        "links": _link_steps(locked, cell),
+        "packages": _package_steps(system),
+        "libraries": _library_steps(locked, system, compiler),
+    }
+    below: tuple[Step, ...] = sum(prepared.values(), ())
+    compiled: list[Step] = []
+    of_project: list[CompilePackage] = []
+    for source in locked.sources:
+        step = _compile_step(source, locked, cell, compiler, below, user_files)
+        (of_project if step.is_in_project else compiled).append(step)
+
+    # The user's own commands may create the account. Otherwise it comes before what is edited.
+    has_commands = bool(content.steps or content.templates)
+    account = _account_steps(cell)
+    if not has_commands:
+        compiled += account
+    if compiler.kept and compiler.torch_targets:
+        compiled.append(SetVariables(_cuda_variables(compiler), only_for_build=True))
+    if variables := _variables(locked, cell):
+        compiled.append(SetVariables(variables))
+
+    project = _project_steps(locked, cell, of_project)
+    service = list(account) if has_commands else []
+    if not has_commands and not of_project:  # nothing uses the code, so an edit changes one layer
+        service += project
+        project = []
+    if cell.start.working_dir:
+        project.append(SetWorkingFolder(cell.start.working_dir))
+    return Parts(
+        **prepared,
+        compiled=tuple(compiled),
+        files=_copy_steps(user_files.copies),
+        project=tuple(project),
+        steps=tuple(_users_command(text) for text in content.steps),
+        scripts=_script_steps(user_files.addon_scripts),
+        entrypoint=(
+            AddFiles((AddedFile("scripts/entrypoint.sh", layout.ENTRYPOINT, _EXECUTABLE),)),
+            Configure(entrypoint=(layout.ENTRYPOINT,), command=("bash",)),
+        ),
+        service=(*service, _service_step(cell, compiler)),
+    )
+
+
+def _system_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    if system.may_have_user:
+        steps.append(Configure(user="root"))
+    steps.append(SetWorkingFolder("/workspace"))
+    remark = (
+        "A compiler for kernels that frameworks generate at run time, and the RDMA libraries for"
+        " NCCL."
+    )
+    steps.append(InstallSystemPackages(system.installer, system.shared, remark=remark))
+    return tuple(steps)
+
+
+def _environment_steps(locked: LockedImage) -> tuple[Step, ...]:
+    steps: list[Step] = [
+        ExtendPath(
+            before=(f"{layout.PYTHON_PREFIX}/bin", "/usr/local/nvidia/bin"),
+            after=(f"{layout.USER_PACKAGES}/bin",),
+            remark="Some Kubernetes services mount the driver in /usr/local/nvidia.",
+        ),
+        SetVariables(
+            (
+                ("LD_LIBRARY_PATH", "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"),
+                ("NVIDIA_VISIBLE_DEVICES", "all"),
+                ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility,video"),
+                ("PYTHONUSERBASE", layout.USER_PACKAGES),
+                ("UV_CONSTRAINT", layout.CONSTRAINTS),
+                ("LANG", "C.UTF-8"),
+                ("LNAME", "user"),
+            ),
+            remark="A base's own library path is dropped, since it would shadow the wheels.\n"
+            "PYTHONUSERBASE keeps out the packages of a mounted home.\n"
+            "LNAME names a uid that has no account, for Python.",
+        ),
+    ]
+    if (2, 24) <= numbers(locked.stack.nccl or "") < (2, 26, 5):
+        remark = "This NCCL fails where Docker blocks NUMA calls, unless it is told to use /dev/shm."
+        steps.append(SetVariables((("NCCL_CUMEM_HOST_ENABLE", "0"),), remark=remark))
+    return tuple(steps)
+
+
+def _link_steps(locked: LockedImage, cell: Cell) -> tuple[Step, ...]:
+    site_packages = layout.site_packages(locked.stack.python)
+    link = ["link-libraries.sh", site_packages, FRAMEWORKS[cell.framework].native_folder]
+    left_out = [name for name, _ in locked.left_out]
+    prepare = ["prepare-for-users.sh", site_packages, " ".join(locked.overrides), " ".join(left_out)]
+    settings = (
+        AddedFile("pins/constraints.txt", layout.CONSTRAINTS, _PLAIN),
+        AddedFile("scripts/pip.conf", f"{layout.PYTHON_PREFIX}/pip.conf", _PLAIN),
+        AddedFile("scripts/profile", "/etc/profile.d/imagebuild.sh", _PLAIN),
+        AddedFile("scripts/jupyter_server_config", "/etc/jupyter/jupyter_server_config.py", _PLAIN),
+    )
+    return (_our_command("linking NVIDIA's libraries", link, prepare), AddFiles(settings))
+
+
+def _our_command(title: str, *calls: list[str]) -> RunCommand:
+    """Return a command that calls our scripts, each given as its name and its arguments."""
+    line = " && ".join(f"{SCRIPT_FOLDER}/{shlex.join(call)}" for call in calls)
+    return RunCommand(title, (*SHELL, line), scripts=tuple(call[0] for call in calls))
+
+
+def _users_command(text: str) -> RunCommand:
+    arguments = (f"{SCRIPT_FOLDER}/online.sh", "sh", "-ec", text)
+    return RunCommand(text, arguments, scripts=("online.sh",), is_users=True)
+
+
+def _package_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
+    if not system.own:
+        return ()
+    return (InstallSystemPackages(system.installer, system.own),)
+
+
+def _library_steps(
+    locked: LockedImage, system: stages.SystemPackages, compiler: stages.CompilerSettings
+) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    if system.for_wheels:
+        wheels = tuple(sorted({library.needed_by for library in locked.system_libraries}))
+        remark = "\n".join(system.reasons)
+        steps.append(InstallSystemPackages(system.installer, system.for_wheels, wheels, remark))
+    if compiler.kept:
+        steps += _nvcc_steps(locked, compiler)
+    return tuple(steps)
+
+
+def _nvcc_steps(locked: LockedImage, compiler: stages.CompilerSettings) -> list[Step]:
+    steps: list[Step] = []
+    if locked.compiler:
+        steps.append(InstallLayer(Layer("nvcc", LayerKind.NVCC, locked.compiler)))
+        steps.append(_our_command("making CUDA_HOME", ["make-cuda-home.sh"]))
+    steps.append(SetVariables(tuple(compiler.environment.items())))
+    steps.append(ExtendPath(before=(f"{compiler.environment['CUDA_HOME']}/bin",)))
+    return steps
+
+
+def _cuda_variables(compiler: stages.CompilerSettings) -> Pairs:
+    return (("TORCH_CUDA_ARCH_LIST", compiler.torch_targets), ("FORCE_CUDA", "1"))
+
+
+def _compile_step(
+    source: LockedSource,
+    locked: LockedImage,
+    cell: Cell,
+    compiler: stages.CompilerSettings,
+    prepared: tuple[Step, ...],
+    user_files: UserFiles,
+) -> CompilePackage:
+    package, name = source.package, stages.stage_name(source.package.name)
+    setup: list[Step] = []
+    if package.cuda and not compiler.kept:
+        setup += _nvcc_steps(locked, compiler)
+    if compiler.torch_targets:
+        targets = (("TORCH_CUDA_ARCH_LIST", compiler.torch_targets),)
+        setup.append(SetVariables(targets, only_for_build=True))
+    if package.cuda:
+        remark = "Many packages leave their CUDA code out, without a word, where they see no GPU."
+        setup.append(SetVariables((("FORCE_CUDA", "1"),), only_for_build=True, remark=remark))
+    if source.build_wheels:
+        tools = layout.site_packages(locked.stack.python, layout.TOOLS_PREFIX)
+        setup.append(InstallLayer(Layer(f"tools-{name}", LayerKind.TOOLS, source.build_wheels)))
+        setup.append(ExtendPath(before=(f"{layout.TOOLS_PREFIX}/bin",)))
+        setup.append(SetVariables((("PYTHONPATH", tools),)))
+    if package.env:
+        setup.append(SetVariables(package.env))
+
+    in_project = path_in_project(package, cell)
+    subdirectory, sees = package.subdirectory, getattr(source, "sees", None)
+    if in_project is not None and cell.project:
+        setup.append(CopyProject(cell.project.path, SOURCE_FOLDER))
+        subdirectory = str(PurePosixPath(in_project, subdirectory))
+        # Each edit builds the project again. With nothing to compile, that is quickest in the
+        # image that is there already.
+        if not any(file.endswith(_NATIVE_SOURCES) for file in user_files.project):
+            sees = None
+    elif package.remote_git and package.git and package.commit:
+        setup.append(CheckOut(package.name, package.git, package.commit))
+    elif source.archive is None:
+        setup.append(CopyFiles(((f"sources/{name}", SOURCE_FOLDER),)))
+    return CompilePackage(
+        package.name,
+        prepared,
+        tuple(setup),
+        source.archive,
+        subdirectory,
+        is_in_project=in_project is not None,
+        sees=sees,
+    )
+
+
+def _account_steps(cell: Cell) -> list[Step]:
+    account = cell.start.user.partition(":")[0]
+    if not account or account.isdecimal():
+        return []
+    name = shlex.quote(account)
+    line = f"getent passwd {name} || useradd --create-home {name}"
+    return [RunCommand(f"creating the user {account}", (*SHELL, line))]
+
+
+def _variables(locked: LockedImage, cell: Cell) -> Pairs:
+    """Return the variables that make packages use this framework, and then the user's own."""
+    installed = {wheel.name for wheel in locked.wheels}
+    variables = {}
+    for package, name, value in FRAMEWORKS[cell.framework].variables_for:
+        if package in installed:
+            variables[name] = value
+    variables.update(content_of(cell).env)
+    return tuple(variables.items())
+
+
+def _copy_steps(copies: Pairs) -> tuple[Step, ...]:
+    if len(copies) > _MOST_COPIES:
+        return (CopyFiles(copies),)
+    return tuple(CopyFiles((copy,)) for copy in copies)
+
+
+def _project_steps(locked: LockedImage, cell: Cell, packages: list[CompilePackage]) -> list[Step]:
+    if cell.project is None:
+        return []
+    destination = cell.project.destination
+    steps: list[Step] = [*packages, CopyProject(cell.project.path, destination)]
+    site_packages = layout.site_packages(locked.stack.python)
+    for source in locked.sources:
+        if path_in_project(source.package, cell) == ".":
+            steps.append(LinkBuiltFiles(source.package.name, site_packages, destination))
+    return steps
+
+
+def _script_steps(scripts: Mapping[str, str]) -> tuple[Step, ...]:
+    added = []
+    for name, path in scripts.items():
+        added.append(AddedFile(path, f"{layout.SCRIPTS}/{name}", _EXECUTABLE))
+    if not added:
+        return ()
+    return (AddFiles(tuple(added)),)
+
+
+def _service_step(cell: Cell, compiler: stages.CompilerSettings) -> Configure:
+    service = cell.start
+    for_later_builds: Pairs = ()
+    if compiler.kept and compiler.torch_targets:
+        for_later_builds = _cuda_variables(compiler)
+    return Configure(
+        user=service.user,
+        ports=service.ports,
+        healthcheck=service.healthcheck,
+        command=service.command,
+        for_later_builds=for_later_builds,
+    )
+
+
+def compile_arguments(step: CompilePackage) -> list[str]:
+    """Return what `compile-wheel.sh` takes for a package whose source is in SOURCE_FOLDER."""
+    arguments = ["--no-index"]
+    if step.is_in_project:
+        arguments.append("--ignore-requires-python")
+    return [*arguments, str(PurePosixPath(SOURCE_FOLDER, step.subdirectory))]
+
+
+def files_needed(steps: tuple[Step, ...]) -> set[str]:
+    """Return the paths in the build context of our own files that the steps use."""
+    paths = set()
+    for step in steps:
+        match step:
+            case InstallSystemPackages():
+                paths.add(f"scripts/{step.installer}")
+            case RunCommand():
+                paths.update(f"scripts/{name}" for name in step.scripts)
+            case AddFiles():
+                paths.update(file.source for file in step.added)
+            case CompilePackage():
+                paths |= files_needed(step.setup) | {"scripts/compile-wheel.sh", "scripts/online.sh"}
+            case CheckOut():
+                paths.add("scripts/fetch-git.sh")
+            case LinkBuiltFiles():
+                paths.add("scripts/link-built-files.sh")
+    return paths
