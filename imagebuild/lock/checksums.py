@@ -3,62 +3,25 @@
 The `packages` checksum has two halves. The first covers what the matrix says about the cell, so an
 upgrade of imagebuild leaves it alone. The second covers what that came to when the lock was
 written. It only serves to excuse an edit that changes nothing, such as one more target GPU.
-
-The first release's checksums are still accepted. They also covered values from its data, each of
-which is taken from the locked image, frozen here, or tried in every form that it can have had.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, replace
-from itertools import product
 from pathlib import Path
 from typing import Final
 
 from imagebuild.addons import ADDONS, Addon, addons_of, content_of, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base
-from imagebuild.compat.builds import releases
-from imagebuild.compat.cuda import cuda_pins, releases_of, toolkits
-from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.judge import Judgement
-from imagebuild.compat.rules import CUDNN, NCCL, select_library
-from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Build, library_name
 from imagebuild.lock.source_metadata import folder_files
 from imagebuild.model.cell import Cell, Content, SourcePackage
 from imagebuild.model.dependencies import DirectReference, ReferenceKind
-from imagebuild.model.locked import Inputs, LockedImage
-from imagebuild.model.stack import Stack
-from imagebuild.model.versions import numbers
+from imagebuild.model.locked import Inputs
 from imagebuild.site.files import file_digest
 
 _HALF: Final = 8  # of a checksum's 16 digits
-
-# What the first release hashed. Never change these, or `same_legacy_inputs`.
-_FETCH_TOOLS: Final = ("py-rattler>=0.30,<0.31", "uv>=0.13,<0.14")
-_ASSUMED_GLIBC: Final = "2.34"  # of a base that the data lacked
-_UNDECLARED: Final = ((), ("setuptools",), ("setuptools<70",))
-# The first cuDNN that a GPU cannot use, by the lowest and highest compute capability.
-_CUDNN_LIMITS: Final = (((3, 5), (3, 7), "9.0"), ((5, 0), (7, 2), "9.11"))
-_MATH: Final = ("cublas", "cufft", "curand", "cuda-nvrtc", "cuda-runtime")
-# CUDA's libraries that each framework was given, whether it declared them or not.
-_COMPONENTS: Final[Mapping[str, tuple[str, ...]]] = {
-    "jax": ("cuda-nvrtc",),
-    "onnxruntime": _MATH,
-    "paddle": (*_MATH, "cusolver", "cusparse", "cuda-cupti", "nvtx"),
-    "tensorflow": (*_MATH, "cusolver", "cusparse", "cuda-cupti", "cuda-nvcc"),
-}
-_ADDON_PACKAGES: Final[Mapping[str, Content]] = {
-    "apex": Content(),
-    "deepspeed": Content(
-        sources=(SourcePackage("deepspeed", cuda=False, env=(("DS_BUILD_OPS", "0"),)),)
-    ),
-    "devel": Content(),
-    "jupyter": Content(pip=("jupyterlab",)),
-    "openmpi": Content(pip=("mpi4py>=4.1",)),
-    "spark": Content(sources=(SourcePackage("pyspark", cuda=False),)),
-}
 
 
 def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
@@ -72,7 +35,7 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
         (sorted(content.pip), source_inputs(content.sources, folder)),
         # The wheels of packages are judged against the targets, and the framework is not.
         *([sorted(cell.targets.gpus), sorted(cell.allow)] if content.pip else []),
-        *_later_inputs(cell, content, folder),
+        *_steering_inputs(cell, content, folder),
     )
     return Inputs(
         python=conda_checksum(cell, prefix_specs(cell)),
@@ -151,12 +114,12 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
         cell.addons,
         # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
         [each.commit for addon in addons for each in addon.content.sources if each.commit],
-        *_later_inputs(cell, content, folder),
+        *_steering_inputs(cell, content, folder),
     )
 
 
-def _later_inputs(cell: Cell, content: Content, folder: Path) -> list[object]:
-    """Return the values of keys that the first release lacked, and nothing if none is used."""
+def _steering_inputs(cell: Cell, content: Content, folder: Path) -> list[object]:
+    """Return what steers the resolution. A key that is not used adds nothing."""
     steering = replace(content.dependencies, references=())
     places = [each.url for each in steering.indexes if "://" not in each.url]
     values = {
@@ -180,76 +143,3 @@ def _reference_inputs(reference: DirectReference, folder: Path) -> object:
 
 def _file_inputs(path: Path) -> tuple[str, str]:
     return path.name, file_digest(path) if path.is_file() else ""
-
-
-def same_legacy_inputs(
-    locked: Inputs, judgement: Judgement, image: LockedImage | None, folder: Path
-) -> bool:
-    """Return True if the first release can have written these checksums for the cell as it is."""
-    cell = judgement.cell
-    content = sum(map(_addon_packages, addons_of(cell)), Content()) + cell.content
-    if _later_inputs(cell, content, folder):
-        return False
-    axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl)
-    pip, sources = sorted(content.pip), source_inputs(content.sources, folder)
-    systems = [(cell.platform, g) for g in (describe_base(cell.base).glibc, _ASSUMED_GLIBC)]
-    return any(
-        locked.packages == checksum((system, cell.base, _FETCH_TOOLS), axes, facts, pip, sources)
-        for system in systems
-        if locked.compiler == checksum(system, compiler_specs(cell))
-        for facts in _possible_facts(judgement, image)
-    )
-
-
-def _addon_packages(addon: Addon) -> Content:
-    """Return what the add-on installed then. Git commits are today's, as in the new checksum."""
-    if not is_built_in(addon) or addon.name not in _ADDON_PACKAGES:
-        return addon.content
-    commits = tuple(source for source in addon.content.sources if source.commit)
-    return _ADDON_PACKAGES[addon.name] + Content(sources=commits)
-
-
-def _possible_facts(judgement: Judgement, image: LockedImage | None) -> Iterator[object]:
-    """Yield what was hashed if the data lacked the release, then each form if it had it."""
-    cell = judgement.cell
-    hardware = sorted(cell.targets.gpus), cell.targets.driver
-    yield hardware, sorted(cell.allow), cell.addons, cell.required
-    if image is None or (build := _locked_build(judgement, image)) is None:
-        return
-    stack, platform = image.stack, cell.platform
-    described = (build.source, stack.variant, stack.linked_in, str(stack.gpu_code))
-    patches = [toolkits(platform)[release] for release in releases_of(cell.cuda, platform)]
-    pins = [*(cuda_pins(cell, build, patch) for patch in patches), None]
-    yield from product(
-        [described], _possible_requirements(build), pins, [_bounds(cell, build, stack)]
-    )
-
-
-def _locked_build(judgement: Judgement, image: LockedImage) -> Build | None:
-    """Return the build that the image has, even if the data now chooses another."""
-    cell, sources = judgement.cell, {wheel.source for wheel in image.wheels}
-    for build in (judgement.build, *releases(cell.framework).get(cell.version, ())):
-        usable = build and build.platform is cell.platform and build.source in sources
-        if build and usable and build.cuda == image.stack.variant:
-            return build
-    return judgement.build
-
-
-def _possible_requirements(build: Build) -> Iterator[tuple[str, ...]]:
-    """Yield the build's requirements without the packages and NumPy bounds added since."""
-    framework, bounds = FRAMEWORKS[build.framework], build.numpy.split(",")
-    components = set(framework.components) - set(_COMPONENTS.get(build.framework, ()))
-    added = {library_name(each, build.cuda) for each in components} - build.declared.keys()
-    for undeclared, count in product(_UNDECLARED, range(len(bounds) + 1)):
-        earlier = replace(build, undeclared=undeclared, numpy=",".join(bounds[:count]))
-        yield tuple(line for line in framework.requirements(earlier) if line not in added)
-
-
-def _bounds(cell: Cell, build: Build, stack: Stack) -> tuple[str, str, str]:
-    """Return the specifiers of cuDNN and NCCL, and the lowest driver."""
-    gpus = [find_gpu(name).capability for name in cell.targets.gpus]
-    limits = (limit for low, high, limit in _CUDNN_LIMITS if any(low <= g <= high for g in gpus))
-    major = str(numbers(cell.cuda)[0])
-    cudnn = select_library(CUDNN, cell.cudnn, build, major, cell.platform, next(limits, ""))
-    nccl = select_library(NCCL, cell.nccl, build, major, cell.platform, "")
-    return cudnn.specifier, nccl.specifier, stack.lowest_driver

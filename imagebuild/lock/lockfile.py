@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +15,7 @@ from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import (
+    LOCK_FORMAT,
     Inputs,
     Lock,
     LockedFile,
@@ -24,10 +26,10 @@ from imagebuild.model.locked import (
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.stack import GpuCode, Stack
+from imagebuild.site.files import decode
 from imagebuild.sources import names
 from imagebuild.sources.names import checked_file, is_source
 
-FORMAT: Final = 1
 Name = Annotated[str, Field(pattern=f"^{names.NAME}$")]
 VersionText = Annotated[str, Field(pattern=f"^{names.VERSION}$")]
 Release = Annotated[str, Field(pattern=r"^[0-9][A-Za-z0-9.]{0,40}$")]
@@ -56,6 +58,7 @@ class _InputsForm(_Form):
     python: Checksum
     compiler: Checksum
     packages: Checksum
+    format: Literal[1, 2] = LOCK_FORMAT
 
 
 class _StackForm(_Form):
@@ -75,6 +78,7 @@ class _SourceForm(_Form):
     version: VersionText
     archive: Key | None = None
     build_wheels: tuple[Key, ...] = ()
+    sees: tuple[Name, ...] | None = None
     # Of a package that the matrix does not list under `source`:
     git: str | None = None
     commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None
@@ -117,7 +121,7 @@ class _DroppedForm(_Form):
 
 
 class _LockForm(_Form):
-    version: Literal[1]
+    version: Literal[2]
     bases: dict[str, Digest] = {}
     images: dict[str, _ImageForm]
     dropped: dict[str, _DroppedForm] = {}
@@ -163,14 +167,17 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
 def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     """Return the text of the lock file, in which each file is described once, on one line."""
     document = {
-        "version": FORMAT,
+        "version": LOCK_FORMAT,
         "bases": dict(sorted(lock.bases.items())),
         "images": {
             id_: _image_json(lock.images[id_], lock.inputs[id_], folder)
             for id_ in sorted(lock.images)
         },
         "dropped": {
-            id_: {"inputs": asdict(lock.inputs[id_]), "findings": [f.as_json() for f in findings]}
+            id_: {
+                "inputs": _inputs_json(lock.inputs[id_]),
+                "findings": [f.as_json() for f in findings],
+            }
             for id_, findings in sorted(lock.dropped.items())
         },
     }
@@ -206,23 +213,37 @@ def package_names(image: LockedImage) -> set[str]:
 def _read_form(data: bytes) -> _LockForm:
     if len(data) > LARGEST_LOCK:
         raise ValueError(f"it is larger than {human_size(LARGEST_LOCK)}")
-    if re.search(rb"^<{7} ", data, re.MULTILINE):
+    text = decode(data)
+    if re.search(r"^<{7} ", text, re.MULTILINE):
         raise ValueError("it holds an unresolved merge conflict")
     try:
-        document = json.loads(data)
+        document = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno} is not valid JSON") from error
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
     version = document.get("version") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise NewerFormatError(f"has format {version}, and this imagebuild reads format {FORMAT}")
+    if isinstance(version, int) and version > LOCK_FORMAT:
+        raise NewerFormatError(
+            f"has format {version}, and this imagebuild reads format {LOCK_FORMAT}"
+        )
+    if version == 1:
+        _migrate(document)
     try:
         return _LockForm.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
         place = " > ".join(map(str, first["loc"]))[:300] or "the top level"
         raise ValueError(f"{place}: {first['msg']}") from error
+
+
+def _migrate(document: dict[str, Any]) -> None:
+    """Bring a lock of format 1 to today's. Each cell notes the format of its checksums."""
+    document["version"] = LOCK_FORMAT
+    for part in ("images", "dropped"):
+        with suppress(AttributeError, KeyError, TypeError):  # the schema names the damage
+            for cell in document[part].values():
+                cell["inputs"]["format"] = 1
 
 
 def _read_file(key: Key, form: _FileForm, folder: Path) -> LockedFile:
@@ -282,6 +303,7 @@ def _read_image(
             version=source.version,
             archive=listed([source.archive], "")[0] if source.archive else None,
             build_wheels=listed(source.build_wheels, ".whl"),
+            sees=source.sees,
         )
         for name, source in form.sources.items()
     )
@@ -320,21 +342,32 @@ def _all_files(lock: Lock) -> dict[str, LockedFile]:
     return files
 
 
+def _inputs_json(inputs: Inputs) -> dict[str, Any]:
+    values = asdict(inputs)
+    if inputs.format == LOCK_FORMAT:
+        del values["format"]
+    return values
+
+
+def _source_json(source: LockedSource, folder: Path) -> dict[str, Any]:
+    values = _without_empty(
+        {
+            "version": source.version,
+            "archive": source.archive and _file_key(source.archive),
+            "build_wheels": _file_keys(source.build_wheels),
+            **_place_json(source.package, folder),
+        }
+    )
+    if source.sees is not None:
+        values["sees"] = source.sees
+    return values
+
+
 def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, Any]:
-    sources = {
-        source.package.name: _without_empty(
-            {
-                "version": source.version,
-                "archive": source.archive and _file_key(source.archive),
-                "build_wheels": _file_keys(source.build_wheels),
-                **_place_json(source.package, folder),
-            }
-        )
-        for source in image.sources
-    }
+    sources = {source.package.name: _source_json(source, folder) for source in image.sources}
     return _without_empty(
         {
-            "inputs": asdict(inputs),
+            "inputs": _inputs_json(inputs),
             "stack": _without_empty(asdict(image.stack) | {"gpu_code": str(image.stack.gpu_code)}),
             "overrides": image.overrides,
             "wheels": _file_keys(image.wheels),

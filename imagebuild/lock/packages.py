@@ -24,7 +24,7 @@ from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.model.cell import AUTO, Content, SourcePackage
 from imagebuild.model.dependencies import IndexRole, PackageIndex
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.locked import LockedSource
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
 from imagebuild.site.tasks import run_all
@@ -32,6 +32,8 @@ from imagebuild.site.tasks import run_all
 _AT_ONCE = 8
 # Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
 _USUAL_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja")
+# A build is shown these too, where the image has them.
+_OFTEN_IMPORTED = ("pip", "numpy", "cython", "psutil")
 
 
 @dataclass(frozen=True)
@@ -278,7 +280,11 @@ class PackageResolver:
             tree = trees[name]
             tools = self._build_wheels(tree, fitted)
             return LockedSource(
-                bare.get(name, tree.package), tree.metadata.version, tree.archive, tools
+                bare.get(name, tree.package),
+                tree.metadata.version,
+                tree.archive,
+                tuple(file for file in by_name(tools) if fitted.wheels.get(file.name) != file),
+                self._seen_by_build(tree, tools, trees, fitted.wheels),
             )
 
         return tuple(run_all(locked, sorted(trees), _AT_ONCE))
@@ -294,8 +300,8 @@ class PackageResolver:
                     f' with `env: {{{variable}: "TRUE"}}`.'
                 )
 
-    def _build_wheels(self, tree: Tree, fitted: Fitted) -> tuple[LockedFile, ...]:
-        """Return the extra wheels that a source package needs while it compiles.
+    def _build_wheels(self, tree: Tree, fitted: Fitted) -> Resolution:
+        """Return the wheels that a source package needs while it compiles.
 
         It compiles against the image's own framework, whichever one it asks to be built with.
         """
@@ -319,7 +325,31 @@ class PackageResolver:
                 answer = resolve(request, self.resolver.site)
         except UnsolvableError as fault:
             raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
-        return tuple(file for file in by_name(answer.files) if wheels.get(file.name) != file)
+        return answer.files
+
+    def _seen_by_build(
+        self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution
+    ) -> tuple[str, ...] | None:
+        """Name the image's wheels that a source package's build may use, or None for all."""
+        if tree.metadata.requires is None:
+            return None
+        lines = [*self.stack.requirements, *tools, *_OFTEN_IMPORTED, *filter(library_of, wheels)]
+        lines += [*tree.metadata.build_requires, *tree.metadata.requires]
+        waiting = list(map(Requirement, self._applying(lines)))
+        seen: set[tuple[str, frozenset[str]]] = set()
+        while waiting:
+            wanted = waiting.pop()
+            name, extras = name_of(wanted.name), frozenset(wanted.extras)
+            if (name, extras) in seen:
+                continue
+            seen.add((name, extras))
+            needs: Sequence[str] = ()
+            if name in trees:
+                needs = trees[name].metadata.requires or ()
+            elif name in wheels and not library_of(name):
+                needs = self._reader.listing(wheels[name]).requires
+            waiting += self.stack.system.needed(needs, extras)
+        return tuple(sorted({name for name, _ in seen if name in wheels}))
 
 
 def _unbounded(line: str) -> str:

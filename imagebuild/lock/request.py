@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from packaging import tags
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
@@ -47,6 +47,18 @@ class TargetSystem:
             )
         except (ValueError, KeyError):  # a comparison with no meaning: the resolver has a rule
             return True
+
+    def needed(self, lines: Iterable[str], extras: Collection[str] = ()) -> list[Requirement]:
+        """Return those of a package's requirements that hold on this system."""
+        found = []
+        for line in lines:
+            try:
+                requirement = Requirement(line)
+            except InvalidRequirement:  # uv mends old spellings, such as `>=1.9.*`
+                requirement = Requirement(name_of(line))
+            if self.needs(requirement, extras):
+                found.append(requirement)
+        return found
 
     def takes(self, requires_python: str | None) -> bool:
         """Return True unless a package's `Requires-Python` rules this system out."""

@@ -77,12 +77,11 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
 
 def _changed_inputs(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> list[str]:
     """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
-    locked, image = lock.inputs[judgement.cell.id], lock.images.get(judgement.cell.id)
+    locked = lock.inputs[judgement.cell.id]
     if checksums.same_inputs(locked, wanted, judgement):
         return []
-    if checksums.same_legacy_inputs(locked, judgement, image, folder):
-        return []
-    return [part for part, value in vars(wanted).items() if value != getattr(locked, part)]
+    parts = ("python", "compiler", "packages")
+    return [part for part in parts if getattr(wanted, part) != getattr(locked, part)]
 
 
 def _build_faults(build: Build, image: LockedImage) -> Iterator[str]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Final
 
 from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.finding import Finding
 from imagebuild.model.origins import PYPI
 from imagebuild.model.stack import Stack as Stack
+
+LOCK_FORMAT: Final = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class LockedSource:
     version: str
     archive: LockedFile | None  # when it comes from an index
     build_wheels: tuple[LockedFile, ...]  # added to the image's wheels in its builder stage
+    # The names of the image's own wheels that its build needs to see. None means all of them.
+    sees: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, order=True)
@@ -67,6 +72,7 @@ class Inputs:
     python: str
     compiler: str
     packages: str
+    format: int = LOCK_FORMAT  # of the lock in which the cell was resolved
 
 
 @dataclass(frozen=True)

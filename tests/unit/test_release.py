@@ -3,9 +3,13 @@
 import json
 import os
 import re
+import shutil
+from dataclasses import replace
 
 import pytest
 
+from imagebuild.lock.checksums import inputs_of
+from imagebuild.lock.lockfile import format_lock, read_lock
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.site.settings import load_site
@@ -14,6 +18,7 @@ from tests.support.cli import imagebuild
 from tests.support.release import RELEASES, key_paths, leaves, parameters, public, read_json
 
 pytestmark = pytest.mark.usefixtures("no_registry")
+LOCKED_AGAIN = ("e560863",)  # its checksums covered values from its data
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -27,14 +32,26 @@ def surface(release):
 
 
 @pytest.fixture
-def project(release, tmp_path):
-    return reading.copy_project(release, tmp_path)
+def project(relocked, tmp_path):
+    return shutil.copytree(relocked, tmp_path / "project")
 
 
 @pytest.fixture(scope="module")
-def rendered(release, tmp_path_factory, no_registry):
+def relocked(release, tmp_path_factory, no_registry):
+    """The release's project. A lock that needs `imagebuild lock` gets today's checksums."""
+    project = reading.copy_project(release, tmp_path_factory.mktemp("relocked"))
+    if release.name in LOCKED_AGAIN:
+        plan = load_plan(project / "matrix.yaml")
+        inputs = {each.cell.id: inputs_of(each, project) for each in plan.images}
+        lock = replace(read_lock(project / "matrix.lock"), inputs=inputs)
+        (project / "matrix.lock").write_text(format_lock(lock, project))
+    return project
+
+
+@pytest.fixture(scope="module")
+def rendered(relocked, tmp_path_factory):
     """Rendered over the files that the release listed, and one file of the user's."""
-    project = reading.copy_project(release, tmp_path_factory.mktemp("rendered"))
+    project = shutil.copytree(relocked, tmp_path_factory.mktemp("rendered") / "project")
     [listing] = project.glob("dockerfiles/*/.rendered.json")
     for name in [*read_json(listing)["files"], "mine.txt"]:
         (listing.parent / name).parent.mkdir(parents=True, exist_ok=True)
@@ -62,14 +79,26 @@ def test_the_matrix_gives_the_same_cells_with_all_their_options(project, surface
     assert not plan.warnings
 
 
-def test_the_lock_is_current_and_is_left_as_it_is(release, project):
+@pytest.mark.parametrize("folder", [each for each in RELEASES if each.name not in LOCKED_AGAIN])
+def test_the_lock_is_current_and_is_left_as_it_is(folder, tmp_path):
+    project = reading.copy_project(folder, tmp_path)
     imagebuild("lock", "--check", cwd=project)
     imagebuild("lock", cwd=project)
-    assert (project / "matrix.lock").read_bytes() == (release / "project/matrix.lock").read_bytes()
+    assert (project / "matrix.lock").read_bytes() == (folder / "project/matrix.lock").read_bytes()
 
 
-def test_every_pin_of_the_lock_is_read(project):
-    written = read_json(project / "matrix.lock")
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", [each for each in RELEASES if each.name in LOCKED_AGAIN])
+def test_locking_again_keeps_every_pin(folder, tmp_path):
+    project = reading.copy_project(folder, tmp_path)
+    imagebuild("lock", cwd=project)
+    imagebuild("lock", "--check", cwd=project)
+    before, after = (read_json(each / "matrix.lock") for each in (folder / "project", project))
+    assert (after["version"], after["files"]) == (2, before["files"])
+
+
+def test_every_pin_of_the_lock_is_read(release, project):
+    written = read_json(release / "project/matrix.lock")
     images = current_lock(load_plan(project / "matrix.yaml")).images
     assert images.keys() == written["images"].keys()
     for name, image in written["images"].items():

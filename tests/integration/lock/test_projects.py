@@ -328,3 +328,15 @@ def test_a_conda_environment_is_split_between_pypi_and_conda_forge(project):
     assert files(image).keys() & {"six", "idna", "jq"} == {"six", "idna"}
     assert {file.name for file in image.python} & {"six", "jq"} == {"jq"}
     assert project.has_said("lacks no-such-aligner")
+
+
+def test_a_build_sees_what_it_needs_of_the_image_and_no_more(project):
+    for name in ("inner", "fast", "unrelated", "for-windows", "tool"):
+        project.publish(name, "1.0")
+    project.publish("base", "1.0", "inner", "fast; extra == 'x'", "for-windows; os_name == 'nt'")
+    table = {"pyproject.toml": "[build-system]\nrequires = ['tool']"}
+    make_sdist(project.index.folder, "ops", "1.0", table, ["base[x]"])
+    image = project.require("ops\nunrelated\nfor-windows\ntool\nnumpy").image()
+    sees = set(compiled(image)["ops"].sees)
+    assert files(image).keys() - sees == {"unrelated", "for-windows"}
+    assert sees <= files(image).keys()

@@ -40,7 +40,22 @@ TEXT = format_lock(LOCK)
 
 def test_a_lock_survives_its_file_however_it_is_saved():
     assert parse_lock(TEXT.encode()) == LOCK
-    assert parse_lock(TEXT.replace("\n", "\r\n").encode("utf-8-sig")) == LOCK
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert parse_lock(TEXT.replace("\n", "\r\n").encode(encoding)) == LOCK
+
+
+@pytest.mark.parametrize("sees", [None, (), ("six",)])
+def test_what_a_build_sees_survives_the_file(sees):
+    image = replace(IMAGE, sources=(replace(IMAGE.sources[0], sees=sees),))
+    lock = parse_lock(format_lock(replace(LOCK, images={"one": image})).encode())
+    assert lock.images["one"].sources[0].sees == sees
+
+
+def test_a_lock_of_format_1_opens_whole_and_its_cells_stay_marked():
+    lock = parse_lock(TEXT.replace('"version": 2', '"version": 1').encode())
+    assert replace(lock, inputs=LOCK.inputs) == LOCK
+    assert lock.inputs == {id_: replace(each, format=1) for id_, each in LOCK.inputs.items()}
+    assert parse_lock(format_lock(lock).encode()) == lock
 
 
 def test_each_file_is_stored_once_and_order_does_not_matter():
@@ -66,7 +81,7 @@ def test_a_file_that_changed_under_its_name_is_refused():
         (TEXT.replace("paddle-cu126", "elsewhere"), "not a file of a known source"),
         (TEXT.replace("linux-64/", "../"), "not a valid filename"),
         (TEXT.replace("a" * 64, "a" * 63), "not a valid sha256"),
-        (TEXT.replace('"version": 1', '"version": 2'), "has format 2.*reads format 1"),
+        (TEXT.replace('"version": 2', '"version": 3'), "has format 3.*reads format 2"),
     ],
     ids=lambda value: value[:24],
 )

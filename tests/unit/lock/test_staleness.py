@@ -38,16 +38,6 @@ CELLS = {
     "devel": replace(TORCH, shared_addons=("devel", "jupyter", "spark")),
     "newer": replace(NEWER, targets=A100),
 }
-# The `packages` checksums that the first release wrote for those cells.
-RELEASED = {
-    "torch": "892eba80444dfc2d",
-    "old torch": "1171b90ecadc1869",
-    "onnx": "6a4ac961733b72db",
-    "onnx on a V100": "4653c6425465693e",
-    "jax": "f3056266d8129677",
-    "devel": "d9e2c0d5031d16fd",
-    "newer": "e2ecb9dc8f5e685a",
-}
 
 
 def wheel(name, version):
@@ -79,9 +69,8 @@ def image_of(cell):
     )
 
 
-def lock_of(cell, checksum=None):
+def lock_of(cell):
     inputs = inputs_of(judge(cell), ROOT)
-    inputs = replace(inputs, packages=checksum or inputs.packages)
     return Lock({cell.id: image_of(cell)}, inputs={cell.id: inputs})
 
 
@@ -143,14 +132,12 @@ def add_to_addon(monkeypatch, name, *pip):
         monkeypatch.setattr(f"{module}.ADDONS", changed)
 
 
-@pytest.fixture(params=["today", "released"])
-def locked(request):
-    """Return a function that gives the lock of one of CELLS, with either kind of checksum."""
-    return lambda name: lock_of(CELLS[name], RELEASED[name] if request.param != "today" else None)
+def locked(name):
+    return lock_of(CELLS[name])
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_an_upgrade_that_finds_no_fault_leaves_a_lock_current(name, locked, data, monkeypatch):
+def test_an_upgrade_that_finds_no_fault_leaves_a_lock_current(name, data, monkeypatch):
     lock = with_wheels(locked(name), packaging="25.0", nvidia_nvtx="13.0.85")
     assert why_stale(lock, CELLS[name]) == ""
 
@@ -194,7 +181,7 @@ def test_an_upgrade_that_finds_no_fault_leaves_a_lock_current(name, locked, data
         ("newer", {"required": True}, True),
     ],
 )
-def test_only_an_edit_that_can_change_the_pins_makes_a_lock_stale(name, edit, is_stale, locked):
+def test_only_an_edit_that_can_change_the_pins_makes_a_lock_stale(name, edit, is_stale):
     reason = why_stale(locked(name), replace(CELLS[name], **edit))
     assert reason.startswith("has other inputs for its ") if is_stale else not reason
 
@@ -209,11 +196,11 @@ def test_only_an_edit_that_can_change_the_pins_makes_a_lock_stale(name, edit, is
         ("jax", {"jaxlib": "x"}, "has jaxlib x, and needs jaxlib==0.11.0"),
     ],
 )
-def test_a_missing_or_unfit_package_is_a_fault(name, wheels, reason, locked):
+def test_a_missing_or_unfit_package_is_a_fault(name, wheels, reason):
     assert why_stale(with_wheels(locked(name), **wheels), CELLS[name]) == reason
 
 
-def test_what_the_data_corrects_is_a_fault(locked, data, monkeypatch):
+def test_what_the_data_corrects_is_a_fault(data, monkeypatch):
     locks = {name: locked(name) for name in CELLS}
     rows = {r["version"]: r for r in data("torch.json")["wheels"] if "amd64" in r["platform"]}
     rows["2.8.0"]["gpu_code"] = "sm_80"
@@ -256,9 +243,7 @@ def test_an_override_and_what_allow_overrules_are_no_faults():
     ("pythons", "if_locked", "if_dropped"),
     [(["3.12"], "", "was dropped, and the data now accepts it"), (["3.13"], "is now refused", "")],
 )
-def test_the_data_must_agree_with_what_the_wheels_said(
-    pythons, if_locked, if_dropped, locked, data
-):
+def test_the_data_must_agree_with_what_the_wheels_said(pythons, if_locked, if_dropped, data):
     cell, lock = CELLS["newer"], locked("newer")
     dropped = replace(lock, images={}, dropped={cell.id: ()})
     assert why_stale(dropped, cell) == ""
