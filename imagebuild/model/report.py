@@ -8,6 +8,8 @@ from typing import Any, Final
 from imagebuild.model.finding import Cause, Finding, Severity
 
 FORMAT: Final = 1
+KEPT_FROM_ENDING: Final = "the host kept it from ending"  # in earlier reports, the only sign of it
+_OPTIONAL: Final = ("carried_from", "unfinished")
 
 
 class Status(StrEnum):
@@ -35,11 +37,12 @@ class Check:
     tier: Tier = Tier.STATIC
     findings: tuple[Finding, ...] = ()
     carried_from: str = ""  # the id of the earlier image whose result this is, if it did not run
+    unfinished: bool = False  # the host kept it from ending, on one GPU or on all
 
     def as_json(self) -> dict[str, Any]:
         """Return it as a report holds it."""
         fields = {**vars(self), "findings": [finding.as_json() for finding in self.findings]}
-        return {key: value for key, value in fields.items() if value or key != "carried_from"}
+        return {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,13 @@ class Report:
 
     @property
     def tiers_passed(self) -> tuple[Tier, ...]:
-        """The tiers in which at least one check passed and none failed."""
-        return tuple(
-            tier
-            for tier in Tier
-            if Report(self.image, tuple(c for c in self.checks if c.tier is tier)).passed
-        )
+        """The tiers in which at least one check passed, and none failed or was left unfinished."""
+        tiers = []
+        for tier in Tier:
+            checks = tuple(check for check in self.checks if check.tier is tier)
+            if Report(self.image, checks).passed and not any(check.unfinished for check in checks):
+                tiers.append(tier)
+        return tuple(tiers)
 
     @property
     def failed_on_gpu(self) -> bool:
@@ -105,4 +109,5 @@ def _check(data: Mapping[str, Any]) -> Check:
         Tier(data["tier"]),
         findings,
         str(data.get("carried_from", "")),
+        bool(data.get("unfinished", data["detail"] == KEPT_FROM_ENDING)),
     )

@@ -13,13 +13,15 @@ from imagebuild.compat.gpus import Gpu
 from imagebuild.compat.rules import host_findings
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.finding import Cause, Finding, error, errors_among
-from imagebuild.model.report import Check, Status, Tier
+from imagebuild.model.report import KEPT_FROM_ENDING, Check, Status, Tier
 from imagebuild.probe.facts import (
     ALL_REDUCE,
     CRASH,
+    FAILED,
     GPU_READY,
     GPU_STEPS,
     NCCL,
+    STARTED,
     WRONG,
     DriverInfo,
     on_gpu,
@@ -88,7 +90,25 @@ def gpu_checks(static: Evidence, answer: ProbeResult, required: bool) -> list[Ch
     faults = [f if required else f.as_warning() for trial in trials for f in trial.host_faults]
     faults += [finding.as_warning() for trial in trials for finding in trial.unsuited]
     first = make_check(checks[0].name, checks[0].detail, [*checks[0].findings, *faults])
-    return _in_gpu_tier([first, *checks[1:]])
+    checks[0] = first
+    return _in_gpu_tier(
+        replace(check, unfinished=_is_unfinished(check, answer, len(driver.devices)))
+        for check in checks
+    )
+
+
+def _is_unfinished(check: Check, answer: ProbeResult, cards: int) -> bool:
+    """Return True if a step gave no verdict, or did not end on a card that was free to run it."""
+    if check.detail == KEPT_FROM_ENDING:
+        return True
+    if check.name == ALL_REDUCE:
+        return False
+    states = {step: outcome.state for step, outcome in answer.facts.outcomes.items()}
+    for index in range(cards):
+        is_free = states.get(on_gpu(GPU_READY, index)) != FAILED
+        if is_free and states.get(on_gpu(check.name, index), STARTED) == STARTED:
+            return True
+    return False
 
 
 def skipped_gpu_checks(
@@ -161,7 +181,7 @@ def _combined(name: str, trials: Sequence[_Trial]) -> Check:
     passed = [check for check in checks if check.status is Status.PASSED]
     findings = [finding for check in checks for finding in check.findings]
     if not passed and not findings:
-        return skipped_check(name, checks[0].detail if checks else "the host kept it from ending")
+        return skipped_check(name, checks[0].detail if checks else KEPT_FROM_ENDING)
     count = "" if name == ALL_REDUCE else f", on {len(passed)} GPU{'s' * (len(passed) > 1)}"
     return make_check(name, f"{passed[0].detail}{count}" if passed else "", findings)
 

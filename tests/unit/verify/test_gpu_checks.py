@@ -35,10 +35,11 @@ def steps(outcome=DONE, **others):
     return {GPU_READY: DONE} | dict.fromkeys(GPU_STEPS, outcome) | others
 
 
-def judge(driver, *cards, required=False, static=None, **answer):
+def judge(driver, *cards, required=False, static=None, all_reduce=DONE, **answer):
     """`cards` holds the outcomes on each GPU."""
     outcomes = {on_gpu(k, i): v for i, card in enumerate(cards) for k, v in card.items()}
-    outcomes[ALL_REDUCE] = DONE
+    if all_reduce:
+        outcomes[ALL_REDUCE] = all_reduce
     finished = answer.pop("finished", True)
     facts = Facts(framework="torch", driver=driver, outcomes=outcomes, finished=finished)
     return gpu_checks(static or evidence(), ProbeResult(facts, **answer), required)
@@ -109,6 +110,42 @@ def test_a_hang_warns_and_names_flags_that_build_has():
     checks = judge(host(CARD), hung, finished=False, timed_out=True)
     assert statuses(checks) == SKIPPED
     assert "--gpus" in checks[0].findings[0].remedy
+
+
+HUNG, TIMED_OUT = StepOutcome("started"), {"finished": False, "timed_out": True}
+ALARMED = {
+    GPU_READY: DONE,
+    "gpu-framework": HUNG,
+    "crash": StepOutcome("failed", "killed by SIGALRM"),
+}
+
+
+@pytest.mark.parametrize(
+    ("second_card", "answer"),
+    [
+        (steps(), {"all_reduce": HUNG, **TIMED_OUT}),
+        (steps(), {"all_reduce": None, **TIMED_OUT}),
+        (steps(), {"all_reduce": FULL}),
+        (ALARMED, {}),
+        ({GPU_READY: HUNG, "crash": ALARMED["crash"]}, {}),
+    ],
+    ids=["all-reduce hangs", "never starts", "is cut short", "a card hangs", "hangs at once"],
+)
+def test_a_tier_with_an_unfinished_step_has_not_passed(second_card, answer):
+    saved = Report.from_json(report(host(CARD, CARD), steps(), second_card, **answer).as_json())
+    assert (saved.tiers_passed, saved.failed_on_gpu) == ((), False)
+    assert with_earlier_gpu_tier(saved, report(host(CARD), steps(WRONG))).failed_on_gpu
+
+
+def test_a_report_from_before_the_mark_shows_its_unfinished_step_too():
+    saved = report(host(CARD), steps(), all_reduce=HUNG, **TIMED_OUT).as_json()
+    del saved["checks"][-1]["unfinished"]
+    assert Report.from_json(saved).tiers_passed == ()
+
+
+def test_a_step_that_does_not_apply_and_a_card_that_is_taken_leave_the_tier_passed():
+    no_compiler = steps() | {"gpu-jit": StepOutcome("skipped", "there is no NVRTC")}
+    assert report(host(CARD, CARD), no_compiler, BUSY).tiers_passed == (Tier.GPU,)
 
 
 def test_an_unsuited_gpu_does_not_keep_the_others_from_being_tested():
