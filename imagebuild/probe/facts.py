@@ -189,5 +189,6 @@ class Facts:
     refused: dict[str, dict[str, str]] = field(default_factory=dict)  # by compiler, then target
     driver: DriverInfo | None = None
     outcomes: dict[str, StepOutcome] = field(default_factory=dict)
+    own_modules: list[str] = field(default_factory=list)  # the top-level ones not from an index
     sought: dict[str, list[str]] = field(default_factory=dict)  # top-level modules, by step
     finished: bool = False

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -59,6 +60,24 @@ def import_steps(
     for name in request.modules:
         steps[IMPORTED + name] = partial(_import_modules, [name])
     return {name: partial(needing_driver, step) for name, step in steps.items()}
+
+
+def own_modules(request: ProbeRequest, packages: Mapping[str, Distribution]) -> list[str]:
+    """Return the top-level modules of the user's folders, and of packages built from source."""
+    paths: list[str] = []
+    for name in request.compiled:
+        installed = packages.get(normalise_name(name))
+        paths += installed.files() if installed else ()
+    for folder in (Path.cwd(), *map(Path, sys.path[1:])):
+        if Path(sys.prefix) not in folder.parents:
+            with suppress(OSError):
+                paths += [
+                    path.name
+                    for path in folder.iterdir()
+                    if path.suffix in (".py", ".pyc", ".so") or os.path.isdir(path)  # noqa: PTH112
+                ]
+    names = {path.partition("/")[0].partition(".")[0] for path in paths}
+    return sorted(filter(str.isidentifier, names))
 
 
 def top_modules(package: str, files: Iterable[str]) -> list[str]:

@@ -28,7 +28,7 @@ from .facts import (
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
 from .libraries import LoadResult, findable_libraries, identify_library, library_files
-from .packages import describe_libraries, import_extensions, import_steps
+from .packages import describe_libraries, import_extensions, import_steps, own_modules
 from .steps import HostChannel, NotApplicableError, StepError
 from .system import Distribution, installed_packages, normalise_name
 
@@ -45,6 +45,7 @@ def static_tier(
         system=system.describe_system(),
         framework=found[0] if found else None,
         packages=[installed.package for installed in packages.values()],
+        own_modules=own_modules(request, packages),
     )
     if found:
         steps_apart = compiler_steps(channel, request.targets)
@@ -59,10 +60,25 @@ def static_tier(
 def repeat_steps(channel: HostChannel, request: ProbeRequest) -> None:
     """Run only the imports that the request singles out, and its commands."""
     if request.only:
-        imports = import_steps(request, installed_packages())
+        packages = installed_packages()
+        channel.send(own_modules=own_modules(request, packages))
+        imports = import_steps(request, packages)
+        for package in request.compiled:
+            step = partial(_import_framework_and_extensions, request, package, packages)
+            imports[facts.COMPILED + package] = partial(needing_driver, step)
         for worker in channel.start_apart({name: imports[name] for name in request.only}):
             worker.result()
     _run_commands(channel, request)
+
+
+def _import_framework_and_extensions(
+    request: ProbeRequest, package: str, packages: dict[str, Distribution]
+) -> str:
+    sys.path.insert(0, "")
+    module = request.framework and framework_probe(request.framework).MODULE
+    if module:
+        import_module(module)
+    return import_extensions(packages.get(normalise_name(package)), request.compiled[package])
 
 
 def _run_commands(channel: HostChannel, request: ProbeRequest) -> None:

@@ -1,7 +1,8 @@
 """Carries the static tier's facts over from an earlier image, where an edit cannot affect them.
 
 The facts are judged anew each time. Commands, which are the user's tests and the add-ons' checks,
-always run again, and so does each import that looked for a module that has changed.
+always run again. So does each import that reaches the user's own code, which may read any file, and
+each that looked for a module that has changed.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from typing import Final
 
 from imagebuild.model import layout
 from imagebuild.model.report import Check, Report, Tier
-from imagebuild.probe.facts import IMPORTED, Facts, ProbeRequest
+from imagebuild.probe.facts import COMPILED, IMPORTED, Facts, ProbeRequest
 from imagebuild.probe.system import is_library
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.verify.container import ProbeContainer, facts_from, probe_sources
@@ -25,7 +26,8 @@ _SYSTEM_FOLDERS: Final = (
     *(layout.PYTHON_PREFIX, layout.NVIDIA_TARGET, layout.NATIVE_LIBRARIES, layout.CUDA_HOME),
 )
 _USUAL_PLACE_FOR_CODE: Final = "/usr/src"
-_ALWAYS_SOUGHT: Final = frozenset({*sys.stdlib_module_names, "sitecustomize", "usercustomize"})
+_RUN_AT_START: Final = frozenset({"sitecustomize", "usercustomize"})
+_ALWAYS_SOUGHT: Final = _RUN_AT_START | sys.stdlib_module_names
 _INSTALLERS_NOTES: Final = ("RECORD", "direct_url.json")
 
 
@@ -43,6 +45,7 @@ class CarriedFacts:
             self.facts,
             outcomes={**self.facts.outcomes, **fresh.outcomes},
             sought={**self.facts.sought, **fresh.sought},
+            own_modules=sorted({*self.facts.own_modules, *fresh.own_modules}),
             finished=fresh.finished,
         )
 
@@ -58,11 +61,16 @@ class CarriedFacts:
 
 
 def carry_over(
-    image: str, facts: Facts, changed: Mapping[str, bool], environment: Mapping[str, str]
+    image: str,
+    facts: Facts,
+    changed: Mapping[str, bool],
+    environment: Mapping[str, str],
+    named_modules: Iterable[str] = (),
 ) -> CarriedFacts | None:
     """Return what still holds of an image's facts once these paths have changed, if any does.
 
-    `changed` says of each path whether it is a plain file or folder.
+    `changed` says of each path whether it is a plain file or folder. `named_modules` are those of
+    `verify.imports`, which count as the user's own wherever they are.
     """
     if facts.system is None or not all(changed.values()):
         return None
@@ -74,10 +82,12 @@ def carry_over(
         if reached is None:
             return None
         modules |= reached
+    if modules & {*_ALWAYS_SOUGHT, *facts.system.modules}:
+        return None
+    modules.update(facts.own_modules)
     affected = {step for step, sought in facts.sought.items() if modules.intersection(sought)}
-    if modules & {*_ALWAYS_SOUGHT, *facts.system.modules} or any(
-        not step.startswith(IMPORTED) for step in affected
-    ):
+    affected.update(IMPORTED + name for name in named_modules)
+    if modules & _RUN_AT_START or not all(s.startswith((IMPORTED, COMPILED)) for s in affected):
         return None
     kept = {step: facts.outcomes[step] for step in facts.outcomes if step not in affected}
     return CarriedFacts(image, replace(facts, outcomes=kept), tuple(sorted(affected)))

@@ -70,7 +70,7 @@ def verify_image(
     tiers = _Tiers(engine, request, time.monotonic() + timeout)
 
     key = reuse.conditions(engine.info.get("ID", ""), container, request)
-    carried = edit_of and _carried_facts(edit_of, found, key, engine, site)
+    carried = edit_of and _carried_facts(edit_of, found, request, key, engine, site)
     notify(f"Running {'what the edit can affect' if carried else 'the static tier'}")
     try:
         if carried:
@@ -95,15 +95,15 @@ def verify_image(
 
 
 def _carried_facts(
-    earlier: Image, image: Image, key: str, engine: Engine, site: Site
+    earlier: Image, image: Image, request: ProbeRequest, key: str, engine: Engine, site: Site
 ) -> reuse.CarriedFacts | None:
     report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
     if not (report and report.passed and facts):
         return None
     changed = changed_paths(earlier, image, engine, site)
-    return (
-        None if changed is None else reuse.carry_over(earlier.id, facts, changed, image.environment)
-    )
+    if changed is None:
+        return None
+    return reuse.carry_over(earlier.id, facts, changed, image.environment, request.modules)
 
 
 def with_earlier_gpu_tier(report: Report, earlier: Report | None) -> Report:

@@ -313,6 +313,14 @@ def test_a_package_is_imported_without_what_the_probe_has_loaded(site):
     assert verdicts(site, ("alone",))["import:alone"].status == "passed"
 
 
+def test_a_source_packages_extensions_can_be_imported_again_alone(site):
+    with_package(site, "mine", files={"mine/__init__.py": "open('cfg.json')"})
+    request = {"framework": "torch", "compiled": {"mine": ["mine"]}, "only": ["compiled:mine"]}
+    facts = probe(site, **request)
+    assert "cfg.json" in facts.outcomes["compiled:mine"].detail
+    assert ("mine" in facts.own_modules, [*facts.outcomes]) == (True, ["compiled:mine"])
+
+
 def test_a_package_that_asks_triton_for_a_gpu_is_skipped(site):
     asking = "raise RuntimeError('0 active drivers ([]). There should only be one.')"
     with_package(site, "eager", files={"eager/__init__.py": asking})

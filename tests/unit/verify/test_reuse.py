@@ -1,5 +1,7 @@
 """Which changed paths leave an earlier image's facts standing."""
 
+from dataclasses import replace
+
 import pytest
 
 from imagebuild.probe.facts import DONE, Facts, StepOutcome, SystemInfo
@@ -64,3 +66,15 @@ def test_nothing_is_carried_over_a_path_that_the_framework_could_read(path):
 
 def test_nothing_is_carried_over_a_link_or_a_deletion():
     assert carry_over("sha256:1", FACTS, {"/srv/link": False}, ENVIRONMENT) is None
+
+
+def test_what_reaches_the_users_own_code_runs_again_whatever_changed():
+    facts = replace(FACTS, own_modules=["mine"], sought=SOUGHT | {"compiled:mine": ["mine"]})
+    carried = carry_over("sha256:1", facts, {"/app/cfg.json": True}, ENVIRONMENT, ["rich"])
+    assert carried.repeat == ("compiled:mine", "import:mine", "import:rich")
+
+
+@pytest.mark.parametrize("module", ["optree", "sitecustomize"])
+def test_nothing_is_carried_over_if_the_framework_runs_the_users_own_code(module):
+    facts = replace(FACTS, own_modules=[module])
+    assert carry_over("sha256:1", facts, {"/app/cfg.json": True}, ENVIRONMENT) is None
