@@ -32,16 +32,26 @@ _MOST_REVISIONS = 1000
 
 def attach(registry: Registry, subject: Manifest, documents: Mapping[str, bytes]) -> int:
     """Attach documents, by type, unless they are the latest already. Return the bytes sent."""
-    new = {
+    new = _unattached(registry, subject, documents)
+    sent = 0
+    # A plain image is read before a referrer, so once there is one, the next must be plain too.
+    if new and not any(_revisions(registry, subject.digest, kind) for kind in new):
+        with suppress(RequestRefusedError):
+            sent = _attach_as_referrers(registry, subject, new)
+            new = _unattached(registry, subject, new)  # a registry may take one, and not list it
+    for kind, document in new.items():
+        sent += _attach_as_image(registry, subject.digest, kind, document)
+    return sent
+
+
+def _unattached(
+    registry: Registry, subject: Manifest, documents: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    return {
         kind: document
         for kind, document in documents.items()
         if read_attachment(registry, subject.digest, kind) != document
     }
-    # A plain image is read before a referrer, so once there is one, the next must be plain too.
-    if new and not any(_revisions(registry, subject.digest, kind) for kind in new):
-        with suppress(RequestRefusedError):
-            return _attach_as_referrers(registry, subject, new)
-    return sum(_attach_as_image(registry, subject.digest, *each) for each in new.items())
 
 
 def read_attachment(registry: Registry, digest: str, kind: str) -> bytes | None:

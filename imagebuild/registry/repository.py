@@ -2,10 +2,11 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from time import sleep
 from typing import Any, TypeVar
 from urllib.parse import urljoin
 
@@ -31,6 +32,7 @@ from imagebuild.site.tasks import checkpoint, run_all
 
 _ACCEPT = {"Accept": ", ".join(manifests.ACCEPTED_TYPES)}
 _BYTES = {"Content-Type": "application/octet-stream"}
+_PROXY_REMEDY = "Check that no proxy answers for the registry, and run the command again."
 _PAGE_SIZE = 1000  # the most that ECR takes
 _MOST_PAGES = 1000
 _PARALLEL_UPLOADS = 4
@@ -38,6 +40,7 @@ _MOST_WAITING = 16
 # GHCR ends an upload after ten minutes. This much in that time is 14 Mbit/s.
 _MOST_IN_FLIGHT = GIB
 _PART = 16 * MIB  # ECR takes none under 5 MiB
+_SETTLING = (0.25, 0.5, 1.0, 2.0)  # seconds between reads, where a registry shows a write late
 _Saved = TypeVar("_Saved")
 
 
@@ -152,8 +155,17 @@ class Registry:
         manifest = self._read_manifest(tag)
         return manifest.digest if manifest else None
 
-    def tags(self) -> list[str]:
-        """Return every tag in the repository."""
+    def tags(self, known: Collection[str] = ()) -> list[str]:
+        """Return all the tags. Raise NetworkError if the list keeps lacking a `known` one."""
+        for _ in _tries():
+            listed = self._listed_tags()
+            if set(known) <= set(listed):
+                return listed
+        raise NetworkError(
+            f"The list of tags of {self.reference.name} is missing or incomplete.", _PROXY_REMEDY
+        )
+
+    def _listed_tags(self) -> list[str]:
         with parsing("a list of tags", self.reference.registry):
             pages = self.pages(f"tags/list?n={_PAGE_SIZE}")
             return [
@@ -162,8 +174,10 @@ class Registry:
 
     def pages(self, path: str) -> Iterator[Response]:
         """Yield each page of a list, or nothing if the registry does not have the list."""
-        for _ in range(_MOST_PAGES):
+        for number in range(_MOST_PAGES):
             answer = self._fetch("GET", path)
+            if answer is None and number > 0:
+                raise NetworkError(f"A list from {self.reference.name} broke off.", _PROXY_REMEDY)
             if answer is None:
                 return
             yield answer
@@ -200,12 +214,14 @@ class Registry:
         return saved[-1]
 
     def put_manifest(self, manifest: manifests.Manifest, tag: str | None = None) -> Response:
-        """Store a manifest under a tag, or by its digest alone."""
-        path = f"manifests/{self._check_version(tag or manifest.digest)}"
+        """Store a manifest under a tag, or by its digest alone, and read that back."""
+        version = self._check_version(tag or manifest.digest)
+        path, what = f"manifests/{version}", f"the tag {tag}" if tag else "a manifest"
         headers = {"Content-Type": manifest.media_type}
         answer = self._connection.request("PUT", path, headers, manifest.data)
-        self._require_success(answer, f"the tag {tag}" if tag else "a manifest")
+        self._require_success(answer, what)
         self._may_be_new, self.denial = False, None
+        self._confirm(what, lambda: self.digest(version) == manifest.digest)
         self._manifests[manifest.digest] = manifest
         return answer
 
@@ -218,6 +234,16 @@ class Registry:
                 "Some registries delete only through their own tools. Use those.",
             )
         self._manifests.pop(digest, None)
+        self._confirm(f"the deletion of {digest}", lambda: self.digest(digest) is None)
+
+    def _confirm(self, what: str, is_done: Callable[[], bool]) -> None:
+        """Raise RequestRefusedError unless a write shows. A proxy may have answered for it."""
+        for _ in _tries():
+            if is_done():
+                return
+        raise RequestRefusedError(
+            f"{self.reference.name} accepted {what}, but does not show it.", _PROXY_REMEDY
+        )
 
     def upload(self, blob: manifests.Blob) -> int:
         """Send a blob unless the registry has it. Return the bytes sent."""
@@ -269,7 +295,11 @@ class Registry:
         self, address: str, blob: manifests.Blob, rest: Iterable[bytes] | bytes
     ) -> None:
         address += f"{'&' if '?' in address else '?'}digest={blob.digest}"
-        self._require_success(self._connection.attempt("PUT", address, _BYTES, rest), "an upload")
+        answer = self._connection.attempt("PUT", address, _BYTES, rest)
+        self._require_success(answer, "an upload")
+        if answer.headers.get("Docker-Content-Digest") != blob.digest:  # the registry's receipt
+            path = f"blobs/{blob.digest}"
+            self._confirm("an upload", lambda: self._fetch("HEAD", path) is not None)
 
     def _address_in(self, answer: Response) -> str:
         with parsing("the address of an upload", self.reference.registry):
@@ -325,6 +355,14 @@ class Registry:
                 f"{self.reference.name} sent other content than {digest}.",
                 "The registry, or a proxy before it, is damaged.",
             )
+
+
+def _tries() -> Iterator[None]:
+    """Yield at once, and then after each of a few pauses."""
+    yield
+    for pause in _SETTLING:
+        sleep(pause)
+        yield
 
 
 def _entry_for(platform: Platform, entries: list[Any]) -> Any:
