@@ -135,6 +135,7 @@ class Project:
         jobs: int = 1,
         free: bool = False,
         force: bool = False,
+        take_over: bool = False,
         refresh: bool = False,
         splice: bool = True,
         builder: str | None = None,
@@ -149,6 +150,7 @@ class Project:
         `timeout` are those of `verify`.
         """
         from imagebuild.build.builder import BuildResult, BuildStatus, build_images
+        from imagebuild.build.provenance import Provenance
         from imagebuild.build.session import BuildOptions, BuildSession
         from imagebuild.engine.client import Engine
         from imagebuild.publish.publisher import Publisher
@@ -180,13 +182,21 @@ class Project:
         recipes = self._recipes(lock)
         self._render(recipes, write=True, spared=failures)
         uploads = Meter(reporter, "uploading")
-        publisher = (
-            Publisher(plan, connected, site, reporter.message, hold=hold, meter=uploads)
-            if push
-            else None
-        )
+        provenance, publisher = Provenance(plan, take_over), None
+        if push:
+            publisher = Publisher(
+                plan,
+                connected,
+                site,
+                reporter.message,
+                hold=hold,
+                meter=uploads,
+                require_own=provenance.require_own,
+            )
         options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
-        session = BuildSession(connected, site, options, publisher, Meter(reporter, "downloading"))
+        session = BuildSession(
+            connected, site, options, provenance, publisher, Meter(reporter, "downloading")
+        )
         with using_cache(reporter.message):
             wanted = [recipe for recipe in recipes if recipe.id in chosen]
             results = build_images(wanted, plan, session, reporter, jobs)
@@ -202,10 +212,12 @@ class Project:
         release: str | None = None,
         hold: bool = False,
         force: bool = False,
+        take_over: bool = False,
         require_gpu: bool = False,
         engine: BuildEngine | None = None,
     ) -> list["PushResult"]:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
+        from imagebuild.build.provenance import Provenance
         from imagebuild.engine.client import Engine
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
         from imagebuild.publish.tags import chosen_release
@@ -213,7 +225,13 @@ class Project:
         plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
         connect, notify = cache(lambda: Engine.connect(engine)), self.reporter.message
         publisher = Publisher(
-            plan, connect, load_site(), notify, hold=hold, meter=Meter(self.reporter, "uploading")
+            plan,
+            connect,
+            load_site(),
+            notify,
+            hold=hold,
+            meter=Meter(self.reporter, "uploading"),
+            require_own=Provenance(plan, take_over).require_own,
         )
         pusher = Pusher(publisher, plan.repository, connect, notify, require_gpu, force)
         results = []

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Final, TypeVar
@@ -27,7 +27,7 @@ from imagebuild.layers.transfer import (
     fetched_image,
     load_image,
 )
-from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED
+from imagebuild.model.claims import BASE_ORIGIN_LABEL, BOOTSTRAPPED, MADE_LABEL, PULLED, UNCHECKED
 from imagebuild.model.errors import DiskError, ImagebuildError, NetworkError, OutsideError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.stack import Platform
@@ -143,7 +143,7 @@ class SystemImages:
         def find() -> str | None:
             if fetched := self._fetch(recipe, log):
                 return fetched
-            name = _local_name(recipe, self.base(recipe, log).id)
+            name = _name_on(self.base(recipe, log), recipe)
             return name if self._session.engine.find_image(name) else None
 
         return _make_once(self._found, f"found-{recipe.system_hash}", find)
@@ -172,8 +172,9 @@ class SystemImages:
     def _build(self, recipe: Recipe, log: BuildLog) -> str:
         session = self._session
         base = self.base(recipe, log)
-        if not session.options.refresh and session.engine.find_image(_local_name(recipe, base.id)):
-            return _local_name(recipe, base.id)  # another process has just built it
+        name = _name_on(base, recipe)
+        if not session.options.refresh and session.engine.find_image(name):
+            return name  # another process has just built it
         log.step("system")
         image = session.build_stage(
             recipe,
@@ -184,8 +185,8 @@ class SystemImages:
             labels={BASE_ORIGIN_LABEL: base.origin},
             no_cache=session.options.refresh,
         )
-        session.engine.tag(image.id, _local_name(recipe, base.id))
-        return _local_name(recipe, base.id)
+        session.engine.tag(image.id, name)
+        return name
 
 
 def _public_tag(recipe: Recipe) -> str:
@@ -194,6 +195,12 @@ def _public_tag(recipe: Recipe) -> str:
 
 def _local_name(recipe: Recipe, origin_id: str) -> str:
     return f"{SYSTEM_REPOSITORY}:{recipe.system_hash}-{origin_id.removeprefix('sha256:')[:8]}"
+
+
+def _name_on(base: BaseImage, recipe: Recipe) -> str:
+    """Name the system image on a base. An unchecked one may later prove to be the pin itself."""
+    name = _local_name(recipe, base.id)
+    return f"{name}-{UNCHECKED}" if base.origin == UNCHECKED else name
 
 
 def _make_once(
@@ -241,7 +248,7 @@ def obtain_base(
         # `docker load` keeps no digest.
         if loaded := _find_local(engine, [base.partition("@")[0]], platform):
             notify(f"{base} cannot be pulled, so {loaded.reference} serves, its digest unchecked.")
-            return loaded
+            return replace(loaded, origin=UNCHECKED)
         suite = describe_base(base).debian_suite
         if suite is None or engine.architecture != platform.architecture:
             raise PullError(

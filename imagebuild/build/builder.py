@@ -1,11 +1,8 @@
 """Builds, verifies, tags and publishes images, in an order that lets them share layers."""
 
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from enum import StrEnum
 from functools import partial
 from itertools import pairwise
@@ -37,14 +34,11 @@ from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.publish.publisher import Published
-from imagebuild.render.recipes import OCI
 from imagebuild.site.files import scratch_folder
 from imagebuild.site.locks import image_lock, lease
-from imagebuild.site.programs import capture
 from imagebuild.site.tasks import TaskGroup, run_all
 from imagebuild.verify.verification import verify_image
 
-_HEAD = ("git", "rev-parse", "--verify", "--quiet", "HEAD")
 _SECONDS_TO_UNWIND = 5
 _LARGE_PARTS = ("system", "nvidia", "python")
 
@@ -198,7 +192,9 @@ class ImageBuilder:
     def _build(self, log: BuildLog) -> tuple[Image, Report]:
         log.step("starting")
         engine = self.session.engine
-        earlier = None if self._is_forced else engine.find_image(self.reference)
+        if holder := engine.find_image(self.reference):
+            self.session.provenance.require_own(self.reference, holder.labels, [holder.id])
+        earlier = None if self._is_forced else holder
         with ExitStack() as scope:  # the uploads of spliced layers go on during verification
             if self.session.options.builder:
                 image = self._build_on_builder(log)
@@ -240,7 +236,8 @@ class ImageBuilder:
     def _labels(self) -> dict[str, str]:
         """Return the labels that no Dockerfile holds: the run's, and the hashes of a project."""
         own = dict(self.recipe.cell.service.labels)
-        labels = {k: v for k, v in _provenance_labels(self.plan.folder).items() if k not in own}
+        provenance = self.session.provenance.labels(self.recipe)
+        labels = {k: v for k, v in provenance.items() if k not in own}
         if self.recipe.hash_below_project:
             labels[BELOW_PROJECT_LABEL] = self.recipe.hash_below_project
         claimed = to_labels(self.recipe.claims) if self.recipe.project else {}
@@ -336,19 +333,6 @@ def _verified(result: BuildResult, image: Image, report: Report) -> BuildResult:
 def _pushed(result: BuildResult, published: Published) -> BuildResult:
     tags = tuple(published.tags)
     return replace(result, digest=published.digest, pushed_tags=tags, uploaded=published.uploaded)
-
-
-def _provenance_labels(folder: Path) -> dict[str, str]:
-    """Return the standard labels that depend on the run, which no Dockerfile can hold."""
-    server, repository = os.environ.get("GITHUB_SERVER_URL"), os.environ.get("GITHUB_REPOSITORY")
-    on_github = f"{server}/{repository}" if server and repository else ""
-    values = {
-        "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-        "revision": capture(_HEAD, cwd=folder).stdout.strip() if shutil.which("git") else "",
-        # A remote's address is not used: it may hold a login.
-        "source": on_github or os.environ.get("CI_PROJECT_URL", ""),
-    }
-    return {OCI + name: value for name, value in values.items() if value}
 
 
 def build_images(

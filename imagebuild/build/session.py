@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
+from imagebuild.build.provenance import Provenance
 from imagebuild.engine.abilities import has_bridge
 from imagebuild.engine.buildx import BuildRequest, Buildx, find_buildx
 from imagebuild.engine.client import Engine
@@ -103,6 +104,7 @@ class BuildSession:
         engine: Engine,
         site: Site,
         options: BuildOptions,
+        provenance: Provenance,
         publisher: Publisher | None,
         downloads: Meter | None = None,
     ) -> None:
@@ -110,8 +112,9 @@ class BuildSession:
         self.engine = engine
         self.site = site
         self.options = options
+        self.provenance = provenance
         self.publisher = publisher
-        self.freshness = publisher.freshness if publisher else Freshness(site)
+        self.freshness = publisher.freshness if publisher else Freshness(site, engine)
         self._buildx: Buildx | None = None
         self._has_bridge: bool | None = None
 

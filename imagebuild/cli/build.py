@@ -18,7 +18,7 @@ from imagebuild.cli.output import (
     warn,
 )
 from imagebuild.engine.interface import BuildEngine
-from imagebuild.model.claims import BOOTSTRAPPED
+from imagebuild.model.claims import STAND_IN_BASES
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.report import Report, Tier
@@ -108,6 +108,7 @@ def build(
     hold: bool = switch("--hold", "With --push: leave the public tags to a later `push`."),
     free: bool = switch("--free", "Remove each image once it is done."),
     force: bool = switch("--force", "Build images that are up to date too."),
+    take_over: bool = switch("--take-over", "Replace tags that another project holds."),
     refresh: bool = switch("--refresh", "Build all again on a fresh base and system packages."),
     splice: bool = option(
         "Make the stack's layers from the wheels directly.", "--splice/--no-splice", default=True
@@ -134,6 +135,7 @@ def build(
             jobs=jobs,
             free=free,
             force=force,
+            take_over=take_over,
             refresh=refresh,
             splice=splice,
             builder=builder,
@@ -292,8 +294,8 @@ def _notes(result: "BuildResult") -> list[str]:
         notes.append("verified on a GPU" if on_gpu else "verified, GPU tier skipped")
         if carried := sum(bool(check.carried_from) for check in result.report.checks):
             notes.append(f"{carried} checks carried over")
-    if result.base_origin == BOOTSTRAPPED:
-        notes.append("bootstrapped base")
+    if result.base_origin in STAND_IN_BASES:
+        notes.append(f"{result.base_origin} base")
     if result.digest:
         sent = f"pushed {human_size(result.uploaded)}" if result.uploaded else "in the registry"
         notes.append(sent)

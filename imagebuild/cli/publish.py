@@ -26,6 +26,7 @@ def push(
         "Default: the matrix's. `none` sets no release tags.", metavar="VERSION"
     ),
     force: bool = switch("--force", "Push the local image even if its recipe is published."),
+    take_over: bool = switch("--take-over", "Replace tags that another project holds."),
     engine: BuildEngine | None = ENGINE,
     as_json: bool = AS_JSON,
 ) -> None:
@@ -38,6 +39,7 @@ def push(
         release=release,
         hold=hold,
         force=force,
+        take_over=take_over,
         require_gpu=require_gpu,
         engine=engine,
     )

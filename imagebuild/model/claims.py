@@ -18,11 +18,14 @@ FORMAT_LABEL: Final = f"{PREFIX}format"
 ID_LABEL: Final = f"{PREFIX}id"
 RECIPE_LABEL: Final = f"{PREFIX}recipe"
 # Set by `build`, not by the Dockerfile: they depend on the host.
-BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED or BOOTSTRAPPED
+BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED, UNCHECKED or BOOTSTRAPPED
+PROJECT_LABEL: Final = f"{PREFIX}project"  # tells whose image it is
 BELOW_PROJECT_LABEL: Final = f"{RECIPE_LABEL}.below-project"  # the hash of all but the top layer
 MADE_LABEL: Final = f"{PREFIX}made"  # on all that imagebuild makes, so that `clean` can find it
 PULLED: Final = "pulled"
+UNCHECKED: Final = "unchecked"  # a local image with the name of a pin that could not be pulled
 BOOTSTRAPPED: Final = "bootstrapped"
+STAND_IN_BASES: Final = (UNCHECKED, BOOTSTRAPPED)  # they serve until the real one can be had
 
 _WORDS = re.compile(r"[A-Za-z0-9_.=+ -]*")
 _HEALTH_NUMBERS = ("interval", "timeout", "start_period", "retries")

@@ -9,8 +9,9 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import (
     BASE_ORIGIN_LABEL,
-    BOOTSTRAPPED,
     RECIPE_LABEL,
+    STAND_IN_BASES,
+    UNCHECKED,
     Claims,
     readable_claims,
 )
@@ -43,7 +44,9 @@ _PARTS = {
 class Freshness:
     """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, engine: Engine | None = None) -> None:
+        self._site = site
+        self._engine = engine
         self._can_pull = cache(lambda base: can_pull(base, site))
 
     def is_up_to_date(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
@@ -51,8 +54,18 @@ class Freshness:
         return labels.get(RECIPE_LABEL) == recipe.hash and self.has_right_base(labels, recipe)
 
     def has_right_base(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
-        """Return False for an image on a bootstrapped base, where the real one can be pulled."""
-        return labels.get(BASE_ORIGIN_LABEL) != BOOTSTRAPPED or not self._can_pull(recipe.base)
+        """Return False for an image on a stand-in for its base, once the real one can be had."""
+        if labels.get(BASE_ORIGIN_LABEL) not in STAND_IN_BASES:
+            return True
+        return not (self._engine_has_base(recipe) or self._can_pull(recipe.base))
+
+    def _engine_has_base(self, recipe: Recipe) -> bool:
+        mirrored = Reference.parse(recipe.base).through(self._site.registry_mirror)
+        for name in (recipe.base, str(mirrored)):
+            image = self._engine.find_image(name) if self._engine else None
+            if image and image.architecture == recipe.cell.platform.architecture:
+                return True
+        return False
 
 
 def can_pull(base: str, site: Site) -> bool:
@@ -84,7 +97,8 @@ def find_changes(
                 del pending[image_id]
 
     if count_local:
-        local = local_images(plan, [recipe.cell for recipe in recipes])
+        if local := local_images(plan, [recipe.cell for recipe in recipes]):
+            freshness = Freshness(site, Engine.connect())
         consider({image_id: image.labels for image_id, image in local.items()})
     if destination := find_destination(plan, site):
         cells = [recipe.cell for recipe in pending.values()]
@@ -106,6 +120,8 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
     before = readable_claims(labels)
     if before is None:
         return ("its tag is on an image whose labels cannot be read",)
+    if before.recipe == now.recipe and labels.get(BASE_ORIGIN_LABEL) == UNCHECKED:
+        return ("it is on a local image with its base's name, and the pinned one can be had",)
     if before.recipe == now.recipe:
         return ("it is on a bootstrapped base, and the real one can be pulled",)
     versions = [

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -87,6 +87,7 @@ class Publisher:
     """Writes images to the matrix's repository.
 
     With `hold`, an image gets only its candidate tag, and a later `push` sets the public ones.
+    `require_own` is given each tag that would move, with its image's labels and ids, and may raise.
     """
 
     def __init__(
@@ -98,15 +99,17 @@ class Publisher:
         *,
         hold: bool = False,
         meter: Meter | None = None,
+        require_own: Callable[[str, Mapping[str, str], Iterable[str]], None] | None = None,
     ) -> None:
         destination, meter = require_destination(plan, site), meter or Meter(SILENT, "uploading")
         self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
         self.repository = self.registry.reference.name
         self._engine = engine if callable(engine) else lambda: engine  # tags alone need none
-        self.freshness = Freshness(site)
+        self.freshness = Freshness(site, None if callable(engine) else engine)
         self._site = site
         self._notify = notify
         self._hold = hold
+        self._require_own = require_own
         self._plan = plan
         self._gate = plan.scan and VulnerabilityGate(plan.scan, plan.folder, site, notify)
         self._zstd_layers: dict[str, tuple[str, int]] | None = None
@@ -141,6 +144,7 @@ class Publisher:
         """Upload a local image that has passed, with its SBOM and report, and then tag it."""
         engine = self._engine()
         _check_evidence(recipe, engine, image_id, report)
+        self._check_holders(recipe, [recipe.id])
         self._notify(f"{recipe.id}: pushing to {self.repository}")
         manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
         sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id, recipe))
@@ -214,14 +218,25 @@ class Publisher:
         with self._tagging:  # two cells may be due the same full tag
             if self._hold:
                 held = (valid_tag(candidate_tag(recipe.id)),)
+                self._check_holders(recipe, tagger.lacking(manifest, held))
                 return Published(manifest.digest, held, uploaded, tagger.apply(manifest, held))
             tags = tagger.tags_for(recipe, manifest.digest)
-            if self._gate and tagger.lacking(manifest, tags):
+            lacking = tagger.lacking(manifest, tags)
+            self._check_holders(recipe, [*lacking, *tagger.shared_tags(recipe.cell, lacking)])
+            if self._gate and lacking:
                 self._gate.check(
                     recipe.id, read_attachment(self.registry, manifest.digest, SBOM_TYPE)
                 )
             moved = tagger.apply(manifest, tags, recipe.cell)
             return Published(manifest.digest, tags, uploaded, moved, tagger.index_of(recipe.cell))
+
+    def _check_holders(self, recipe: Recipe, tags: Iterable[str]) -> None:
+        """Raise FailedError if one of these tags is on another project's image."""
+        for tag in dict.fromkeys(tags):
+            holder = self.registry.read_image(tag, recipe.cell.platform)
+            if holder and self._require_own:
+                ids = (holder.config_digest, holder.digest)  # engines use one or the other
+                self._require_own(f"{self.repository}:{tag}", holder.labels, ids)
 
     def _upload(
         self, engine: Engine, image_id: str, tag: str, compression: Compression

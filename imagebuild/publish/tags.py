@@ -104,15 +104,16 @@ class Tagger:
         if not self._is_taken(full := full_tag(recipe.cell, recipe.locked.stack), recipe):
             tags.append(full)
         if self.release:
-            tags.append(self._exact_release(recipe, digest, self.release))
-            tags += moving_tags(recipe.id, self.release, self.registry.tags())
+            existing = self._existing_tags(recipe, self.release)
+            tags.append(self._exact_release(recipe, digest, self.release, existing))
+            tags += moving_tags(recipe.id, self.release, existing)
         return tuple(map(valid_tag, tags))
 
     def apply(
         self, manifest: Manifest, tags: tuple[str, ...], cell: Cell | None = None
     ) -> tuple[str, ...]:
         """Set the tags, and return those that were missing or pointed elsewhere."""
-        moved, pairs = list(self.lacking(manifest, tags)), self._pairs(cell, tags)
+        moved, pairs = list(self.lacking(manifest, tags)), self.shared_tags(cell, tags)
         for tag in moved:
             index = self._index(manifest, pairs[tag]) if tag in pairs else None
             self.registry.put_manifest(index or manifest, tag)
@@ -127,7 +128,7 @@ class Tagger:
 
     def index_of(self, cell: Cell) -> str | None:
         """Return the digest of the index that serves a cell on both platforms, if there is one."""
-        for shared in self._pairs(cell, (cell.id,)):
+        for shared in self.shared_tags(cell, (cell.id,)):
             image = self.registry.read_image(shared, cell.platform)
             return image.index_digest if image else None
         return None
@@ -142,7 +143,7 @@ class Tagger:
         image = self.registry.for_platform(self.registry.manifest(found or ""), Platform.AMD64)
         return image is not None and image.digest == digest
 
-    def _pairs(self, cell: Cell | None, tags: Iterable[str]) -> dict[str, str]:
+    def shared_tags(self, cell: Cell | None, tags: Iterable[str]) -> dict[str, str]:
         """Return the tags that both platforms share, each with the arm64 image's own."""
         if cell is None:
             return {}
@@ -171,9 +172,16 @@ class Tagger:
         owner = holder.labels.get(ID_LABEL) if holder else None
         return owner != recipe.id and owner in self.matrix_ids
 
-    def _exact_release(self, recipe: Recipe, digest: str, release: str) -> str:
-        tag = valid_tag(release_tag(recipe.id, release))
-        if self.registry.digest(tag) and not self._leads_to(tag, digest):
+    def _existing_tags(self, recipe: Recipe, release: str) -> list[str]:
+        """List the repository's tags. A list is trusted only if it has those that could move."""
+        at_stake = (release_tag(recipe.id, release), *moving_tags(recipe.id, release, ()))
+        return self.registry.tags([tag for tag in at_stake if self.registry.digest(valid_tag(tag))])
+
+    def _exact_release(
+        self, recipe: Recipe, digest: str, release: str, existing: Collection[str]
+    ) -> str:
+        tag = release_tag(recipe.id, release)
+        if tag in existing and not self._leads_to(tag, digest):
             raise FailedError(
                 f"Release {release} of {recipe.id} is published already, with other content.",
                 "Raise `release` in the matrix, or run `imagebuild push --release none`.",

@@ -1,11 +1,13 @@
 """An edit costs what it changed, and no result is carried over that it could have changed."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 
 from tests.support.containers import output_in
-from tests.support.git import write_files
+from tests.support.git import commit, write_files
 from tests.support.layers import image_files
 from tests.support.workspace import TORCH_ID, Workspace
 
@@ -13,7 +15,7 @@ SITE = "/opt/python/lib/python3.12/site-packages"
 FILES = {
     "app/train.py": "LOSS = 1\n",
     "app/server.py": "import helper\n",
-    "app/helper.py": "",
+    "app/helper.py": "open('data/words.txt')",
     "app/data/words.txt": "one",
 }
 SETTINGS = {
@@ -58,10 +60,10 @@ def failed(result):
     return {check["name"] for check in result["checks"] if check["status"] == "failed"}
 
 
-def test_an_edit_replaces_the_top_layer_and_runs_only_the_users_tests(first, edit, engine):
+def test_an_edit_replaces_the_top_layer_and_runs_only_the_users_code(first, edit, engine):
     result = edit({"app/train.py": "LOSS = 2\n", "app/data/new/more.txt": "two"})
 
-    assert fresh(result) == {"test:1"}
+    assert fresh(result) == {"import:server", "test:1"}
     assert {check.get("carried_from") for check in result["checks"]} == {first.image, None}
     assert engine.image(result["image"]).diff_ids[:-1] == engine.image(first.image).diff_ids[:-1]
     assert "== final" not in (first / result["log"]).read_text()
@@ -94,6 +96,27 @@ def test_an_import_runs_again_if_it_reached_the_edited_module(edit):
     assert (failed(result), fresh(result)) == ({"import:server"}, {"import:server", "test:1"})
 
 
+def test_deleting_a_file_that_the_projects_module_reads_fails(first, edit):
+    (first / "app/data/words.txt").unlink()
+    assert failed(edit({}, status=1)) == {"import:server"}
+
+
+def test_another_folder_of_the_same_name_takes_the_tag_only_when_asked(
+    first, edit, engine, tmp_path
+):
+    other = replace(first, folder=shutil.copytree(first, tmp_path / first.folder.name))
+    write_files(other.folder, {"app/train.py": "LOSS = 3\n"})
+    refused = other.build("--force", status=1)[TORCH_ID]
+    assert "another project's image" in refused["error"]["message"]
+    assert engine.image(refused["reference"]).id == first.image
+
+    head = commit(other.folder, {})
+    write_files(other.folder, {"app/train.py": "LOSS = 4\n"})
+    labels = engine.image(other.build("--take-over")[TORCH_ID]["reference"]).labels
+    assert labels["org.opencontainers.image.revision"] == f"{head}-dirty"
+    assert "root=" in labels["imagebuild.project"]
+
+
 def test_a_file_that_shadows_the_framework_fails(edit):
     assert "framework" in failed(edit({"app/torch.py": ""}, status=1))
 
@@ -107,7 +130,7 @@ def test_a_file_that_replaces_a_library_fails(edit):
 
 def test_results_are_carried_over_a_build_of_the_dockerfile_too(edit):
     result = edit({"notes.txt": ""}, files=[{"source": "notes.txt", "destination": "/srv/"}])
-    assert fresh(result) == {"test:1"}
+    assert fresh(result) == {"import:server", "test:1"}
 
 
 def test_one_more_package_adds_little_and_is_compiled_alone(first, edit, engine):
