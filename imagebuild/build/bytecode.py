@@ -11,7 +11,7 @@ from zipfile import ZipFile
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
 from imagebuild.model import layout
-from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.versions import minor_of
 from imagebuild.oci import store, tars
 from imagebuild.oci.streams import as_stream, chunks_of

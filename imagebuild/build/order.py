@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
 
 _LARGE: Final = 32 * MIB

@@ -64,7 +64,7 @@ class Recipe:
     @property
     def home(self) -> str:
         """The path from the build context to the Dockerfile's folder, with its last slash."""
-        return f"{RENDERED}/{self.id}/" if self.cell.project else ""
+        return home_of(self.cell)
 
     @property
     def id(self) -> str:
@@ -75,6 +75,11 @@ class Recipe:
     def hash(self) -> str:
         """The hash of its steps and their files. An image whose label holds it is up to date."""
         return self.claims.recipe
+
+
+def home_of(cell: Cell) -> str:
+    """Return the path from a cell's build context to its Dockerfile's folder, with a last slash."""
+    return f"{RENDERED}/{cell.id}/" if cell.project else ""
 
 
 def wheel_hashes(recipes: Iterable[Recipe]) -> set[str]:

@@ -128,14 +128,18 @@ class _Writer:
             case InstallLayer():
                 return [_copy_layer(step.layer)]
             case InstallSystemPackages():
-                call = " ".join(map(quote_shell, [f"{SCRIPT_FOLDER}/{step.installer}", *step.names]))
+                call = " ".join(
+                    map(quote_shell, [f"{SCRIPT_FOLDER}/{step.installer}", *step.names])
+                )
                 return ["ARG APT_MIRROR", _run(_SECRETS, self.script(step.installer), call)]
             case AddFiles():
                 return [self._add_files(step)]
             case CopyFiles():
                 return [self._copy_files(step)]
             case CopyProject():
-                return [f"COPY --from=project {exec_form(['/project', quote_word(step.destination)])}"]
+                return [
+                    f"COPY --from=project {exec_form(['/project', quote_word(step.destination)])}"
+                ]
             case CheckOut():
                 stage = f"source-{stages.stage_name(step.package)}"
                 return [f"COPY --from={stage} {SOURCE_FOLDER} {SOURCE_FOLDER}"]

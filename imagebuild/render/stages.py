@@ -18,8 +18,8 @@ from imagebuild.model.layout import CUDA_HOME
 from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import CONDA_FORGE, DIRECT, PYPI
 from imagebuild.model.recipe import ContextFile
-from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
 

@@ -165,7 +165,9 @@ def _environment_steps(locked: LockedImage) -> tuple[Step, ...]:
         ),
     ]
     if (2, 24) <= numbers(locked.stack.nccl or "") < (2, 26, 5):
-        remark = "This NCCL fails where Docker blocks NUMA calls, unless it is told to use /dev/shm."
+        remark = (
+            "This NCCL fails where Docker blocks NUMA calls, unless it is told to use /dev/shm."
+        )
         steps.append(SetVariables((("NCCL_CUMEM_HOST_ENABLE", "0"),), remark=remark))
     return tuple(steps)
 
@@ -174,7 +176,12 @@ def _link_steps(locked: LockedImage, cell: Cell) -> tuple[Step, ...]:
     site_packages = layout.site_packages(locked.stack.python)
     link = ["link-libraries.sh", site_packages, FRAMEWORKS[cell.framework].native_folder]
     left_out = [name for name, _ in locked.left_out]
-    prepare = ["prepare-for-users.sh", site_packages, " ".join(locked.overrides), " ".join(left_out)]
+    prepare = [
+        "prepare-for-users.sh",
+        site_packages,
+        " ".join(locked.overrides),
+        " ".join(left_out),
+    ]
     settings = (
         AddedFile("pins/constraints.txt", layout.CONSTRAINTS, _PLAIN),
         AddedFile("scripts/pip.conf", f"{layout.PYTHON_PREFIX}/pip.conf", _PLAIN),
@@ -255,7 +262,7 @@ def _compile_step(
         setup.append(SetVariables(package.env))
 
     in_project = path_in_project(package, cell)
-    subdirectory, sees = package.subdirectory, getattr(source, "sees", None)
+    subdirectory, sees = package.subdirectory, source.sees
     if in_project is not None and cell.project:
         setup.append(CopyProject(cell.project.path, SOURCE_FOLDER))
         subdirectory = str(PurePosixPath(in_project, subdirectory))
@@ -359,7 +366,10 @@ def files_needed(steps: tuple[Step, ...]) -> set[str]:
             case AddFiles():
                 paths.update(file.source for file in step.added)
             case CompilePackage():
-                paths |= files_needed(step.setup) | {"scripts/compile-wheel.sh", "scripts/online.sh"}
+                paths |= files_needed(step.setup) | {
+                    "scripts/compile-wheel.sh",
+                    "scripts/online.sh",
+                }
             case CheckOut():
                 paths.add("scripts/fetch-git.sh")
             case LinkBuiltFiles():

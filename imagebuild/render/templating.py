@@ -37,7 +37,9 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
-    loader = jinja2.ChoiceLoader([jinja2.DictLoader(chain), jinja2.PackageLoader("imagebuild.render")])
+    loader = jinja2.ChoiceLoader(
+        [jinja2.DictLoader(chain), jinja2.PackageLoader("imagebuild.render")]
+    )
     environment = _environment().overlay(loader=loader)
     try:
         for name in names:

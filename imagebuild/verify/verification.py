@@ -7,13 +7,13 @@ from typing import Final
 
 from imagebuild.engine.abilities import gpu_route, memlock_ceiling
 from imagebuild.engine.client import Engine, NotStartedError
+from imagebuild.engine.interface import Image
 from imagebuild.engine.ledger import find_report, save_report
 from imagebuild.layers.edits import changed_paths
 from imagebuild.model.claims import from_labels
 from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.oci.image import ImageInfo
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
 from imagebuild.site.settings import Site, load_site
 from imagebuild.verify import reuse
@@ -44,7 +44,7 @@ def verify_image(
     gpu_ids: Sequence[str] | None = (),
     imports: Sequence[str] = (),
     excuse: Sequence[str] = (),
-    edit_of: ImageInfo | None = None,
+    edit_of: Image | None = None,
 ) -> Report:
     """Test a local image from inside a container, and record the report.
 
@@ -70,7 +70,7 @@ def verify_image(
     tiers = _Tiers(engine, request, time.monotonic() + timeout)
 
     key = reuse.conditions(engine.info.get("ID", ""), container, request)
-    carried = edit_of and _carried_facts(edit_of, found, key, engine, site)
+    carried = edit_of and _carried_facts(edit_of, found, request, key, engine, site)
     notify(f"Running {'what the edit can affect' if carried else 'the static tier'}")
     try:
         if carried:
@@ -95,15 +95,15 @@ def verify_image(
 
 
 def _carried_facts(
-    earlier: ImageInfo, image: ImageInfo, key: str, engine: Engine, site: Site
+    earlier: Image, image: Image, request: ProbeRequest, key: str, engine: Engine, site: Site
 ) -> reuse.CarriedFacts | None:
     report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
     if not (report and report.passed and facts):
         return None
     changed = changed_paths(earlier, image, engine, site)
-    return (
-        None if changed is None else reuse.carry_over(earlier.id, facts, changed, image.environment)
-    )
+    if changed is None:
+        return None
+    return reuse.carry_over(earlier.id, facts, changed, image.environment, request.modules)
 
 
 def with_earlier_gpu_tier(report: Report, earlier: Report | None) -> Report:

@@ -4,7 +4,7 @@ import json
 
 from imagebuild.build.order import base_depth, stack_config, stack_order
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
 
 PYTHON = Layer("python", LayerKind.PYTHON, (LockedFile("python", "3", "p", "0", 1),))
