@@ -1,83 +1,91 @@
-"""Layers of bytecode. It is compiled once for each wheel and Python, and kept in the cache.
+"""Layers of bytecode, one for each group of the stack's layers.
 
 It has layers of its own, because a compiler's output would make a wheel's digest vary.
 """
 
+import json
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from zipfile import ZipFile
+from typing import Final
 
-from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import ContainerSpec
+from imagebuild.build.commands import CommandRunner, Job
+from imagebuild.build.draft import Draft, Once, PlannedLayer
+from imagebuild.build.kept import KeptResults
+from imagebuild.build.order import StackOrder
 from imagebuild.model import layout
-from imagebuild.model.steps import Layer, LayerKind
-from imagebuild.model.versions import minor_of
-from imagebuild.oci import store, tars
-from imagebuild.oci.streams import as_stream, chunks_of
+from imagebuild.model.steps import OUTPUT_FOLDER, Layer, LayerKind
+from imagebuild.oci.changes import entries_under
+from imagebuild.oci.image import StoredLayer
+from imagebuild.oci.outline import Outline, note_plain_folders
+from imagebuild.oci.store import Store, key_of
+from imagebuild.oci.tars import PLAIN_MODE, tar_of
 from imagebuild.site.locks import named_lock
 
-_SCRIPT = Path(__file__).with_name("compile_bytecode.py")
-_OUTPUT = "/imagebuild-bytecode"
-_STANDARD_LIBRARY = "_python"  # no wheel can have this name
+_SCRIPT: Final = Path(__file__).with_name("compile_bytecode.py")
+_STANDARD_LIBRARY: Final = "_python"  # no wheel can have this name
+_FORMAT: Final = 2  # changes when the script would write other bytes
 
 
-def bytecode_layers(
-    groups: Sequence[Sequence[Layer]], python: str, engine: Engine, image: Callable[[], str]
-) -> list[store.CachedLayer]:
-    """Return a layer for each group of layers. What is missing is compiled in `image()`."""
-    packages = [_cache_keys(group, python) for group in groups]
-    names = [store.key_of("bytecode-layer", keys) for keys in packages]
-    with named_lock("bytecode", minor_of(python)):
-        made = [store.find_layer(name) for name in names]
-        needed = [keys for keys, layer in zip(packages, made, strict=True) if layer is None]
-        missing = {n: key for keys in needed for n, key in keys.items() if not store.find_file(key)}
-        if missing:
-            _compile(missing, [name for keys in packages for name in keys], engine, image())
-        return [
-            layer or store.keep_tar(_tar_of(keys.values()), name)
-            for layer, keys, name in zip(made, packages, names, strict=True)
-        ]
+def plan_bytecode(
+    stack: Draft, order: StackOrder, runner: CommandRunner, kept: KeptResults, store: Store
+) -> list[PlannedLayer]:
+    """Plan the bytecode of a draft that has the whole stack. What is missing is compiled at once."""
+    python = [layer for layer in order.layers if layer.kind is LayerKind.PYTHON]
+    groups = {}
+    for layers in order.bytecode:
+        key = key_of("bytecode", _FORMAT, _hashes(python), _hashes(layers))
+        groups[key] = _packages(layers)
+    made = Once(partial(_find_or_compile, groups, stack, runner, kept, store))
+
+    def planned(key: str) -> PlannedLayer:
+        return PlannedLayer("bytecode", lambda: key, lambda: made()[key], key=lambda: key)
+
+    return [planned(key) for key in groups]
 
 
-def _cache_keys(layers: Iterable[Layer], python: str) -> dict[str, str]:
-    """Return the name in the cache of each package's bytecode, by the package's name."""
-    keys = {}
+def _hashes(layers: Sequence[Layer]) -> list[str]:
+    return [file.sha256 for layer in layers for file in layer.files]
+
+
+def _packages(layers: Sequence[Layer]) -> list[str]:
+    names = []
     for layer in layers:
         if layer.kind is LayerKind.PYTHON:
-            keys[_STANDARD_LIBRARY] = store.key_of("bytecode", [f.sha256 for f in layer.files])
+            names.append(_STANDARD_LIBRARY)
         else:
-            keys |= {
-                f.name: store.key_of("bytecode", f.sha256, minor_of(python)) for f in layer.files
-            }
-    return keys
+            names += [file.name for file in layer.files]
+    return names
 
 
-def _compile(
-    wanted: Mapping[str, str], everything: Sequence[str], engine: Engine, image: str
-) -> None:
-    python = (layout.PYTHON, "-I", "-S", "-W", "ignore", "-c", _SCRIPT.read_text())
-    arguments = (_OUTPUT, _STANDARD_LIBRARY, " ".join(wanted), " ".join(everything))
-    environment = {"NVIDIA_VISIBLE_DEVICES": "void", "LANG": "C.UTF-8"}
-    spec = ContainerSpec(image, (*python, *arguments), environment=environment)
-    with (
-        store.scratch_folder() as scratch,
-        engine.folder_made_by(spec, _OUTPUT) as chunks,
-        tarfile.open(fileobj=as_stream(chunks), mode="r|") as archive,
-    ):
-        for entry in archive:
-            if content := archive.extractfile(entry):
-                file = store.write_temporary(scratch, chunks_of(content))
-                store.keep(file, wanted[Path(entry.name).name])
-
-
-def _tar_of(keys: Iterable[str]) -> Iterator[bytes]:
-    def entries() -> Iterator[tuple[str, Iterator[bytes]]]:
-        for path in filter(None, map(store.find_file, keys)):
-            with ZipFile(path) as archive:
-                for each in archive.infolist():
-                    name = each.filename
-                    yield name, tars.file_entry(name, each.file_size, [archive.read(each)])
-
-    yield from tars.with_folders(entries())
-    yield tars.END
+def _find_or_compile(
+    groups: Mapping[str, list[str]],
+    stack: Draft,
+    runner: CommandRunner,
+    kept: KeptResults,
+    store: Store,
+) -> dict[str, StoredLayer]:
+    layers = {}
+    with named_lock(next(iter(groups))):
+        for key in groups:
+            if layer := kept.find(key, may_vary=False):
+                layers[key] = layer
+        missing = {key: names for key, names in groups.items() if key not in layers}
+        if not missing:
+            return layers
+        wheels = " ".join(name for names in groups.values() for name in names)
+        python = (layout.PYTHON, "-I", "-S", "-W", "ignore", "-c", _SCRIPT.read_text("utf-8"))
+        arguments = (OUTPUT_FOLDER, _STANDARD_LIBRARY, json.dumps(missing), wheels)
+        job = Job("compiling bytecode", (*python, *arguments), folder=OUTPUT_FOLDER)
+        with runner.changes(stack, job) as entries:
+            for key in missing:
+                files = [e for e in entries_under(key, entries) if e.kind == tarfile.REGTYPE]
+                # Bytecode takes its source's mode, which in conda's packages may let a group write.
+                files = [replace(file, mode=PLAIN_MODE) for file in files]
+                files = Outline().complete(files)
+                layers[key] = store.keep_tar(tar_of(files))
+                note_plain_folders(layers[key], (e.path for e in files if e.is_folder), store)
+                kept.keep(key, layers[key])
+    return layers

@@ -4,14 +4,11 @@ Large layers rest on the base alone, so that they are the same whoever builds th
 packages come next. Small wheels come last, spread so that adding one changes little.
 """
 
-import json
-import secrets
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
-from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
@@ -55,44 +52,3 @@ def stack_order(layers: Sequence[Layer]) -> StackOrder:
 
 def _layer(name: str, *wheels: LockedFile) -> Layer:
     return Layer(name, LayerKind.PACKAGES, wheels)
-
-
-def stack_config(config: bytes, layers: Sequence[tuple[str | None, str]]) -> bytes:
-    """Return an image's config with other layers, each given as its name and its diff id.
-
-    A layer with no name is the next of the image's own, and keeps its history.
-    """
-    image = json.loads(config)
-    # An id of its own, or one build would remove the image under another. No child inherits this.
-    image["comment"] = secrets.token_hex(8)
-    image["rootfs"]["diff_ids"] = [diff_id for _, diff_id in layers]
-    if image.get("history"):
-        created = {"created": image["created"]} if "created" in image else {}
-        old, history = list(image["history"]), []
-        for name, _ in layers:
-            if name:
-                history.append(created | {"created_by": f"imagebuild: {name}"})
-            else:
-                history += _take_step(old)
-        image["history"] = history + [entry for entry in old if entry.get("empty_layer")]
-    settings = image.get("config") or {}
-    image["config"] = settings | {"Labels": (settings.get("Labels") or {}) | {MADE_LABEL: "stack"}}
-    return json.dumps(image, separators=(",", ":")).encode()
-
-
-def _take_step(history: list[Any]) -> list[Any]:
-    """Remove and return the entries up to the first one that made a layer."""
-    count = next((n for n, each in enumerate(history, 1) if not each.get("empty_layer")), 0)
-    taken, history[:count] = history[:count], []
-    return taken or [{}]
-
-
-def base_depth(system_config: bytes) -> int:
-    """Return how many layers of a system image are its base's. Ours begin with its WORKDIR."""
-    image, own = json.loads(system_config), 0
-    depth = len(image["rootfs"]["diff_ids"])
-    for entry in reversed(image.get("history") or ()):
-        own += not entry.get("empty_layer")
-        if "WORKDIR /workspace" in entry.get("created_by", ""):
-            return depth - own
-    return depth

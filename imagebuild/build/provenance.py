@@ -14,7 +14,8 @@ from typing import Final
 from imagebuild.engine.ledger import matrix_of, recorded
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import PROJECT_LABEL
-from imagebuild.model.errors import FailedError
+from imagebuild.model.errors import FailedError, InputError
+from imagebuild.oci.tars import MTIME
 from imagebuild.model.recipe import CopiedFile, Recipe
 from imagebuild.render.recipes import OCI
 from imagebuild.site.programs import capture
@@ -45,10 +46,24 @@ class Provenance:
             marks["name"] = _short_hash(self.plan.repository)
         return marks
 
+    @cached_property
+    def created(self) -> str:
+        """The images' time: SOURCE_DATE_EPOCH, the commit's, or with neither, that of their files."""
+        given = os.environ.get("SOURCE_DATE_EPOCH", "").strip()
+        committed = ("log", "-1", "--no-show-signature", "--format=%ct", "HEAD", "--")
+        seconds = given or _git(self.plan.folder, *committed) or MTIME
+        try:
+            return datetime.fromtimestamp(int(seconds), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        except (ValueError, OverflowError, OSError) as error:
+            raise InputError(
+                f"SOURCE_DATE_EPOCH holds {given[:40]!r}, which is not a time.",
+                "Give the seconds since 1970, as `date +%s` prints them.",
+            ) from error
+
     def labels(self, recipe: Recipe) -> dict[str, str]:
         """Return the labels that depend on the run, which no Dockerfile can hold."""
         standard = {
-            "created": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "created": self.created,
             "revision": self._revision(recipe),
             "source": _ci_project_address(),
         }

@@ -71,11 +71,11 @@ class InstallScheme:
     python: str | None  # its minor version; with none, scripts are left out
 
     @classmethod
-    def for_python(cls, python: str) -> "InstallScheme":
-        """Return the folders of the image's Python."""
-        prefix, minor = layout.PYTHON_PREFIX[1:], minor_of(python)
-        library = layout.site_packages(python)[1:]
-        return cls(library, prefix, f"{prefix}/include/site/python{minor}", minor)
+    def for_python(cls, python: str, prefix: str = layout.PYTHON_PREFIX) -> "InstallScheme":
+        """Return the folders of the image's Python, or the same under another prefix."""
+        data, minor = prefix[1:], minor_of(python)
+        library = layout.site_packages(python, prefix)[1:]
+        return cls(library, data, f"{data}/include/site/python{minor}", minor)
 
     @classmethod
     def for_nvidia(cls) -> "InstallScheme":
@@ -318,6 +318,7 @@ class MemberWriter:
     def __init__(self, own: IO[bytes], on_content: _OnContent = len) -> None:
         self._on_content = on_content
         self.pieces: list[list[int]] = []
+        self.folders: list[str] = []  # those of the tar that it holds
         self.own, self.gzip, self.content = Hasher(), Hasher(), Hasher()
         self._stream = own
         self._waiting = bytearray()
@@ -391,6 +392,7 @@ def splice(
                     _write_file(writer, path, *entry)
             else:
                 writer.add([tars.folder_header(path)])
+                writer.folders.append(path)
     writer.add([tars.END])
     writer.flush()
     return writer

@@ -170,13 +170,18 @@ def build_failure(tail: Sequence[str]) -> ImagebuildError:
         return full_disk()
     if not output and _NO_ENGINE.search(verdict):
         return EngineError(f"The builder does not answer: {verdict}", "Check that it is running.")
-    if line := next(filter(_NO_NETWORK.search, output or [verdict]), None):
+    if line := next(filter(is_network_fault, output or [verdict]), None):
         return NetworkError(
             f"The build could not download what it needs: {line.strip()}",
             "Check the network, or name a mirror, a proxy or a CA in the site settings.",
         )
     shown = "".join(f"\n  {line}" for line in output[-8:] or tail[-3:])
     return FailedError(f"A build step failed:{shown}")
+
+
+def is_network_fault(line: str) -> bool:
+    """Return True if a line of a build's output says that a download failed."""
+    return bool(_NO_NETWORK.search(line))
 
 
 def _output_of_failed_step(tail: Sequence[str]) -> list[str]:

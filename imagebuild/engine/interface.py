@@ -1,14 +1,16 @@
 """What imagebuild asks of any engine, whether it is reached through its API or its command."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Final, Literal, Protocol
 
 from imagebuild.model.errors import EngineError
 from imagebuild.oci.image import ImageInfo
 
-BuildEngine = Literal["docker", "podman"]
+BuildEngine = Literal["docker", "podman", "none"]
+NO_ENGINE: Final = "none"
 
 
 class GpuRoute(StrEnum):
@@ -101,6 +103,12 @@ def no_engine_error(reason: str) -> EngineError:
         "No container engine answers.",
         "Start Docker, install Podman, or point DOCKER_HOST at a running engine.",
     )
+
+
+def host_architecture() -> str:
+    """Return this machine's processor as images name it, such as `amd64`."""
+    machine = os.uname().machine
+    return {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
 
 
 def is_full_disk(message: str) -> bool:

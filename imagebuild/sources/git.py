@@ -35,6 +35,24 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
         return unfinished.replace(archive)
 
 
+def check_out(repository: str, commit: str, destination: Path, site: Site) -> None:
+    """Check out a commit of a remote repository in a new folder, with its submodules."""
+    destination.mkdir()
+    clone = _Clone(repository, destination / ".git", destination, site)
+    for name, value in {"core.bare": "false", "core.autocrlf": "false"}.items():
+        clone.git("config", name, value)
+    clone.git("remote", "add", "--", "origin", repository)
+    if clone.ask("fetch", "--depth=1", "origin", commit).returncode:
+        done = clone.ask("fetch", "--tags", "origin")  # not every server hands out a single commit
+        if done.returncode:
+            raise _unreachable(repository, done.stderr)
+    if clone.git("checkout", "--quiet", "--detach", commit).returncode:
+        raise FailedError(f"{repository} has no commit {commit}.", "Check it in the matrix.")
+    done = clone.ask("submodule", "update", "--quiet", "--init", "--recursive")
+    if done.returncode:
+        raise _unreachable(f"of a submodule of {repository}", done.stderr)
+
+
 def find_commit(repository: str, revision: str, folder: Path, site: Site) -> str:
     """Return the commit that a tag, a branch or the start of a commit names, or else HEAD's."""
     if re.fullmatch(COMMIT, revision.lower()):

@@ -1,0 +1,138 @@
+"""Has BuildKit or Podman build an image from its Dockerfile, in place of the assembler."""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from imagebuild.backends import Backend, uses_loopback
+from imagebuild.build.logs import BuildLog
+from imagebuild.build.site_settings import (
+    build_arguments,
+    names_loopback,
+    private_mirrors,
+    write_secrets,
+)
+from imagebuild.engine.abilities import has_bridge
+from imagebuild.engine.buildx import BuildRequest, Buildx, find_buildx
+from imagebuild.engine.client import Engine
+from imagebuild.engine.ledger import temporary_repository
+from imagebuild.engine.podman import Podman, PodmanBuilder
+from imagebuild.model.errors import EngineError, ImagebuildError
+from imagebuild.model.recipe import Recipe
+from imagebuild.oci.archive import manifest_blob, write_layout
+from imagebuild.oci.image import Image, ImageInfo
+from imagebuild.render.context import write_file
+from imagebuild.site.files import scratch_folder
+from imagebuild.site.locks import named_lock
+from imagebuild.site.network import child_environment, hide_mirror_paths
+from imagebuild.site.settings import Site
+from imagebuild.sources.conda import conda_tool
+
+
+@dataclass(frozen=True)
+class DockerfileBuilder:
+    """Builds Dockerfiles into an engine."""
+
+    backend: Backend
+    engine: Engine
+    site: Site
+    builder: str | None  # one of buildx's. None: the engine's own
+    no_cache: bool
+
+    def build(
+        self, recipe: Recipe, base: Image, labels: Mapping[str, str], log: BuildLog
+    ) -> ImageInfo:
+        """Build a recipe's Dockerfile on a base, and return the image, which has no tag."""
+        program = self._find_program(log)
+        log.step(f"building the Dockerfile on {self.builder or 'the engine'}")
+        with ExitStack() as scope:
+            scratch = scope.enter_context(scratch_folder())
+            request = self._request(recipe, labels, scratch)
+            if self.builder:
+                request = self._with_base_as_context(request, base, scratch / "base")
+            else:
+                request = self._with_base_in_engine(request, base, scope, log)
+            digests = program.build(request, log.line, partial(hide_mirror_paths, site=self.site))
+        for digest in digests:
+            if image := self.engine.find_image(digest):
+                return image
+        raise EngineError(
+            f"The builder {program.builder} did not hand its image to this engine.",
+            "Use a builder with the remote, kubernetes or docker-container driver.",
+        )
+
+    def _request(self, recipe: Recipe, labels: Mapping[str, str], scratch: Path) -> BuildRequest:
+        _write_context(recipe, scratch / "context")
+        arguments = build_arguments(self.site)
+        # A user's template that declares a mirror gets it as an argument, since it reads no secret.
+        for name, address in private_mirrors(self.site).items():
+            if name in recipe.template_arguments:
+                arguments[name] = address
+        return BuildRequest(
+            context=scratch / "context",
+            dockerfile=scratch / "context" / recipe.home / "Dockerfile",
+            target="final",
+            platform=recipe.cell.platform,
+            arguments=arguments,
+            labels=labels,
+            secrets=write_secrets(self.site, scratch / "secrets"),
+            host_network=uses_loopback(self.site) or names_loopback(recipe),
+            no_cache=self.no_cache,
+            quick_gzip=self.engine.has_containerd_store,
+        )
+
+    def _with_base_as_context(self, request: BuildRequest, base: Image, folder: Path) -> BuildRequest:
+        """Hand the base over as a folder: the builder may not reach its registry, if it has one."""
+        blobs = self.backend.store.in_gzip(base)
+        write_layout(blobs, folder)
+        return replace(
+            request,
+            arguments={**request.arguments, "BASE": "base"},
+            named_contexts={"base": f"oci-layout://{folder}@{manifest_blob(blobs).digest}"},
+        )
+
+    def _with_base_in_engine(
+        self, request: BuildRequest, base: Image, scope: ExitStack, log: BuildLog
+    ) -> BuildRequest:
+        tag = f"{temporary_repository()}:{secrets.token_hex(8)}"
+        scope.callback(self._untag, tag)
+        loaded = self.backend.images.write(base, [tag])
+        if not request.host_network and not has_bridge(self.engine, loaded.id):
+            log.line("The engine has no usable bridge network, so the build uses the host's.")
+            request = replace(request, host_network=True)
+        return replace(request, arguments={**request.arguments, "BASE": tag})
+
+    def _untag(self, tag: str) -> None:
+        with suppress(ImagebuildError):  # an engine that is gone must not hide the first error
+            self.backend.images.remove(tag)
+
+    def _find_program(self, log: BuildLog) -> Buildx | PodmanBuilder:
+        if isinstance(self.engine, Podman):
+            return PodmanBuilder(self.engine.program, child_environment(self.site))
+        if self.engine.is_podman:
+            raise EngineError("Building with Podman needs its command.", "Put `podman` on PATH.")
+        with named_lock("buildx"):
+            return site_buildx(self.site, self.builder, log.message)
+
+
+def _write_context(recipe: Recipe, folder: Path) -> None:
+    """Copy a build's files, so that the image matches its hash even if they change meanwhile."""
+    files = {recipe.home + name: file for name, file in recipe.context.items()}
+    files.pop(f"{recipe.home}Dockerfile.dockerignore", None)  # these are chosen already
+    for name, file in {**files, **recipe.project}.items():
+        write_file(folder / name, file)
+    for parent, _, _ in os.walk(folder):  # or the user's umask would reach the image
+        Path(parent).chmod(0o755)
+
+
+def site_buildx(site: Site, builder: str | None, notify: Callable[[str], None]) -> Buildx:
+    """Return buildx with the site's network settings, fetching it if this host has none."""
+    return find_buildx(
+        child_environment(site),
+        builder,
+        install=lambda: conda_tool("docker-buildx", site, notify) / "bin/docker-buildx",
+    )

@@ -1,0 +1,124 @@
+"""Says why a command of a build failed: which line of the matrix asked for it, and the cause."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+from imagebuild.engine.buildx import is_network_fault
+from imagebuild.engine.interface import is_full_disk
+from imagebuild.model.errors import DiskError, FailedError, ImagebuildError, NetworkError
+from imagebuild.site.files import read_text
+from imagebuild.site.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
+
+_TAIL: Final = 8
+_LONGEST_LINE: Final = 400
+# Lines that may tell the cause, the surest first. Among those of one kind, the first is taken.
+_CAUSES: Final = (
+    re.compile(r"^\S+[:(]\d+[:)\d]* *(fatal )?error\b|^\S*(nvcc|ld|cc1\w*) ?(fatal)? *: (?!warn)"),
+    re.compile(r"^(E: |Error: |CMake Error|fatal: |error(\[E\d+\]): )"),
+    re.compile(r"^(\w+\.)*(?!CalledProcess)\w+(Error|Exception): "),
+    re.compile(r": (command )?not found$|: No such file or directory$|: Permission denied$"),
+    re.compile(r"^(error|ERROR): (?!subprocess-exited|metadata-generation|Failed (to )?build)"),
+)
+# pip ends with its own report, so the last words of the package's build come before this.
+_PIPS_REPORT: Final = re.compile(r"^error: subprocess-exited-with-error")
+_LACKS_PACKAGE: Final = re.compile(
+    r"No module named|PackageNotFound|DistributionNotFound|: (command )?not found$"
+    r"|No such file or directory: '[\w-]+'$"
+)
+
+
+class CommandOutput:
+    """Keeps as much of a command's output as can explain a failure."""
+
+    def __init__(self) -> None:
+        self.tail: deque[str] = deque(maxlen=_TAIL)
+        self.may_lack_package = False
+        self._causes: dict[int, str] = {}  # by their place in _CAUSES
+
+    def add(self, line: str) -> None:
+        """Take the next line."""
+        line = line.strip()[:_LONGEST_LINE]
+        if not line:
+            return
+        if _PIPS_REPORT.match(line) and self.tail:
+            self._causes.setdefault(len(_CAUSES), self.tail[-1])
+        self.tail.append(line)
+        if _LACKS_PACKAGE.search(line):
+            self.may_lack_package = True
+        for rank, pattern in enumerate(_CAUSES):
+            if pattern.search(line):
+                self._causes.setdefault(rank, line)
+
+    @property
+    def cause(self) -> str:
+        """The line that most likely tells the cause. With no better one, it is the last."""
+        if self._causes:
+            return self._causes[min(self._causes)]
+        return self.tail[-1] if self.tail else ""
+
+
+class CommandError(Exception):
+    """A command of a build has failed."""
+
+    def __init__(
+        self, title: str, named_as: Sequence[str], output: CommandOutput, status: int
+    ) -> None:
+        super().__init__(title)
+        self.title = title
+        self.named_as = named_as
+        self.output = output
+        self.status = status
+
+
+def explained(error: CommandError, matrix: Path, image_id: str) -> ImagebuildError:
+    """Return the error to show for a failed command of one of a matrix's images."""
+    output = error.output
+    cause = output.cause or f"it ended with status {error.status}, and printed nothing"
+    if any(map(is_full_disk, output.tail)):
+        return DiskError(
+            f"The disk is full: {error.title} failed.",
+            "Free some space: `imagebuild clean` is a start.",
+        )
+    # Of several packages, the one that the cause names is meant.
+    named = [name for name in error.named_as if name in cause] or error.named_as
+    line = line_in_matrix(matrix, named)
+    headline = error.title[:1].upper() + error.title[1:]
+    if line:
+        headline = f"{matrix.name}:{line}: {error.title}"
+    message = f"{headline} failed: {cause}"
+    if list(output.tail) != [cause]:
+        message += "".join(f"\n  {each}" for each in output.tail)
+    if any(map(is_network_fault, (cause, *output.tail))):
+        remedy = "Check the network, or name a mirror, a proxy or a CA in the site settings."
+        return NetworkError(message, remedy)
+    return FailedError(message, f"To look around at that point: imagebuild shell {image_id}")
+
+
+def line_in_matrix(matrix: Path, texts: Sequence[str]) -> int | None:
+    """Return the first line of the matrix that holds one of these steps or packages."""
+    try:
+        scalars = sorted(_scalars(parse_yaml(read_text(matrix)).root))
+    except (ImagebuildError, ValueError):  # it has been changed since the build began
+        return None
+    for line, value in scalars:
+        name = re.split(r"[=<>~!@\[;]", value)[0].strip().lower().replace("_", "-")
+        if value.strip() in texts or name in texts:
+            return line
+    return None
+
+
+def _scalars(value: YamlValue) -> Iterator[tuple[int, str]]:
+    """Yield each text in a YAML document with its line."""
+    children: list[tuple[int, YamlValue]] = []
+    if isinstance(value, YamlMapping):
+        children = [(value.lines[key], child) for key, child in value.items()]
+    elif isinstance(value, YamlList):
+        children = list(zip(value.lines, value, strict=True))
+    for line, child in children:
+        if isinstance(child, str):
+            yield line, child
+        else:
+            yield from _scalars(child)
