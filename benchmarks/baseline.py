@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import certifi
 from uv import find_uv_bin
 
 from benchmarks.measuring import timed
@@ -42,7 +41,7 @@ class Baseline:
         build = [
             *("docker", "buildx", "build", context, f"--file={_DOCKERFILE}", "--provenance=false"),
             *("--network=host", "--build-arg=UV_DEFAULT_INDEX"),
-            f"--secret=id=ca,src={site.ca_bundle or certifi.where()}",
+            f"--secret=id=ca,src={site.ca_bundle}",
             f"--secret=id=netrc,src={site.netrc or os.devnull}",
         ]
         if not context.exists():

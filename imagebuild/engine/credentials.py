@@ -11,7 +11,7 @@ from docker.auth import INDEX_NAME, INDEX_URL, AuthConfig
 from docker.errors import DockerException
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import atomic_writer, user_folder
+from imagebuild.site.files import atomic_writer, decode, user_folder
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def write_logins(folder: Path, logins: Mapping[str, Credentials]) -> None:
     source = current / "config.json"
     try:
         configuration = (
-            dict(json.loads(source.read_bytes().strip() or b"{}")) if source.is_file() else {}
+            dict(json.loads(decode(source.read_bytes()).strip() or "{}"))
+            if source.is_file()
+            else {}
         )
         for host, login in logins.items():
             key = INDEX_URL if host == INDEX_NAME else host
@@ -73,7 +75,7 @@ def _configuration_files() -> list[Path]:
 def _read(path: Path, registry: str) -> Credentials | None:
     # The errors are not chained or quoted: they can hold the file's text, or a helper's output.
     try:
-        configuration = json.loads(path.read_bytes().strip() or b"{}")
+        configuration = json.loads(decode(path.read_bytes()).strip() or "{}")
         configuration["auths"] = AuthConfig.parse_auth(configuration.get("auths") or {})
         entry = AuthConfig(configuration).resolve_authconfig(registry)
     except DockerException:

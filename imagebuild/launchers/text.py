@@ -22,7 +22,14 @@ from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import flag_size, human_size
-from imagebuild.site.settings import SYSTEM_BUNDLES
+
+# A launcher is a shell script that runs without imagebuild, so it has no library to ask.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
+    "/etc/pki/tls/certs/ca-bundle.crt",  # the dnf family
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # macOS, Alpine
+)
 
 
 def from_template(name: str, launch: Launch, **values: object) -> ContextFile:
@@ -83,7 +90,7 @@ def _templates() -> jinja2.Environment:
         CA_BUNDLE=CA_BUNDLE,
         CA_NAMES=CA_NAMES,
         READ_IMAGE=READ_IMAGE,
-        SYSTEM_BUNDLES=SYSTEM_BUNDLES,
+        SYSTEM_BUNDLES=_SYSTEM_BUNDLES,
         PORTS=PORTS_VARIABLE,
         parents_in_home=parents_in_home,
         HOST_ONLY_VARIABLES=HOST_ONLY_VARIABLES,

@@ -15,7 +15,7 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
 from imagebuild.render.local_files import path_inside
 from imagebuild.render.stages import stage_name
-from imagebuild.site.files import read_text
+from imagebuild.site.files import check_decoded, read_text
 
 _DOCKERFILE = "Dockerfile.j2"
 _COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` or `# syntax=`
@@ -42,12 +42,21 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
     environment = _environment().overlay(loader=loader)
     try:
         for name in names:
+            _check_encoding(chain[name], path_inside(folder, name))
             _check_blocks(name, set(environment.get_template(name).blocks))
         return environment.get_template(names[-1]).render(values)
     except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError) as error:
         place = getattr(error, "name", None) or ", ".join(overrides)
         line = f":{error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{place}{line}: {error}", "Mend the template.") from error
+
+
+def _check_encoding(template: str, path: Path) -> None:
+    """Refuse bytes that are not UTF-8, except in Jinja's comments and the Dockerfile's."""
+    for first_line, kind, text in _environment().lex(template):
+        for number, line in enumerate(text.split("\n"), first_line):
+            if kind != "comment" and not line.lstrip().startswith("#"):
+                check_decoded(line, path, number)
 
 
 def _check_blocks(name: str, blocks: set[str]) -> None:

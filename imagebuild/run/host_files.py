@@ -12,8 +12,8 @@ from imagebuild.engine.interface import ContainerSpec, Image
 from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import CA_BUNDLE, CA_NAMES, CACHE, HOME, READ_IMAGE, Mount
 from imagebuild.run.options import Caller, RunOptions
+from imagebuild.site.certificates import PEM
 from imagebuild.site.files import cache_folder, write_atomically
-from imagebuild.site.settings import PEM
 
 _PASSWD = "/etc/passwd"
 

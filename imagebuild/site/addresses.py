@@ -1,18 +1,22 @@
 """Addresses and the logins written in them. No error quotes one, since it may hold a password."""
 
-import atexit
 import netrc
 import os
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.origins import VENDORS
-from imagebuild.site.files import atomic_writer, scratch_folder
+from imagebuild.site.files import (
+    atomic_writer,
+    check_decoded,
+    read_text,
+    scratch_folder,
+    scratch_until_exit,
+)
 
 _REGISTRY = re.compile(r"[A-Za-z0-9][\w.-]*(:\d{1,5})?(/[a-z0-9][a-z0-9._-]*)*", re.ASCII)
 _WITH_LOGIN = re.compile(r"(?P<scheme>(?:\w[\w+]*://)?)(?P<login>[^/]*)@(?P<rest>.*)", re.DOTALL)
@@ -124,21 +128,33 @@ def host_of(address: str) -> str:
     return urlsplit(address if "://" in address else f"//{address}").hostname or ""
 
 
-def read_netrc(path: Path) -> dict[str, Login]:
-    """Return a netrc file's logins by host, without `default`, which would go to every source."""
-    try:
-        hosts = netrc.netrc(path).hosts
-    except (netrc.NetrcParseError, OSError, UnicodeError):
-        # The parser's own message quotes the token that it met, which may be a password.
-        raise InputError(
-            f"Cannot read {path} as a netrc file.",
-            "Each entry is `machine HOST login USER password PASSWORD`.",
-        ) from None
-    return {
-        host.lower(): Login(user, password)
-        for host, (user, _, password) in hosts.items()
-        if host != "default"
-    }
+def read_netrc(path: Path, hosts: Collection[str] | None = None) -> dict[str, Login]:
+    """Return a netrc file's logins for these hosts, or for all.
+
+    `default` is left out, since it would go to every source.
+    """
+    logins = {}
+    for host, (user, _, password) in _parse_netrc(path).hosts.items():
+        if host != "default" and (hosts is None or host.lower() in hosts):
+            for value in (host, user, password):
+                check_decoded(value, path)
+            logins[host.lower()] = Login(user, password)
+    return logins
+
+
+def _parse_netrc(path: Path) -> netrc.netrc:
+    # The parser takes only a file in UTF-8, and trips over a comment that follows an empty line.
+    text = re.sub(r"(?m)^[ \t]*#.*\n?", "", read_text(path))
+    with scratch_folder() as folder:
+        (folder / "netrc").write_text(text, encoding="utf-8")
+        try:
+            return netrc.netrc(folder / "netrc")
+        except netrc.NetrcParseError:
+            # The parser's own message quotes the token that it met, which may be a password.
+            raise InputError(
+                f"Cannot read {path} as a netrc file.",
+                "Each entry is `machine HOST login USER password PASSWORD`.",
+            ) from None
 
 
 def write_netrc(logins: Mapping[str, Login]) -> Path:
@@ -146,9 +162,7 @@ def write_netrc(logins: Mapping[str, Login]) -> Path:
 
     It is not in the cache, which CI jobs save and share.
     """
-    scope = ExitStack()
-    atexit.register(scope.close)
-    path = scope.enter_context(scratch_folder()) / "logins.netrc"
+    path = scratch_until_exit() / "logins.netrc"
     with atomic_writer(path, mode=0o600) as stream:
         for host, login in logins.items():
             user, password = _quote_for_netrc(login.user), _quote_for_netrc(login.password)

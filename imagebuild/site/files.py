@@ -1,5 +1,6 @@
 """Reads users' text files, writes files atomically, and finds the user's folders."""
 
+import atexit
 import fcntl
 import hashlib
 import os
@@ -7,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from io import BufferedReader
@@ -129,6 +130,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     sweep_scratch(parent)
     with tempfile.TemporaryDirectory(dir=parent, prefix=_SCRATCH) as name, _held(Path(name)):
         yield Path(name)
+
+
+def scratch_until_exit() -> Path:
+    """Make a private folder that goes when the process ends."""
+    scope = ExitStack()
+    atexit.register(scope.close)
+    return scope.enter_context(scratch_folder())
 
 
 @cache

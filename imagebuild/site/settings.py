@@ -1,31 +1,19 @@
 """The site's settings, gathered from our own variables and file and from those of other tools."""
 
-import hashlib
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from imagebuild.model.errors import InputError
 from imagebuild.site import addresses
 from imagebuild.site.addresses import Login, host_of, read_netrc, split_login, write_netrc
-from imagebuild.site.files import cache_folder, decode, user_folder, write_atomically
+from imagebuild.site.certificates import kept_bundle, temporary_bundle
+from imagebuild.site.files import check_decoded, user_folder
 from imagebuild.site.tool_settings import SettingsSource, home_netrc, tool_sources
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "registry_mirror")
-
-# No library finds these. `ssl.get_default_verify_paths` names the bundle of Python's own OpenSSL,
-# which in a conda or standalone build lacks the host's authorities. So does certifi's.
-SYSTEM_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
-    "/etc/pki/tls/certs/ca-bundle.crt",  # the dnf family
-    "/etc/ssl/ca-bundle.pem",  # SUSE
-    "/etc/ssl/cert.pem",  # macOS, Alpine
-)
-PEM = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
-_DER_START = b"\x30\x82"
 
 
 @dataclass(frozen=True)
@@ -69,16 +57,16 @@ def load_site() -> Site:
         git_mirrors=mirrors.address_table("git_mirrors"),
         system_mirrors=mirrors.address_table("system_mirrors"),
         proxies=proxies,
-        ca_bundle=ca_bundle(path for source in sources for path in source.authorities),
+        ca_bundle=temporary_bundle(path for source in sources for path in source.authorities),
         netrc=mirrors.netrc(),
         proxy_logins=proxy_logins,
     )
 
 
-def site_authorities() -> Path | None:
-    """Return the site's CA bundle alone, which is quicker than reading all its settings."""
+def site_authorities() -> Path:
+    """Return the site's CA bundle alone, in a file that outlasts this process."""
     sources = (*_own_sources(), *tool_sources())
-    return ca_bundle(path for source in sources for path in source.authorities)
+    return kept_bundle(path for source in sources for path in source.authorities)
 
 
 def settings_file() -> Path | None:
@@ -106,6 +94,8 @@ def _strongest(
     """Return the strongest source's value. Weaker ones are not used, so they are not checked."""
     for source in sources:
         if value := getattr(source, name):
+            if Path(source.origin).is_absolute():  # a file, and not a variable
+                check_decoded(value, Path(source.origin))
             try:
                 return reader(value)
             except ValueError as error:
@@ -148,7 +138,7 @@ class _Mirrors:
         """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
         if (hosts := self._hosts - set(self._logins)) and (own := home_netrc()):
-            logins = {host: login for host, login in read_netrc(own).items() if host in hosts}
+            logins = read_netrc(own, hosts)
         for source in reversed(self._sources):
             if source.netrc:
                 logins |= read_netrc(source.netrc)
@@ -166,39 +156,3 @@ class _Mirrors:
                 "Use one login for each host: that is all that a netrc file can hold.",
             )
         return bare
-
-
-def ca_bundle(authorities: Iterable[Path]) -> Path | None:
-    """Return the host's own bundle, or a copy of it with the further `authorities`."""
-    system = next((path for path in map(Path, SYSTEM_BUNDLES) if path.is_file()), None)
-    known = system and system.resolve()
-    further = [path for path in dict.fromkeys(authorities) if path.resolve() != known]
-    if not further:
-        return system
-
-    import certifi
-
-    files = [system or Path(certifi.where()), *further]
-    text = "\n".join(dict.fromkeys(pem for path in files for pem in certificates_in(path))) + "\n"
-    bundle = cache_folder("certificates") / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.pem"
-    if not bundle.is_file():
-        write_atomically(bundle, text)
-    return bundle
-
-
-def certificates_in(path: Path) -> list[str]:
-    """Return a file's certificates as PEM, and never a private key that it also holds."""
-    import ssl
-
-    data = path.read_bytes()
-    try:
-        if data.startswith(_DER_START):
-            found = [ssl.DER_cert_to_PEM_cert(data).strip()]
-        else:
-            found = PEM.findall(decode(data))
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata="\n".join(found))
-    except (ValueError, ssl.SSLError):
-        raise InputError(
-            f"{path} holds no readable certificate.", "Name the CA's certificate, as PEM or DER."
-        ) from None
-    return found

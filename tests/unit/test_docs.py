@@ -5,9 +5,9 @@ import re
 import shlex
 from pathlib import Path
 
-import certifi
 import pytest
 import typer.main
+import wassima
 import yaml
 
 import imagebuild
@@ -64,7 +64,7 @@ def test_an_example_file_loads(text, tmp_path, monkeypatch):
         path = tmp_path / Path(name).expanduser()
         assert path.is_relative_to(tmp_path), "an example's path is relative, or starts with ~"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(Path(certifi.where()).read_bytes() if key == "ca" else b"")
+        path.write_bytes(wassima.generate_ca_bundle().encode() if key == "ca" else b"")
     with_example = load_site()
     monkeypatch.setenv("IMAGEBUILD_SETTINGS", os.devnull)
     assert with_example != load_site()

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import certifi
 import pytest
 
 from imagebuild.model.errors import InputError
+from imagebuild.site.certificates import certificates_in
 from imagebuild.site.network import child_environment, hide_mirror_paths
-from imagebuild.site.settings import Site, certificates_in, load_site
+from imagebuild.site.settings import Site, load_site
 
 SETTINGS = """\
 version: 1
@@ -157,7 +157,7 @@ def test_the_bundle_has_the_hosts_authorities_and_the_sites_but_no_key(settings,
     (own,) = certificates_in(home / "ca")
     if form == "der":
         (home / "ca").write_bytes(ssl.PEM_cert_to_DER_cert(own))
-    hosts = certificates_in(load_site().ca_bundle or Path(certifi.where()))
+    hosts = certificates_in(load_site().ca_bundle)
     bundle = settings("ca: ~/ca").ca_bundle
     assert set(certificates_in(bundle)) == {*hosts, own}
     assert "PRIVATE KEY" not in bundle.read_text()
