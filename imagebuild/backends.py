@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from imagebuild.engine import ledger
+from imagebuild.engine.abilities import gpu_route
+from imagebuild.probe.driver import has_device
 from imagebuild.engine.bubblewrap import Bubblewrap, SandboxError, find_bubblewrap
 from imagebuild.engine.client import Engine
 from imagebuild.engine.containers import EngineSandbox
@@ -40,6 +42,12 @@ class Backend:
     def sandbox(self) -> Sandbox:
         """The sandbox. Raises SandboxError if this host allows none."""
         return self.open_sandbox()
+
+    def may_have_gpu(self) -> bool:
+        """Return False if it is plain, with no image to try, that its sandbox has no GPU."""
+        if self.engine:
+            return gpu_route(self.engine) is not None
+        return has_device()
 
 
 class Backends:
@@ -77,6 +85,7 @@ class Backends:
         connected = self._connected
         if isinstance(connected, Backend):
             self._notify(f"The container engine is used after all. {error.message}")
+            self.name = None
             return connected
         if sys.platform != "linux":
             raise connected

@@ -109,7 +109,10 @@ class BuildSession:
     _renewed: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.freshness = self.publisher.freshness if self.publisher else Freshness(self.backends)
+        if self.publisher:
+            self.freshness = self.publisher.freshness
+        else:
+            self.freshness = Freshness(self.site, self.backends)
 
     def start_layers(self, recipe: Recipe) -> list[Layer]:
         """Start to make the layers of a recipe's stack, if it is to be assembled. Return those."""

@@ -49,8 +49,9 @@ class Check:
 class Report:
     """The results of all the checks of one image."""
 
-    image: str  # the engine's id of the image that was tested
+    image: str  # the local id of the image that was tested
     checks: tuple[Check, ...]
+    sandbox: str = ""  # in which it was tested: docker, podman, bubblewrap or apptainer
 
     @property
     def passed(self) -> bool:
@@ -83,6 +84,7 @@ class Report:
         return {
             "format": FORMAT,
             "image": self.image,
+            "sandbox": self.sandbox or None,
             "passed": self.passed,
             "tiers": [tier.value for tier in self.tiers_passed],
             "checks": [check.as_json() for check in self.checks],
@@ -92,7 +94,8 @@ class Report:
     def from_json(cls, data: Mapping[str, Any]) -> "Report":
         """Read what `as_json` returned. Raise ValueError for anything else."""
         try:
-            return cls(str(data["image"]), tuple(_check(check) for check in data["checks"]))
+            checks = tuple(_check(check) for check in data["checks"])
+            return cls(str(data["image"]), checks, str(data.get("sandbox") or ""))
         except (KeyError, TypeError) as error:
             raise ValueError(f"not a verification report: {error!r}") from error
 

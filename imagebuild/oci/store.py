@@ -151,6 +151,10 @@ class Store:
         layer = StoredLayer(**values)
         return layer if self.holds(layer.own_file) else None
 
+    def has_layer(self, diff_id: str) -> bool:
+        """Return True if a layer has been recorded. It may still prove to be damaged."""
+        return bool(self._digest_named(hex_of(diff_id)))
+
     def keep_tar(self, chunks: Iterable[bytes], *names: str) -> StoredLayer:
         """Compress a tar file, and record it as a layer under its diff id and any other names."""
         tar = Hasher()

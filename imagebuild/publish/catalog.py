@@ -36,7 +36,7 @@ from imagebuild.registry.evidence import read_report
 from imagebuild.registry.manifests import CREATED
 from imagebuild.registry.repository import Registry
 from imagebuild.site.files import write_atomically
-from imagebuild.site.settings import Site
+from imagebuild.site.settings import Site, load_site
 from imagebuild.site.tasks import run_all
 
 FORMAT: Final = 1
@@ -70,11 +70,11 @@ class ExistingImage:
 def existing_images(
     plan: Plan, cells: Sequence[Cell], registry: Registry | None, warn: Callable[[str], None]
 ) -> dict[str, ExistingImage]:
-    """Return the images of these cells by id, from the registry or, with none, from the engine."""
+    """Return the images of these cells by id, from the registry or, with none, from this machine."""
     if registry is None:
         return {
             id_: ExistingImage(image.labels, None, image.size, find_report(image.id))
-            for id_, image in changes.local_images(plan, cells).items()
+            for id_, image in changes.local_images(plan, cells, load_site()).items()
         }
     remote = changes.published_images(registry, cells, warn)
     digests = [image.digest for image in remote.values()]

@@ -1,9 +1,13 @@
 """Finds the images that exist, here and in the registry, and says which are out of date and why."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
-from imagebuild.engine.client import Engine
+from imagebuild.backends import Backends
+from imagebuild.engine.interface import NO_ENGINE
+from imagebuild.model.stack import Platform
+from imagebuild.oci.store import key_of
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import (
@@ -44,9 +48,10 @@ _PARTS = {
 class Freshness:
     """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
 
-    def __init__(self, site: Site, engine: Engine | None = None) -> None:
+    def __init__(self, site: Site, backends: Backends | None = None) -> None:
+        """With `backends`, a base also counts as found if it is on this machine."""
         self._site = site
-        self._engine = engine
+        self._backends = backends
         self._can_pull = cache(lambda base: can_pull(base, site))
 
     def is_up_to_date(self, labels: Mapping[str, str], recipe: Recipe) -> bool:
@@ -57,15 +62,26 @@ class Freshness:
         """Return False for an image on a stand-in for its base, once the real one can be had."""
         if labels.get(BASE_ORIGIN_LABEL) not in STAND_IN_BASES:
             return True
-        return not (self._engine_has_base(recipe) or self._can_pull(recipe.base))
+        return not (self._is_here(recipe) or self._can_pull(recipe.base))
 
-    def _engine_has_base(self, recipe: Recipe) -> bool:
+    def _is_here(self, recipe: Recipe) -> bool:
+        backends, platform = self._backends, recipe.cell.platform
+        if backends is None:
+            return False
+        if backends.store.find_image(base_record(recipe.base, platform)):
+            return True
+        engine = None if backends.name == NO_ENGINE else backends.with_engine
         mirrored = Reference.parse(recipe.base).through(self._site.registry_mirror)
         for name in (recipe.base, str(mirrored)):
-            image = self._engine.find_image(name) if self._engine else None
-            if image and image.architecture == recipe.cell.platform.architecture:
+            image = engine.images.find(name) if engine else None
+            if image and image.architecture == platform.architecture:
                 return True
         return False
+
+
+def base_record(base: str, platform: Platform) -> str:
+    """Return the name under which the store keeps a base that has been pulled."""
+    return key_of("base", base, platform)
 
 
 def can_pull(base: str, site: Site) -> bool:
@@ -97,8 +113,8 @@ def find_changes(
                 del pending[image_id]
 
     if count_local:
-        if local := local_images(plan, [recipe.cell for recipe in recipes]):
-            freshness = Freshness(site, Engine.connect())
+        local = local_images(plan, [recipe.cell for recipe in recipes], site)
+        freshness = Freshness(site, Backends(None, site, warn) if local else None)
         consider({image_id: image.labels for image_id, image in local.items()})
     if destination := find_destination(plan, site):
         cells = [recipe.cell for recipe in pending.values()]
@@ -173,14 +189,14 @@ def require_destination(plan: Plan, site: Site) -> Reference:
     return destination
 
 
-def local_images(plan: Plan, cells: Sequence[Cell]) -> dict[str, ImageInfo]:
-    """Return the engine's images of these cells, by id. With no engine there are none."""
-    try:
-        engine = Engine.connect()
-        found = {cell.id: engine.find_image(f"{plan.repository}:{cell.id}") for cell in cells}
-    except EngineError:
-        return {}
-    return {image_id: image for image_id, image in found.items() if image}
+def local_images(plan: Plan, cells: Sequence[Cell], site: Site) -> dict[str, ImageInfo]:
+    """Return this machine's images of these cells, by id. A silent engine has none."""
+    images = {}
+    with suppress(EngineError), Backends(None, site, SILENT.message) as backends:
+        for cell in cells:
+            if found := backends.holding(f"{plan.repository}:{cell.id}"):
+                images[cell.id] = found[1]
+    return images
 
 
 def published_images(

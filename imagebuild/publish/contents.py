@@ -12,11 +12,12 @@ from packaging.utils import canonicalize_name
 from imagebuild.build.order import stack_order
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import ContainerSpec
-from imagebuild.layers.transfer import cached_image
+from imagebuild.backends import Backend
+from imagebuild.oci.image import ImageInfo
 from imagebuild.lock.lockfile import versions_in
 from imagebuild.model.claims import readable_claims
 from imagebuild.model.locked import LockedImage
-from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages
+from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages, run_script
 from imagebuild.registry.connection import parsing
 from imagebuild.registry.evidence import SBOM_TYPE, read_attachment
 from imagebuild.registry.manifests import RemoteImage
@@ -105,18 +106,16 @@ def locked_contents(image: LockedImage) -> Contents:
     return Contents(others | conda | system, layers)
 
 
-def local_contents(engine: Engine, image_id: str) -> Contents:
-    """Return what an image of the engine holds, by looking inside it."""
-    command = ("/bin/sh", "-c", LIST_PACKAGES + _LIST_FOLDERS)
-    no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
-    _, said = engine.run_container(ContainerSpec(image_id, command, environment=no_gpu))
+def local_contents(backend: Backend, info: ImageInfo) -> Contents:
+    """Return what a local image holds, by looking inside it."""
+    said = run_script(backend, info, LIST_PACKAGES + _LIST_FOLDERS).stdout
     packages = {_name(each.kind, each.name): each.version for each in parse_packages(said)}
     packages |= {_name("conda", name): version for name, version in _CONDA.findall(said)}
     packages |= {_name("pypi", name): version for name, version in _WHEEL.findall(said)}
-    if claims := readable_claims(engine.image(image_id).labels):
+    if claims := readable_claims(info.labels):
         packages["python"] = claims.stack.python
-    cached = cached_image(engine, image_id)
-    return Contents(packages, _parts(cached.config, (layer.size for layer in cached.layers)))
+    image = backend.images.read(info.id)
+    return Contents(packages, _parts(image.config, (layer.size for layer in image.layers)))
 
 
 def published_contents(registry: Registry, image: RemoteImage) -> Contents:

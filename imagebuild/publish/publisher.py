@@ -10,14 +10,17 @@ from typing import Any
 from imagebuild.engine.abilities import gpu_route
 from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import find_report
-from imagebuild.layers.transfer import cached_image
+from imagebuild.backends import Backend, Backends
+from imagebuild.oci.image import ImageInfo, StoredLayer
+from imagebuild.oci.pushing import RegistryDestination
+from imagebuild.verify.demands import Demands
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
 from imagebuild.model.progress import SILENT, Meter
 from imagebuild.model.recipe import Compression, Recipe
 from imagebuild.model.report import Report, Tier
-from imagebuild.oci.store import CachedLayer, as_gzip_blob, as_zstd_blob
+from imagebuild.oci.store import Store
 from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import VulnerabilityGate
@@ -27,6 +30,7 @@ from imagebuild.registry.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
+    published_at,
     read_attachment,
     read_report,
 )
@@ -42,9 +46,8 @@ from imagebuild.registry.manifests import (
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
-from imagebuild.verify.verification import verify_image
+from imagebuild.verify.verification import Verifier
 
-_COMPRESSORS = 2  # each holds a window of 128 MiB
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ class Publisher:
     def __init__(
         self,
         plan: Plan,
-        engine: Engine | Callable[[], Engine],
+        store: Store,
+        freshness: Freshness,
         site: Site,
         notify: Callable[[str], None],
         *,
@@ -104,18 +108,14 @@ class Publisher:
         destination, meter = require_destination(plan, site), meter or Meter(SILENT, "uploading")
         self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
         self.repository = self.registry.reference.name
-        self._engine = engine if callable(engine) else lambda: engine  # tags alone need none
-        self.freshness = Freshness(site, None if callable(engine) else engine)
-        self._site = site
+        self.freshness = freshness
+        self._destination = RegistryDestination(self.registry, store, plan.compression, self._held)
         self._notify = notify
         self._hold = hold
         self._require_own = require_own
         self._plan = plan
         self._gate = plan.scan and VulnerabilityGate(plan.scan, plan.folder, site, notify)
-        self._zstd_layers: dict[str, tuple[str, int]] | None = None
-        self._reading = threading.Lock()
         self._tagger = Tagger(self.registry, plan.release, {one.cell.id for one in plan.images})
-        self._early_uploads: dict[str, int] = {}
         self._tagging = threading.Lock()
 
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
@@ -134,31 +134,32 @@ class Publisher:
         report = read_report(self.registry, image.digest)
         return report is not None and Tier.GPU in report.tiers_passed
 
-    def upload_early(self, layer: CachedLayer) -> None:
+    def upload_early(self, layer: StoredLayer) -> None:
         """Upload a layer before verification. That is safe: no manifest refers to it yet."""
-        blob = self._blob_of(layer, self._plan.compression)
-        if sent := self.registry.upload(blob):
-            self._early_uploads[blob.digest] = sent
+        self._destination.upload_layer(layer)
 
-    def publish(self, recipe: Recipe, image_id: str, report: Report) -> Published:
+    def publish(self, recipe: Recipe, backend: Backend, info: ImageInfo, report: Report) -> Published:
         """Upload a local image that has passed, with its SBOM and report, and then tag it."""
-        engine = self._engine()
-        _check_evidence(recipe, engine, image_id, report)
+        if info.labels.get(RECIPE_LABEL) != recipe.hash or info.id != report.image:
+            raise FailedError(
+                f"The local image of {recipe.id} is not the one that was built and tested.",
+                f"Run `imagebuild build {recipe.id}`.",
+            )
+        require_pass(recipe, report)
         self._check_holders(recipe, [recipe.id])
         self._notify(f"{recipe.id}: pushing to {self.repository}")
-        manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
-        sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id, recipe))
+        image = backend.images.read(info.id)
+        # Layers can compress differently elsewhere; the same image keeps its one manifest.
+        present = self.registry.read_image(recipe.id, recipe.cell.platform)
+        is_there = present and present.config_digest == image.id
+        if present and is_there and present.compression == self._plan.compression:
+            manifest, sent = present.manifest, 0
+        else:
+            manifest, sent = self._destination.write(image)
+        sbom = make_sbom(recipe, manifest.digest, list_system_packages(backend, image, info))
         evidence = {SBOM_TYPE: sbom, **self._report_to_store(manifest, report)}
         sent += attach(self.registry, manifest, evidence)
         return self.tag(recipe, manifest, sent)
-
-    def publish_system(self, image_id: str, tag: str) -> None:
-        """Upload and tag a system image, for builds on other machines to start from."""
-        manifest, _ = self._upload(self._engine(), image_id, tag, "gzip")  # any engine pulls that
-        try:
-            self._tagger.apply(manifest, (tag,))
-        except RequestRefusedError as error:  # where tags are immutable, the first job's stays
-            self._notify(f"Other machines will not start from this system image. {error.message}")
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
         """Tag a published image for a new release, or finish an interrupted run's tagging."""
@@ -238,44 +239,9 @@ class Publisher:
                 ids = (holder.config_digest, holder.digest)  # engines use one or the other
                 self._require_own(f"{self.repository}:{tag}", holder.labels, ids)
 
-    def _upload(
-        self, engine: Engine, image_id: str, tag: str, compression: Compression
-    ) -> tuple[Manifest, int]:
-        local = cached_image(engine, image_id)
-        # Layers can compress differently elsewhere; the same image keeps its one manifest.
-        present = self.registry.read_image(tag)
-        is_there = present and present.config_digest == digest_of(local.config)
-        if present and is_there and present.compression == compression:
-            return present.manifest, 0
-        to_blob = partial(self._blob_of, compression=compression)
-        image = OciImage(local.config, tuple(run_all(to_blob, local.layers, _COMPRESSORS)))
-        manifest, sent = self.registry.upload_image(image)
-        early = sum(self._early_uploads.pop(layer.digest, 0) for layer in image.layers)
-        return manifest, sent + early
-
-    def _blob_of(self, layer: CachedLayer, compression: Compression) -> Blob:
-        """Return a layer as it is published. The registry's zstd of it is taken, if it has one."""
-        if compression == "gzip":
-            return as_gzip_blob(layer, self._site)
-        with self._reading:
-            if self._zstd_layers is None:
-                cells = [each.cell for each in self._plan.images]
-                images = published_images(self.registry, cells).values()
-                self._zstd_layers = {k: v for each in images for k, v in each.zstd_layers.items()}
-        if known := self._zstd_layers.get(layer.diff_id):
-            return Blob(*known, lambda: as_zstd_blob(layer, self._site).read(), ZSTD_TYPE)
-        return as_zstd_blob(layer, self._site)
-
-
-def _check_evidence(recipe: Recipe, engine: Engine, image_id: str, report: Report) -> None:
-    """Raise FailedError unless this is the recipe's image, and the one that passed."""
-    image = engine.find_image(image_id)
-    if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash or image.id != report.image:
-        raise FailedError(
-            f"The local image of {recipe.id} is not the one that was built and tested.",
-            f"Run `imagebuild build {recipe.id}`.",
-        )
-    require_pass(recipe, report)
+    def _held(self) -> Iterable[RemoteImage]:
+        """Return the matrix's published images, whose blobs a new one may share."""
+        return published_images(self.registry, [each.cell for each in self._plan.images]).values()
 
 
 def require_pass(recipe: Recipe, report: Report) -> None:
@@ -294,7 +260,8 @@ class Pusher:
 
     publisher: Publisher
     local_repository: str
-    connect: Callable[[], Engine]  # not called when only tags are missing
+    backends: Backends  # not asked for any when only tags are missing
+    site: Site
     notify: Callable[[str], None]
     require_gpu: bool = False
     force: bool = False  # push the local image even if its recipe is published
@@ -312,7 +279,9 @@ class Pusher:
         """Return the published image or the candidate, which is newer after `build --refresh`."""
         found = (self.publisher.find(recipe, tag) for tag in (recipe.id, candidate_tag(recipe.id)))
         current = [image for image in found if image is not None]
-        return max(current, key=lambda image: image.labels.get(CREATED, ""), default=None)
+        if len({image.digest for image in current}) > 1:
+            return max(current, key=lambda image: published_at(self.publisher.registry, image))
+        return current[0] if current else None
 
     def _ensure_report(self, recipe: Recipe, remote: RemoteImage) -> int:
         """Verify an image of the registry unless its report is enough. Return the bytes sent."""
@@ -331,33 +300,34 @@ class Pusher:
         return Tier.GPU in report.tiers_passed or not self.require_gpu
 
     def _push_local(self, recipe: Recipe) -> Published:
-        engine = self.connect()
-        image = engine.find_image(f"{self.local_repository}:{recipe.id}")
-        if image is None or image.labels.get(RECIPE_LABEL) != recipe.hash:
-            state = "has changed since it was built" if image else "is not built"
+        found = self.backends.holding(f"{self.local_repository}:{recipe.id}")
+        if found is None or found[1].labels.get(RECIPE_LABEL) != recipe.hash:
+            state = "has changed since it was built" if found else "is not built"
             raise FailedError(f"{recipe.id} {state}.", f"Run `imagebuild build {recipe.id}`.")
+        backend, image = found
         report = find_report(image.id)
         if report is None or not self._is_enough(report):
-            report = self._verify(recipe, image.id)
-        return self.publisher.publish(recipe, image.id, report)
+            report = self._verify(recipe, backend, image)
+        return self.publisher.publish(recipe, backend, image, report)
 
     def _verify_remote(self, recipe: Recipe, remote: RemoteImage) -> Report:
-        engine = self.connect()
-        if self.require_gpu and gpu_route(engine) is None:
+        backend = self.backends.default()
+        if self.require_gpu and not backend.may_have_gpu():
             raise FailedError(
-                f"{recipe.id} has not passed the GPU tier, and this engine has no GPU to test on.",
+                f"{recipe.id} has not passed the GPU tier, and there is no GPU here to test on.",
                 "Run `imagebuild push --require-gpu` on a host with one.",
             )
         reference = f"{self.publisher.repository}@{remote.digest}"
-        if engine.find_image(reference):
-            return self._verify(recipe, reference)
+        if image := backend.images.find(reference):
+            return self._verify(recipe, backend, image)
         self.notify(f"{recipe.id}: pulling {reference}")
-        engine.pull(reference, recipe.cell.platform)
+        image = backend.images.pull(reference, recipe.cell.platform)
         try:
-            return self._verify(recipe, reference)
+            return self._verify(recipe, backend, image)
         finally:
-            engine.remove_image(reference)
+            backend.images.remove(reference)
 
-    def _verify(self, recipe: Recipe, image: str) -> Report:
+    def _verify(self, recipe: Recipe, backend: Backend, image: ImageInfo) -> Report:
         self.notify(f"{recipe.id}: verifying")
-        return verify_image(self.connect(), image, require_gpu=self.require_gpu, notify=self.notify)
+        verifier = Verifier(backend, self.site, self.notify)
+        return verifier.verify(image, Demands(None, require_gpu=self.require_gpu))

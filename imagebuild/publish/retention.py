@@ -18,7 +18,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.publish.changes import PARALLEL_READS
 from imagebuild.publish.tags import CANDIDATE
 from imagebuild.registry.connection import parsing
-from imagebuild.registry.evidence import referrers, subject_of
+from imagebuild.registry.evidence import published_at, referrers, subject_of
 from imagebuild.registry.manifests import CREATED
 from imagebuild.registry.repository import Registry
 from imagebuild.site.tasks import run_all
@@ -97,11 +97,9 @@ def _expired_kind(
     if image is None or ID_LABEL not in image.labels:
         return None
     kinds = {kind_of(tag, image.labels[ID_LABEL]) for tag in tags}
-    with suppress(ValueError):
-        created = datetime.fromisoformat(image.labels.get(CREATED, "")).astimezone(UTC)
-        if None not in kinds and created < before:
-            return "pre-release" if "pre-release" in kinds else "candidate"
-    return None
+    if None in kinds or published_at(registry, image) >= before:
+        return None
+    return "pre-release" if "pre-release" in kinds else "candidate"
 
 
 def _orphaned_evidence(

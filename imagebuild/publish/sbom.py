@@ -9,8 +9,11 @@ from typing import Any
 from packageurl import PackageURL
 
 from imagebuild.addons import keeps_nvcc
-from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import ContainerSpec
+from imagebuild.backends import Backend
+from imagebuild.engine.sandbox import Command, NotStartedError, Outcome
+from imagebuild.oci.image import Image, ImageInfo
+from imagebuild.oci.outline import layer_outline
+from imagebuild.oci.store import key_of
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.origins import CONDA_FORGE
@@ -28,6 +31,8 @@ elif command -v rpm > /dev/null; then
 '%{SOURCERPM}\n'
 fi
 """
+# A layer that has none of these cannot change what that script prints.
+_PACKAGE_FOLDERS = frozenset({"etc", "usr/lib", "var/lib"})
 Component = dict[str, Any]
 
 
@@ -44,21 +49,33 @@ class SystemPackage:
     source: tuple[str, ...] = ()  # as advisories name it: a name and a version, or an RPM's file
 
 
-def list_system_packages(engine: Engine, image_id: str, recipe: Recipe) -> list[SystemPackage]:
+def list_system_packages(backend: Backend, image: Image, info: ImageInfo) -> list[SystemPackage]:
     """Ask an image for its system packages, which the lock does not pin. The answer is kept."""
-    layers = engine.image(image_id).diff_ids[: -1 if recipe.hash_below_project else None]
-    name = store.key_of("system-packages", LIST_PACKAGES, layers)
-    if (listing := store.get_record(name)) is None:
-        no_gpu = {"NVIDIA_VISIBLE_DEVICES": "void"}
-        spec = ContainerSpec(image_id, ("/bin/sh", "-c", LIST_PACKAGES), environment=no_gpu)
-        succeeded, output = engine.run_container(spec)
-        if not succeeded:
+    store, layers = backend.store, []
+    for layer in image.layers:
+        if _PACKAGE_FOLDERS & layer_outline(layer, store).folders.keys():
+            layers.append(layer.diff_id)
+    name = key_of("system-packages", LIST_PACKAGES, layers)
+    listing = store.get_record(name)
+    if listing is None:
+        outcome = run_script(backend, info, LIST_PACKAGES)
+        if outcome.status:
             raise FailedError(
-                f"The image's system packages could not be listed: {output[-300:].strip()}",
+                f"The image's system packages could not be listed: {outcome.stderr[-300:].strip()}",
                 "Keep /etc/os-release and the package database in the image.",
             )
-        store.put_record(name, listing := output.encode())
+        listing = outcome.stdout.encode()
+        store.put_record(name, listing)
     return parse_packages(listing.decode())
+
+
+def run_script(backend: Backend, image: ImageInfo, script: str) -> Outcome:
+    """Run a shell script that only looks at an image."""
+    command = Command(("/bin/sh", "-c", script), {"NVIDIA_VISIBLE_DEVICES": "void"}, user="0")
+    try:
+        return backend.sandbox.run(image, command)
+    except NotStartedError as refusal:
+        return Outcome(status=1, stderr=str(refusal))
 
 
 def parse_packages(output: str) -> list[SystemPackage]:

@@ -18,7 +18,7 @@ from typing import Any, Final
 from imagebuild.model.report import Report
 from imagebuild.registry import manifests
 from imagebuild.registry.connection import LARGEST_RESPONSE, RequestRefusedError, parsing
-from imagebuild.registry.manifests import CREATED, Manifest
+from imagebuild.registry.manifests import CREATED, Manifest, RemoteImage
 from imagebuild.registry.repository import Registry
 
 REPORT_TYPE: Final = "application/vnd.imagebuild.report.v1+json"
@@ -74,6 +74,26 @@ def read_report(registry: Registry, digest: str) -> Report | None:
         return None
 
 
+def published_at(registry: Registry, image: RemoteImage) -> datetime:
+    """Return when an image was published: when its SBOM was attached, or else when it was made.
+
+    An image's own time is that of its commit, which may be far earlier.
+    """
+    times = [image.labels.get(CREATED, "")]
+    with parsing("an image's evidence", registry.reference.registry):
+        for entry in referrers(registry, image.digest):
+            if entry.get("artifactType") == SBOM_TYPE:
+                times.append(entry.get("annotations", {}).get(CREATED, ""))
+        for digest in _revisions(registry, image.digest, SBOM_TYPE)[-1:]:
+            plain = registry.read_image(digest)
+            times.append(plain.labels.get(CREATED, "") if plain else "")
+    readable = []
+    for time in times:
+        with suppress(ValueError):
+            readable.append(datetime.fromisoformat(time).astimezone(UTC))
+    return max(readable, default=datetime.max.replace(tzinfo=UTC))  # so that it never counts as old
+
+
 def referrers(registry: Registry, digest: str) -> list[Any]:
     """List the descriptors of the manifests that refer to one."""
     with parsing("a list of referrers", registry.reference.registry):
@@ -90,8 +110,7 @@ def _attach_as_referrers(registry: Registry, subject: Manifest, new: Mapping[str
     sent, unlisted = registry.upload(_NO_CONFIG), []
     for kind, document in new.items():
         sent += registry.upload(content := manifests.blob_of(document, kind))
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        metadata = {"artifactType": kind, "annotations": {CREATED: now}}
+        metadata = {"artifactType": kind, "annotations": {CREATED: _now()}}
         manifest = manifests.make_manifest(
             _NO_CONFIG, [content], subject=subject.descriptor, **metadata
         )
@@ -115,7 +134,7 @@ def _attach_as_image(registry: Registry, digest: str, kind: str, document: bytes
         "architecture": "amd64",
         "os": "linux",
         "comment": tag,  # so that no two tags share a manifest, and each can be deleted alone
-        "config": {},
+        "config": {"Labels": {CREATED: _now()}},
         "rootfs": {"type": "layers", "diff_ids": [manifests.digest_of(buffer.getvalue())]},
     }
     layer = manifests.blob_of(gzip.compress(buffer.getvalue(), mtime=0), manifests.LAYER_TYPE)
@@ -124,6 +143,10 @@ def _attach_as_image(registry: Registry, digest: str, kind: str, document: bytes
     )
     registry.put_manifest(manifest, tag)
     return sent
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _unpacked(layer: bytes) -> bytes | None:

@@ -18,7 +18,7 @@ from typing import Any, Final
 from pydantic import TypeAdapter
 
 from imagebuild import probe
-from imagebuild.engine.client import Engine, NotStartedError, Sandbox, run_sandboxed
+from imagebuild.engine.sandbox import Command, NoSuchProgramError, Sandbox
 from imagebuild.engine.interface import ContainerSpec, GpuRoute
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
@@ -56,7 +56,7 @@ GPU_SETTINGS: Final = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 
-# In the container. It is a volume, so nothing of it reaches the image.
+# In the container. It is a mount, so nothing of it reaches the image.
 DRIVER_FOLDER: Final = "/opt/imagebuild-driver"
 # By the image's architecture.
 DRIVER_PACKAGES: Final = {
@@ -77,44 +77,43 @@ class ProbeContainer:
 
     image: ImageInfo
     needs: RuntimeNeeds  # only its sizes count: a label grants no host IPC and no device
-    confined: bool = True  # an arbitrary user on a read-only root, not the image's own user
-    gpus: GpuRoute | None = None
-    gpu_ids: tuple[str, ...] = ()  # empty: all
-    driver: Path | None = None  # a tar file of the user-mode driver, to lend to the container
+    uid: int | None  # on a read-only root. None: the image's own user, on a writable one
+    gpu_ids: tuple[str, ...] | None = None  # empty: all
+    driver: Path | None = None  # a folder with the user-mode driver, to lend to the container
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def run_probe(engine: Engine, container: ProbeContainer, request: ProbeRequest) -> ProbeResult:
+def run_probe(sandbox: Sandbox, container: ProbeContainer, request: ProbeRequest) -> ProbeResult:
     """Run the probe on the image's Python, and return its facts. Raises NotStartedError."""
     image, needs = container.image, container.needs
     variables = {LAUNCHED_VARIABLE: "1", **container.environment, **probe_environment(request)}
+    mounts = {}
     if container.driver:  # last on the path, as a host's driver is
+        mounts[DRIVER_FOLDER] = container.driver
         folders = [image.environment.get("LD_LIBRARY_PATH"), DRIVER_FOLDER]
         variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
-    sandbox = Sandbox(
-        request.seconds,
-        needs.shm_size,
-        uid=(ANY_UID if engine.has_other_users else 0) if container.confined else None,
-        volumes={DRIVER_FOLDER: container.driver} if container.driver else {},
-        gpu_ids=container.gpu_ids,
-    )
     # Our entry point only prepares the user and goes on. Another might start a server.
     entrypoint = (ENTRYPOINT,) if image.entrypoint[:1] == (ENTRYPOINT,) else ()
     for python in ("python3", "python"):
-        spec = ContainerSpec(
-            image.id,
+        command = Command(
             (*entrypoint, python, *probe_arguments()),
-            gpus=container.gpus,
+            variables,
+            user=None if container.uid is None else f"{container.uid}:{container.uid}",
+            mounts=mounts,
+            read_only=container.uid is not None,
+            seconds=request.seconds,
+            shm_size=needs.shm_size,
             ulimits={"memlock": needs.memlock, "stack": needs.stack},
-            environment=variables,
+            gpu_ids=container.gpu_ids,
+            holds_input=True,
         )
         try:
-            output = run_sandboxed(engine, spec, sandbox)
-            return ProbeResult(read_facts(output.stdout), output.stderr, output.timed_out)
+            outcome = sandbox.run(image, command)
+            return ProbeResult(read_facts(outcome.stdout), outcome.stderr, outcome.timed_out)
         except ValueError as error:
             return ProbeResult(error_output=f"Its answer cannot be read: {error}")
-        except NotStartedError as refusal:
-            if f'"{python}"' not in str(refusal) and f"`{python}`" not in str(refusal):
+        except NoSuchProgramError:
+            if entrypoint:
                 raise
     return ProbeResult(error_output="There is no python3 or python on the image's PATH.")
 
@@ -168,32 +167,28 @@ def _validator() -> TypeAdapter[Facts]:
     return TypeAdapter(Facts)
 
 
-def driver_archive(architecture: str, site: Site) -> Path:
-    """Return a tar file of the driver library and its links. Only the first call downloads.
+def driver_folder(architecture: str, site: Site) -> Path:
+    """Return a folder with the driver library and its links. Only the first call downloads.
 
     Raise ImagebuildError if the package is unknown or cannot be fetched.
     """
     if architecture not in DRIVER_PACKAGES:
         raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
     package = DRIVER_PACKAGES[architecture]
-    archive = cache_folder("tools") / f"driver-{package.sha256[:16]}.tar"
-    with named_lock(archive.name):
-        if not archive.exists():
-            _pack(package, archive, site)
-    return archive
+    folder = cache_folder("tools") / f"driver-{package.sha256[:16]}"
+    with named_lock(folder.name):
+        if not folder.exists():
+            _unpack_driver(package, folder, site)
+    return folder
 
 
-def _pack(package: LockedFile, archive: Path, site: Site) -> None:
-    with scratch_folder(archive.parent) as scratch:
-        prefix = Path(scratch, "prefix")
+def _unpack_driver(package: LockedFile, folder: Path, site: Site) -> None:
+    with scratch_folder(folder.parent) as scratch:
+        prefix, libraries = scratch / "prefix", scratch / "libraries"
         conda.install([package], prefix, DRIVER_FOLDER, site)
-        folder = next(prefix.rglob(DRIVER_LIBRARY)).parent
-        with atomic_writer(archive) as stream, tarfile.open(fileobj=stream, mode="w") as members:
-            for path in sorted(folder.glob("libcuda.so*")):
-                members.add(path, path.name, filter=_owned_by_root)
-
-
-def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Make root the member's owner, since a rootless engine cannot give a file to another user."""
-    member.uid, member.gid, member.uname, member.gname, member.mode = 0, 0, "", "", 0o755
-    return member
+        libraries.mkdir()
+        for path in next(prefix.rglob(DRIVER_LIBRARY)).parent.glob("libcuda.so*"):
+            path.rename(libraries / path.name)
+        for path in (libraries, *libraries.iterdir()):
+            path.chmod(0o755)
+        libraries.rename(folder)

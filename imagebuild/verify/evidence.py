@@ -60,6 +60,7 @@ class Evidence:
     gpus: tuple[Gpu, ...] = ()  # the GPUs that the image must have code for
     granted: RuntimeNeeds = RuntimeNeeds()  # the image's needs, as far as this host allows
     why_no_driver: str = ""  # set if the container could not be lent the user-mode driver
+    why_one_user: str = ""  # set if the sandbox has no other user than root
     imports: tuple[str, ...] = ()  # the packages and modules that must import
     excused: tuple[str, ...] = ()  # packages that are not judged
     is_sandboxed: bool = True  # False if the probe ran as the caller, with the host's limits

@@ -6,7 +6,8 @@ All three run the same script, which needs only Python and prints the facts of b
 import json
 import os
 import sys
-import tarfile
+import shutil
+from imagebuild.engine.interface import host_architecture
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ from imagebuild.site.settings import Site
 from imagebuild.verify.container import (
     GPU_SETTINGS,
     NO_GPU,
-    driver_archive,
+    driver_folder,
     probe_arguments,
     probe_environment,
     read_facts,
@@ -72,22 +73,17 @@ def run_in_sif(
 ) -> str:
     """Run the script in a SIF file, and return what it printed. `ours` has our entry point."""
     with scratch_folder() as scratch:
-        driver = None if has_device() else _lent_driver(Path(scratch, "driver"), site, notify)
-        command = [*[ENTRYPOINT] * ours, "python3", "-"]
-        return exec_in_sif(
-            apptainer, sif, command, script, Path(scratch), driver, {LAUNCHED_VARIABLE: "1"}
-        )
+        driver = None if has_device() else _lent_driver(scratch / "driver", site, notify)
+        command = [ENTRYPOINT, "python3", "-"] if ours else ["python3", "-"]
+        return exec_in_sif(apptainer, sif, command, script, scratch, driver, {LAUNCHED_VARIABLE: "1"})
 
 
 def _lent_driver(folder: Path, site: Site, notify: Callable[[str], None]) -> Path | None:
-    architecture = "amd64" if os.uname().machine == "x86_64" else "arm64"
     try:
-        with tarfile.open(driver_archive(architecture, site)) as archive:
-            archive.extractall(folder, filter="data")
+        return shutil.copytree(driver_folder(host_architecture(), site), folder, symlinks=True)
     except (FailedError, OutsideError) as error:
         notify(f"Verifying without NVIDIA's driver library. {error.message}")
         return None
-    return folder
 
 
 def judge_output(output: str, name: str, demands: Demands) -> Report:

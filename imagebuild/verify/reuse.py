@@ -116,12 +116,12 @@ def _modules_at(
     return {parts[0].partition(".")[0] for parts in inside if parts}
 
 
-def conditions(engine_id: str, container: ProbeContainer, request: ProbeRequest) -> str:
+def conditions(sandbox: str, container: ProbeContainer, request: ProbeRequest) -> str:
     """Return a hash of all that the facts depend on, apart from the image's files."""
     image = container.image
     settings = [image.environment, image.entrypoint, image.user, image.working_dir]
     asked = asdict(replace(request, seconds=0, commands={}))
-    host = [engine_id, asdict(container.needs), str(container.driver), probe_sources()]
+    host = [sandbox, container.uid, asdict(container.needs), str(container.driver), probe_sources()]
     return hashlib.sha256(json.dumps([settings, asked, host], sort_keys=True).encode()).hexdigest()
 
 

@@ -161,8 +161,8 @@ def _any_user_check(evidence: Evidence) -> Check:
         return skipped_check("any-user", "the computation did not succeed")
     if system.uid == ANY_UID and system.read_only_root:
         return make_check("any-user", f"it works as uid {ANY_UID} on a read-only root")
-    if system.uid == 0 and system.read_only_root:
-        return skipped_check("any-user", "this rootless engine has no range of uids to test with")
+    if evidence.why_one_user and system.read_only_root:
+        return skipped_check("any-user", evidence.why_one_user)
     message = "The framework imports only as the image's own user, or on a writable root."
     remedy = "Apptainer and restricted Kubernetes pods need its Python to be readable by all."
     if evidence.claims:

@@ -3,107 +3,118 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Final
 
-from imagebuild.engine.abilities import gpu_route, memlock_ceiling
-from imagebuild.engine.client import Engine, NotStartedError
-from imagebuild.engine.interface import Image
+from imagebuild.backends import Backend
 from imagebuild.engine.ledger import find_report, save_report
-from imagebuild.layers.edits import changed_paths
+from imagebuild.engine.sandbox import NotStartedError, Sandbox
 from imagebuild.model.claims import from_labels
-from imagebuild.model.errors import EngineError, FailedError, InputError, OutsideError
+from imagebuild.model.errors import EngineError, FailedError, OutsideError
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Report, Status, Tier
+from imagebuild.oci.changes import changed_paths
+from imagebuild.oci.image import ImageInfo
 from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
-from imagebuild.site.settings import Site, load_site
+from imagebuild.site.settings import Site
 from imagebuild.verify import reuse
 from imagebuild.verify.container import (
     GPU_SETTINGS,
     NO_GPU,
     ProbeContainer,
-    driver_archive,
+    driver_folder,
     run_probe,
 )
 from imagebuild.verify.demands import DEFAULT_TIMEOUT, Demands
-from imagebuild.verify.evidence import Evidence, ProbeResult
+from imagebuild.verify.evidence import ANY_UID, Evidence, ProbeResult
 
 # What a launcher gives a user with no account. Our images see to it themselves.
 _ACCOUNT: Final = {"HOME": "/tmp", "USER": "user"}
 
 
-def verify_image(
-    engine: Engine,
-    image: str,
-    *,
-    gpus: Sequence[str] = (),
-    require_gpu: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
-    framework: str | None = None,
-    notify: Callable[[str], None] = lambda _: None,
-    site: Site | None = None,
-    gpu_ids: Sequence[str] | None = (),
-    imports: Sequence[str] = (),
-    excuse: Sequence[str] = (),
-    edit_of: Image | None = None,
-) -> Report:
-    """Test a local image from inside a container, and record the report.
+@dataclass(frozen=True)
+class Verifier:
+    """Tests a backend's images from inside, in its sandbox."""
 
-    `gpus` names cards that it must have code for. `gpu_ids` chooses the host's GPUs to test on:
-    all if it is empty, and none if it is None. `framework` chooses among the frameworks of a
-    third-party image. Results are carried over from the image `edit_of`, where they still hold.
-    """
-    found = engine.find_image(image)
-    if found is None:
-        raise InputError(f"The engine has no image {image}.", "Build it or pull it first.")
-    claims = from_labels(found.labels)
-    demands = Demands(claims, gpus, require_gpu, framework, imports, excuse)
-    request = demands.request(timeout)
-    needs = claims.needs if claims else RuntimeNeeds()
-    container = ProbeContainer(found, _within_memlock(needs, memlock_ceiling(engine, found.id)))
-    site, why_no_driver = site or load_site(), ""
-    try:
-        driver = driver_archive(found.architecture, site)
-        container = replace(container, driver=driver)
-    except (FailedError, OutsideError) as error:
-        why_no_driver = error.message
-        notify(f"Verifying without NVIDIA's driver library. {why_no_driver}")
-    tiers = _Tiers(engine, request, time.monotonic() + timeout)
+    backend: Backend
+    site: Site
+    notify: Callable[[str], None]
+    timeout: float = DEFAULT_TIMEOUT
+    gpu_ids: Sequence[str] | None = ()  # the host's GPUs to test on. Empty: all. None: none
 
-    key = reuse.conditions(engine.info.get("ID", ""), container, request)
-    carried = edit_of and _carried_facts(edit_of, found, request, key, engine, site)
-    notify(f"Running {'what the edit can affect' if carried else 'the static tier'}")
-    try:
-        if carried:
-            result = tiers.repeat(container, carried)
+    def verify(self, image: ImageInfo, wishes: Demands, edit_of: ImageInfo | None = None) -> Report:
+        """Test what an image's labels claim and the caller wishes, and record the report.
+
+        Results are carried over from the image `edit_of`, where they still hold.
+        """
+        sandbox, claims = self.backend.sandbox, from_labels(image.labels)
+        demands = replace(wishes, claims=claims)
+        request = demands.request(self.timeout)
+        abilities = sandbox.abilities(image)
+        needs = _within_memlock(claims.needs if claims else RuntimeNeeds(), abilities.memlock)
+        driver, why_no_driver = self._driver_for(image)
+        uid = 0 if abilities.why_one_user else ANY_UID
+        container = ProbeContainer(image, needs, uid, driver=driver)
+        tiers = _Tiers(sandbox, request, time.monotonic() + self.timeout)
+
+        key = reuse.conditions(sandbox.identity, container, request)
+        carried = edit_of and self._carried_facts(edit_of, image, request, key)
+        try:
+            if carried:
+                self.notify("Running what the edit can affect")
+                result = tiers.repeat(container, carried)
+            else:
+                self.notify(f"Running the static tier in {sandbox.name}")
+                container, result = tiers.static(container, third_party=claims is None)
+        except NotStartedError as refusal:
+            name = image.tags[0] if image.tags else image.id
+            raise EngineError(f"{sandbox.name} would not start {name}: {refusal}") from refusal
+        evidence = Evidence(
+            result, granted=needs, why_no_driver=why_no_driver, why_one_user=abilities.why_one_user
+        )
+        on_gpu: ProbeResult | str
+        if self.gpu_ids is None:
+            on_gpu = "--gpus is none"
         else:
-            container, result = tiers.static(container, third_party=claims is None)
-    except NotStartedError as refusal:
-        raise EngineError(f"The container engine would not start {image}: {refusal}") from refusal
-    evidence = Evidence(result, granted=container.needs, why_no_driver=why_no_driver)
-    on_gpu = tiers.gpu(container, evidence, gpu_ids, notify)
+            with_gpus = replace(container, gpu_ids=tuple(self.gpu_ids), driver=None)
+            on_gpu = abilities.why_no_gpu or tiers.gpu(with_gpus, evidence, self.notify)
 
-    # A card, a module or a GPU that was wanted this once says nothing about what the image claims.
-    earlier = find_report(found.id)
-    claimed = Demands(claims).report(found.id, evidence, on_gpu)
-    report = demands.report(found.id, evidence, on_gpu)
-    if carried:
-        claimed, report = (carried.marked(each, request.commands) for each in (claimed, report))
-    save_report(with_earlier_gpu_tier(claimed, earlier))
-    if claims and claimed.passed and not (gpus or imports):
-        reuse.save_facts(found.id, key, result.facts, request.commands)
-    return with_earlier_gpu_tier(report, earlier) if earlier and earlier.failed_on_gpu else report
+        def judged(asked: Demands) -> Report:
+            report = replace(asked.report(image.id, evidence, on_gpu), sandbox=sandbox.name)
+            return carried.marked(report, request.commands) if carried else report
 
+        # A card, a module or a GPU that was wanted this once says nothing about what the image claims.
+        claimed, report, earlier = judged(Demands(claims)), judged(demands), find_report(image.id)
+        save_report(with_earlier_gpu_tier(claimed, earlier))
+        if claims and claimed.passed and not (demands.gpus or demands.imports):
+            reuse.save_facts(image.id, key, result.facts, request.commands)
+        if earlier and earlier.failed_on_gpu:
+            return with_earlier_gpu_tier(report, earlier)
+        return report
 
-def _carried_facts(
-    earlier: Image, image: Image, request: ProbeRequest, key: str, engine: Engine, site: Site
-) -> reuse.CarriedFacts | None:
-    report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
-    if not (report and report.passed and facts):
-        return None
-    changed = changed_paths(earlier, image, engine, site)
-    if changed is None:
-        return None
-    return reuse.carry_over(earlier.id, facts, changed, image.environment, request.modules)
+    def _driver_for(self, image: ImageInfo) -> tuple[Path | None, str]:
+        """Return the folder of the driver to lend to an image, or else why there is none."""
+        try:
+            return driver_folder(image.architecture, self.site), ""
+        except (FailedError, OutsideError) as error:
+            self.notify(f"Verifying without NVIDIA's driver library. {error.message}")
+            return None, error.message
+
+    def _carried_facts(
+        self, earlier: ImageInfo, image: ImageInfo, request: ProbeRequest, key: str
+    ) -> reuse.CarriedFacts | None:
+        report, facts = find_report(earlier.id), reuse.find_facts(earlier.id, key)
+        if not (report and report.passed and facts):
+            return None
+        # Reading an image that a builder made would take longer than testing it.
+        store = self.backend.store
+        if not all(store.has_layer(each) for each in {*earlier.diff_ids, *image.diff_ids}):
+            return None
+        old, new = (self.backend.images.read(each.id) for each in (earlier, image))
+        changed = changed_paths(old, new, store)
+        if changed is None:
+            return None
+        return reuse.carry_over(earlier.id, facts, changed, image.environment, request.modules)
 
 
 def with_earlier_gpu_tier(report: Report, earlier: Report | None) -> Report:
@@ -125,7 +136,7 @@ def _within_memlock(needs: RuntimeNeeds, ceiling: int) -> RuntimeNeeds:
 class _Tiers:
     """Runs the two tiers on one image, under one time limit."""
 
-    _engine: Engine
+    _sandbox: Sandbox
     _request: ProbeRequest
     _deadline: float
 
@@ -137,7 +148,7 @@ class _Tiers:
         result = self._probe(confined, self._request, NO_GPU)
         if third_party and not result.timed_out and not _imported(result):
             # It never promised to suit any user: its Python may be in /root.
-            own_user = replace(container, confined=False)
+            own_user = replace(container, uid=None)
             second = self._probe(own_user, self._request, NO_GPU)
             if _imported(second) or result.facts.framework is None:
                 return own_user, second
@@ -151,34 +162,24 @@ class _Tiers:
         return replace(result, facts=carried.joined(result.facts))
 
     def gpu(
-        self,
-        container: ProbeContainer,
-        static: Evidence,
-        ids: Sequence[str] | None,
-        notify: Callable[[str], None],
+        self, container: ProbeContainer, static: Evidence, notify: Callable[[str], None]
     ) -> ProbeResult | str:
         """Run the GPU tier and return the probe's result, or else say why it did not run."""
-        if ids is None:
-            return "--gpus is none"
-        route = gpu_route(self._engine, container.image.id)
-        if route is None:
-            return "the engine offers no GPU"
         testable = static.facts.build is not None or static.needs_driver(IMPORT)
         if not testable or not static.facts.finished:
             return "the static tier failed first"
         notify("Running the GPU tier")
         request = replace(self._request, gpu=True, framework=static.facts.framework)
-        with_gpus = replace(container, gpus=route, gpu_ids=tuple(ids), driver=None)
         try:
-            return self._probe(with_gpus, request, GPU_SETTINGS)
+            return self._probe(container, request, GPU_SETTINGS)
         except NotStartedError as refusal:
-            return f"the engine gave no GPU: {refusal}"
+            return f"{self._sandbox.name} gave no GPU: {refusal}"
 
     def _probe(
         self, container: ProbeContainer, request: ProbeRequest, environment: dict[str, str]
     ) -> ProbeResult:
         return run_probe(
-            self._engine,
+            self._sandbox,
             replace(container, environment={**container.environment, **environment}),
             replace(request, seconds=max(0.0, self._deadline - time.monotonic())),
         )
