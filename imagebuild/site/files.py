@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -140,7 +140,16 @@ def sweep_scratch(parent: Path | None = None) -> None:
             is_empty = not any(path.iterdir()) if is_folder else not status.st_size
             is_new = is_empty and time.time() - status.st_mtime < 60  # and not yet locked
             if is_free and not is_new and status.st_uid == os.geteuid():
-                shutil.rmtree(path) if is_folder else path.unlink()
+                remove_folder(path) if is_folder else path.unlink()
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a folder, if it is there, however deep it is and whatever its folders' modes."""
+    remove = ["rm", "-rf", "--", str(folder)]
+    if subprocess.run(remove, capture_output=True).returncode:
+        subprocess.run(["chmod", "-R", "u+rwX", "--", str(folder)], capture_output=True)
+        if said := subprocess.run(remove, capture_output=True).stderr:
+            raise OSError(os.fsdecode(said.splitlines()[0]))
 
 
 @contextmanager

@@ -10,8 +10,8 @@ export APT_CONFIG="$settings/apt.conf" DEBIAN_FRONTEND=noninteractive
 {
     echo 'Acquire::Retries "3"; Acquire::Languages "none"; APT::Update::Error-Mode "any";'
     [ ! -s /run/secrets/ca ] || echo 'Acquire::https::CaInfo "/run/secrets/ca";'
-    # A rootless engine with no range of uids has no other user to give apt.
-    chown _apt "$(mktemp -p "$settings")" 2> /dev/null || echo 'APT::Sandbox::User "root";'
+    # A user namespace with no range of uids has no other user to give apt.
+    setpriv --reuid=_apt true 2> /dev/null || echo 'APT::Sandbox::User "root";'
 } > "$APT_CONFIG"
 
 # A build argument would put a mirror's address in the image's history.
