@@ -1,7 +1,7 @@
 """Working on images that exist: verifying, exporting and removing them."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from imagebuild.api.advice import split_gpus
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.engine.apptainer import sif_labels
+from imagebuild.engine.apptainer import SifFile, find_apptainer, sif_labels
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import BuildEngine
+from imagebuild.backends import Backend, Backends
+from imagebuild.oci.image import Destination, ImageInfo
+from imagebuild.engine.interface import BuildEngine, host_architecture
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.claims import from_labels
 from imagebuild.model.defaults import DEFAULT_MATRIX
-from imagebuild.model.errors import InputError, OutsideError
+from imagebuild.model.errors import InputError, NetworkError, OutsideError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report
 from imagebuild.model.sizes import MIB, human_size
@@ -24,7 +26,10 @@ from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
 from imagebuild.site.files import atomic_writer, read_text, write_atomically
 from imagebuild.site.locks import cleaning_cache, image_lock, using_cache
-from imagebuild.site.settings import load_site
+from imagebuild.site.settings import Site, load_site
+from imagebuild.sources.conda import conda_tool
+from imagebuild.oci.archive import ArchiveFile, archive_name
+from imagebuild.model.cell import Cell
 
 if TYPE_CHECKING:
     from imagebuild.verify.demands import Demands
@@ -50,13 +55,13 @@ def verify(
 ) -> Report:
     """Test an image from inside a container, and return the report. See `Report.passed`.
 
-    `image` is an id of the matrix, a SIF file, or a reference, which is pulled if the engine lacks
-    it. In its place, `here` tests this environment, and `facts` judges what the script of
+    `image` is an id of the matrix, a SIF file, or a reference, which is pulled if this machine
+    lacks it. In its place, `here` tests this environment, and `facts` judges what the script of
     `write_probe` printed. `gpus` are cards that it must have code for. `gpu_ids` are this host's
     GPUs to test on: all if it is empty, and none if it is None.
     """
     from imagebuild.verify import local
-    from imagebuild.verify.verification import verify_image
+    from imagebuild.verify.verification import Verifier
 
     if [bool(image), here, bool(facts)].count(True) != 1:
         raise InputError("Name one thing to verify.", "Give an image, --here, or --facts FILE.")
@@ -71,20 +76,10 @@ def verify(
     if is_image_file(reference):
         with using_cache(reporter.message):
             return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
-    connected = Engine.connect(engine)
-    with using_cache(reporter.message):
-        return verify_image(
-            connected,
-            _pulled(connected, reference, reporter),
-            gpus=demands.gpus,
-            require_gpu=require_gpu,
-            timeout=timeout,
-            framework=demands.framework,
-            notify=reporter.message,
-            gpu_ids=gpu_ids,
-            imports=demands.imports,
-            excuse=demands.excuse,
-        )
+    site = load_site()
+    with using_cache(reporter.message), Backends(engine, site, reporter.message) as backends:
+        backend, found = backends.holding(reference) or _pulled(backends.default(), reference, reporter)
+        return Verifier(backend, site, reporter.message, timeout, gpu_ids).verify(found, demands)
 
 
 def write_probe(
@@ -107,9 +102,10 @@ def write_probe(
     demands = _demands(gpus, framework, imports, ())
     if image:
         reference = resolve_image(image, Path(file)).reference
-        if (found := Engine.connect().find_image(reference)) is None:
-            raise InputError(f"The engine has no image {reference}.", "Build it or pull it first.")
-        demands = replace(demands, claims=from_labels(found.labels))
+        found = Backends(None, load_site(), SILENT.message).holding(reference)
+        if found is None:
+            raise _no_such_image(reference)
+        demands = replace(demands, claims=from_labels(found[1].labels))
     write_atomically(Path(output), probe_script(demands, timeout, gpu_ids))
 
 
@@ -133,31 +129,42 @@ def _demands(
     return Demands(None, cards, False, known.name if known else None, modules, excused)
 
 
-def _pulled(engine: Engine, reference: str, reporter: Reporter) -> str:
-    """Return a name of the image in the engine, pulling it first if need be."""
-    if "/" not in reference or engine.find_image(reference):  # with no slash, it is a local name
-        return reference
+def _pulled(
+    backend: Backend, reference: str, reporter: Reporter, platform: str | None = None
+) -> tuple[Backend, ImageInfo]:
+    """Pull an image, by default for this machine's processor."""
+    if "/" not in reference:  # it is a local name
+        raise _no_such_image(reference)
     source = str(Reference.parse(reference).through(load_site().registry_mirror))
     reporter.message(f"Pulling {source}")
-    return engine.pull(source, f"linux/{engine.architecture}").id
+    architecture = backend.engine.architecture if backend.engine else host_architecture()
+    return backend, backend.images.pull(source, platform or f"linux/{architecture}")
+
+
+def _no_such_image(reference: str) -> InputError:
+    return InputError(f"This machine has no image {reference}.", "Build it or pull it first.")
 
 
 def _verify_sif(
     sif: Path, demands: "Demands", timeout: float, gpu_ids: Sequence[str] | None, reporter: Reporter
 ) -> Report:
-    from imagebuild.oci.archive import apptainer_program
     from imagebuild.verify import local
 
     if sif.suffix != ".sif" or not sif.is_file():
         remedy = "Name a SIF. In any other container, run `imagebuild verify --here`."
         raise InputError(f"{sif} is not a SIF file.", remedy)
     site, notify = load_site(), reporter.message
-    program = apptainer_program(site, notify)
+    program = _apptainer(site, notify)
     claims = from_labels(sif_labels(str(sif), program))
     script = local.probe_script(replace(demands, claims=claims), timeout, gpu_ids)
     notify(f"Testing {sif}")
     output = local.run_in_sif(script, sif.absolute(), program, claims is not None, site, notify)
-    return local.judge_output(output, str(sif), demands)
+    return replace(local.judge_output(output, str(sif), demands), sandbox="apptainer")
+
+
+def _apptainer(site: Site, notify: Callable[[str], None]) -> Path:
+    """Return this host's Apptainer, fetching one if it has none."""
+    return find_apptainer() or conda_tool("apptainer", site, notify) / "bin/apptainer"
 
 
 def export(
@@ -169,9 +176,9 @@ def export(
     file: str | Path = DEFAULT_MATRIX,
     reporter: Reporter = SILENT,
 ) -> Path | None:
-    """Write a local image to one file, by default named for its tag, and return the path.
+    """Write an image to one file, by default named for its tag, and return the path.
 
-    An OCI archive can also go to a stream.
+    One that this machine lacks is fetched from its registry. An OCI archive can go to a stream.
     """
     output = Path(output) if isinstance(output, str) else output
     if isinstance(output, Path) and output.exists() and not output.is_file():
@@ -179,34 +186,36 @@ def export(
     if format == "sif" and not isinstance(output, Path | None):
         raise InputError("A SIF cannot go to standard output.", "Name a file: -o image.sif")
     reference, cell = resolve_image(image, Path(file))
-    connected = Engine.connect(engine)
-    with using_cache(reporter.message), image_lock(reference, reporter.message):
-        if connected.find_image(reference) is None:
-            remedy = f"imagebuild build {cell.id}" if cell else f"docker pull {reference}"
-            raise InputError(f"The engine has no image {reference}.", f"Run: {remedy}")
-        return _write_image(connected, reference, output, format, reporter)
+    site, notify = load_site(), reporter.message
+    with using_cache(notify), image_lock(reference, notify):
+        backends = Backends(engine, site, notify)
+        backend, found = backends.holding(reference) or _published(backends, reference, cell, reporter)
+        name = archive_name(reference, found.tags)
+        stem = name.rpartition(":")[2] if name else found.id.removeprefix("sha256:")[:12]
+        output = output or Path(f"{stem}.sif" if format == "sif" else f"{stem}.tar")
+        destination: Destination = ArchiveFile(output, backend.store)
+        if format == "sif" and isinstance(output, Path):
+            destination = SifFile(output, _apptainer(site, notify), backend.store)
+        destination.write(backend.images.read(found.id), [name] if name else [])
+    return output if isinstance(output, Path) else None
 
 
-def _write_image(
-    engine: Engine, reference: str, output: Path | BinaryIO | None, format: str, reporter: Reporter
-) -> Path | None:
-    from imagebuild.layers.transfer import exported_image
-    from imagebuild.oci.archive import archive_chunks, archive_name, write_sif
-
-    site, found = load_site(), engine.image(reference)
-    name, exported = archive_name(reference, found.tags), exported_image(engine, found.id, site)
-    stem = name.rpartition(":")[2] if name else found.id.removeprefix("sha256:")[:12]
-    output = output or Path(f"{stem}.sif" if format == "sif" else f"{stem}.tar")
-    if not isinstance(output, Path):
-        output.writelines(archive_chunks(exported, name))
-        output.flush()
-        return None
-    if format == "sif":
-        write_sif(exported, output, site, reporter.message)
-    else:
-        with atomic_writer(output) as stream:
-            stream.writelines(archive_chunks(exported, name))
-    return output
+def _published(
+    backends: Backends, reference: str, cell: Cell | None, reporter: Reporter
+) -> tuple[Backend, ImageInfo]:
+    """Fetch an image into the store, which takes no engine."""
+    if cell is None:
+        return _pulled(backends.without_engine, reference, reporter)
+    not_built = InputError(f"{reference} has not been built.", f"Run: imagebuild build {cell.id}")
+    if "/" not in reference:
+        repository = load_site().repository
+        if repository is None:
+            raise not_built
+        reference = f"{repository}:{cell.id}"
+    try:
+        return _pulled(backends.without_engine, reference, reporter, cell.platform)
+    except NetworkError as error:
+        raise InputError(f"{not_built.message} {error.message}", not_built.remedy) from error
 
 
 def clean(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from imagebuild.engine.client import Engine
+from imagebuild.backends import Backends
 from imagebuild.lock.lockfile import read_lock, versions_in
 from imagebuild.lock.locking import current_lock, lock_path
 from imagebuild.lock.reasons import reasons_for
@@ -35,7 +35,7 @@ from imagebuild.site.yaml_tree import suggestion
 
 @dataclass(frozen=True)
 class ImageCopy:
-    """An image in the engine or in the registry."""
+    """An image on this machine or in the registry."""
 
     reference: str
     size: int  # on disk or, in the registry, to download
@@ -150,7 +150,7 @@ def size(
     For an image of the matrix that is not built, the list is of its locked files.
     """
     reference, cell = resolve_image(image or "*", Path(file))
-    if cell and not changes.local_images(plan := load_plan(Path(file)), [cell]):
+    if cell and not changes.local_images(plan := load_plan(Path(file)), [cell], load_site()):
         reporter.message(f"{cell.id} is not built here, so these are its locked downloads.")
         locked = current_lock(plan).images.get(cell.id)
         files = (*locked.wheels, *locked.python) if locked else ()
@@ -173,12 +173,13 @@ def _locked(path: Path) -> dict[str, Contents]:
 
 
 def _image(name: str, file: Path, reporter: Reporter) -> Contents:
-    """Look inside the engine's image or, failing that, read the registry's."""
+    """Look inside the local image or, failing that, read the registry's."""
     reference, cell = resolve_image(name, file)
-    with suppress(EngineError), using_cache(reporter.message):
-        if image := (engine := Engine.connect()).find_image(reference):
-            return contents.local_contents(engine, image.id)
-    site, parsed = load_site(), Reference.parse(reference)
+    site, notify = load_site(), reporter.message
+    with suppress(EngineError), using_cache(notify), Backends(None, site, notify) as backends:
+        if local := backends.holding(reference):
+            return contents.local_contents(*local)
+    parsed = Reference.parse(reference)
     if "/" in reference:
         registry = Registry(parsed.through(site.registry_mirror), site)
         if remote := registry.read_image(parsed.version, cell.platform if cell else Platform.AMD64):

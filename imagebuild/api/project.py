@@ -1,7 +1,7 @@
 """A matrix file, and all that can be done with it."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -13,7 +13,7 @@ from imagebuild.matrix.expand import load_matrix
 from imagebuild.matrix.plan import Plan, judge_matrix, require_workable
 from imagebuild.matrix.schema import json_schema
 from imagebuild.model.defaults import DEFAULT_MATRIX
-from imagebuild.model.errors import FailedError, InputError
+from imagebuild.model.errors import FailedError, ImagebuildError, InputError
 from imagebuild.model.locked import Lock
 from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
@@ -150,10 +150,7 @@ class Project:
         `timeout` are those of `verify`.
         """
         from imagebuild.build.builder import BuildResult, BuildStatus, build_images
-        from imagebuild.build.provenance import Provenance
-        from imagebuild.build.session import BuildOptions, BuildSession
-        from imagebuild.engine.client import Engine
-        from imagebuild.publish.publisher import Publisher
+        from imagebuild.build.session import BuildOptions, open_session
 
         if hold and not push:
             raise InputError("--hold only goes with --push.", "Add --push.")
@@ -165,46 +162,48 @@ class Project:
         for name, judgement in chosen.items():
             for finding in judgement.findings:
                 reporter.message(f"{name}: {finding.as_text()}")
-        site, connected = load_site(), Engine.connect(engine)
-        if builder and connected.is_podman:
-            raise InputError(
-                "--builder names a builder of Docker's buildx.", "Add --engine docker."
-            )
-        lock, unlocked = self._lock_what_resolves()
-        failures = unlocked.failures if unlocked else {}
-        if not chosen.keys() & lock.images.keys():
-            if unlocked and chosen.keys() & failures.keys():
-                raise unlocked
-            findings = [finding for name in chosen for finding in lock.dropped[name]]
-            raise FailedError("The wheels of every chosen cell refuse it.", findings=findings)
-        for name in sorted(chosen.keys() & lock.dropped.keys()):
-            reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
-        recipes = self._recipes(lock)
-        self._render(recipes, write=True, spared=failures)
-        uploads = Meter(reporter, "uploading")
-        provenance, publisher = Provenance(plan, take_over), None
-        if push:
-            publisher = Publisher(
-                plan,
-                connected,
-                site,
-                reporter.message,
-                hold=hold,
-                meter=uploads,
-                require_own=provenance.require_own,
-            )
-        options = BuildOptions(splice, builder, refresh, force, free, require_gpu, gpu_ids, timeout)
-        session = BuildSession(
-            connected, site, options, provenance, publisher, Meter(reporter, "downloading")
+        options = BuildOptions(
+            splice=splice,
+            builder=builder,
+            refresh=refresh,
+            force=force,
+            free=free,
+            require_gpu=require_gpu,
+            gpu_ids=gpu_ids,
+            timeout=timeout,
+            push=push,
+            hold=hold,
+            take_over=take_over,
+            engine=engine,
         )
-        with using_cache(reporter.message):
-            wanted = [recipe for recipe in recipes if recipe.id in chosen]
-            results = build_images(wanted, plan, session, reporter, jobs)
+        cells = [judgement.cell for judgement in chosen.values()]
+        with open_session(plan, cells, options, reporter) as session:
+            recipes, failures = self._render_chosen(chosen.keys())
+            results = build_images(recipes, session, reporter, jobs)
         results += (
             BuildResult(name, BuildStatus.FAILED, f"{plan.repository}:{name}", error=failures[name])
             for name in chosen.keys() & failures.keys()
         )
         return sorted(results, key=lambda result: result.id)
+
+    def shell(
+        self, image: str, command: Sequence[str] = (), *, engine: BuildEngine | None = None
+    ) -> int:
+        """Open a shell in an image where its build failed or, if no step fails, at its end.
+
+        `command` runs in place of the shell. Return its exit status.
+        """
+        from imagebuild.build.session import BuildOptions, open_session
+        from imagebuild.build.shell import open_shell
+        from imagebuild.run.naming import from_matrix
+
+        plan = self.workable_plan()
+        _, cell = from_matrix(image, plan.file)
+        with open_session(plan, [cell], BuildOptions(engine=engine), self.reporter) as session:
+            recipes, failures = self._render_chosen({cell.id})
+            if not recipes:
+                raise failures[cell.id]
+            return open_shell(recipes[0], session, tuple(command), self.reporter)
 
     def push(
         self,
@@ -217,26 +216,29 @@ class Project:
         engine: BuildEngine | None = None,
     ) -> list["PushResult"]:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
+        from imagebuild.backends import Backends
         from imagebuild.build.provenance import Provenance
-        from imagebuild.engine.client import Engine
+        from imagebuild.publish.changes import Freshness
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
         from imagebuild.publish.tags import chosen_release
 
         plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
-        connect, notify = cache(lambda: Engine.connect(engine)), self.reporter.message
+        site, notify = load_site(), self.reporter.message
+        backends = Backends(engine, site, notify)
         publisher = Publisher(
             plan,
-            connect,
-            load_site(),
+            backends.store,
+            Freshness(site),
+            site,
             notify,
             hold=hold,
             meter=Meter(self.reporter, "uploading"),
             require_own=Provenance(plan, take_over).require_own,
         )
-        pusher = Pusher(publisher, plan.repository, connect, notify, require_gpu, force)
+        pusher = Pusher(publisher, plan.repository, backends, site, notify, require_gpu, force)
         results = []
         recipes = self._recipes(self.lock(check=True), *patterns)
-        with using_cache(notify), lease(wheel_hashes(recipes)):
+        with using_cache(notify), backends, lease(wheel_hashes(recipes)):
             # amd64 goes last, so that a tag for both platforms gets its index in one write.
             for recipe in sorted(recipes, key=lambda each: each.cell.platform is Platform.AMD64):
                 try:
@@ -344,6 +346,23 @@ class Project:
                 f" needs up to {human_size(max(too_large))}."
             )
         return jobs
+
+    def _render_chosen(
+        self, chosen: Set[str]
+    ) -> tuple[list[Recipe], Mapping[str, ImagebuildError]]:
+        """Lock and render. Return the chosen images' recipes, and the cells that did not resolve."""
+        lock, unlocked = self._lock_what_resolves()
+        failures = unlocked.failures if unlocked else {}
+        if not chosen & lock.images.keys():
+            if unlocked and chosen & failures.keys():
+                raise unlocked
+            findings = [finding for name in chosen for finding in lock.dropped[name]]
+            raise FailedError("The wheels of every chosen cell refuse it.", findings=findings)
+        for name in sorted(chosen & lock.dropped.keys()):
+            self.reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
+        recipes = self._recipes(lock)
+        self._render(recipes, write=True, spared=failures)
+        return [recipe for recipe in recipes if recipe.id in chosen], failures
 
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
         from imagebuild.lock.locking import UnlockedCellsError

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, SYSTEM_REPOSITORY
+from imagebuild.build.bases import BOOTSTRAP_REPOSITORY
+from imagebuild.backends import Backend
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
@@ -83,18 +84,19 @@ def remove_images(engine: Engine, references: Iterable[str]) -> list[str]:
     return kept
 
 
-def free_image(engine: Engine, reference: str, recipe: Recipe) -> None:
+def free_image(backend: Backend, reference: str, recipe: Recipe) -> None:
     """Remove one image, and those of its downloads that no run still needs."""
     with leased() as needed:
         for file in recipe.locked.wheels:
             if file.sha256 not in needed:
                 cached_path(file.sha256, file.filename).unlink(missing_ok=True)
-    engine.remove_image(reference)
-    engine.prune_build_cache()
+    backend.images.remove(reference)
+    if backend.engine:
+        backend.engine.prune_build_cache()
 
 
 def _is_in_scope(tag: str, name: str, scope: CleanScope) -> bool:
     repository, _, version = tag.rpartition(":")
-    if repository in (SYSTEM_REPOSITORY, BOOTSTRAP_REPOSITORY):
+    if repository == BOOTSTRAP_REPOSITORY:
         return scope.everything
     return version == name and (scope.everything or repository == scope.repository)

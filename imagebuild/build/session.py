@@ -18,7 +18,7 @@ from imagebuild.build.logs import BuildLog
 from imagebuild.build.order import stack_order
 from imagebuild.build.provenance import Provenance
 from imagebuild.build.stack import LayerMaker
-from imagebuild.engine.interface import NO_ENGINE, host_architecture
+from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, MADE_LABEL, RECIPE_LABEL
@@ -31,7 +31,9 @@ from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.manifests import CREATED
 from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import labels_of
-from imagebuild.site.settings import Site
+from imagebuild.site.settings import Site, load_site
+from imagebuild.site.locks import using_cache
+from imagebuild.model.progress import Meter, Reporter
 from imagebuild.site.tasks import TaskGroup
 from imagebuild.verify.demands import DEFAULT_TIMEOUT
 
@@ -51,6 +53,10 @@ class BuildOptions:
     require_gpu: bool = False
     gpu_ids: Sequence[str] | None = ()  # to test on. Empty: all. None: none
     timeout: float = DEFAULT_TIMEOUT  # of each image's tests
+    push: bool = False
+    hold: bool = False  # leave the public tags to a later push
+    take_over: bool = False  # other projects' tags may be replaced
+    engine: BuildEngine | None = None
 
     def why_dockerfile(self, cell: Cell) -> str | None:
         """Name what makes a builder build a cell's Dockerfile. With nothing, it is assembled."""
@@ -63,11 +69,39 @@ class BuildOptions:
         return None
 
 
-def choose_backend(
-    backends: Backends, plan: Plan, cells: Sequence[Cell], options: BuildOptions, *, push: bool
+@contextmanager
+def open_session(
+    plan: Plan, cells: Sequence[Cell], options: BuildOptions, reporter: Reporter
+) -> Iterator["BuildSession"]:
+    """Get ready to build some cells of a plan. Raises EngineError if nothing here can."""
+    site, notify = load_site(), reporter.message
+    with using_cache(notify), Backends(options.engine, site, notify) as backends:
+        backend = _choose_backend(backends, plan, cells, options)
+        provenance, freshness = Provenance(plan, options.take_over), Freshness(site, backends)
+        publisher = None
+        if options.push:
+            publisher = Publisher(
+                plan,
+                backend.store,
+                freshness,
+                site,
+                notify,
+                hold=options.hold,
+                meter=Meter(reporter, "uploading"),
+                require_own=provenance.require_own,
+            )
+        downloads = Meter(reporter, "downloading")
+        with LayerMaker(backend.store, backend.sandbox, site, downloads) as maker:
+            yield BuildSession(
+                plan, site, options, backends, backend, maker, provenance, freshness, publisher
+            )
+
+
+def _choose_backend(
+    backends: Backends, plan: Plan, cells: Sequence[Cell], options: BuildOptions
 ) -> Backend:
     """Return the backend for a run. One that leaves no image here is quicker with no engine."""
-    if backends.name is None and push and options.free:
+    if backends.name is None and options.push and options.free:
         with_engine = backends.with_engine
         if with_engine and _can_do_without(with_engine, plan, cells, options):
             if backends.allows_no_engine():
@@ -92,7 +126,7 @@ def _can_do_without(
     return True
 
 
-@dataclass
+@dataclass(frozen=True)
 class BuildSession:
     """The state of one run of `build`."""
 
@@ -103,16 +137,10 @@ class BuildSession:
     backend: Backend
     maker: LayerMaker
     provenance: Provenance
-    publisher: Publisher | None = None
-    freshness: Freshness = field(init=False)
+    freshness: Freshness
+    publisher: Publisher | None
     _bases: dict[str, Once[Base]] = field(default_factory=dict)
     _renewed: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        if self.publisher:
-            self.freshness = self.publisher.freshness
-        else:
-            self.freshness = Freshness(self.site, self.backends)
 
     def start_layers(self, recipe: Recipe) -> list[Layer]:
         """Start to make the layers of a recipe's stack, if it is to be assembled. Return those."""

@@ -20,7 +20,7 @@ from imagebuild.site.files import sweep_scratch
 # Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {
     "Describe": ("init", "plan", "check", "schema"),
-    "Build": ("lock", "render", "build", "verify", "clean"),
+    "Build": ("lock", "render", "build", "verify", "shell", "clean"),
     "Inspect": ("list", "diff", "why", "size"),
     "Publish": ("push", "login", "prune", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
@@ -48,7 +48,7 @@ FILE = option(
 )
 AS_JSON = switch("--json", "Print JSON on standard output.")
 HOST = option("Judge for the host that `doctor --json` described in this file.", "--host")
-ENGINE = option("Default: Docker if it answers, and else Podman.", "--engine")
+ENGINE = option("Default: Docker if it answers, else Podman, and else none.", "--engine")
 PATTERNS = argument("Globs over image ids, such as 'torch*'.", None, "[PATTERN]...")
 
 

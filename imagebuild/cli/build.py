@@ -1,4 +1,4 @@
-"""The commands that lock, render, build, verify and clean."""
+"""The commands that lock, render, build, verify and clean images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -109,9 +109,9 @@ def build(
     free: bool = switch("--free", "Remove each image once it is done."),
     force: bool = switch("--force", "Build images that are up to date too."),
     take_over: bool = switch("--take-over", "Replace tags that another project holds."),
-    refresh: bool = switch("--refresh", "Build all again on a fresh base and system packages."),
+    refresh: bool = switch("--refresh", "Build all again on a fresh base, and run every command again."),
     splice: bool = option(
-        "Make the stack's layers from the wheels directly.", "--splice/--no-splice", default=True
+        "Assemble the image, or have the engine build it.", "--splice/--no-splice", default=True
     ),
     builder: str | None = option("Hand the Dockerfiles to a buildx builder.", metavar="NAME"),
     require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
@@ -224,6 +224,22 @@ def verify(
     if junit:
         write_atomically(junit, junit_xml(report, reference))
     raise typer.Exit(0 if report.passed else 1)
+
+
+def shell(
+    image: str = argument("An id of the matrix."),
+    command: list[str] | None = argument("To run in place of the shell.", None, "[-- COMMAND]"),
+    engine: BuildEngine | None = ENGINE,
+    file: Path = FILE,
+) -> None:
+    """Open a shell in an image where its build failed or, if no step fails, at its end.
+
+    Nothing that you change there is kept.
+
+    Example: imagebuild shell torch2.8.0-cuda12.8-py3.12
+    """
+    project = imagebuild.Project.load(file, reporter=TERMINAL)
+    raise typer.Exit(project.shell(image, command or (), engine=engine))
 
 
 def clean(

@@ -118,7 +118,7 @@ def catalog(
 
 
 def export(
-    image: str = argument("An id of the matrix, or a local image."),
+    image: str = argument("An id of the matrix, or any image."),
     output: Path | None = option(
         "The file to write, or - for standard output.",
         "--output",

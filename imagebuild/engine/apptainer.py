@@ -6,10 +6,14 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, EngineError, FailedError
+from imagebuild.oci.archive import write_layout
+from imagebuild.oci.image import Image
+from imagebuild.oci.store import Store
 from imagebuild.site.files import scratch_folder
 from imagebuild.site.programs import capture, run_program
 
@@ -63,7 +67,22 @@ def _path(program: Path) -> dict[str, str]:
     return {**os.environ, "PATH": search_path}
 
 
-def build_sif(program: Path, layout: Path, path: Path) -> None:
+@dataclass(frozen=True)
+class SifFile:
+    """A destination: a SIF, which Apptainer runs as it is."""
+
+    path: Path
+    program: Path
+    store: Store
+
+    def write(self, image: Image, tags: Sequence[str] = ()) -> None:
+        """Write the file. It has no place for a tag."""
+        with self.store.scratch() as scratch:
+            write_layout(self.store.in_gzip(image), scratch / "layout")
+            _build_sif(self.program, scratch / "layout", self.path)
+
+
+def _build_sif(program: Path, layout: Path, path: Path) -> None:
     """Convert an OCI layout to a SIF file, using the folder around the layout as scratch space."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(path.parent) as beside:

@@ -24,8 +24,8 @@ _COMPRESSORS = 2  # each holds a window of 128 MiB
 class RegistryDestination:
     """A destination: a repository. Threads may share it.
 
-    A compressor's output may differ between machines. So where one of the repository's images, as
-    `published` gives them, has a layer already, that very blob is named again.
+    A compressor's output may differ between machines. So where a known image of the repository has
+    a layer already, that very blob is named again. `published` gives more, for zstd.
     """
 
     def __init__(
@@ -39,9 +39,16 @@ class RegistryDestination:
         self._store = store
         self._media_type = ZSTD_TYPE if compression == "zstd" else LAYER_TYPE
         self._published = published
-        self._held: dict[str, Descriptor] | None = None  # by diff id
+        self._held: dict[str, Descriptor] = {}  # by diff id
+        self._has_read = False
         self._reading = threading.Lock()
         self._sent_early: dict[str, int] = {}  # by digest
+
+    def note(self, image: RemoteImage) -> None:
+        """Remember the blobs of one of the repository's images."""
+        for diff_id, blob in image.blobs.items():
+            if blob.media_type == self._media_type:
+                self._held.setdefault(diff_id, blob)
 
     def upload_layer(self, layer: StoredLayer) -> None:
         """Upload one layer ahead of its image."""
@@ -60,7 +67,7 @@ class RegistryDestination:
     def _blob_of(self, layer: StoredLayer) -> Blob:
         # A spliced layer's gzip is the same everywhere.
         is_spliced = bool(layer.wheels) and self._media_type == LAYER_TYPE
-        held = None if is_spliced else self._held_blobs().get(layer.diff_id)
+        held = None if is_spliced else self._held_blob(layer)
         if held:
             return Blob(held.digest, held.size, lambda: self._own_blob(layer).read(), held.media_type)
         return self._own_blob(layer)
@@ -70,13 +77,11 @@ class RegistryDestination:
             return self._store.zstd_blob(layer)
         return self._store.gzip_blob(layer)
 
-    def _held_blobs(self) -> dict[str, Descriptor]:
+    def _held_blob(self, layer: StoredLayer) -> Descriptor | None:
         with self._reading:
-            if self._held is None:
-                held = {}
+            # Compressing in zstd takes longer than reading every manifest.
+            if self._media_type == ZSTD_TYPE and not self._has_read:
                 for image in self._published():
-                    for diff_id, blob in image.blobs.items():
-                        if blob.media_type == self._media_type:
-                            held[diff_id] = blob
-                self._held = held
-            return self._held
+                    self.note(image)
+                self._has_read = True
+        return self._held.get(layer.diff_id)

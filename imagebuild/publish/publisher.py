@@ -121,10 +121,12 @@ class Publisher:
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
         """Return the image under a tag, if it is up to date with the recipe."""
         image = self.registry.read_image(tag, recipe.cell.platform)
-        is_current = image and self.freshness.is_up_to_date(image.labels, recipe)
-        return (
-            image if image and is_current and image.compression == self._plan.compression else None
-        )
+        if image is None:
+            return None
+        self._destination.note(image)
+        if image.compression != self._plan.compression:
+            return None
+        return image if self.freshness.is_up_to_date(image.labels, recipe) else None
 
     def is_published(self, recipe: Recipe, *, passed_on_gpu: bool = False) -> bool:
         """Return True if the recipe's id is on an up-to-date image, tested on a GPU if asked."""
@@ -151,6 +153,8 @@ class Publisher:
         image = backend.images.read(info.id)
         # Layers can compress differently elsewhere; the same image keeps its one manifest.
         present = self.registry.read_image(recipe.id, recipe.cell.platform)
+        if present:
+            self._destination.note(present)
         is_there = present and present.config_digest == image.id
         if present and is_there and present.compression == self._plan.compression:
             manifest, sent = present.manifest, 0
