@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ import typer
 from imagebuild.cli.output import show_error
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
+from imagebuild.projects.outputs import remembering_streams
 from imagebuild.site.files import sweep_scratch
 
 # Each panel of the help is a module of this package, with a function for each command.
@@ -94,13 +95,20 @@ def main() -> None:
     try:
         with suppress(OSError):  # a read-only system may have no temporary folder
             sweep_scratch(None)
-        create_app(sys.argv[1:])(prog_name="imagebuild")
-    except ImagebuildError as error:
-        _stop(error)
+        # What `run` prints is the output of the user's program.
+        with nullcontext() if sys.argv[1:2] == ["run"] else remembering_streams():
+            _run_command()
     except OSError as error:
         _stop(_from_os_error(error))
     finally:
         gc.freeze()  # or Python searches every object for garbage on its way out
+
+
+def _run_command() -> None:
+    try:
+        create_app(sys.argv[1:])(prog_name="imagebuild")
+    except ImagebuildError as error:
+        _stop(error)
 
 
 def _from_os_error(error: OSError) -> ImagebuildError:

@@ -23,6 +23,7 @@ from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
+from imagebuild.projects.outputs import remember
 from imagebuild.site.files import write_atomically
 
 if TYPE_CHECKING:
@@ -223,6 +224,7 @@ def verify(
         _show_report(report, reference)
     if junit:
         write_atomically(junit, junit_xml(report, reference))
+        remember([junit])
     raise typer.Exit(0 if report.passed else 1)
 
 

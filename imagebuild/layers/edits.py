@@ -1,7 +1,6 @@
 """An edit of the user's files: which paths it changed, and a new top layer that holds it."""
 
 import json
-import os
 import posixpath
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +10,11 @@ from typing import IO, Final
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import Image
 from imagebuild.layers import store, tars
-from imagebuild.layers.streams import Hasher, as_stream, chunks_of, file_chunks
+from imagebuild.layers.streams import Hasher, as_stream, chunks_of
 from imagebuild.layers.transfer import CachedImage, cheaply_cached_image, load_image
-from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import CopiedFile, Recipe
 from imagebuild.model.sizes import MIB
+from imagebuild.projects.copies import checked_chunks, checked_link
 from imagebuild.site.settings import Site
 
 _MOST_COMPARED: Final = 500 * MIB  # more would take about as long as verifying everything
@@ -59,12 +58,9 @@ def with_new_project(
 
 def _entry(path: str, file: CopiedFile) -> Iterator[bytes]:
     if file.is_link:
-        yield tars.link_header(path, os.readlink(file.path))  # noqa: PTH115 (a Path would tidy it)
-        return
-    size, content = file.path.stat().st_size, Hasher()
-    yield from tars.file_entry(path, size, content.passing(file_chunks(file.path)), file.mode)
-    if (content.digest, content.size) != (f"sha256:{file.sha256}", size):
-        raise FailedError(f"{file.path} changed during the build.", "Build again.")
+        yield tars.link_header(path, checked_link(file))
+    else:
+        yield from tars.file_entry(path, file.size, checked_chunks(file), file.mode)
 
 
 def changed_paths(

@@ -12,6 +12,8 @@ from imagebuild.model.locked import LockedFile, LockedImage
 
 Compression = Literal["gzip", "zstd"]  # of published layers
 RENDERED: Final = "dockerfiles"  # the folder beside the matrix that `render` writes
+PROJECT_IGNORE_FILE: Final = "Dockerfile.dockerignore"
+RENDERED_LISTING: Final = ".rendered.json"  # in the folder of each image there
 
 
 class LayerKind(StrEnum):
@@ -47,6 +49,7 @@ class CopiedFile:
     mode: int  # without what lets others write, which only says what the umask was
     sha256: str  # of its contents, or of a link's target
     is_link: bool = False
+    size: int = 0
 
     @property
     def executable(self) -> bool:

@@ -9,7 +9,6 @@ import io
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import tarfile
 import tokenize
@@ -29,9 +28,10 @@ from imagebuild.model.locked import LockedImage
 from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile, Layer, LayerKind
 from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB, human_size
-from imagebuild.render.local_files import LocalFiles, copied, path_inside
+from imagebuild.projects.copies import checked_chunks, checked_link, copied
+from imagebuild.render.local_files import LocalFiles, path_inside
 from imagebuild.render.stages import is_local, stage_name
-from imagebuild.site.files import atomic_writer, open_input, write_atomically
+from imagebuild.site.files import atomic_writer, write_atomically
 
 _LARGEST = 100 * MIB
 _MOST_COPIES = 20  # each is a layer, and Docker stops at 125
@@ -71,8 +71,17 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
             found |= _read_commit(package.git, package.commit, path)
     for file in filter(is_local, (*locked.wheels, *(each.archive for each in locked.sources))):
         assert file is not None
-        path_here = path_inside(local.folder, url2pathname(urlsplit(file.address).path))
+        path_here = path_inside(local.folder, _local_path(file.address))
         found[f"wheels/{file.filename}"] = replace(copied(path_here), mode=0o644)
+    return found
+
+
+def local_repositories(locked: LockedImage) -> dict[str, Path]:
+    """Return this machine's Git repositories that packages come from, by path in the context."""
+    found = {}
+    for package in (source.package for source in locked.sources):
+        if package.git and not package.remote_git:
+            found[f"sources/{stage_name(package.name)}"] = _local_path(package.git).resolve()
     return found
 
 
@@ -97,15 +106,19 @@ def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
 
 
 def write_file(path: Path, file: ContextFile | CopiedFile) -> None:
-    """Write a file of a build context atomically. A user's file is read in pieces."""
+    """Write a file of a build context atomically. A user's file must still have its hash."""
     if isinstance(file, ContextFile):
         write_atomically(path, file.data, executable=file.executable)
     elif file.is_link:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(file.path.readlink())
+        path.symlink_to(checked_link(file))
     else:
-        with open_input(file.path) as source, atomic_writer(path, mode=file.mode) as target:
-            shutil.copyfileobj(source, target, MIB)
+        with atomic_writer(path, mode=file.mode) as target:
+            target.writelines(checked_chunks(file))
+
+
+def _local_path(address: str) -> Path:
+    return Path(url2pathname(urlsplit(address).path))
 
 
 def _destination(folder: Path, copy: FileCopy) -> str:
@@ -129,13 +142,9 @@ def _copy_script(places: Iterable[tuple[str, str]], found: ContextFiles) -> str:
 
 def _read_local(local: LocalFiles, source: str, context_path: str) -> dict[str, CopiedFile]:
     """Place a file or a folder beside the matrix at `context_path`. Links are followed."""
-    paths = {}
-    for name, path in local.select(source).files.items():
-        if path.is_dir():
-            raise InputError(f"{path} is a link to a folder.", "Put the folder itself there.")
-        paths[f"{context_path}/{name}".rstrip("/")] = path_inside(local.folder, path)
+    paths = local.followed(source)
     _check_size(source, sum(path.stat().st_size for path in paths.values()))
-    return {name: copied(path) for name, path in paths.items()}
+    return {f"{context_path}/{name}".rstrip("/"): copied(path) for name, path in paths.items()}
 
 
 @cache
@@ -153,7 +162,7 @@ def _our_scripts(comments: bool) -> Mapping[str, ContextFile]:
 
 def _read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
     """Read a commit of a repository on this machine, which a build could not reach by itself."""
-    repository = url2pathname(urlsplit(address).path)
+    repository = str(_local_path(address))
     done = subprocess.run(["git", "-C", repository, "archive", commit], capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()

@@ -4,6 +4,8 @@ Each folder lists what we wrote in it. Only a listed file is ever replaced or re
 """
 
 import json
+import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +16,32 @@ from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.errors import InputError
-from imagebuild.model.recipe import RENDERED, ContextFile, ContextFiles, CopiedFile, Recipe
-from imagebuild.render.context import write_file
+from imagebuild.model.recipe import (
+    RENDERED,
+    RENDERED_LISTING,
+    ContextFile,
+    ContextFiles,
+    CopiedFile,
+    Recipe,
+)
+from imagebuild.projects import git
+from imagebuild.projects.git_view import GitFiles
+from imagebuild.projects.gitignore import GITIGNORE
+from imagebuild.render.context import local_repositories, write_file
 from imagebuild.site.files import file_digest, write_atomically
 from imagebuild.site.locks import named_lock
 
-_LISTING = ".rendered.json"
 _FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PrivateCopies(ContextFile):
+    """The `.gitignore` of an image's folder, which lists the copies of files that Git ignores.
+
+    It ignores itself too, so that it stays with them when another branch is checked out.
+    """
+
+    names: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -39,7 +60,10 @@ class RenderedFolders:
         """Return the paths that `write` would change, given every image's files by id."""
         stale = []
         for folder, files in self._folders(wanted):
-            stale += [folder / name for name in files if not _equal(folder / name, files[name])]
+            compared, private = set(files), _private_names(files)
+            if not any((folder / name).exists() for name in private):  # as in a new clone
+                compared -= private
+            stale += [folder / name for name in compared if not _equal(folder / name, files[name])]
             stale += [folder / name for name in self._listed(folder) - set(files)]
         return sorted(stale)
 
@@ -49,9 +73,15 @@ class RenderedFolders:
         with named_lock(self.root.resolve()):
             for folder, files in self._folders(wanted):
                 self._refuse_shared(folder)
+                _refuse_tracked(folder, _private_names(files))
                 listed = self._listed(folder)
                 changed = [name for name in files if not _equal(folder / name, files[name])]
-                for name in listed - set(files):
+                # The ignore file goes last and comes first, so no copy is ever without it.
+                changed.sort(key=lambda name: name != GITIGNORE)
+                outdated = listed - set(files)
+                if GITIGNORE in (*changed, *outdated):
+                    outdated |= listed.intersection(changed)
+                for name in sorted(outdated, key=lambda name: name == GITIGNORE):
                     _remove(folder, name)
                 for name in set(changed) - listed:
                     _refuse_to_overwrite(folder / name)
@@ -72,7 +102,7 @@ class RenderedFolders:
         """Return the wanted folders, and with no files, those that this matrix no longer has."""
         earlier: dict[str, ContextFiles] = {
             listing.parent.name: {}
-            for listing in self.root.glob(f"*/{_LISTING}")
+            for listing in self.root.glob(f"*/{RENDERED_LISTING}")
             if _read_listing(listing.parent).get("matrix") == self.matrix.name
             and listing.parent.name not in self.spared
         }
@@ -89,14 +119,65 @@ class RenderedFolders:
     def _write_listing(self, folder: Path, names: set[str]) -> None:
         listing = {"format": _FORMAT, "matrix": self.matrix.name, "files": sorted(names)}
         if not names:
-            _remove(folder, _LISTING)
+            _remove(folder, RENDERED_LISTING)
         elif listing != _read_listing(folder):
-            write_atomically(folder / _LISTING, json.dumps(listing, indent=1) + "\n")
+            write_atomically(folder / RENDERED_LISTING, json.dumps(listing, indent=1) + "\n")
 
 
 def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, ContextFiles]:
     """Return each image's build context and launchers, by image id."""
-    return {recipe.id: {**recipe.context, **_launchers(plan, recipe)} for recipe in recipes}
+    contents: dict[str, ContextFiles] = {}
+    originals = GitFiles(plan.folder.resolve())
+    for recipe in recipes:
+        private = _private_copies(recipe, originals)
+        contents[recipe.id] = {**recipe.context, **_launchers(plan, recipe), **private}
+    return contents
+
+
+def _private_copies(recipe: Recipe, originals: GitFiles) -> ContextFiles:
+    names = set()
+    for name, file in recipe.context.items():
+        if isinstance(file, CopiedFile) and originals.ignores(file.path):
+            names.add(name)
+    for place, repository in local_repositories(recipe.locked).items():
+        if originals.top in repository.parents and originals.ignores(repository):
+            names.update(name for name in recipe.context if name.startswith(f"{place}/"))
+    if not names:
+        return {}
+    # A copied folder is ignored whole, since a `.gitignore` in it could overrule a file's line.
+    places = {GITIGNORE, *map(_place_of, names)}
+    names = {GITIGNORE, *(name for name in recipe.context if _place_of(name) in places)}
+    lines = ["# Written by imagebuild. These are copies of files that Git ignores."]
+    lines += [f"/{_git_literal(place)}" for place in sorted(places)]
+    text = "".join(f"{line}\n" for line in lines)
+    return {GITIGNORE: PrivateCopies(text.encode(errors="surrogateescape"), names=frozenset(names))}
+
+
+def _place_of(name: str) -> str:
+    """Return the copied file or folder that a path belongs to, such as `files/1`."""
+    return "/".join(name.split("/")[:2])
+
+
+def _git_literal(name: str) -> str:
+    return re.sub(r"[\r\n]", "?", re.sub(r"[*?\[\\ ]", r"\\\g<0>", name))
+
+
+def _private_names(files: ContextFiles) -> frozenset[str]:
+    listing = files.get(GITIGNORE)
+    return listing.names if isinstance(listing, PrivateCopies) else frozenset()
+
+
+def _refuse_tracked(folder: Path, private: frozenset[str]) -> None:
+    """Raise InputError if Git would commit a private copy, whatever an ignore file says."""
+    if not (private and folder.is_dir() and git.work_tree(folder.resolve())):
+        return
+    if tracked := sorted(private & git.tracked_files(folder) - {GITIGNORE}):
+        places = sorted({str(folder / _place_of(name)) for name in tracked})
+        raise InputError(
+            f"Git tracks {folder / tracked[0]}, where a copy of a file that it ignores must go.",
+            f"Run: git rm -r --cached {shlex.join(places)}\n"
+            "If a secret was committed there before, it is still in Git's history: replace it.",
+        )
 
 
 def _launchers(plan: Plan, recipe: Recipe) -> ContextFiles:
@@ -118,7 +199,7 @@ def _launchers(plan: Plan, recipe: Recipe) -> ContextFiles:
 
 def _read_listing(folder: Path) -> Mapping[str, object]:
     with suppress(FileNotFoundError, ValueError):
-        listing = json.loads((folder / _LISTING).read_bytes())
+        listing = json.loads((folder / RENDERED_LISTING).read_bytes())
         if isinstance(listing, dict):
             return listing
     return {}

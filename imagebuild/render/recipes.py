@@ -22,6 +22,7 @@ from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
 from imagebuild.render import context, stages
 from imagebuild.render.local_files import LocalFiles
+from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.templating import render_dockerfile, render_template
 from imagebuild.site.files import read_text
 
@@ -39,9 +40,11 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
         if judgement.cell.id in lock.images  # `lock` may refuse a release that the data lacks
     }
     local = LocalFiles(plan.folder, (plan.file.name, plan.file.with_suffix(".lock").name))
-    return tuple(
+    recipes = tuple(
         make_recipe(lock.images[id_], cells[id_], plan.folder, local) for id_ in sorted(cells)
     )
+    refuse_secrets(recipes, plan.file)
+    return recipes
 
 
 def make_recipe(
@@ -70,7 +73,7 @@ def make_recipe(
         recipe=context.digest(cell.platform, {**code, **pins, **copied}),
         inputs=context.part_hashes(cell, base, system, layers, copied),
     )
-    notes = tuple(filter(None, map(local.note_on, context.local_paths(cell, locked))))
+    notes = local.notes_on(context.local_paths(cell, locked))
     templates = "\n".join(read_text(folder / name) for name in content_of(cell).templates)
     recipe = Recipe(
         *(cell, locked, base, layers, claims, {}, system, {}, notes),

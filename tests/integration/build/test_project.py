@@ -84,7 +84,7 @@ def output(image, *command):
 
 def test_the_image_has_the_code_without_what_is_ignored(project):
     assert output(f"{project.repository}:{TORCH_ID}", "sh", "-c", LIST).split() == KEPT
-    assert "Left out, as .gitignore says: app/.env, many/, wheels/" in project.said
+    assert "Left out, as Git ignores them: app/.env, many/, wheels/" in project.said
     assert not list((project / "dockerfiles").rglob("__init__.py"))
 
 
