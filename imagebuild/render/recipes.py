@@ -24,6 +24,7 @@ from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerf
 from imagebuild.render.local_files import LocalFiles, path_inside
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
+from imagebuild.render.secrets import refuse_secrets
 from imagebuild.site.files import read_text
 
 OCI = "org.opencontainers.image."
@@ -40,9 +41,11 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
         if judgement.cell.id in lock.images  # `lock` may refuse a release that the data lacks
     }
     local = LocalFiles(plan.folder, (plan.file.name, plan.file.with_suffix(".lock").name))
-    return tuple(
+    recipes = tuple(
         make_recipe(lock.images[id_], cells[id_], plan.folder, local) for id_ in sorted(cells)
     )
+    refuse_secrets(recipes, plan.file)
+    return recipes
 
 
 def make_recipe(
@@ -93,7 +96,7 @@ def make_recipe(
         files,
         system,
         project,
-        notes=tuple(filter(None, map(local.note_on, context.local_paths(cell, locked)))),
+        notes=local.notes_on(context.local_paths(cell, locked)),
         template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", "\n".join(templates))),
         steps=steps,
     )
