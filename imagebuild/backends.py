@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 from imagebuild.engine import ledger
 from imagebuild.engine.abilities import gpu_route
-from imagebuild.probe.driver import has_device
-from imagebuild.engine.bubblewrap import Bubblewrap, SandboxError, find_bubblewrap
+from imagebuild.engine.bubblewrap import Bubblewrap, find_bubblewrap
 from imagebuild.engine.client import Engine
 from imagebuild.engine.containers import EngineSandbox
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine
@@ -22,6 +21,7 @@ from imagebuild.model.errors import EngineError, ImagebuildError
 from imagebuild.oci.image import ImageInfo, LocalImages
 from imagebuild.oci.local import StoredImages
 from imagebuild.oci.store import Store
+from imagebuild.probe.driver import has_device
 from imagebuild.registry.reference import is_loopback
 from imagebuild.site.addresses import host_of
 from imagebuild.site.settings import Site
@@ -57,7 +57,7 @@ class Backends:
     """
 
     def __init__(self, name: BuildEngine | None, site: Site, notify: Callable[[str], None]) -> None:
-        self.name = name or os.environ.get("IMAGEBUILD_ENGINE") or None
+        self.name = name or _engine_in_environment()
         self.store = Store(partial(fetch_file, site=site))
         self._site = site
         self._notify = notify
@@ -109,9 +109,9 @@ class Backends:
         # A build with an engine takes its name from the store, so one that is here is newer.
         if stored and (self.name == NO_ENGINE or stored.id in ledger.recorded()):
             return self.without_engine, stored
-        if self.name != NO_ENGINE and (backend := self.with_engine):
-            if image := backend.images.find(reference):
-                return backend, image
+        backend = None if self.name == NO_ENGINE else self.with_engine
+        if backend and (image := backend.images.find(reference)):
+            return backend, image
         return (self.without_engine, stored) if stored else None
 
     @property
@@ -151,11 +151,15 @@ class Backends:
 
     def bubblewrap(self) -> Path:
         """Return a bubblewrap that works on this host, fetching it if need be."""
-        if sys.platform != "linux":
-            raise SandboxError("Only Linux can run an image without an engine.", "Install Docker.")
         return find_bubblewrap(
             lambda: conda_tool("bubblewrap", self._site, self._notify) / "bin/bwrap"
         )
+
+
+def _engine_in_environment() -> BuildEngine | None:
+    """Return the engine that IMAGEBUILD_ENGINE names. It may also name one that only `run` has."""
+    names: tuple[BuildEngine, ...] = get_args(BuildEngine)
+    return next((name for name in names if name == os.environ.get("IMAGEBUILD_ENGINE")), None)
 
 
 def uses_loopback(site: Site) -> bool:

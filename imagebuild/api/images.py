@@ -8,28 +8,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from imagebuild.api.advice import split_gpus
+from imagebuild.backends import Backend, Backends
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.apptainer import SifFile, find_apptainer, sif_labels
 from imagebuild.engine.client import Engine
-from imagebuild.backends import Backend, Backends
-from imagebuild.oci.image import Destination, ImageInfo
 from imagebuild.engine.interface import BuildEngine, host_architecture
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
+from imagebuild.model.cell import Cell
 from imagebuild.model.claims import from_labels
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError, NetworkError, OutsideError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.oci.archive import ArchiveFile, archive_name
+from imagebuild.oci.image import Destination, ImageInfo
 from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
-from imagebuild.site.files import atomic_writer, read_text, write_atomically
+from imagebuild.site.files import read_text, write_atomically
 from imagebuild.site.locks import cleaning_cache, image_lock, using_cache
 from imagebuild.site.settings import Site, load_site
 from imagebuild.sources.conda import conda_tool
-from imagebuild.oci.archive import ArchiveFile, archive_name
-from imagebuild.model.cell import Cell
 
 if TYPE_CHECKING:
     from imagebuild.verify.demands import Demands
@@ -78,7 +78,9 @@ def verify(
             return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
     site = load_site()
     with using_cache(reporter.message), Backends(engine, site, reporter.message) as backends:
-        backend, found = backends.holding(reference) or _pulled(backends.default(), reference, reporter)
+        backend, found = backends.holding(reference) or _pulled(
+            backends.default(), reference, reporter
+        )
         return Verifier(backend, site, reporter.message, timeout, gpu_ids).verify(found, demands)
 
 
@@ -189,7 +191,9 @@ def export(
     site, notify = load_site(), reporter.message
     with using_cache(notify), image_lock(reference, notify):
         backends = Backends(engine, site, notify)
-        backend, found = backends.holding(reference) or _published(backends, reference, cell, reporter)
+        backend, found = backends.holding(reference) or _published(
+            backends, reference, cell, reporter
+        )
         name = archive_name(reference, found.tags)
         stem = name.rpartition(":")[2] if name else found.id.removeprefix("sha256:")[:12]
         output = output or Path(f"{stem}.sif" if format == "sif" else f"{stem}.tar")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -350,7 +349,7 @@ class Project:
     def _render_chosen(
         self, chosen: Set[str]
     ) -> tuple[list[Recipe], Mapping[str, ImagebuildError]]:
-        """Lock and render. Return the chosen images' recipes, and the cells that did not resolve."""
+        """Lock and render. Return the chosen recipes, and the cells that did not resolve."""
         lock, unlocked = self._lock_what_resolves()
         failures = unlocked.failures if unlocked else {}
         if not chosen & lock.images.keys():

@@ -91,14 +91,16 @@ class Assembler:
                 draft = self._apply(step, draft)
         return draft
 
-    def _apply(self, step: Step, draft: Draft) -> Draft:
+    def _apply(self, step: Step, draft: Draft) -> Draft:  # noqa: C901 (a case for each step)
         match step:
             case SetVariables() | ExtendPath() | Configure():
                 return draft.configured(step)
             case SetWorkingFolder():
                 moved = draft.with_working_folder(step.folder)
                 folder = files.folder_entry(moved.working_folder)
-                return moved.with_layers(self._files(draft, step.folder, folder, lambda _: [folder]))
+                return moved.with_layers(
+                    self._files(draft, step.folder, folder, lambda _: [folder])
+                )
             case InstallStack():
                 return self._with_stack(step, draft)
             case InstallLayer():
@@ -160,7 +162,9 @@ class Assembler:
             return self._files(draft, "the project", [step, project], lambda _: entries())
         copied = files.copied_files(step, context)
         title = _shortened(" ".join(destination for _, destination in step.copies))
-        return self._files(draft, title, [step, copied], partial(files.copied_entries, step, copied))
+        return self._files(
+            draft, title, [step, copied], partial(files.copied_entries, step, copied)
+        )
 
     def _check_out(self, step: CheckOut) -> PlannedLayer:
         key = key_of("checkout", step.repository, step.commit)

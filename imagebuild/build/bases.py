@@ -99,7 +99,9 @@ class BaseFinder:
             registry = Registry(reference, self.site)
             remote = registry.read_image(reference.version, self.platform)
             if remote is None or remote.architecture not in ("", self.platform.architecture):
-                raise NetworkError(f"Cannot pull {self._mirrored}: there is none for {self.platform}.")
+                raise NetworkError(
+                    f"Cannot pull {self._mirrored}: there is none for {self.platform}."
+                )
             return pull_image(registry, remote, self.backends.store)
         except NetworkError:
             # The classic store keeps one platform under a name, so another's must not be replaced.
@@ -118,7 +120,9 @@ class BaseFinder:
             raise error
         unpinned = self.name.partition("@")[0]  # `docker load` keeps no digest
         if loaded := self._in_engine(unpinned):
-            self.notify(f"{self.name} cannot be pulled, so {unpinned} serves, its digest unchecked.")
+            self.notify(
+                f"{self.name} cannot be pulled, so {unpinned} serves, its digest unchecked."
+            )
             return Base(loaded, UNCHECKED)
         suite = describe_base(self.name).debian_suite
         if suite is None or host_architecture() != self.platform.architecture:
@@ -160,7 +164,11 @@ def _debian_image(root: StoredLayer, key: str, platform: Platform) -> Image:
         "architecture": platform.architecture,
         "os": "linux",
         "created": NO_TIME,
-        "config": {"Env": [f"PATH={DEFAULT_PATH}"], "Cmd": ["bash"], "Labels": {MADE_LABEL: "base"}},
+        "config": {
+            "Env": [f"PATH={DEFAULT_PATH}"],
+            "Cmd": ["bash"],
+            "Labels": {MADE_LABEL: "base"},
+        },
         "rootfs": {"type": "layers", "diff_ids": [root.diff_id]},
         "history": [{"created": NO_TIME, "comment": key}],
     }

@@ -1,10 +1,8 @@
 """Builds, verifies, tags and publishes images, in an order that lets them share layers."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -205,7 +203,9 @@ class ImageBuilder:
     def _verify(self, image: ImageInfo, log: BuildLog, edit_of: ImageInfo | None = None) -> Report:
         log.step("verify")
         session, options = self.session, self.session.options
-        verifier = Verifier(session.backend, session.site, log.line, options.timeout, options.gpu_ids)
+        verifier = Verifier(
+            session.backend, session.site, log.line, options.timeout, options.gpu_ids
+        )
         report = verifier.verify(image, Demands(None, require_gpu=options.require_gpu), edit_of)
         for check in report.checks:
             note = " (carried over)" if check.carried_from else ""

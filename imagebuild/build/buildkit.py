@@ -85,7 +85,9 @@ class DockerfileBuilder:
             quick_gzip=self.engine.has_containerd_store,
         )
 
-    def _with_base_as_context(self, request: BuildRequest, base: Image, folder: Path) -> BuildRequest:
+    def _with_base_as_context(
+        self, request: BuildRequest, base: Image, folder: Path
+    ) -> BuildRequest:
         """Hand the base over as a folder: the builder may not reach its registry, if it has one."""
         blobs = self.backend.store.in_gzip(base)
         write_layout(blobs, folder)

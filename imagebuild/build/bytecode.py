@@ -32,7 +32,7 @@ _FORMAT: Final = 2  # changes when the script would write other bytes
 def plan_bytecode(
     stack: Draft, order: StackOrder, runner: CommandRunner, kept: KeptResults, store: Store
 ) -> list[PlannedLayer]:
-    """Plan the bytecode of a draft that has the whole stack. What is missing is compiled at once."""
+    """Plan the bytecode of a draft with the whole stack. One command compiles all that is new."""
     python = [layer for layer in order.layers if layer.kind is LayerKind.PYTHON]
     groups = {}
     for layers in order.bytecode:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from imagebuild.build.bases import BOOTSTRAP_REPOSITORY
 from imagebuild.backends import Backend
+from imagebuild.build.bases import BOOTSTRAP_REPOSITORY
 from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL

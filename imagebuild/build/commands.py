@@ -3,9 +3,9 @@
 import os
 import shlex
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
 
@@ -139,7 +139,9 @@ class CommandRunner:
         assert self.shell
         self.log.message(f"The image is as it was before {job.title} failed. The command was:")
         self.log.message(f"  {shlex.join(job.arguments)[:2000]}")
-        raise ShellEnded(self.sandbox.run_interactively(image, replace(command, arguments=self.shell)))
+        raise ShellEnded(
+            self.sandbox.run_interactively(image, replace(command, arguments=self.shell))
+        )
 
 
 def _without(entries: list[Entry], paths: tuple[str, ...]) -> list[Entry]:

@@ -26,12 +26,11 @@ BATCH = 250
 # With a hash, bytecode is never used for another file of the same name, size and time.
 COMPILER = """
 import importlib.util, py_compile, sys
+mode = py_compile.PycInvalidationMode.CHECKED_HASH
 for source in sys.argv[1:]:
     target = "." + importlib.util.cache_from_source(source)
     try:
-        py_compile.compile(
-            source, target, doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH
-        )
+        py_compile.compile(source, target, doraise=True, invalidation_mode=mode)
     except py_compile.PyCompileError:
         pass  # some wheels hold files that are not valid Python
 """
@@ -40,7 +39,7 @@ for source in sys.argv[1:]:
 def sources_by_package(wheels: list[str], rest: str) -> dict[str, set[Path]]:
     """Return each wheel's Python files, apart from its tests, and all others under `rest`."""
     site = Path(sysconfig.get_path("purelib"))
-    sources = set()
+    sources: set[Path] = set()
     for folder, _, names in os.walk(Path(sys.prefix, "lib")):
         if not re.search("/tests?/", folder + "/"):
             sources.update(Path(folder, name) for name in names if name.endswith(".py"))

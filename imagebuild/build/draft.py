@@ -90,14 +90,18 @@ class Draft:
         return replace(self, layers=self.layers + layers)
 
     def with_working_folder(self, folder: str) -> Self:
-        """Return the draft with another working folder, which may be relative to the present one."""
-        return self._with(WorkingDir=posixpath.normpath(posixpath.join(self.working_folder, folder)))
+        """Return the draft with another working folder, which may be relative to this one."""
+        return self._with(
+            WorkingDir=posixpath.normpath(posixpath.join(self.working_folder, folder))
+        )
 
     def configured(self, step: SetVariables | ExtendPath | Configure) -> Self:
         """Return the draft with a step's settings."""
         match step:
             case SetVariables(only_for_build=True):
-                return replace(self, build_variables={**self.build_variables, **dict(step.variables)})
+                return replace(
+                    self, build_variables={**self.build_variables, **dict(step.variables)}
+                )
             case SetVariables():
                 return self._with_variables(dict(step.variables))
             case ExtendPath():

@@ -42,7 +42,9 @@ def project_entries(step: CopyProject, project: ContextFiles) -> list[Entry]:
     return _tree(step.destination, project, step.path)
 
 
-def link_entries(step: LinkBuiltFiles, built: Iterable[str], project: Iterable[Entry]) -> list[Entry]:
+def link_entries(
+    step: LinkBuiltFiles, built: Iterable[str], project: Iterable[Entry]
+) -> list[Entry]:
     """Return links to the `built` files, where the project has their folder but not them."""
     site_packages, top = step.site_packages.strip("/"), step.destination.strip("/")
     present = {entry.path for entry in project}

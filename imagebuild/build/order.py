@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Final
 
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
+from imagebuild.model.steps import Layer, LayerKind
 
 _LARGE: Final = 32 * MIB
 _ALONE: Final = 3 * MIB

@@ -15,8 +15,8 @@ from imagebuild.engine.ledger import matrix_of, recorded
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import PROJECT_LABEL
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.oci.tars import MTIME
 from imagebuild.model.recipe import CopiedFile, Recipe
+from imagebuild.oci.tars import MTIME
 from imagebuild.render.recipes import OCI
 from imagebuild.site.programs import capture
 
@@ -48,7 +48,7 @@ class Provenance:
 
     @cached_property
     def created(self) -> str:
-        """The images' time: SOURCE_DATE_EPOCH, the commit's, or with neither, that of their files."""
+        """The images' time: SOURCE_DATE_EPOCH, the commit's, or else that of their files."""
         given = os.environ.get("SOURCE_DATE_EPOCH", "").strip()
         committed = ("log", "-1", "--no-show-signature", "--format=%ct", "HEAD", "--")
         seconds = given or _git(self.plan.folder, *committed) or MTIME

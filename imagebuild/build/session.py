@@ -11,7 +11,7 @@ from imagebuild.build.assembler import Assembler
 from imagebuild.build.bases import Base, BaseFinder
 from imagebuild.build.buildkit import DockerfileBuilder
 from imagebuild.build.commands import CommandRunner
-from imagebuild.build.draft import NO_TIME, Once
+from imagebuild.build.draft import Once
 from imagebuild.build.failures import CommandError, explained
 from imagebuild.build.kept import KeptResults
 from imagebuild.build.logs import BuildLog
@@ -23,17 +23,16 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, MADE_LABEL, RECIPE_LABEL
 from imagebuild.model.errors import ImagebuildError, InputError
+from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.steps import Layer
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.publish.changes import Freshness, find_destination
 from imagebuild.publish.publisher import Publisher
-from imagebuild.registry.manifests import CREATED
 from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import labels_of
-from imagebuild.site.settings import Site, load_site
 from imagebuild.site.locks import using_cache
-from imagebuild.model.progress import Meter, Reporter
+from imagebuild.site.settings import Site, load_site
 from imagebuild.site.tasks import TaskGroup
 from imagebuild.verify.demands import DEFAULT_TIMEOUT
 
@@ -103,9 +102,9 @@ def _choose_backend(
     """Return the backend for a run. One that leaves no image here is quicker with no engine."""
     if backends.name is None and options.push and options.free:
         with_engine = backends.with_engine
-        if with_engine and _can_do_without(with_engine, plan, cells, options):
-            if backends.allows_no_engine():
-                return backends.without_engine
+        can_do_without = with_engine and _can_do_without(with_engine, plan, cells, options)
+        if can_do_without and backends.allows_no_engine():
+            return backends.without_engine
     backend = backends.default()
     if options.builder and backend.engine and backend.engine.is_podman:
         raise InputError("--builder names a builder of Docker's buildx.", "Add --engine docker.")
@@ -115,7 +114,7 @@ def _choose_backend(
 def _can_do_without(
     backend: Backend, plan: Plan, cells: Sequence[Cell], options: BuildOptions
 ) -> bool:
-    """Return True unless the engine has what the run needs: a builder, an image, or other hardware."""
+    """Return True unless the run needs the engine's builder, images or hardware."""
     if backend.engine and not backend.engine.is_local:
         return False
     for cell in cells:
@@ -243,7 +242,9 @@ class BuildSession:
         """Return a recipe's base. Each is tried once in a run, whichever thread asks."""
         platform, refresh = recipe.cell.platform, self.options.refresh
         finder = BaseFinder(recipe.base, platform, self.backends, self.site, log.message, refresh)
-        return self._bases.setdefault(f"{recipe.base} {platform}", Once(lambda: finder.obtain(kept)))()
+        return self._bases.setdefault(
+            f"{recipe.base} {platform}", Once(lambda: finder.obtain(kept))
+        )()
 
     def _kept_results(self, recipe: Recipe, log: BuildLog) -> KeptResults:
         registry = self.publisher.registry if self.publisher else None

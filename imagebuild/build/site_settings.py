@@ -1,7 +1,6 @@
 """How the site's mirrors, proxies, CA and logins reach the commands of a build, and no layer."""
 
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 from imagebuild.model.defaults import DEFAULT_BASE

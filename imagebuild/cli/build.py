@@ -110,7 +110,9 @@ def build(
     free: bool = switch("--free", "Remove each image once it is done."),
     force: bool = switch("--force", "Build images that are up to date too."),
     take_over: bool = switch("--take-over", "Replace tags that another project holds."),
-    refresh: bool = switch("--refresh", "Build all again on a fresh base, and run every command again."),
+    refresh: bool = switch(
+        "--refresh", "Build all again on a fresh base, and run every command again."
+    ),
     splice: bool = option(
         "Assemble the image, or have the engine build it.", "--splice/--no-splice", default=True
     ),

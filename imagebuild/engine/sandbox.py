@@ -93,7 +93,7 @@ class Sandbox(Protocol):
         """Return an intake for one layer. Unless it is finished, its block leaves nothing."""
 
     def prepare(self, image: Image) -> None:
-        """Start to get an image's layers ready, without waiting. A later image will rest on them."""
+        """Start to get an image's layers ready, without waiting. A later one will rest on them."""
 
     def load(self, image: Image) -> ImageInfo:
         """Get an image of the store ready to run."""

@@ -63,7 +63,7 @@ class StoredImages:
         write_atomically(self._tag_file(reference), image_id)
 
     def remove(self, reference: str) -> bool:
-        """Remove a name, and the image with its last one. Its layers stay until they are dropped."""
+        """Remove a name, and the image with its last one. Its layers stay in the store."""
         image_id = self._id_of(reference)
         if image_id is None:
             return False

@@ -55,7 +55,7 @@ class Outline:
         return not resolved or resolved in self.folders
 
     def place(self, entries: Iterable[Entry]) -> list[Entry]:
-        """Return a layer that copies the entries into this image, and keeps its folders as they are."""
+        """Return a layer that copies the entries into this image, whose folders stay the same."""
         placed = []
         for entry in entries:
             if entry.is_folder:
@@ -76,7 +76,9 @@ class Outline:
         for path in list(by_path):
             folder = posixpath.dirname(path)
             while folder and folder not in by_path:
-                by_path[folder] = Entry(folder, tarfile.DIRTYPE, *self.folders.get(folder, _PLAIN_FOLDER))
+                by_path[folder] = Entry(
+                    folder, tarfile.DIRTYPE, *self.folders.get(folder, _PLAIN_FOLDER)
+                )
                 folder = posixpath.dirname(folder)
         return sorted(by_path.values(), key=lambda entry: entry.path.split("/"))
 

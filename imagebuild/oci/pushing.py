@@ -57,7 +57,7 @@ class RegistryDestination:
             self._sent_early[blob.digest] = sent
 
     def write(self, image: Image, tags: Sequence[str] = ()) -> tuple[Manifest, int]:
-        """Store an image by its digest and under any tags. Return its manifest and the bytes sent."""
+        """Store an image by digest and under any tags. Return its manifest and the bytes sent."""
         blobs = run_all(self._blob_of, image.layers, _COMPRESSORS)
         manifest, sent = self._registry.upload_image(OciImage(image.config, tuple(blobs)))
         for tag in tags:
@@ -69,7 +69,9 @@ class RegistryDestination:
         is_spliced = bool(layer.wheels) and self._media_type == LAYER_TYPE
         held = None if is_spliced else self._held_blob(layer)
         if held:
-            return Blob(held.digest, held.size, lambda: self._own_blob(layer).read(), held.media_type)
+            return Blob(
+                held.digest, held.size, lambda: self._own_blob(layer).read(), held.media_type
+            )
         return self._own_blob(layer)
 
     def _own_blob(self, layer: StoredLayer) -> Blob:

@@ -70,7 +70,7 @@ class ExistingImage:
 def existing_images(
     plan: Plan, cells: Sequence[Cell], registry: Registry | None, warn: Callable[[str], None]
 ) -> dict[str, ExistingImage]:
-    """Return the images of these cells by id, from the registry or, with none, from this machine."""
+    """Return the images of these cells by id, from the registry or else from this machine."""
     if registry is None:
         return {
             id_: ExistingImage(image.labels, None, image.size, find_report(image.id))

@@ -6,8 +6,6 @@ from functools import cache
 
 from imagebuild.backends import Backends
 from imagebuild.engine.interface import NO_ENGINE
-from imagebuild.model.stack import Platform
-from imagebuild.oci.store import key_of
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import (
@@ -21,7 +19,9 @@ from imagebuild.model.claims import (
 from imagebuild.model.errors import EngineError, InputError, NetworkError
 from imagebuild.model.progress import SILENT
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.stack import Platform
 from imagebuild.oci.image import ImageInfo
+from imagebuild.oci.store import key_of
 from imagebuild.registry.connection import AccessError
 from imagebuild.registry.manifests import RemoteImage
 from imagebuild.registry.reference import Reference

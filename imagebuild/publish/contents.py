@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from imagebuild.build.order import stack_order
-from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import ContainerSpec
 from imagebuild.backends import Backend
-from imagebuild.oci.image import ImageInfo
+from imagebuild.build.order import stack_order
 from imagebuild.lock.lockfile import versions_in
 from imagebuild.model.claims import readable_claims
 from imagebuild.model.locked import LockedImage
+from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages, run_script
 from imagebuild.registry.connection import parsing
 from imagebuild.registry.evidence import SBOM_TYPE, read_attachment

@@ -4,28 +4,23 @@ import json
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
-from imagebuild.engine.abilities import gpu_route
-from imagebuild.engine.client import Engine
-from imagebuild.engine.ledger import find_report
 from imagebuild.backends import Backend, Backends
-from imagebuild.oci.image import ImageInfo, StoredLayer
-from imagebuild.oci.pushing import RegistryDestination
-from imagebuild.verify.demands import Demands
+from imagebuild.engine.ledger import find_report
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
 from imagebuild.model.progress import SILENT, Meter
-from imagebuild.model.recipe import Compression, Recipe
+from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Tier
+from imagebuild.oci.image import ImageInfo, StoredLayer
+from imagebuild.oci.pushing import RegistryDestination
 from imagebuild.oci.store import Store
 from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import VulnerabilityGate
 from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
-from imagebuild.registry.connection import RequestRefusedError
 from imagebuild.registry.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
@@ -35,19 +30,13 @@ from imagebuild.registry.evidence import (
     read_report,
 )
 from imagebuild.registry.manifests import (
-    CREATED,
-    ZSTD_TYPE,
-    Blob,
     Manifest,
-    OciImage,
     RemoteImage,
-    digest_of,
 )
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
-from imagebuild.site.tasks import run_all
+from imagebuild.verify.demands import Demands
 from imagebuild.verify.verification import Verifier
-
 
 
 @dataclass(frozen=True)
@@ -140,7 +129,9 @@ class Publisher:
         """Upload a layer before verification. That is safe: no manifest refers to it yet."""
         self._destination.upload_layer(layer)
 
-    def publish(self, recipe: Recipe, backend: Backend, info: ImageInfo, report: Report) -> Published:
+    def publish(
+        self, recipe: Recipe, backend: Backend, info: ImageInfo, report: Report
+    ) -> Published:
         """Upload a local image that has passed, with its SBOM and report, and then tag it."""
         if info.labels.get(RECIPE_LABEL) != recipe.hash or info.id != report.image:
             raise FailedError(

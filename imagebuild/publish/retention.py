@@ -6,9 +6,8 @@ Deleting a manifest removes every tag that points to it. So one goes only if all
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
 from semver import Version
@@ -19,7 +18,6 @@ from imagebuild.publish.changes import PARALLEL_READS
 from imagebuild.publish.tags import CANDIDATE
 from imagebuild.registry.connection import parsing
 from imagebuild.registry.evidence import published_at, referrers, subject_of
-from imagebuild.registry.manifests import CREATED
 from imagebuild.registry.repository import Registry
 from imagebuild.site.tasks import run_all
 

@@ -11,14 +11,13 @@ from packageurl import PackageURL
 from imagebuild.addons import keeps_nvcc
 from imagebuild.backends import Backend
 from imagebuild.engine.sandbox import Command, NotStartedError, Outcome
-from imagebuild.oci.image import Image, ImageInfo
-from imagebuild.oci.outline import layer_outline
-from imagebuild.oci.store import key_of
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.recipe import Recipe
-from imagebuild.oci import store
+from imagebuild.oci.image import Image, ImageInfo
+from imagebuild.oci.outline import layer_outline
+from imagebuild.oci.store import key_of
 
 LIST_PACKAGES = r"""
 . /etc/os-release

@@ -90,6 +90,11 @@ class RemoteImage:
         return blobs
 
     @property
+    def has_zstd(self) -> bool:
+        """Whether any of its layers is in zstd, which older engines cannot pull."""
+        return any(blob.media_type == ZSTD_TYPE for blob in self.blobs.values())
+
+    @property
     def compression(self) -> Compression:
         """That of its top layer. Those of its base may have another."""
         top = self.blobs.get(self.diff_ids[-1]) if self.diff_ids else None

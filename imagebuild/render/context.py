@@ -7,7 +7,6 @@ import hashlib
 import io
 import json
 import re
-import shlex
 import subprocess
 import tarfile
 from collections.abc import Iterable
@@ -26,12 +25,12 @@ from imagebuild.model.locked import LockedImage
 from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile
 from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.projects.copies import checked_chunks, checked_link, copied
 from imagebuild.render.local_files import LocalFiles, path_inside
 from imagebuild.render.stages import is_local, stage_name
-from imagebuild.model.steps import Layer, LayerKind
-from imagebuild.sources.conda import INSTALL_SCRIPT
 from imagebuild.site.files import atomic_writer, write_atomically
+from imagebuild.sources.conda import INSTALL_SCRIPT
 
 _LARGEST = 100 * MIB
 

@@ -121,7 +121,7 @@ class _Writer:
     def _mount(self, path: str, name: str) -> str:
         return f"--mount=source={self.here}{path},target={SCRIPT_FOLDER}/{name}"
 
-    def _instructions(self, step: Step) -> list[str]:
+    def _instructions(self, step: Step) -> list[str]:  # noqa: C901 (a case for each step)
         match step:
             case InstallStack():
                 return [*map(_copy_layer, step.layers), *_compile_bytecode()]

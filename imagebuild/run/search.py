@@ -201,7 +201,7 @@ def _remote_image(
         False,
         (image.config_digest, image.digest, image.index_digest or image.digest),
         report,
-        bool(image.zstd_layers),
+        image.has_zstd,
         image.architecture,
     )
 

@@ -7,7 +7,6 @@ the real library reports that there is no device, as it does on a host whose GPU
 import base64
 import io
 import json
-import tarfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -19,7 +18,6 @@ from pydantic import TypeAdapter
 
 from imagebuild import probe
 from imagebuild.engine.sandbox import Command, NoSuchProgramError, Sandbox
-from imagebuild.engine.interface import ContainerSpec, GpuRoute
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
 from imagebuild.model.locked import LockedFile
@@ -33,11 +31,11 @@ from imagebuild.probe.facts import (
     Facts,
     ProbeRequest,
 )
-from imagebuild.site.files import atomic_writer, cache_folder, scratch_folder
+from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
 from imagebuild.sources import conda
-from imagebuild.verify.evidence import ANY_UID, ProbeResult
+from imagebuild.verify.evidence import ProbeResult
 
 _SOURCE: Final = Path(probe.__file__).parent
 # Under a name of its own, in case the image has an imagebuild installed.

@@ -5,14 +5,14 @@ All three run the same script, which needs only Python and prints the facts of b
 
 import json
 import os
-import sys
 import shutil
-from imagebuild.engine.interface import host_architecture
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from imagebuild.engine.apptainer import exec_in_sif
+from imagebuild.engine.interface import host_architecture
 from imagebuild.model.claims import from_labels, to_labels
 from imagebuild.model.errors import FailedError, InputError, OutsideError
 from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE
@@ -75,7 +75,9 @@ def run_in_sif(
     with scratch_folder() as scratch:
         driver = None if has_device() else _lent_driver(scratch / "driver", site, notify)
         command = [ENTRYPOINT, "python3", "-"] if ours else ["python3", "-"]
-        return exec_in_sif(apptainer, sif, command, script, scratch, driver, {LAUNCHED_VARIABLE: "1"})
+        return exec_in_sif(
+            apptainer, sif, command, script, scratch, driver, {LAUNCHED_VARIABLE: "1"}
+        )
 
 
 def _lent_driver(folder: Path, site: Site, notify: Callable[[str], None]) -> Path | None:

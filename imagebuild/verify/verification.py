@@ -83,7 +83,7 @@ class Verifier:
             report = replace(asked.report(image.id, evidence, on_gpu), sandbox=sandbox.name)
             return carried.marked(report, request.commands) if carried else report
 
-        # A card, a module or a GPU that was wanted this once says nothing about what the image claims.
+        # A card, a module or a GPU that was wanted this once is no part of the image's claims.
         claimed, report, earlier = judged(Demands(claims)), judged(demands), find_report(image.id)
         save_report(with_earlier_gpu_tier(claimed, earlier))
         if claims and claimed.passed and not (demands.gpus or demands.imports):
