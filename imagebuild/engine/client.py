@@ -3,13 +3,9 @@
 import os
 import shutil
 import tarfile
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Final
 
 import docker
@@ -19,7 +15,6 @@ import requests
 import urllib3
 from docker.errors import APIError
 from docker.types import DeviceRequest, Ulimit
-from docker.utils.socket import STDOUT, frames_iter
 
 from imagebuild.engine.interface import (
     BuildEngine,
@@ -32,7 +27,7 @@ from imagebuild.engine.interface import (
     with_settings_of,
 )
 from imagebuild.model.claims import MADE_LABEL
-from imagebuild.model.errors import DiskError, EngineError, FailedError, NetworkError
+from imagebuild.model.errors import DiskError, EngineError, NetworkError
 from imagebuild.model.sizes import MIB
 from imagebuild.oci.image import ImageInfo
 
@@ -48,10 +43,6 @@ _BROKEN_CONNECTION = (
 _OUR_STEP = "/imagebuild/"
 _PRUNE_BATCH = 100
 _LISTING_ATTEMPTS = 5
-_EVENTS = {"stream": True, "decode": True}
-LABEL: Final = f"{MADE_LABEL}=verification"
-_MOST_OUTPUT: Final = 16 * MIB
-_NEVER_STARTED_SECONDS: Final = 600
 
 
 class PullError(NetworkError):
@@ -81,6 +72,8 @@ def engine_errors() -> Iterator[None]:
 
 class Engine:
     """A `ContainerEngine` on the HTTP API, which can also move images and layers."""
+
+    program: tuple[str, ...] = ("docker",)  # its own command
 
     def __init__(self, api: docker.APIClient) -> None:
         self.api = api
@@ -114,6 +107,13 @@ class Engine:
     def info(self) -> Mapping[str, Any]:
         with engine_errors():
             return dict(self.api.info())
+
+    @property
+    def identity(self) -> str:
+        """A text that differs between engines, and stays when one restarts."""
+        if self.is_podman:  # it makes up a new id for each answer
+            return f"{self.info['Name']}:{self.info['DockerRootDir']}"
+        return str(self.info["ID"])
 
     @cached_property
     def architecture(self) -> str:
@@ -162,6 +162,13 @@ class Engine:
             return ImageInfo.from_inspection(details)
         return None
 
+    def has_image(self, reference: str) -> bool:
+        """Return True if the engine has an image with this name or id."""
+        with engine_errors(), suppress(docker.errors.NotFound):
+            self.api.inspect_image(reference)
+            return True
+        return False
+
     def image(self, reference: str) -> ImageInfo:
         """Return an image that is known to exist. Raises EngineError if it has gone."""
         if (image := self.find_image(reference)) is None:
@@ -190,29 +197,19 @@ class Engine:
             return not failed, self.api.logs(container, stderr=failed).decode(errors="replace")
 
     @contextmanager
-    def folder_made_by(self, spec: ContainerSpec, folder: str) -> Iterator[Iterator[bytes]]:
-        """Run a container to its end as root, and stream a folder of it as a tar file."""
-        logs = {"log_config": {"type": "json-file"}}
-        with self.created_container(spec, logs, user="0", use_config_proxy=False) as container:
-            self.api.start(container)
-            if self.api.wait(container)["StatusCode"]:
-                said = self.api.logs(container, tail=5).decode(errors="replace").strip()
-                if is_full_disk(said):
-                    raise full_disk()
-                raise FailedError(f"{spec.command[0]} failed in the image: {said}")
-            yield self.api.get_archive(container, folder, MIB)[0]
-
-    @contextmanager
     def created_container(
         self, spec: ContainerSpec, host_settings: Mapping[str, Any], **settings: Any
     ) -> Iterator[str]:
         """Create a container that lasts as long as the block, with further settings of the SDK."""
         with engine_errors():
             host_config = self.api.create_host_config(
-                network_mode="default" if spec.network else "none",
                 init=spec.init or None,
                 ulimits=[Ulimit(name=name, soft=n, hard=n) for name, n in spec.ulimits.items()],
-                **{"device_requests": _device_requests(spec.gpus), **host_settings},
+                **{
+                    "network_mode": "default" if spec.network else "none",
+                    "device_requests": device_requests(spec.gpus),
+                    **host_settings,
+                },
             )
             container: str = self.api.create_container(
                 spec.image,
@@ -241,14 +238,6 @@ class Engine:
             raise PullError(f"Cannot pull {reference}: {failure or ''}")
         return image
 
-    def try_pull(self, reference: str) -> str | None:
-        """Pull an image with no login. Return the engine's reason if that fails."""
-        return self._transfer(self.api.pull, reference, auth_config={}, **_EVENTS)
-
-    def try_push(self, reference: str) -> str | None:
-        """Push an image with no login. Return the engine's reason if that fails."""
-        return self._transfer(self.api.push, reference, auth_config={}, **_EVENTS)
-
     def try_load(self, archive: Iterator[bytes]) -> str | None:
         """Load an image archive. Return the engine's reason if that fails."""
         return self._transfer(self.api.load_image, archive)
@@ -262,23 +251,18 @@ class Engine:
             except (tarfile.TarError, urllib3.exceptions.HTTPError) as error:
                 raise _lost_engine() from error
 
-    def import_root(self, archive: Path, reference: str, instructions: list[str]) -> ImageInfo:
-        """Make an image out of the tar file of a root file system and Dockerfile instructions."""
-        with engine_errors():
-            self.api.import_image_from_file(str(archive), reference, changes=instructions)
-        return self.image(reference)
-
     def tag(self, image_id: str, reference: str) -> None:
         """Give an image a tag, taking that tag from any other image."""
         repository, _, tag = reference.rpartition(":")
         with engine_errors():
             self.api.tag(image_id, repository, tag, force=True)
 
-    def remove_image(self, reference: str) -> bool:
+    def remove_image(self, reference: str, *, keep_parents: bool = False) -> bool:
         """Remove a tag or an image. Return False if it is gone already, or still in use."""
         with engine_errors():
             try:
-                self.api.remove_image(reference)
+                # Podman takes an untagged image with fewer layers for a parent, and would prune it.
+                self.api.remove_image(reference, noprune=keep_parents)
             except docker.errors.APIError as error:
                 if error.status_code in (404, 409):
                     return False
@@ -302,7 +286,7 @@ class Engine:
     def _try_pull_as_user(self, reference: str, platform: str) -> str | None:
         with engine_errors():
             self.api.reload_config()  # the login may have been renewed since the run began
-        return self._transfer(self.api.pull, reference, platform=platform, **_EVENTS)
+        return self._transfer(self.api.pull, reference, platform=platform, stream=True, decode=True)
 
     def _transfer(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> str | None:
         """Run a transfer to its end, and return its first error. A full disk raises instead."""
@@ -326,7 +310,8 @@ def _failure_in(event: Mapping[str, Any]) -> str:
     return str((event.get("errorDetail") or {}).get("message") or event.get("error") or unpacking)
 
 
-def _device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:
+def device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:
+    """Return the SDK's request for these GPUs, or for all. With no route there is none."""
     return [DeviceRequest(**route.device_request(ids))] if route else None
 
 
@@ -355,104 +340,3 @@ def _lost_engine() -> EngineError:
         "The container engine stopped in the middle of a transfer.",
         "Check that it is running, then try again.",
     )
-
-
-@dataclass(frozen=True)
-class Sandbox:
-    """What a sandboxed container gets beyond its `ContainerSpec`."""
-
-    seconds: float
-    shm_size: int
-    uid: int | None  # on a read-only root. None: the image's own user, on a writable one
-    volumes: Mapping[str, Path] = field(default_factory=dict)  # folders, to tar files to fill them
-    gpu_ids: tuple[str, ...] = ()  # empty: all, if the container has GPUs
-
-
-@dataclass(frozen=True)
-class SandboxOutput:
-    """What a sandboxed program printed, and whether its time ran out."""
-
-    stdout: str
-    stderr: str
-    timed_out: bool
-
-
-class NotStartedError(Exception):
-    """The engine would not start the container."""
-
-
-def run_sandboxed(engine: Engine, spec: ContainerSpec, sandbox: Sandbox) -> SandboxOutput:
-    """Run a container to its end or its time limit. Raises NotStartedError.
-
-    Its standard input stays open until this process ends, so the program can tell if we are killed.
-    """
-    _remove_never_started(engine)
-    host_settings: dict[str, Any] = {
-        "auto_remove": True,
-        "ipc_mode": "private",
-        "read_only": sandbox.uid is not None,
-        "tmpfs": {"/tmp": "rw,exec,mode=1777"},
-        "security_opt": ["no-new-privileges"],
-        "shm_size": sandbox.shm_size,
-        "log_config": {"type": "none"},
-    }
-    if spec.gpus:
-        # As with `run`: the device nodes may belong to a group, and SELinux would hide them.
-        host_settings["device_requests"] = _device_requests(spec.gpus, sandbox.gpu_ids)
-        host_settings["group_add"] = [] if engine.is_rootless else os.getgroups()
-        host_settings["security_opt"] += ["label=disable"] * engine.is_podman
-    with engine.created_container(
-        spec,
-        host_settings,
-        user=None if sandbox.uid is None else f"{sandbox.uid}:{sandbox.uid}",
-        hostname="localhost",  # with no network no other name resolves, and Java and MPI ask
-        stdin_open=True,
-        volumes=list(sandbox.volumes) or None,
-        labels=dict([LABEL.split("=")]),
-        healthcheck={"Test": ["NONE"]},
-        use_config_proxy=False,
-    ) as container:
-        for folder, archive in sandbox.volumes.items():
-            with archive.open("rb") as stream:  # sent, since the engine may be on another machine
-                engine.api.put_archive(container, folder, stream)
-        return _run_attached(engine, container, sandbox.seconds)
-
-
-def _run_attached(engine: Engine, container: str, seconds: float) -> SandboxOutput:
-    timed_out = threading.Event()
-
-    def stop() -> None:
-        timed_out.set()
-        with suppress(OSError):  # the SDK's errors are all of this kind
-            engine.api.kill(container)
-
-    timer = threading.Timer(seconds, stop)
-    timer.daemon = True
-    streams = dict.fromkeys(["stdin", "stdout", "stderr", "stream"], 1)
-    with ExitStack() as scope:
-        try:  # Docker refuses at the start, and Podman already at the connection
-            connection = scope.enter_context(closing(engine.api.attach_socket(container, streams)))
-            engine.api.start(container)
-        except APIError as error:
-            raise NotStartedError(error.explanation) from error
-        scope.callback(timer.cancel)
-        timer.start()
-        return SandboxOutput(*_read_streams(connection), timed_out.is_set())
-
-
-def _read_streams(connection: Any) -> tuple[str, str]:
-    output, errors = bytearray(), bytearray()
-    with suppress(ConnectionError):  # if the engine has gone, removing the container says so
-        for stream, data in frames_iter(connection, tty=False):
-            (output if stream == STDOUT else errors).extend(data)
-            if len(output) + len(errors) > _MOST_OUTPUT:
-                break
-    return output.decode(errors="replace"), errors.decode(errors="replace").strip()
-
-
-def _remove_never_started(engine: Engine) -> None:
-    """Remove the containers of runs that were killed between creating and starting them."""
-    with engine_errors():
-        for each in engine.api.containers(all=True, filters={"label": LABEL, "status": "created"}):
-            if time.time() - each["Created"] > _NEVER_STARTED_SECONDS:
-                engine.remove_container(each["Id"])

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,6 +48,7 @@ class Podman(Engine):
             socket, failed, log = folder / "api", folder / "failed", folder / "log"
             service = subprocess.Popen(
                 ["sh", "-c", _SERVE, "sh", f"unix://{socket}", failed],
+                env=_without_proxies(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=scope.enter_context(log.open("wb")),
@@ -71,11 +72,10 @@ class Podman(Engine):
         count = "--format={{len .Host.IDMappings.UIDMap}}"
         return not self.is_rootless or capture([*self.program, "info", count]).stdout.strip() != "1"
 
-    def try_pull(self, reference: str) -> str | None:
-        return self._try("pull", "--quiet", *_plain_http(reference), reference)
-
-    def try_push(self, reference: str) -> str | None:
-        return self._try("push", "--quiet", *_plain_http(reference), reference)
+    def try_load(self, archive: Iterator[bytes]) -> str | None:
+        failure = super().try_load(archive)
+        _check_uids(failure or "")
+        return failure
 
     def tag(self, image_id: str, reference: str) -> None:
         """Give an image a tag. The Docker API would put a local name under docker.io."""
@@ -91,15 +91,12 @@ class Podman(Engine):
 
     def _try(self, *arguments: str) -> str | None:
         done = run_program([*self.program, *arguments], os.environ)
-        if done.returncode and is_full_disk(done.stderr):
+        if done.returncode == 0:
+            return None
+        if is_full_disk(done.stderr):
             raise full_disk()
-        if done.returncode and "insufficient UIDs or GIDs" in done.stderr:
-            raise EngineError(
-                "Podman cannot unpack the image, because this user has no range of uids.",
-                "Add one to /etc/subuid and /etc/subgid, or set `ignore_chown_errors` in"
-                " Podman's storage.conf.",
-            )
-        return done.stderr.rpartition("Error: ")[2] or "no reason" if done.returncode else None
+        _check_uids(done.stderr)
+        return done.stderr.rpartition("Error: ")[2] or "no reason"
 
 
 @dataclass(frozen=True)
@@ -124,6 +121,21 @@ class PodmanBuilder:
             ]
             run_build(command, self.environment, on_line, hide)
             return [(scratch / "id").read_text().strip()]
+
+
+def _check_uids(failure: str) -> None:
+    """Raise EngineError if a transfer failed for want of a range of uids."""
+    if "insufficient UIDs or GIDs" in failure:
+        raise EngineError(
+            "Podman cannot unpack the image, because this user has no range of uids.",
+            "Add one to /etc/subuid and /etc/subgid, or set `ignore_chown_errors` in"
+            " Podman's storage.conf.",
+        )
+
+
+def _without_proxies() -> dict[str, str]:
+    """Return our environment less the proxies, which Podman would pass to every container."""
+    return {name: text for name, text in os.environ.items() if not name.lower().endswith("_proxy")}
 
 
 def _limits() -> list[str]:
