@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.engine.interface import is_full_disk
+from imagebuild.engine.namespaces import SandboxError, as_root, recording_owners
 from imagebuild.model.errors import DiskError, NetworkError, OutsideError
 from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.network import child_environment
@@ -19,6 +21,7 @@ _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
 _SLIM_DOWN = """
 cd "$1"
 rm -f etc/apt/apt.conf.d/99mmdebstrap etc/hostname etc/resolv.conf
+find var/lib/apt/lists -mindepth 1 -delete
 for folder in doc info locale man; do
     find "usr/share/$folder" -type f ! -name copyright -delete
     echo "path-exclude=/usr/share/$folder/*"
@@ -42,22 +45,37 @@ def bootstrap_debian(
     notify: Callable[[str], None],
     bubblewrap: Callable[[], Path],
 ) -> None:
-    """Write the root file system of a slim Debian to `archive`."""
+    """Write the root file system of a slim Debian to `archive`.
+
+    An ordinary user is made root by the program that `bubblewrap` returns. If that raises
+    SandboxError, mmdebstrap tries its own ways, which need a range of uids.
+    """
     tools = _fetch_tools(site, notify)
-    _run_tool(
-        [
-            *("perl", str(tools / "usr/bin/mmdebstrap"), "--variant=minbase"),
-            f"--keyring={tools / _KEYRING}",
-            *(f"--aptopt={option}" for option in _apt_options(site, archive.parent)),
-            f"--customize-hook={_SLIM_DOWN}",
-            *(suite, str(archive)),
-            *([site.apt_mirror] if site.apt_mirror else []),
-        ],
-        site,
-    )
+    program = None
+    if os.geteuid() != 0:
+        with suppress(SandboxError):
+            program = bubblewrap()
+    is_root = os.geteuid() == 0 or program is not None
+    command = [
+        *("perl", str(tools / "usr/bin/mmdebstrap"), "--variant=minbase"),
+        f"--keyring={tools / _KEYRING}",
+        *(f"--aptopt={option}" for option in _apt_options(site, archive.parent, is_root)),
+        f"--customize-hook={_SLIM_DOWN}",
+        "--skip=cleanup/apt/lists",  # it would run apt once our options are gone
+        *(suite, str(archive)),
+        *([site.apt_mirror] if site.apt_mirror else []),
+    ]
+    if program is None:
+        _run_tool(command, site)
+        return
+    with scratch_folder(tools.parent) as scratch:  # /tmp may not hold the owners' attributes
+        command = recording_owners(scratch / "link-owners", command)
+        options = [*as_root(real_root=False), "--setenv", "TMPDIR", str(scratch)]
+        options += ["--cap-drop", "CAP_SYS_ADMIN"]  # or it tries mounts that need the real root
+        _run_tool([str(program), *options, *command], site)
 
 
-def _apt_options(site: Site, scratch: Path) -> list[str]:
+def _apt_options(site: Site, scratch: Path, is_root: bool) -> list[str]:
     options = ['Acquire::Languages "none"', 'Acquire::Retries "3"']
     if site.ca_bundle:
         options.append(f'Acquire::https::CaInfo "{site.ca_bundle}"')
@@ -67,7 +85,7 @@ def _apt_options(site: Site, scratch: Path) -> list[str]:
         netrc = scratch / "netrc"
         netrc.write_text(site.netrc.read_text().replace("machine ", f"machine {scheme}://"))
         options.append(f'Dir::Etc::netrc "{netrc}"')
-    if os.geteuid() == 0:  # apt's own user may not read our files
+    if is_root:  # apt's own user may not read our files
         options.append('APT::Sandbox::User "root"')
     return options
 
@@ -108,5 +126,5 @@ def _run_tool(
         raise OutsideError(
             f"No registry answers, and the base could not be bootstrapped: {reason}",
             "Check the network, or name an apt or registry mirror in the site settings."
-            " Bootstrapping needs root, or user namespaces with a subuid range.",
+            " Bootstrapping needs root, or user namespaces.",
         )

@@ -4,6 +4,7 @@ set -eu
 
 settings=$(mktemp -d)
 trap 'rm -rf "$settings"' EXIT
+export SOURCE_DATE_EPOCH=1700000000 # or a new user's entry would hold today's date
 manager=$(command -v dnf || command -v microdnf || command -v yum)
 if [ -s /run/secrets/ca ]; then
     set -- --setopt=sslcacert=/run/secrets/ca "$@"
@@ -30,4 +31,9 @@ if [ -s "$settings/rules" ]; then
 fi
 "$manager" install -y --setopt=install_weak_deps=0 "$@"
 "$manager" clean all
-[ ! -s "$settings/rules" ] || rm -rf /var/cache/dnf/* /var/log/dnf*.log # they name the mirrors
+
+# These name the mirrors, or differ between two runs with the same packages. dnf's history stays,
+# since it is also the record of which packages were asked for.
+rm -rf /var/cache/dnf/* /var/cache/yum/* /var/cache/libdnf5/* /var/lib/dnf/repos \
+    /var/log/dnf*.log /var/log/hawkey.log /var/log/yum.log \
+    /var/cache/ldconfig/aux-cache /usr/lib/fontconfig/cache/*.cache-* /var/lib/rpm/__db.*
