@@ -1,4 +1,4 @@
-"""The commands that lock, render, build, verify and clean."""
+"""The commands that lock, render, build, verify and clean images."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,11 +18,12 @@ from imagebuild.cli.output import (
     warn,
 )
 from imagebuild.engine.interface import BuildEngine
-from imagebuild.model.claims import BOOTSTRAPPED
+from imagebuild.model.claims import STAND_IN_BASES
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
+from imagebuild.projects.outputs import remember
 from imagebuild.site.files import write_atomically
 
 if TYPE_CHECKING:
@@ -108,9 +109,12 @@ def build(
     hold: bool = switch("--hold", "With --push: leave the public tags to a later `push`."),
     free: bool = switch("--free", "Remove each image once it is done."),
     force: bool = switch("--force", "Build images that are up to date too."),
-    refresh: bool = switch("--refresh", "Build all again on a fresh base and system packages."),
+    take_over: bool = switch("--take-over", "Replace tags that another project holds."),
+    refresh: bool = switch(
+        "--refresh", "Build all again on a fresh base, and run every command again."
+    ),
     splice: bool = option(
-        "Make the stack's layers from the wheels directly.", "--splice/--no-splice", default=True
+        "Assemble the image, or have the engine build it.", "--splice/--no-splice", default=True
     ),
     builder: str | None = option("Hand the Dockerfiles to a buildx builder.", metavar="NAME"),
     require_gpu: bool = switch("--require-gpu", "Fail an image if the GPU tier cannot run."),
@@ -134,6 +138,7 @@ def build(
             jobs=jobs,
             free=free,
             force=force,
+            take_over=take_over,
             refresh=refresh,
             splice=splice,
             builder=builder,
@@ -221,7 +226,24 @@ def verify(
         _show_report(report, reference)
     if junit:
         write_atomically(junit, junit_xml(report, reference))
+        remember([junit])
     raise typer.Exit(0 if report.passed else 1)
+
+
+def shell(
+    image: str = argument("An id of the matrix."),
+    command: list[str] | None = argument("To run in place of the shell.", None, "[-- COMMAND]"),
+    engine: BuildEngine | None = ENGINE,
+    file: Path = FILE,
+) -> None:
+    """Open a shell in an image where its build failed or, if no step fails, at its end.
+
+    Nothing that you change there is kept.
+
+    Example: imagebuild shell torch2.8.0-cuda12.8-py3.12
+    """
+    project = imagebuild.Project.load(file, reporter=TERMINAL)
+    raise typer.Exit(project.shell(image, command or (), engine=engine))
 
 
 def clean(
@@ -292,8 +314,8 @@ def _notes(result: "BuildResult") -> list[str]:
         notes.append("verified on a GPU" if on_gpu else "verified, GPU tier skipped")
         if carried := sum(bool(check.carried_from) for check in result.report.checks):
             notes.append(f"{carried} checks carried over")
-    if result.base_origin == BOOTSTRAPPED:
-        notes.append("bootstrapped base")
+    if result.base_origin in STAND_IN_BASES:
+        notes.append(f"{result.base_origin} base")
     if result.digest:
         sent = f"pushed {human_size(result.uploaded)}" if result.uploaded else "in the registry"
         notes.append(sent)

@@ -3,19 +3,15 @@
 A hash must not change with a refactoring, a comment in our own scripts, or the version of Python.
 """
 
-import ast
 import hashlib
 import io
 import json
 import re
-import shlex
-import shutil
 import subprocess
 import tarfile
-import tokenize
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -26,27 +22,42 @@ from imagebuild.model.cell import Cell, Content, FileCopy, SourcePackage
 from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedImage
-from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile, Layer, LayerKind
+from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile
 from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB, human_size
-from imagebuild.render.local_files import LocalFiles, copied, path_inside
+from imagebuild.model.steps import Layer, LayerKind
+from imagebuild.projects.copies import checked_chunks, checked_link, copied
+from imagebuild.render.local_files import LocalFiles, path_inside
 from imagebuild.render.stages import is_local, stage_name
-from imagebuild.site.files import atomic_writer, open_input, write_atomically
+from imagebuild.site.files import atomic_writer, write_atomically
+from imagebuild.sources.conda import INSTALL_SCRIPT
 
 _LARGEST = 100 * MIB
-_MOST_COPIES = 20  # each is a layer, and Docker stops at 125
-COPY_SCRIPT = "files/copy.sh"
 
 # Quoted and escaped text is matched first, so that a `#` in it is kept. Here-documents are not
 # understood, and our scripts have none.
 _SHELL_COMMENT = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*"|\A#!)|(?<!\S)#[^\n]*""", re.DOTALL)
-_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def scripts_used_by(dockerfile: str, *, comments: bool) -> Mapping[str, ContextFile]:
-    """Return those of our scripts that the Dockerfile names, with or without their comments."""
-    named = set(re.findall(r"scripts/[\w.-]+", dockerfile))
-    return {path: script for path, script in _our_scripts(comments).items() if path in named}
+@cache
+def our_script(name: str) -> ContextFile:
+    """Return one of the scripts, or of the files of settings, that come with imagebuild."""
+    path = files("imagebuild.render") / "scripts" / name
+    if name == INSTALL_SCRIPT.name:
+        path = INSTALL_SCRIPT
+    return ContextFile(path.read_bytes(), executable=name.endswith(".sh"))
+
+
+@cache
+def our_script_names() -> frozenset[str]:
+    """Return the names of the scripts that steps can use."""
+    return frozenset(path.name for path in (files("imagebuild.render") / "scripts").iterdir())
+
+
+def script_code(name: str) -> str:
+    """Return as much of one of our scripts as counts in a hash: all but its comments."""
+    text = our_script(name).data.decode()
+    return shell_code(text) if name.endswith(".sh") else text
 
 
 def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str]]:
@@ -61,8 +72,6 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
     places = copies_of(local.folder, copies)
     for copy, (path, _) in zip(copies, places, strict=True):
         found |= _read_local(local, copy.source, path)
-    if len(copies) > _MOST_COPIES:
-        found[COPY_SCRIPT] = ContextFile(_copy_script(places, found).encode())
     for package in (source.package for source in locked.sources):
         path = f"sources/{stage_name(package.name)}"
         if package.path and path_in_project(package, cell) is None:
@@ -71,8 +80,17 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
             found |= _read_commit(package.git, package.commit, path)
     for file in filter(is_local, (*locked.wheels, *(each.archive for each in locked.sources))):
         assert file is not None
-        path_here = path_inside(local.folder, url2pathname(urlsplit(file.address).path))
+        path_here = path_inside(local.folder, _local_path(file.address))
         found[f"wheels/{file.filename}"] = replace(copied(path_here), mode=0o644)
+    return found
+
+
+def local_repositories(locked: LockedImage) -> dict[str, Path]:
+    """Return this machine's Git repositories that packages come from, by path in the context."""
+    found = {}
+    for package in (source.package for source in locked.sources):
+        if package.git and not package.remote_git:
+            found[f"sources/{stage_name(package.name)}"] = _local_path(package.git).resolve()
     return found
 
 
@@ -97,15 +115,19 @@ def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
 
 
 def write_file(path: Path, file: ContextFile | CopiedFile) -> None:
-    """Write a file of a build context atomically. A user's file is read in pieces."""
+    """Write a file of a build context atomically. A user's file must still have its hash."""
     if isinstance(file, ContextFile):
         write_atomically(path, file.data, executable=file.executable)
     elif file.is_link:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(file.path.readlink())
+        path.symlink_to(checked_link(file))
     else:
-        with open_input(file.path) as source, atomic_writer(path, mode=file.mode) as target:
-            shutil.copyfileobj(source, target, MIB)
+        with atomic_writer(path, mode=file.mode) as target:
+            target.writelines(checked_chunks(file))
+
+
+def _local_path(address: str) -> Path:
+    return Path(url2pathname(urlsplit(address).path))
 
 
 def _destination(folder: Path, copy: FileCopy) -> str:
@@ -114,46 +136,16 @@ def _destination(folder: Path, copy: FileCopy) -> str:
     return copy.destination
 
 
-def _copy_script(places: Iterable[tuple[str, str]], found: ContextFiles) -> str:
-    """Return a script that does in one layer what a `COPY` of each would."""
-    lines = []
-    for path, destination in places:
-        target = shlex.quote(destination)
-        if path in found:
-            lines.append(f'mkdir -p "$(dirname {target})"; cp -p /imagebuild/{path} {target}')
-        else:
-            contents = f"/imagebuild/{path} -mindepth 1 -maxdepth 1"
-            lines.append(f"mkdir -p {target}; find {contents} -exec cp -a -t {target} {{}} +")
-    return "".join(f"{line}\n" for line in lines)
-
-
 def _read_local(local: LocalFiles, source: str, context_path: str) -> dict[str, CopiedFile]:
     """Place a file or a folder beside the matrix at `context_path`. Links are followed."""
-    paths = {}
-    for name, path in local.select(source).files.items():
-        if path.is_dir():
-            raise InputError(f"{path} is a link to a folder.", "Put the folder itself there.")
-        paths[f"{context_path}/{name}".rstrip("/")] = path_inside(local.folder, path)
+    paths = local.followed(source)
     _check_size(source, sum(path.stat().st_size for path in paths.values()))
-    return {name: copied(path) for name, path in paths.items()}
-
-
-@cache
-def _our_scripts(comments: bool) -> Mapping[str, ContextFile]:
-    found = {}
-    shell_scripts = (files("imagebuild.render") / "scripts").iterdir()
-    for path in (*shell_scripts, files("imagebuild.sources") / "conda_install.py"):
-        if path.is_file():
-            text, is_shell = path.read_bytes().decode(), path.name.endswith(".sh")
-            if not comments:
-                text = shell_code(text) if is_shell else python_code(text)
-            found[f"scripts/{path.name}"] = ContextFile(text.encode(), executable=is_shell)
-    return found
+    return {f"{context_path}/{name}".rstrip("/"): copied(path) for name, path in paths.items()}
 
 
 def _read_commit(address: str, commit: str, context_path: str) -> dict[str, ContextFile]:
     """Read a commit of a repository on this machine, which a build could not reach by itself."""
-    repository = url2pathname(urlsplit(address).path)
+    repository = str(_local_path(address))
     done = subprocess.run(["git", "-C", repository, "archive", commit], capture_output=True)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()
@@ -176,7 +168,10 @@ def _check_size(source: str, size: int) -> None:
 
 
 def digest(*values: object) -> str:
-    """Return the SHA-256 of the values as JSON. A dataclass counts as its non-empty fields."""
+    """Return the SHA-256 of the values as JSON.
+
+    A dataclass counts as those of its fields that are compared, and are not empty.
+    """
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=_as_json).encode()).hexdigest()
 
 
@@ -184,7 +179,11 @@ def part_hashes(
     cell: Cell, base: str, system: str, layers: Iterable[Layer], copies: ContextFiles
 ) -> dict[str, str]:
     """Return a short hash of each part of a recipe, so that a rebuild can say what changed."""
-    by_kind: dict[LayerKind, list[str]] = {kind: [] for kind in LayerKind}
+    by_kind: dict[LayerKind, list[str]] = {
+        LayerKind.NVIDIA: [],
+        LayerKind.PYTHON: [],
+        LayerKind.PACKAGES: [],
+    }
     for layer in layers:
         by_kind[layer.kind] += [file.sha256 for file in layer.files]
     defined = [replace(each, content=_without_git(each.content)) for each in cell.defined_addons]
@@ -202,26 +201,7 @@ def part_hashes(
 
 def shell_code(script: str) -> str:
     """Return one of our own shell scripts without its comments and blank lines."""
-    return _join_code(_SHELL_COMMENT.sub(r"\1", script).split("\n"))
-
-
-@lru_cache(maxsize=1)
-def python_code(script: str) -> str:
-    """Return one of our own Python scripts without its comments, docstrings and blank lines."""
-    # Only positions come from the parser: its tokens and trees differ between Python's versions.
-    lines = script.split("\n")
-    for token in tokenize.generate_tokens(io.StringIO(script).readline):
-        if token.type == tokenize.COMMENT:
-            row, column = token.start
-            lines[row - 1] = lines[row - 1][:column]
-    for node in ast.walk(ast.parse(script)):
-        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
-            for row in range(node.body[0].lineno - 1, node.body[0].end_lineno or 0):
-                lines[row] = ""
-    return _join_code(lines)
-
-
-def _join_code(lines: Iterable[str]) -> str:
+    lines = _SHELL_COMMENT.sub(r"\1", script).split("\n")
     return "\n".join(line.rstrip() for line in lines if line.strip())
 
 
@@ -240,4 +220,8 @@ def _as_json(value: object) -> object:
         return {**contents, **mode}
     if not is_dataclass(value):
         raise TypeError(f"{type(value).__name__} has no stable hash")
-    return {each.name: held for each in fields(value) if (held := getattr(value, each.name))}
+    document = {}
+    for each in fields(value):
+        if each.compare and getattr(value, each.name):
+            document[each.name] = getattr(value, each.name)
+    return document

@@ -1,4 +1,4 @@
-"""Turns a locked cell into a recipe: its build context, its labels and their hashes."""
+"""Turns a locked cell into a recipe: its steps, its build context, its labels and their hashes."""
 
 import re
 from collections.abc import Mapping
@@ -13,21 +13,23 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
-from imagebuild.model.layout import site_packages
 from imagebuild.model.locked import Lock, LockedImage
 from imagebuild.model.origins import DIRECT
-from imagebuild.model.recipe import ContextFile, Layer, Recipe
+from imagebuild.model.recipe import ContextFile, CopiedFile, Recipe, home_of
 from imagebuild.model.stack import Stack
-from imagebuild.model.versions import numbers
+from imagebuild.model.steps import CompilePackage, Step
 from imagebuild.probe.nvidia import library_of
 from imagebuild.render import context, stages
-from imagebuild.render.local_files import LocalFiles
-from imagebuild.render.templating import render_dockerfile, render_template
+from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
+from imagebuild.render.local_files import LocalFiles, path_inside
+from imagebuild.render.secrets import refuse_secrets
+from imagebuild.render.steps import UserFiles, files_needed, plan_steps
+from imagebuild.render.templating import render_template
 from imagebuild.site.files import read_text
 
 OCI = "org.opencontainers.image."
 _SHORT = 12
-_SYSTEM_STAGE = re.compile(r"^FROM \S+ AS system$.*?(?=^FROM )", re.MULTILINE | re.DOTALL)
+_ENTRYPOINT = "scripts/entrypoint.sh"
 
 
 def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, ...]:
@@ -39,9 +41,11 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
         if judgement.cell.id in lock.images  # `lock` may refuse a release that the data lacks
     }
     local = LocalFiles(plan.folder, (plan.file.name, plan.file.with_suffix(".lock").name))
-    return tuple(
+    recipes = tuple(
         make_recipe(lock.images[id_], cells[id_], plan.folder, local) for id_ in sorted(cells)
     )
+    refuse_secrets(recipes, plan.file)
+    return recipes
 
 
 def make_recipe(
@@ -52,36 +56,51 @@ def make_recipe(
     cell = replace(cell, compiles_cuda=any(source.package.cuda for source in locked.sources))
     pin_base = locked.base_digest is not None and "@" not in cell.base
     base = f"{cell.base}@{locked.base_digest}" if pin_base else cell.base
-    layers = stages.plan_layers(locked)
     copied = context.user_files(local, cell, locked)
-    values = _template_values(locked, cell, folder, base, layers)
-    values = {**values, "has_copy_script": context.COPY_SCRIPT in copied, "here": ""}
+    project = local.project(cell.project.path) if cell.project else {}
+    script_paths, scripts = _addon_scripts(cell)
+    copies = tuple(context.copies_of(folder, content_of(cell).files))
+    parts = plan_steps(locked, cell, UserFiles(copies, script_paths, tuple(project)))
+    steps, layers = parts.in_order(), stages.plan_layers(locked)
+    templates = [read_text(path_inside(folder, name)) for name in content_of(cell).templates]
 
-    # The hashes cover the files as they are without our comments, and without the hashes' labels.
-    claims = _unhashed_claims(locked, cell)
-    code = _generated_files(cell, claims, values, folder, comments=False)
+    system = context.digest(cell.platform, base, parts.system, _code_of(parts.system))[:_SHORT]
     pins = stages.pin_files(locked, layers)
-    stage = _SYSTEM_STAGE.findall(code["Dockerfile"].data.decode())[0]
-    system = context.digest(
-        cell.platform, base, stage, context.scripts_used_by(stage, comments=False)
-    )[:_SHORT]
-    claims = replace(
-        claims,
-        recipe=context.digest(cell.platform, {**code, **pins, **copied}),
-        inputs=context.part_hashes(cell, base, system, layers, copied),
+    generated = {**scripts, _ENTRYPOINT: _entrypoint(cell, locked)}
+    claims = _unhashed_claims(locked, cell)
+    recipe_hash = context.digest(
+        [cell.platform, base, _without_project_files(steps), labels_of(claims, cell), templates],
+        [_code_of(steps), _code_of_generated(generated, cell), pins, copied],
     )
-    notes = tuple(filter(None, map(local.note_on, context.local_paths(cell, locked))))
-    templates = "\n".join(read_text(folder / name) for name in content_of(cell).templates)
+    inputs = context.part_hashes(cell, base, system, layers, copied)
+    claims = replace(claims, recipe=recipe_hash, inputs=inputs)
+
+    files: dict[str, ContextFile | CopiedFile] = {**pins, **copied, **generated}
+    for path in (files_needed(steps) | DOWNLOAD_SCRIPTS) - files.keys():
+        files[path] = context.our_script(path.removeprefix("scripts/"))
+    for path, text in copy_scripts(steps, copied).items():
+        files[path] = ContextFile(text.encode())
+    values: dict[str, object] = {
+        "title": _title(locked.stack),
+        "base": base,
+        "labels": labels_of(claims, cell),
+        "here": home_of(cell),
+    }
+    files["Dockerfile"] = ContextFile(dockerfile(parts, cell, locked, folder, values).encode())
     recipe = Recipe(
-        *(cell, locked, base, layers, claims, {}, system, {}, notes),
-        template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", templates)),
-        has_own_system=bool(re.search(r"\bblock\s+system\b", templates)),
-        hash_below_project=claims.recipe if values["project_is_last"] else "",
+        cell,
+        locked,
+        base,
+        layers,
+        claims,
+        files,
+        system,
+        project,
+        notes=local.notes_on(context.local_paths(cell, locked)),
+        template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", "\n".join(templates))),
+        steps=steps,
     )
-    generated = _generated_files(
-        cell, claims, {**values, "here": recipe.home}, folder, comments=True
-    )
-    return _with_project(replace(recipe, context={**generated, **pins, **copied}), local)
+    return _with_project(recipe, local)
 
 
 def _with_project(recipe: Recipe, local: LocalFiles) -> Recipe:
@@ -91,7 +110,7 @@ def _with_project(recipe: Recipe, local: LocalFiles) -> Recipe:
     """
     if not (project := recipe.cell.project):
         return recipe
-    files, claims = local.project(project.path), recipe.claims
+    files, claims = recipe.project, recipe.claims
     ignore = ContextFile(local.dockerignore(project.path, recipe.home).encode())
     code = context.digest(files)
     inputs = {**claims.inputs, "project": code[:8]}
@@ -99,75 +118,55 @@ def _with_project(recipe: Recipe, local: LocalFiles) -> Recipe:
         recipe,
         claims=replace(claims, recipe=context.digest(claims.recipe, code), inputs=inputs),
         context={**recipe.context, "Dockerfile.dockerignore": ignore},
-        project=files,
     )
 
 
-def _generated_files(
-    cell: Cell, claims: Claims, values: Mapping[str, object], folder: Path, *, comments: bool
-) -> dict[str, ContextFile]:
-    """Return the Dockerfile and its scripts. `comments` applies to our text, never to a user's."""
-    entrypoint_texts, script_paths, scripts = [], {}, {}
+def _addon_scripts(cell: Cell) -> tuple[dict[str, str], dict[str, ContextFile]]:
+    """Return the paths of the add-ons' scripts by their names, and the scripts by those paths."""
+    paths, scripts = {}, {}
     for addon in addons_of(cell):
-        ours = addon not in cell.defined_addons
-        as_wanted = context.shell_code if ours and not comments else str
-        entrypoint_texts += [as_wanted(addon.entrypoint)] if addon.entrypoint else []
         for name, text in addon.scripts:
             # A user's script has a folder of its own, so that no name can replace one of ours.
-            script_paths[name] = f"scripts/{name}.sh" if ours else f"addons/{name}"
-            scripts[script_paths[name]] = ContextFile(as_wanted(text).encode(), executable=True)
+            paths[name] = f"addons/{name}" if addon in cell.defined_addons else f"scripts/{name}.sh"
+            scripts[paths[name]] = ContextFile(text.encode(), executable=True)
+    return paths, scripts
+
+
+def _entrypoint(cell: Cell, locked: LockedImage) -> ContextFile:
     values = {
-        **values,
-        "comments": comments,
-        "labels": _labels(claims, cell),
-        "entrypoint_texts": entrypoint_texts,
-        "addon_scripts": script_paths,
-    }
-    dockerfile = render_dockerfile(values, folder, content_of(cell).templates)
-    entrypoint = render_template("entrypoint.sh.j2", {**values, "needs": cell.needs})
-    return {
-        "Dockerfile": ContextFile(dockerfile.encode()),
-        "scripts/entrypoint.sh": ContextFile(entrypoint.encode(), executable=True),
-        **context.scripts_used_by(dockerfile, comments=comments),
-        **scripts,
-    }
-
-
-def _template_values(
-    locked: LockedImage, cell: Cell, folder: Path, base: str, layers: tuple[Layer, ...]
-) -> Mapping[str, object]:
-    content = content_of(cell)
-    compiler = stages.compiler_settings(cell, locked)
-    in_project = {s.package.name: context.path_in_project(s.package, cell) for s in locked.sources}
-    is_used = content.steps or content.templates or any(p is not None for p in in_project.values())
-    return {
         "cell": cell,
-        "locked": locked,
-        "title": _title(locked.stack),
-        "base": base,
-        "layers": layers,
-        "vendors": stages.vendor_indexes(locked),
-        "is_local": stages.is_local,
-        "in_project": in_project,
-        "project_is_last": cell.project and not is_used,
-        "service": cell.start,
-        "system": stages.system_packages(cell, locked, compiler.system_packages),
-        "compiler": compiler,
-        "content": content,
-        "variables": _variables(locked, cell),
-        "copies": context.copies_of(folder, content.files),
-        "site_packages": site_packages(locked.stack.python),
-        "native_folder": FRAMEWORKS[cell.framework].native_folder,
-        "nccl_needs_numa": (2, 24) <= numbers(locked.stack.nccl or "") < (2, 26, 5),
+        "needs": cell.needs,
+        "compiler": stages.compiler_settings(cell, locked),
+        "entrypoint_texts": [addon.entrypoint for addon in addons_of(cell) if addon.entrypoint],
     }
+    return ContextFile(render_template("entrypoint.sh.j2", values).encode(), executable=True)
 
 
-def _variables(locked: LockedImage, cell: Cell) -> dict[str, str]:
-    """Return the variables that make packages use this framework, and then the user's own."""
-    installed = {wheel.name for wheel in locked.wheels}
-    choices = FRAMEWORKS[cell.framework].variables_for
-    ours = {name: value for package, name, value in choices if package in installed}
-    return ours | dict(content_of(cell).env)
+def _code_of(steps: tuple[Step, ...]) -> dict[str, str]:
+    """Return the code of the scripts that come with imagebuild and that the steps use."""
+    code = {}
+    for path in files_needed(steps):
+        name = path.removeprefix("scripts/")
+        if name in context.our_script_names():
+            code[name] = context.script_code(name)
+    return code
+
+
+def _code_of_generated(scripts: Mapping[str, ContextFile], cell: Cell) -> list[object]:
+    """Return the scripts as they count in a hash: without our comments, but with the user's."""
+    code = {path: context.shell_code(script.data.decode()) for path, script in scripts.items()}
+    return [code, [(addon.entrypoint, addon.scripts) for addon in cell.defined_addons]]
+
+
+def _without_project_files(steps: tuple[Step, ...]) -> list[Step]:
+    """Return the steps without what follows from the project's files, which has its own hash."""
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, CompilePackage):
+            kept.append(replace(step, prepared=(), sees=None if step.is_in_project else step.sees))
+        else:
+            kept.append(step)
+    return kept
 
 
 def _named_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
@@ -209,7 +208,8 @@ def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
     )
 
 
-def _labels(claims: Claims, cell: Cell) -> Mapping[str, str]:
+def labels_of(claims: Claims, cell: Cell) -> Mapping[str, str]:
+    """Return the labels of an image, apart from those that depend on the run that builds it."""
     return {
         f"{OCI}title": claims.id,
         f"{OCI}description": _title(claims.stack),

@@ -15,10 +15,9 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
 from imagebuild.render.local_files import path_inside
 from imagebuild.render.stages import stage_name
-from imagebuild.site.files import read_text
+from imagebuild.site.files import check_decoded, read_text
 
 _DOCKERFILE = "Dockerfile.j2"
-_COMMENT_LINE = re.compile(r"^ *#(?! \w+=)( .*)?\n", re.MULTILINE)  # not `#!` or `# syntax=`
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
@@ -38,16 +37,27 @@ def render_dockerfile(values: Mapping[str, object], folder: Path, overrides: Seq
         name: f"{{% extends {parent!r} %}}{read_text(path_inside(folder, name))}"
         for name, parent in zip(names, [_DOCKERFILE, *names], strict=False)
     }
-    loader = jinja2.ChoiceLoader([jinja2.DictLoader(chain), _Loader("imagebuild.render")])
+    loader = jinja2.ChoiceLoader(
+        [jinja2.DictLoader(chain), jinja2.PackageLoader("imagebuild.render")]
+    )
     environment = _environment().overlay(loader=loader)
     try:
         for name in names:
+            _check_encoding(chain[name], path_inside(folder, name))
             _check_blocks(name, set(environment.get_template(name).blocks))
         return environment.get_template(names[-1]).render(values)
     except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError) as error:
         place = getattr(error, "name", None) or ", ".join(overrides)
         line = f":{error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{place}{line}: {error}", "Mend the template.") from error
+
+
+def _check_encoding(template: str, path: Path) -> None:
+    """Refuse bytes that are not UTF-8, except in Jinja's comments and the Dockerfile's."""
+    for first_line, kind, text in _environment().lex(template):
+        for number, line in enumerate(text.split("\n"), first_line):
+            if kind != "comment" and not line.lstrip().startswith("#"):
+                check_decoded(line, path, number)
 
 
 def _check_blocks(name: str, blocks: set[str]) -> None:
@@ -57,20 +67,10 @@ def _check_blocks(name: str, blocks: set[str]) -> None:
         raise InputError(f"{name}: {fault}.", f"The blocks are {', '.join(known)}.")
 
 
-class _Loader(jinja2.PackageLoader):
-    """Loads our templates so that their comment lines appear only if `comments` is true."""
-
-    def get_source(
-        self, environment: jinja2.Environment, template: str
-    ) -> tuple[str, str, Callable[[], bool] | None]:
-        source, path, is_current = super().get_source(environment, template)
-        return _COMMENT_LINE.sub(r"{% if comments %}\g<0>{% endif +%}", source), path, is_current
-
-
 @cache
 def _environment() -> SandboxedEnvironment:
     environment = SandboxedEnvironment(
-        loader=_Loader("imagebuild.render"),
+        loader=jinja2.PackageLoader("imagebuild.render"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

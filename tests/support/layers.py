@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.recipe import Layer, LayerKind
+from imagebuild.model.steps import Layer, LayerKind
 
 
 def locked(wheel):
