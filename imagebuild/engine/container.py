@@ -94,7 +94,13 @@ class Container:
                 options.update(group=self._account.gid, extra_groups=self._account.groups)
             try:
                 child = subprocess.Popen(
-                    [str(program), "--args", str(reader), *inner],
+                    [
+                        *_with_limits(self._command.ulimits),
+                        str(program),
+                        "--args",
+                        str(reader),
+                        *inner,
+                    ],
                     cwd="/",
                     env=self._host_environment(),
                     pass_fds=passed,
@@ -107,9 +113,6 @@ class Container:
                 os.close(reader)
             stack.enter_context(child)
             stack.callback(child.kill)
-            # It waits for its options, so it has started nothing before it has its limits.
-            for name, value in self._command.ulimits.items():
-                set_limit(child.pid, name, value)
             with suppress(BrokenPipeError), outer_options:
                 outer_options.write(_joined(self._outer_options()))
             yield child
@@ -284,6 +287,15 @@ class Container:
             path = self._lower.resolve(path)
         self._mount_points.append(path)
         return self._root + path
+
+
+def _with_limits(limits: Mapping[str, int]) -> list[str]:
+    """Return words that start a program with these limits, or the highest that the host allows."""
+    script = ""
+    for name, size in limits.items():
+        flag, kib = {"memlock": "l", "stack": "s"}[name], "unlimited" if size < 0 else size // 1024
+        script += f'ulimit -{flag} {kib} 2> /dev/null || ulimit -{flag} "$(ulimit -H{flag})"; '
+    return ["/bin/sh", "-c", script + 'exec "$@"', "sh"] if script else []
 
 
 def set_limit(pid: int, name: str, value: int) -> int:
