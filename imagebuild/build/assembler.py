@@ -218,6 +218,8 @@ class Assembler:
         it then misses something, it is given the whole image.
         """
         job = _compile_job(step)
+        if step.is_in_project and (project := self.recipe.cell.project):
+            job = replace(job, named_as=(project.path,))
         whole = self._image_to_compile_in(step, step.prepared)
         if step.sees is not None:
             narrow = self._image_to_compile_in(step, _with_only(step.sees, step.prepared))
