@@ -7,6 +7,7 @@ can set.
 
 import posixpath
 import re
+import shlex
 import tarfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ _NAMES: Final = ".imagebuild-changed"
 _PACK: Final = (
     f"tar --version 2>&1 | grep -q GNU || exit {_NO_SUCH_PROGRAM}; "
     "exec tar --create --file=- --format=posix --numeric-owner --xattrs"
-    f" --xattrs-include=security.capability --directory=/ --no-recursion --null -T /{_NAMES}"
+    " --xattrs-include=security.capability --directory=/"
 )
 _OF_THE_ENGINE: Final = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 
@@ -44,13 +45,11 @@ class FileWatch:
         self._mounts = [*_OF_THE_ENGINE, *map(posixpath.normpath, mounts)]
         self._lister, other = _LISTERS
         with _reading():
-            try:
+            with _unless_missing():
                 self._before = self._list()
-            except ScriptError as error:
-                if error.status != _NO_SUCH_PROGRAM:
-                    raise
-                self._lister = other
-                self._before = self._list()
+                return
+            self._lister = other
+            self._before = self._list()
 
     def write_changes(self, changes: Path) -> None:
         """Write what has been changed or removed since, with the folders above it."""
@@ -64,13 +63,12 @@ class FileWatch:
                     paths.add(path)
                     path = posixpath.dirname(path)
             paths -= removed
-            try:
+            with _unless_missing():
                 _write(changes, self._packed(paths), "/", paths, removed)
-            except ScriptError as error:
-                if error.status != _NO_SUCH_PROGRAM:
-                    raise
-                # With no GNU tar in the image, only the engine can pack them, among all the others.
-                _write(changes, _archive_of(self._container, "/"), "/", paths, removed)
+                return
+            # With no GNU tar in the image, only the engine can pack them, among all the others.
+            everything = self._container.engine.api.export(self._container.id, CHUNK)
+            _write(changes, everything, "/", paths, removed)
 
     def _list(self) -> dict[str, bytes]:
         printed = b"".join(self._container.output_of(self._lister))
@@ -85,7 +83,7 @@ class FileWatch:
         names = "".join(f".{path}\0" for path in sorted(paths)).encode(errors="surrogateescape")
         archive = b"".join([*tars.file_entry(_NAMES, len(names), [names]), tars.END])
         self._container.engine.api.put_archive(self._container.id, "/", archive)
-        return self._container.output_of(_PACK)
+        return self._container.output_of(f"{_PACK} --no-recursion --null -T /{_NAMES}")
 
 
 def end_processes(container: Container) -> None:
@@ -97,17 +95,17 @@ def end_processes(container: Container) -> None:
 def copy_folder(container: Container, folder: str, changes: Path) -> None:
     """Write all that a container has in a folder. That is nothing if there is no such folder."""
     folder = posixpath.normpath(folder)
-    try:
-        archive = _archive_of(container, folder)
-    except NotFound:
-        archive = iter([tars.END])
+    word = shlex.quote(folder)
     with _reading():
+        with _unless_missing():  # first, since Podman would give every file to the container's user
+            script = f"test -e {word} || exit {_NO_SUCH_PROGRAM}; {_PACK} .{word}"
+            _write(changes, container.output_of(script), "/", None, ())
+            return
+        try:
+            archive = container.engine.api.get_archive(container.id, folder, CHUNK)[0]
+        except NotFound:
+            archive = iter([tars.END])
         _write(changes, archive, posixpath.dirname(folder), None, ())
-
-
-def _archive_of(container: Container, folder: str) -> Iterator[bytes]:
-    chunks: Iterator[bytes] = container.engine.api.get_archive(container.id, folder, CHUNK)[0]
-    return chunks
 
 
 def _write(
@@ -145,6 +143,16 @@ def _joined(top: str, name: str) -> str:
 def _attributes(entry: tarfile.TarInfo) -> dict[str, str]:
     """Return an entry's extended attributes. Its other headers would bring back the old name."""
     return {key: text for key, text in entry.pax_headers.items() if key.startswith("SCHILY.xattr.")}
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Leave the block if a script does not find its program."""
+    try:
+        yield
+    except ScriptError as error:
+        if error.status != _NO_SUCH_PROGRAM:
+            raise
 
 
 @contextmanager

@@ -306,8 +306,11 @@ class Engine:
 def _failure_in(event: Mapping[str, Any]) -> str:
     """Return the error that one event of a transfer reports, or nothing."""
     said = str(event.get("stream", ""))
-    unpacking = said.strip() if said.startswith("Error unpacking") else ""  # containerd's store
-    return str((event.get("errorDetail") or {}).get("message") or event.get("error") or unpacking)
+    if said.startswith("Error unpacking"):  # containerd's store
+        return said.strip()
+    # The SDK takes a long refusal of a load for an event, which has only a message.
+    details = event.get("errorDetail") or event
+    return str(details.get("message") or event.get("error") or "")
 
 
 def device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final, Self
 
+from docker.errors import APIError
 from docker.types import Mount
 
 from imagebuild.engine.abilities import gpu_route, has_bridge, memlock_ceiling
@@ -134,6 +135,7 @@ class EngineSandbox:
         command = replace(command, holds_input=True)
         with self._created(image, command, confined=False, tty=has_terminal) as container:
             program = self._engine.program
+            mounts = self._engine.api.inspect_container(container.id)["Mounts"]
             try:
                 return subprocess.call(
                     [*program, "start", "--attach", "--interactive", container.id]
@@ -141,6 +143,11 @@ class EngineSandbox:
             except FileNotFoundError as error:
                 remedy = "Install it, or put it on PATH."
                 raise EngineError(f"{program[0]} is not installed.", remedy) from error
+            finally:  # Podman's command removes the container itself, but not its volumes
+                self._engine.remove_container(container.id)
+                for mount in mounts:
+                    with suppress(APIError):
+                        self._engine.api.remove_volume(mount["Name"])
 
     @contextmanager
     def _created(
@@ -161,6 +168,7 @@ class EngineSandbox:
             use_config_proxy=False,
             stdin_open=command.holds_input,
             tty=tty,
+            stop_timeout=0,  # or Podman gives it ten seconds when it is removed
         ) as container:
             self._containers.add(container)
             try:

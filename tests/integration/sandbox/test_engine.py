@@ -396,7 +396,7 @@ def test_what_a_command_changed_makes_a_layer_that_gives_the_same_files(bench, t
     (bench.folder / "secrets").mkdir()
     (bench.folder / "secrets/token").write_text(SECRET)
     mounts = {"/run/secrets": bench.folder / "secrets"}
-    for name in ["get_image", "commit", "export"] + ["get_archive"] * bool(names):
+    for name in ["get_image", "commit", "get_archive"] + ["export"] * bool(names):
         monkeypatch.setattr(bench.engine.api, name, None)
 
     entries, data = kept(bench, bench.image(*below, *hidden), sh(STEP, mounts=mounts))
@@ -423,7 +423,10 @@ def test_a_new_folder_is_kept_alone_though_a_process_holds_the_output(bench):
     assert {(entry.uid, entry.gid) for entry in entries.values()} == {(12, 34)}
     assert {entry.linkname for entry in entries.values()} < {"", "tmp/out/a", "tmp/out/b"}
     assert sum(entry.islnk() for entry in entries.values()) == 1
-    assert kept(bench, bench.image(), sh("true"), "/layer")[0] == {}
+    with_tar = bench.image(bench.store.keep_tar([host_programs("sh", "tar")]))
+    assert kept(bench, with_tar, sh("true"), "/layer")[0] == {}
+    entries, _ = kept(bench, with_tar, sh("mkdir /a; touch /a/b; chown 5 /a/b"), "/a")
+    assert {name: entry.uid for name, entry in entries.items()} == {"a": 0, "a/b": 5}
 
 
 PROGRAM = """
