@@ -1,13 +1,14 @@
 """Reads users' text files, writes files atomically, and finds the user's folders."""
 
+import atexit
 import fcntl
 import hashlib
 import os
-import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from io import BufferedReader
@@ -131,6 +132,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         yield Path(name)
 
 
+def scratch_until_exit() -> Path:
+    """Make a private folder that goes when the process ends."""
+    scope = ExitStack()
+    atexit.register(scope.close)
+    return scope.enter_context(scratch_folder())
+
+
 @cache
 def sweep_scratch(parent: Path | None = None) -> None:
     """Remove the scratch files that killed runs left in a folder. Those in use are locked."""
@@ -140,7 +148,16 @@ def sweep_scratch(parent: Path | None = None) -> None:
             is_empty = not any(path.iterdir()) if is_folder else not status.st_size
             is_new = is_empty and time.time() - status.st_mtime < 60  # and not yet locked
             if is_free and not is_new and status.st_uid == os.geteuid():
-                shutil.rmtree(path) if is_folder else path.unlink()
+                remove_folder(path) if is_folder else path.unlink()
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a folder, if it is there, however deep it is and whatever its folders' modes."""
+    remove = ["rm", "-rf", "--", str(folder)]
+    if subprocess.run(remove, capture_output=True).returncode:
+        subprocess.run(["chmod", "-R", "u+rwX", "--", str(folder)], capture_output=True)
+        if said := subprocess.run(remove, capture_output=True).stderr:
+            raise OSError(os.fsdecode(said.splitlines()[0]))
 
 
 @contextmanager
