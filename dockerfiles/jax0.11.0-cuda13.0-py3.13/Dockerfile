@@ -9,8 +9,6 @@
 #   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
-ARG SYSTEM=system
-ARG STACK=stack
 
 
 # --- system: the base and the packages that every image has ---
@@ -26,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- downloads: a stage for each layer, so that images share each download ---
 
-FROM ${SYSTEM} AS fetch
+FROM system AS fetch
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -131,7 +129,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- stack: plain file trees from the lock, the most widely shared first ---
 
-FROM ${SYSTEM} AS stack
+FROM system AS stack
 COPY --from=cublas /layer/ /
 COPY --from=cufft /layer/ /
 COPY --from=cuda-nvrtc /layer/ /
@@ -150,18 +148,19 @@ COPY --from=wheel-jaxlib /layer/ /
 COPY --from=wheel-scipy /layer/ /
 COPY --from=packages /layer/ /
 # Some wheels hold files that are not valid Python, so compileall's status says nothing.
-RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+RUN /opt/python/bin/python -I -B -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
     --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
 
-FROM ${STACK} AS final
-# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
-# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+FROM stack AS final
+# Some Kubernetes services mount the driver in /usr/local/nvidia.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin
+# A base's own library path is dropped, since it would shadow the wheels.
 # PYTHONUSERBASE keeps out the packages of a mounted home.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+# LNAME names a uid that has no account, for Python.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONUSERBASE=/opt/user \
@@ -170,12 +169,18 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
-    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
-    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.13/site-packages jaxlib \
-    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.13/site-packages "" ""
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.13/site-packages '' ''
+RUN --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    --mount=source=scripts/pip.conf,target=/imagebuild/pip.conf \
+    --mount=source=scripts/profile,target=/imagebuild/profile \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
+    install -D -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt \
+    && install -D -m 644 /imagebuild/pip.conf /opt/python/pip.conf \
+    && install -D -m 644 /imagebuild/profile /etc/profile.d/imagebuild.sh \
+    && install -D -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
-    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+    install -D -m 755 /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
@@ -200,5 +205,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=2b8113bf11dcb327d60c963dea22d7af50611db40e914e480f74baa88c5efb4d \
-      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=52370865644786436ee8d62b6c530cf14d7ee16e1dadd20f8bd8c864ba78e39b \
+      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -9,8 +9,6 @@
 #   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
-ARG SYSTEM=system
-ARG STACK=stack
 
 
 # --- system: the base and the packages that every image has ---
@@ -26,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- downloads: a stage for each layer, so that images share each download ---
 
-FROM ${SYSTEM} AS fetch
+FROM system AS fetch
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -126,7 +124,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- stack: plain file trees from the lock, the most widely shared first ---
 
-FROM ${SYSTEM} AS stack
+FROM system AS stack
 COPY --from=cublas /layer/ /
 COPY --from=cufft /layer/ /
 COPY --from=cuda-nvrtc /layer/ /
@@ -144,18 +142,19 @@ COPY --from=wheel-jaxlib /layer/ /
 COPY --from=wheel-scipy /layer/ /
 COPY --from=packages /layer/ /
 # Some wheels hold files that are not valid Python, so compileall's status says nothing.
-RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+RUN /opt/python/bin/python -I -B -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
     --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
 
-FROM ${STACK} AS final
-# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
-# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+FROM stack AS final
+# Some Kubernetes services mount the driver in /usr/local/nvidia.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin
+# A base's own library path is dropped, since it would shadow the wheels.
 # PYTHONUSERBASE keeps out the packages of a mounted home.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+# LNAME names a uid that has no account, for Python.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONUSERBASE=/opt/user \
@@ -164,12 +163,18 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
-    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
-    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages jaxlib \
-    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages '' ''
+RUN --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    --mount=source=scripts/pip.conf,target=/imagebuild/pip.conf \
+    --mount=source=scripts/profile,target=/imagebuild/profile \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
+    install -D -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt \
+    && install -D -m 644 /imagebuild/pip.conf /opt/python/pip.conf \
+    && install -D -m 644 /imagebuild/profile /etc/profile.d/imagebuild.sh \
+    && install -D -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
-    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+    install -D -m 755 /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
@@ -194,5 +199,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=7efbe0f89dc18513d8f9c64687d07fc0dfa485ca49171b121fcfeab657c3f94f \
-      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=9a1f16f44a6b0b074649dcd08757cdc89e33f22e652acc9db9d3873d559b0175 \
+      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

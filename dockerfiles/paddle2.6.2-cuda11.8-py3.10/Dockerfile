@@ -9,8 +9,6 @@
 #   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
-ARG SYSTEM=system
-ARG STACK=stack
 
 
 # --- system: the base and the packages that every image has ---
@@ -26,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- downloads: a stage for each layer, so that images share each download ---
 
-FROM ${SYSTEM} AS fetch
+FROM system AS fetch
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -106,7 +104,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- stack: plain file trees from the lock, the most widely shared first ---
 
-FROM ${SYSTEM} AS stack
+FROM system AS stack
 COPY --from=cublas /layer/ /
 COPY --from=cufft /layer/ /
 COPY --from=curand /layer/ /
@@ -120,18 +118,19 @@ COPY --from=python /layer/ /
 COPY --from=wheel-paddlepaddle-gpu /layer/ /
 COPY --from=packages /layer/ /
 # Some wheels hold files that are not valid Python, so compileall's status says nothing.
-RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+RUN /opt/python/bin/python -I -B -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
     --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
 
-FROM ${STACK} AS final
-# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
-# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+FROM stack AS final
+# Some Kubernetes services mount the driver in /usr/local/nvidia.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin
+# A base's own library path is dropped, since it would shadow the wheels.
 # PYTHONUSERBASE keeps out the packages of a mounted home.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+# LNAME names a uid that has no account, for Python.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONUSERBASE=/opt/user \
@@ -140,12 +139,18 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
-    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
-    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages paddle/libs \
-    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages "" ""
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages '' ''
+RUN --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    --mount=source=scripts/pip.conf,target=/imagebuild/pip.conf \
+    --mount=source=scripts/profile,target=/imagebuild/profile \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
+    install -D -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt \
+    && install -D -m 644 /imagebuild/pip.conf /opt/python/pip.conf \
+    && install -D -m 644 /imagebuild/profile /etc/profile.d/imagebuild.sh \
+    && install -D -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
-    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+    install -D -m 755 /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
@@ -170,5 +175,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=99d6849a4fde87837191d21a06cb4fa2728c434f9336144ddb54d18b923a24a2 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=99879ee7a17c1fe0605f2f639670b4c902a7e1877dd1b2bf4576f11c19e56ff6 \
+      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -9,8 +9,6 @@
 #   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
-ARG SYSTEM=system
-ARG STACK=stack
 
 
 # --- system: the base and the packages that every image has ---
@@ -26,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- downloads: a stage for each layer, so that images share each download ---
 
-FROM ${SYSTEM} AS fetch
+FROM system AS fetch
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -81,7 +79,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- stack: plain file trees from the lock, the most widely shared first ---
 
-FROM ${SYSTEM} AS stack
+FROM system AS stack
 COPY --from=cublas /layer/ /
 COPY --from=cuda-nvrtc /layer/ /
 COPY --from=cuda-small /layer/ /
@@ -90,18 +88,19 @@ COPY --from=python /layer/ /
 COPY --from=wheel-torch /layer/ /
 COPY --from=packages /layer/ /
 # Some wheels hold files that are not valid Python, so compileall's status says nothing.
-RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+RUN /opt/python/bin/python -I -B -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
     --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
 
-FROM ${STACK} AS final
-# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
-# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+FROM stack AS final
+# Some Kubernetes services mount the driver in /usr/local/nvidia.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin
+# A base's own library path is dropped, since it would shadow the wheels.
 # PYTHONUSERBASE keeps out the packages of a mounted home.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+# LNAME names a uid that has no account, for Python.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONUSERBASE=/opt/user \
@@ -110,12 +109,18 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
-    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
-    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.10/site-packages torch/lib \
-    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages "" ""
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.10/site-packages '' ''
+RUN --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    --mount=source=scripts/pip.conf,target=/imagebuild/pip.conf \
+    --mount=source=scripts/profile,target=/imagebuild/profile \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
+    install -D -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt \
+    && install -D -m 644 /imagebuild/pip.conf /opt/python/pip.conf \
+    && install -D -m 644 /imagebuild/profile /etc/profile.d/imagebuild.sh \
+    && install -D -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
-    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+    install -D -m 755 /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
@@ -141,5 +146,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=230507a2848198ced55491fb25dff6dfbc2d26445ad5e0ee4c1cf87003e1d4a5 \
-      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=d37d98caf7fafff3f743497dd1cdc6d366c4fd4b25acdd152a61c7e94ff2249e \
+      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -9,8 +9,6 @@
 #   --secret id=mirrors,src=FILE  APT_MIRROR= and PYTHON_INDEX= lines, to stay out of the history
 
 ARG BASE=debian:12-slim
-ARG SYSTEM=system
-ARG STACK=stack
 
 
 # --- system: the base and the packages that every image has ---
@@ -26,7 +24,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- downloads: a stage for each layer, so that images share each download ---
 
-FROM ${SYSTEM} AS fetch
+FROM system AS fetch
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -126,7 +124,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 
 # --- stack: plain file trees from the lock, the most widely shared first ---
 
-FROM ${SYSTEM} AS stack
+FROM system AS stack
 COPY --from=cublas /layer/ /
 COPY --from=cufft /layer/ /
 COPY --from=curand /layer/ /
@@ -143,18 +141,19 @@ COPY --from=wheel-torch /layer/ /
 COPY --from=wheel-triton /layer/ /
 COPY --from=packages /layer/ /
 # Some wheels hold files that are not valid Python, so compileall's status says nothing.
-RUN /opt/python/bin/python -I -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
+RUN /opt/python/bin/python -I -B -W ignore -m compileall -qq -f -j0 -x '/tests?/' \
     --invalidation-mode checked-hash /opt/python/lib || true
 
 
 # --- final: whatever must run ---
 
-FROM ${STACK} AS prepared
-# Some Kubernetes services mount the driver in /usr/local/nvidia. A base's own library path is
-# dropped, since it would shadow the wheels. LNAME names a uid that has no account, for Python.
+FROM stack AS prepared
+# Some Kubernetes services mount the driver in /usr/local/nvidia.
+ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin
+# A base's own library path is dropped, since it would shadow the wheels.
 # PYTHONUSERBASE keeps out the packages of a mounted home.
-ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+# LNAME names a uid that has no account, for Python.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     PYTHONUSERBASE=/opt/user \
@@ -163,10 +162,16 @@ ENV PATH=/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin \
     LNAME=user
 RUN --mount=source=scripts/link-libraries.sh,target=/imagebuild/link-libraries.sh \
     --mount=source=scripts/prepare-for-users.sh,target=/imagebuild/prepare-for-users.sh \
-    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
-    --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
     /imagebuild/link-libraries.sh /opt/python/lib/python3.12/site-packages torch/lib \
-    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages "" ""
+    && /imagebuild/prepare-for-users.sh /opt/python/lib/python3.12/site-packages '' ''
+RUN --mount=source=pins/constraints.txt,target=/imagebuild/constraints.txt \
+    --mount=source=scripts/pip.conf,target=/imagebuild/pip.conf \
+    --mount=source=scripts/profile,target=/imagebuild/profile \
+    --mount=source=scripts/jupyter_server_config,target=/imagebuild/jupyter_server_config \
+    install -D -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt \
+    && install -D -m 644 /imagebuild/pip.conf /opt/python/pip.conf \
+    && install -D -m 644 /imagebuild/profile /etc/profile.d/imagebuild.sh \
+    && install -D -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py
 ARG APT_MIRROR
 RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=type=secret,id=mirrors,mode=0444 \
     --mount=source=scripts/install-apt.sh,target=/imagebuild/install-apt.sh \
@@ -176,7 +181,7 @@ RUN --mount=source=scripts/make-cuda-home.sh,target=/imagebuild/make-cuda-home.s
     /imagebuild/make-cuda-home.sh
 ENV CUDA_HOME=/opt/cuda \
     CUDAARCHS="80;90"
-ENV PATH=$CUDA_HOME/bin:$PATH
+ENV PATH=/opt/cuda/bin:$PATH
 
 FROM python-environment AS tools-deepspeed
 COPY pins/tools-deepspeed.txt .
@@ -186,7 +191,8 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
 FROM prepared AS compile-deepspeed
 ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 COPY --from=tools-deepspeed /layer/opt/python /opt/tools
-ENV PATH=/opt/tools/bin:$PATH PYTHONPATH=/opt/tools/lib/python3.12/site-packages
+ENV PATH=/opt/tools/bin:$PATH
+ENV PYTHONPATH=/opt/tools/lib/python3.12/site-packages
 ENV DS_BUILD_OPS=0
 ARG PYTHON_INDEX
 COPY pins/source-deepspeed.txt /source.txt
@@ -196,8 +202,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
     /imagebuild/online.sh /imagebuild/compile-wheel.sh --no-binary :all: --require-hashes -r /source.txt
 
 FROM prepared AS final
-RUN --mount=from=compile-deepspeed,source=/compiled,target=/compiled \
-    python -m pip install --no-index --no-deps --no-cache-dir --root-user-action ignore /compiled/*.whl
+COPY --from=compile-deepspeed /layer/ /
 ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
 ARG FORCE_CUDA=1
 ENV OMPI_ALLOW_RUN_AS_ROOT=1 \
@@ -207,7 +212,7 @@ RUN --mount=type=secret,id=ca,mode=0444 --mount=type=secret,id=netrc --mount=typ
     --mount=source=scripts/online.sh,target=/imagebuild/online.sh \
     ["/imagebuild/online.sh", "sh", "-ec", "[ ! -d /usr/lib64/openmpi ] || { ln -s /usr/lib64/openmpi/bin/* /usr/local/bin; echo /usr/lib64/openmpi/lib > /etc/ld.so.conf.d/openmpi.conf; ldconfig -X; }"]
 RUN --mount=source=scripts/entrypoint.sh,target=/imagebuild/entrypoint.sh \
-    install -D /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
+    install -D -m 755 /imagebuild/entrypoint.sh /usr/local/bin/imagebuild-entrypoint
 ENTRYPOINT ["/usr/local/bin/imagebuild-entrypoint"]
 CMD ["bash"]
 ONBUILD ARG TORCH_CUDA_ARCH_LIST="8.0;9.0"
@@ -239,5 +244,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=e559fda9212b2ae3253f1ea6ba89cc540aaa86564f1387d12c3e928d27ff4b8c \
-      imagebuild.recipe.inputs="base=035fbf86 system=6ade429d nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"
+      imagebuild.recipe=54f5aeea12377efefba648d09070402a839ae99e0b4dd45c97ee628a681c1244 \
+      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

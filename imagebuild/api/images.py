@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, BinaryIO, Literal
 from imagebuild.api.advice import split_gpus
 from imagebuild.backends import Backend, Backends
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.engine.apptainer import SifFile, find_apptainer, sif_labels
+from imagebuild.engine.apptainer import find_apptainer, sif_labels
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import BuildEngine, host_architecture
+from imagebuild.engine.sif import SifFile
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Cell

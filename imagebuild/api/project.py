@@ -217,7 +217,6 @@ class Project:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
         from imagebuild.backends import Backends
         from imagebuild.build.provenance import Provenance
-        from imagebuild.publish.changes import Freshness
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
         from imagebuild.publish.tags import chosen_release
 
@@ -226,8 +225,7 @@ class Project:
         backends = Backends(engine, site, notify)
         publisher = Publisher(
             plan,
-            backends.store,
-            Freshness(site),
+            backends,
             site,
             notify,
             hold=hold,

@@ -81,14 +81,14 @@ def open_session(
         if options.push:
             publisher = Publisher(
                 plan,
-                backend.store,
-                freshness,
+                backends,
                 site,
                 notify,
                 hold=options.hold,
                 meter=Meter(reporter, "uploading"),
                 require_own=provenance.require_own,
             )
+            freshness = publisher.freshness
         downloads = Meter(reporter, "downloading")
         with LayerMaker(backend.store, backend.sandbox, site, downloads) as maker:
             yield BuildSession(

@@ -17,11 +17,10 @@ from typing import Any, Final, TypeVar
 from imagebuild.compat.bases import base_for
 from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
 from imagebuild.model.cell import AUTO, Cell, Content, ProjectCode, Targets
-from imagebuild.model.defaults import DEFAULT_BASE
+from imagebuild.model.defaults import DEFAULT_BASE, Compression
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
-from imagebuild.model.recipe import Compression
 from imagebuild.model.scan import ScanPolicy
 from imagebuild.model.service import Service
 from imagebuild.model.versions import starts_with

@@ -9,8 +9,8 @@ from pathlib import Path
 from imagebuild.compat.advice import describe_alternative, nearest
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.matrix.expand import Matrix, load_matrix
+from imagebuild.model.defaults import Compression
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.model.recipe import Compression
 from imagebuild.model.scan import ScanPolicy
 
 _MOST_EXPLAINED = 5

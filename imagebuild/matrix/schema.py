@@ -34,11 +34,10 @@ from imagebuild.matrix.service_schema import (
     User,
 )
 from imagebuild.model.cell import AUTO
-from imagebuild.model.defaults import DEFAULT_REPOSITORY
+from imagebuild.model.defaults import DEFAULT_REPOSITORY, Compression
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc
-from imagebuild.model.recipe import Compression
 from imagebuild.model.scan import Rating, Scanner
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.stack import Platform

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
 from imagebuild.model.locked import LockedImage
 from imagebuild.model.steps import Layer, Step
 
-Compression = Literal["gzip", "zstd"]  # of published layers
 RENDERED: Final = "dockerfiles"  # the folder beside the matrix that `render` writes
 PROJECT_IGNORE_FILE: Final = "Dockerfile.dockerignore"
 RENDERED_LISTING: Final = ".rendered.json"  # in the folder of each image there

@@ -4,10 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Final, Protocol
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from imagebuild.model.locked import LockedFile
 from imagebuild.registry.manifests import LAYER_TYPE, digest_of
+
+if TYPE_CHECKING:  # `run` starts sooner without it
+    from imagebuild.model.locked import LockedFile
 
 TAR_TYPE: Final = "application/vnd.oci.image.layer.v1.tar"
 
@@ -24,7 +26,7 @@ class StoredLayer:
     size: int
     own_file: str  # its digest in the store
     pieces: Sequence[Piece] = field(repr=False, compare=False)
-    wheels: tuple[LockedFile, ...] = ()
+    wheels: tuple["LockedFile", ...] = ()
     tar_size: int | None = None  # not known for a layer that an engine compressed
     media_type: str = LAYER_TYPE
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from imagebuild.model.recipe import Compression
+from imagebuild.model.defaults import Compression
 from imagebuild.oci.image import Image, StoredLayer
 from imagebuild.oci.store import Store
 from imagebuild.registry.manifests import (

@@ -16,7 +16,6 @@ from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Tier
 from imagebuild.oci.image import ImageInfo, StoredLayer
 from imagebuild.oci.pushing import RegistryDestination
-from imagebuild.oci.store import Store
 from imagebuild.publish.changes import Freshness, published_images, require_destination
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import VulnerabilityGate
@@ -85,8 +84,7 @@ class Publisher:
     def __init__(
         self,
         plan: Plan,
-        store: Store,
-        freshness: Freshness,
+        backends: Backends,
         site: Site,
         notify: Callable[[str], None],
         *,
@@ -97,8 +95,10 @@ class Publisher:
         destination, meter = require_destination(plan, site), meter or Meter(SILENT, "uploading")
         self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
         self.repository = self.registry.reference.name
-        self.freshness = freshness
-        self._destination = RegistryDestination(self.registry, store, plan.compression, self._held)
+        self.freshness = Freshness(site, backends)
+        self._destination = RegistryDestination(
+            self.registry, backends.store, plan.compression, self._held
+        )
         self._notify = notify
         self._hold = hold
         self._require_own = require_own

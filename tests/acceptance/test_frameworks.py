@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from imagebuild.verify.verification import verify_image
+from tests.support.backends import verify_image
 from tests.support.sabotage import by_name, failures
 
 

@@ -8,7 +8,7 @@ from uv import find_uv_bin
 from imagebuild.model.layout import NVIDIA_TARGET, site_packages
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site
-from imagebuild.verify.verification import verify_image
+from tests.support.backends import verify_image
 from tests.support.sabotage import altered, by_name, causes, failures, library_for_a_newer_glibc
 
 TORCH = {"framework": "torch==2.8.0", "cuda": "12.8", "python": "3.12"}

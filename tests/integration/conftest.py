@@ -2,10 +2,7 @@
 
 import pytest
 
-from imagebuild.build.bases import obtain_base
-from imagebuild.model.defaults import DEFAULT_BASE
-from imagebuild.model.stack import Platform
-from imagebuild.site.settings import load_site
+from tests.support.backends import base_in
 from tests.support.fake_torch import write_stack
 from tests.support.index import serve_index
 from tests.support.tools import CACHE
@@ -22,7 +19,7 @@ def _own_cache(engine):
 
 @pytest.fixture(scope="session")
 def base_image(engine):
-    return obtain_base(DEFAULT_BASE, Platform.AMD64, engine, load_site(), notify=print).reference
+    return base_in(engine)
 
 
 @pytest.fixture(scope="session")

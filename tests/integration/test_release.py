@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from imagebuild.engine.client import Engine
-from imagebuild.verify.verification import verify_image
+import imagebuild
 from tests.support.release import (
     RELEASES,
     engine_outputs,
@@ -48,8 +47,8 @@ def test_a_built_image_has_every_label(release, built_image, engine):
     assert not released - optional - engine.image(built_image).labels.keys()
 
 
-def test_verify_image_returns_the_released_attributes(release, left_behind):
-    report = verify_image(Engine.connect(), f"{left_behind.repository}:{TORCH_ID}")
+def test_verify_returns_the_released_attributes(release, left_behind):
+    report = imagebuild.verify(f"{left_behind.repository}:{TORCH_ID}")
     assert not report.passed
     assert not set(read_json(release / "surface.json")["report"]) - set(dir(report))
 

@@ -31,14 +31,11 @@ FUNCTIONS = (
     *(f":Project.{name}" for name in ("prune", "catalog")),
     "cli.app:main",
     "compat.judge:judge",
-    "explain.reader:explain_file",
-    "explain.reader:explain_text",
     "lock.locking:current_lock",
     "lock.locking:update_lock",
     "matrix.plan:load_plan",
     "render.recipes:recipes_for",
     "site.settings:load_site",
-    "verify.verification:verify_image",
 )
 VALUES = (
     "model.cell:Cell",
@@ -62,7 +59,7 @@ def record(release, scratch, index):
     workspace.folder.mkdir()
     workspace.write(**IMAGE).build()
     engine, image = public("engine.client:Engine.connect")(), f"example:{TORCH_ID}"
-    report = public("verify.verification:verify_image")(engine, image)
+    report = public(":verify")(image)
     labels = engine.image(image).labels
     write_json(release / "labels.json", labels)
     (release / "report.json").write_text(workspace.run("verify", image, "--json").stdout)

@@ -5,9 +5,10 @@ from hashlib import sha256
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims
 from imagebuild.model.locked import LockedFile, LockedImage
-from imagebuild.model.recipe import Layer, LayerKind, Recipe
+from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import GIB
 from imagebuild.model.stack import GpuCode, Stack
+from imagebuild.model.steps import Layer, LayerKind
 
 STACK = Stack(
     framework="torch",

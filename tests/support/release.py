@@ -36,8 +36,24 @@ echo '#!/bin/sh' > /bin/dpkg-query; chmod +x /bin/dpkg-query
 """
 
 
+# What the changelog has ended, with the upgrade step.
+ENDED_PATHS = ("verify.verification:", "explain.reader:", "engine.client:")
+ENDED_ATTRIBUTES = {"has_own_system", "hash_below_project"}
+
+
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def promised(surface):
+    """A release's surface, less what has been ended since."""
+    signatures = {
+        path: [each for each in parameters if each["name"] not in ENDED_ATTRIBUTES]
+        for path, parameters in surface["signatures"].items()
+        if not path.startswith(ENDED_PATHS)
+    }
+    values = {path: set(names) - ENDED_ATTRIBUTES for path, names in surface["values"].items()}
+    return surface | {"signatures": signatures, "values": values}
 
 
 def copy_project(release, folder):
@@ -140,8 +156,8 @@ def returned_values(project):
         "current_lock": lock,
         "update_lock": public("lock.locking:update_lock")(plan, site, notify=print),
         "recipes_for": public("render.recipes:recipes_for")(plan, lock)[0],
-        "explain_text": public("explain.reader:explain_text")(LOG)[0],
-        "explain_file": public("explain.reader:explain_file")(project / "train.log")[0],
+        "explain_text": public(":explain")(LOG)[0],
+        "explain_file": public(":explain")(project / "train.log")[0],
     }
 
 

@@ -1,76 +1,47 @@
 """Spoiling an image with one thin layer, and reading the report on it."""
 
-import hashlib
 import io
 import json
 import secrets
 import tarfile
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from imagebuild.model.finding import Severity
 from imagebuild.model.report import Status
+from imagebuild.oci.image import Image
+from tests.support.backends import backends_on
 from tests.support.native import compile_library
 
 
 @contextmanager
-def altered(engine, image, *, files=None, remove=(), env=None, labels=None):
-    """The id of `image` with paths removed, then `files` (bytes, text or host paths) put in.
+def altered(engine, image, *, files=None, remove=(), env=None, labels=None, in_store=False):
+    """The id of an engine's image with paths removed, then `files` (bytes, text or paths) put in.
 
-    The layer is loaded, not committed: a commit compares every file of the image.
+    The new image is in the engine too, or else `in_store`.
     """
-    files, details = dict(files or {}), engine.api.inspect_image(image)
+    files = dict(files or {})
     for path in map(Path, remove):
         replaced = str(path) in files
         files[str(path / ".wh..wh..opq" if replaced else path.with_name(f".wh.{path.name}"))] = b""
-    layer = _archive(files)
-    settings = details["Config"]
-    variables = dict(entry.split("=", 1) for entry in settings.get("Env") or ()) | (env or {})
-    settings["Env"] = [f"{name}={value}" for name, value in variables.items()]
-    settings["Labels"] = (settings.get("Labels") or {}) | (labels or {})
-    diff_ids = [*details["RootFS"]["Layers"], f"sha256:{hashlib.sha256(layer).hexdigest()}"]
-    config = {
-        "architecture": details["Architecture"],
-        "os": "linux",
-        "config": settings,
-        "rootfs": {"type": "layers", "diff_ids": diff_ids},
-    }
     name = f"imagebuild-test-altered:{secrets.token_hex(4)}"
-    with tempfile.TemporaryFile() as stream:
-        lower = _lower_layers(engine, image, len(diff_ids) - 1, stream)
-        manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": [*lower, "top.tar"]}]
-        stream.write(
-            _archive(
-                {
-                    "top.tar": layer,
-                    "config.json": json.dumps(config),
-                    "manifest.json": json.dumps(manifest),
-                }
-            )
-        )
-        stream.seek(0)
-        said = list(engine.api.load_image(stream))
-    assert not any("error" in event for event in said), said
-    try:
-        yield engine.api.inspect_image(name)["Id"]
-    finally:
-        engine.api.remove_image(name, noprune=True)
-
-
-def _lower_layers(engine, image, count, stream):
-    """Their names in the archive. Only containerd's store needs them written into it."""
-    if not engine.has_containerd_store:
-        return ["known.tar"] * count
-    with tempfile.TemporaryFile() as saved:
-        saved.writelines(engine.api.get_image(image))
-        saved.seek(0)
-        with tarfile.open(fileobj=saved) as source:
-            names = json.load(source.extractfile("manifest.json"))[0]["Layers"]
-            started = tarfile.TarFile(fileobj=stream, mode="w")  # left open: more follows
-            for name in names:
-                started.addfile(source.getmember(name), source.extractfile(name))
-    return names
+    with backends_on(engine) as backends:
+        images = backends.default().images
+        sound = images.read(images.find(image).id)
+        layer = backends.store.keep_tar([_archive(files)])
+        config = json.loads(sound.config)
+        settings = config["config"]
+        settings["Env"] = [f"{k}={v}" for k, v in (sound.info.environment | (env or {})).items()]
+        settings["Labels"] = {**sound.info.labels, **(labels or {})}
+        config["rootfs"]["diff_ids"].append(layer.diff_id)
+        config["history"] = [{"comment": name} for _ in config["rootfs"]["diff_ids"]]
+        if in_store:
+            images = backends.without_engine.images
+        written = images.write(Image(json.dumps(config).encode(), (*sound.layers, layer)), [name])
+        try:
+            yield written.id
+        finally:
+            images.remove(name)
 
 
 def _archive(files):

@@ -28,7 +28,7 @@ def release(request):
 
 @pytest.fixture(scope="module")
 def surface(release):
-    return read_json(release / "surface.json")
+    return reading.promised(read_json(release / "surface.json"))
 
 
 @pytest.fixture

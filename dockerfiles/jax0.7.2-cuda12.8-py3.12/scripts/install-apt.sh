@@ -6,12 +6,13 @@ settings=$(mktemp -d)
 chmod 755 "$settings"
 trap 'rm -rf "$settings"' EXIT
 export APT_CONFIG="$settings/apt.conf" DEBIAN_FRONTEND=noninteractive
+export SOURCE_DATE_EPOCH=1700000000 # or a new user's entry, and bytecode, would hold today's date
 
 {
     echo 'Acquire::Retries "3"; Acquire::Languages "none"; APT::Update::Error-Mode "any";'
     [ ! -s /run/secrets/ca ] || echo 'Acquire::https::CaInfo "/run/secrets/ca";'
-    # A rootless engine with no range of uids has no other user to give apt.
-    chown _apt "$(mktemp -p "$settings")" 2> /dev/null || echo 'APT::Sandbox::User "root";'
+    # A user namespace with no range of uids has no other user to give apt.
+    setpriv --reuid=_apt true 2> /dev/null || echo 'APT::Sandbox::User "root";'
 } > "$APT_CONFIG"
 
 # A build argument would put a mirror's address in the image's history.
@@ -63,3 +64,11 @@ fi
 apt-get install -qy --no-install-recommends "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*
+
+# Nothing stays that would differ between two runs with the same packages.
+rm -f /var/log/apt/* /var/log/dpkg.log /var/log/alternatives.log /var/log/fontconfig.log \
+    /var/cache/ldconfig/aux-cache /var/cache/fontconfig/*.cache-* \
+    /var/cache/debconf/*-old /var/lib/dpkg/*-old
+for file in /etc/machine-id /var/lib/dbus/machine-id; do # D-Bus fails without one
+    [ ! -s "$file" ] || md5sum < /var/lib/dpkg/status | cut -c 1-32 > "$file"
+done

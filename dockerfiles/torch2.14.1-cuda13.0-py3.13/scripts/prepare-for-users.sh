@@ -1,15 +1,12 @@
 #!/bin/sh
-# Lets any user work in the image: with pip, in a login shell, and in Jupyter.
+# Lets any user install packages in the image.
 set -eu
 site_packages=$1
 overridden=$2
 left_out=$3
 
-mkdir -p /opt/user /var/cache/user /etc/profile.d /etc/jupyter
+mkdir -p /opt/user /var/cache/user
 chmod 1777 /opt/user /var/cache/user
-
-install -m 644 /imagebuild/constraints.txt /opt/python/constraints.txt
-printf '[install]\nconstraint = /opt/python/constraints.txt\n' >> /opt/python/pip.conf
 
 # pip would try to restore what the lock has replaced, so no package may still ask for that.
 rewrite() {
@@ -20,10 +17,3 @@ rewrite() {
 }
 for name in $overridden; do rewrite "$name" 's//Requires-Dist: \1 \3/'; done
 for name in $left_out; do rewrite "$name" d; done
-
-# A login shell resets the image's PATH.
-# shellcheck disable=SC2016
-echo 'PATH=${CUDA_HOME:+$CUDA_HOME/bin:}/opt/python/bin:/usr/local/nvidia/bin:$PATH:/opt/user/bin' \
-    > /etc/profile.d/imagebuild.sh
-
-install -m 644 /imagebuild/jupyter_server_config /etc/jupyter/jupyter_server_config.py

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Compiles what its arguments name into /compiled, against the packages that the image has.
+# Compiles what its arguments name against the image's packages, and installs it under /layer.
 set -eu
 
 # One nvcc job can take 4 GiB, and a build that runs out of memory dies with no useful message.
@@ -27,3 +27,5 @@ python -m pip wheel --verbose --no-deps --no-build-isolation --no-cache-dir --wh
     esac
     exit 1
 }
+python -m pip install --quiet --no-index --no-deps --no-cache-dir --ignore-installed --ignore-requires-python \
+    --no-warn-script-location --root-user-action ignore --root /layer /compiled/*.whl

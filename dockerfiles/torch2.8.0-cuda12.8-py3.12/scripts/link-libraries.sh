@@ -28,6 +28,7 @@ done
 # Through the loader's cache, ahead of any copy that the base has.
 find /opt/nvidia -name 'lib*.so' -printf '%h\n' | sort -u > /etc/ld.so.conf.d/00-nvidia-wheels.conf
 ldconfig -X
+rm -f /var/cache/ldconfig/aux-cache # it holds inode numbers
 
 # Triton links with -lcuda, and some runtimes bring the driver with no libcuda.so.
 mkdir -p /usr/local/lib

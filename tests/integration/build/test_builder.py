@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from imagebuild.build.session import site_buildx
+from imagebuild.build.buildkit import site_buildx
 from imagebuild.site.settings import load_site
 from tests.support.engines import running_engine
 from tests.support.workspace import TORCH_ID

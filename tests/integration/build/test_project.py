@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from imagebuild.build.session import site_buildx
+from imagebuild.build.buildkit import site_buildx
 from imagebuild.site.settings import load_site
 from tests.support.git import commit, pyproject, write_files
 from tests.support.index import serve_index

@@ -7,25 +7,24 @@ import subprocess
 import sys
 
 import pytest
-from imagebuild.layers.pipeline import making_layers
 
+from imagebuild.build.stack import LayerMaker
 from imagebuild.model.errors import FailedError
-from imagebuild.model.recipe import LayerKind
-from imagebuild.oci import store
-from imagebuild.oci.store import as_blob
+from imagebuild.model.steps import LayerKind
+from imagebuild.oci.store import Store
 from imagebuild.registry.manifests import digest_of
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file
+from tests.support.backends import backends_on
 from tests.support.index import serve_index
 from tests.support.layers import layer_of
 from tests.support.wheels import make_wheel
 
 ANOTHER_PROCESS = """
 import os, pickle, sys
-from imagebuild.layers.pipeline import making_layers
+from tests.integration.layers.test_cache import digests
 os.umask(0o077)
-with making_layers(*pickle.loads(bytes.fromhex(sys.argv[1]))) as coming:
-    print(*(layer.result().digest for layer in coming))
+print(*digests(*pickle.loads(bytes.fromhex(sys.argv[1]))))
 """
 
 
@@ -52,10 +51,13 @@ def layers(index):
 
 
 def made(layers, site, python="3.12"):
-    with making_layers(layers, python, site) as coming:
-        results = [layer.result() for layer in coming]
+    with backends_on(None, site) as backends:
+        backend = backends.default()
+        with LayerMaker(backend.store, backend.sandbox, site, None) as maker:
+            coming = [maker.start(layer, python) for layer in layers]
+            results = [layer.result() for layer in coming]
     for layer in results:
-        data = b"".join(as_blob(layer, site).read())
+        data = b"".join(backend.store.blob(layer).read())
         assert (digest_of(data), digest_of(gzip.decompress(data))) == (layer.digest, layer.diff_id)
     return results
 
@@ -67,7 +69,7 @@ def digests(layers, site, python="3.12"):
 def test_two_processes_share_an_empty_cache_and_agree_with_another(
     layers, site, index, tmp_path, monkeypatch
 ):
-    command = [sys.executable, "-c", ANOTHER_PROCESS, pickle.dumps((layers, "3.12", site)).hex()]
+    command = [sys.executable, "-c", ANOTHER_PROCESS, pickle.dumps((layers, site)).hex()]
     both = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     printed = [process.communicate()[0].split() for process in both]
     downloads = [len(index.downloads(file.filename)) for layer in layers for file in layer.files]
@@ -86,7 +88,7 @@ def test_every_python_shares_the_nvidia_layers_only(layers, site):
 @pytest.mark.parametrize("victim", ["wheel", "own file", "all records"])
 def test_damage_is_noticed_and_mended(layers, site, fault, victim):
     before = made(layers, site)
-    own = store.path_of(before[0].own_file)
+    own = Store(None).path_of(before[0].own_file)
     files = {
         "wheel": [fetch_file(layers[0].files[0], site)],
         "own file": [own],

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from imagebuild.build.session import site_buildx
+from imagebuild.build.buildkit import site_buildx
 from imagebuild.build.splicer import InstallScheme, splice
 from imagebuild.oci.store import read_pieces
 from imagebuild.oci.tars import tree_tar

@@ -14,12 +14,12 @@ import pytest
 from imagebuild.layers.pipeline import Foundation, making_layers, spliced_stack
 from imagebuild.layers.transfer import CannotSpliceError, Feeder, cached_image, exported_image
 
-from imagebuild.build.session import site_buildx
+from imagebuild.build.buildkit import site_buildx
 from imagebuild.engine.buildx import BuildRequest
 from imagebuild.engine.client import Engine
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError, NetworkError
-from imagebuild.model.recipe import LayerKind
+from imagebuild.model.steps import LayerKind
 from imagebuild.oci import store
 from imagebuild.site.settings import Site
 from imagebuild.sources.downloads import fetch_file

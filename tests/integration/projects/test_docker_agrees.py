@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from imagebuild.build.session import site_buildx
+from imagebuild.build.buildkit import site_buildx
 from imagebuild.render.local_files import LocalFiles
 from imagebuild.site.settings import load_site
 from tests.support import trees

@@ -3,9 +3,11 @@
 import json
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from imagebuild.backends import Backends
 from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
@@ -32,15 +34,16 @@ def server():
 
 @pytest.fixture
 def publisher(server):
-    return Publisher(plan_for(f"{server.host}/{uuid.uuid4().hex}"), no_engine, Site(), print)
+    return Publisher(plan_for(f"{server.host}/{uuid.uuid4().hex}"), no_backend(), Site(), print)
 
 
 def plan_for(repository):
     return Plan(Path("matrix.yaml"), repository, None, (), (judge(RECIPE.cell),), ())
 
 
-def no_engine():
-    pytest.fail("moving tags needs no engine")
+def no_backend():
+    """Moving tags needs neither an engine nor a sandbox."""
+    return SimpleNamespace(store=None)
 
 
 def report(gpu):
@@ -58,22 +61,22 @@ def store(publisher, tag, gpu=Status.SKIPPED, created="2026-01-01"):
 def test_a_candidate_that_passed_on_a_gpu_gets_its_tags_anywhere(publisher):
     manifest = store(publisher, CANDIDATE, gpu=Status.PASSED)
     publisher.attach_report(manifest, report(Status.SKIPPED))  # this must not replace the better
-    Pusher(publisher, "", no_engine, print, require_gpu=True).push(RECIPE)
+    Pusher(publisher, "", no_backend(), Site(), print, require_gpu=True).push(RECIPE)
     assert publisher.registry.digest(RECIPE.id) == manifest.digest
 
 
 def test_a_failure_on_a_gpu_is_not_cleared_without_one(publisher, engine, monkeypatch):
-    monkeypatch.setattr("imagebuild.publish.publisher.gpu_route", lambda engine: None)
+    monkeypatch.setattr("imagebuild.backends.gpu_route", lambda engine: None)
     store(publisher, CANDIDATE, gpu=Status.FAILED)
     with pytest.raises(FailedError, match="GPU tier"):
-        Pusher(publisher, "", lambda: engine, print).push(RECIPE)
+        Pusher(publisher, "", Backends(None, Site(), print), Site(), print).push(RECIPE)
     assert publisher.registry.digest(RECIPE.id) is None
 
 
 @pytest.mark.parametrize(("created", "wins"), [("2026-02-01", True), ("2025-12-01", False)])
 def test_a_candidate_replaces_the_same_recipe_only_if_it_is_newer(publisher, created, wins):
     public, candidate = store(publisher, RECIPE.id), store(publisher, CANDIDATE, created=created)
-    Pusher(publisher, "", no_engine, print).push(RECIPE)
+    Pusher(publisher, "", no_backend(), Site(), print).push(RECIPE)
     assert publisher.registry.digest(RECIPE.id) == (candidate if wins else public).digest
 
 
@@ -86,4 +89,4 @@ def test_a_repository_that_cannot_be_read_yet_does_not_stop_the_first_run(server
 
 def test_a_local_name_is_not_pushed_to():
     with pytest.raises(InputError, match="only a local name"):
-        Publisher(plan_for("imagebuild"), no_engine, Site(), print)
+        Publisher(plan_for("imagebuild"), no_backend(), Site(), print)

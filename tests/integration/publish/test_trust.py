@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from imagebuild.backends import Backends
 from imagebuild.build.provenance import Provenance
 from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
@@ -48,7 +49,12 @@ def push(front, tmp_path):
         plan = Plan(tmp_path / "matrix.yaml", name, release, (), (judge(RECIPE.cell),), ())
         provenance, site = Provenance(plan, take_over), Site(repository=front.repository)
         publisher = Publisher(
-            plan, pytest.fail, site, print, hold=hold, require_own=provenance.require_own
+            plan,
+            Backends(None, site, print),
+            site,
+            print,
+            hold=hold,
+            require_own=provenance.require_own,
         )
         labels = to_labels(RECIPE.claims) | {"content": content}
         if labelled:

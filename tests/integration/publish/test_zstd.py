@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import imagebuild
-from imagebuild.oci import store
+from imagebuild.backends import Backends
+from imagebuild.oci.store import Store
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.manifests import ZSTD_TYPE
 from imagebuild.registry.reference import Reference
@@ -50,12 +51,13 @@ def test_it_is_the_same_image_in_fewer_bytes(published):
 def test_another_machine_finds_its_layers_in_the_registry(published, monkeypatch):
     image = published.registry.read_image(TORCH_ID)
     monkeypatch.setenv("IMAGEBUILD_REPOSITORY", published.env["IMAGEBUILD_REPOSITORY"])
-    monkeypatch.setattr(
-        "imagebuild.publish.publisher.as_zstd_blob", lambda *_: pytest.fail("compressed again")
+    monkeypatch.setattr(Store, "zstd_blob", lambda *_: pytest.fail("compressed again"))
+    plan, site, store = (
+        imagebuild.Project.load(published / "matrix.yaml").plan(),
+        load_site(),
+        Store(None),
     )
-    publisher = Publisher(
-        imagebuild.Project.load(published / "matrix.yaml").plan(), None, load_site(), print
-    )
+    publisher = Publisher(plan, Backends(None, site, print), site, print)
     for diff_id in image.diff_ids:
         publisher.upload_early(store.find_layer(diff_id))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from imagebuild.model.report import Status, Tier
-from imagebuild.verify.verification import verify_image
+from tests.support.backends import verify_image
 from tests.support.engines import running_engine
 from tests.support.fake_driver import write_driver
 from tests.support.fake_torch import NEWER, write_stack

@@ -3,18 +3,22 @@
 import pytest
 
 from imagebuild.model.layout import NVIDIA_TARGET, site_packages
-from imagebuild.verify.verification import verify_image
+from tests.support.backends import verify_image
 from tests.support.fake_torch import library_path, version_file, write_nvidia_library
 from tests.support.sabotage import altered, by_name, causes, failures, library_for_a_newer_glibc
 
 TORCH = f"{site_packages('3.12')}/torch"
 
 
-@pytest.fixture
-def checks_after(engine, built_image):
+@pytest.fixture(params=["docker", "bubblewrap"])
+def checks_after(request, engine, built_image):
+    in_store = request.param == "bubblewrap"
+
     def verify(**changes):
-        with altered(engine, built_image, **changes) as image:
-            return verify_image(engine, image).checks
+        with altered(engine, built_image, in_store=in_store, **changes) as image:
+            report = verify_image(None if in_store else engine, image)
+        assert report.sandbox == request.param
+        return report.checks
 
     return verify
 

@@ -1,24 +1,11 @@
-"""How wheels are grouped into spliced layers, and where the system's layers lie."""
+"""How wheels are grouped into spliced layers."""
 
-import json
-
-from imagebuild.build.order import base_depth, stack_config, stack_order
+from imagebuild.build.order import stack_order
 from imagebuild.model.locked import LockedFile
-from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.model.sizes import MIB
+from imagebuild.model.steps import Layer, LayerKind
 
 PYTHON = Layer("python", LayerKind.PYTHON, (LockedFile("python", "3", "p", "0", 1),))
-SYSTEM = {
-    "rootfs": {"diff_ids": ["base", "folder", "apt"]},
-    "history": [
-        {"created_by": "ADD root"},
-        {"created_by": "CMD bash", "empty_layer": True},
-        {"created_by": "WORKDIR /workspace"},
-        {"created_by": "ARG APT_MIRROR", "empty_layer": True},
-        {"created_by": "RUN apt"},
-        {"created_by": "LABEL", "empty_layer": True},
-    ],
-}
 
 
 def order(**sizes):
@@ -40,15 +27,3 @@ def test_every_wheel_is_in_one_layer_and_their_number_is_bounded():
 
     assert len([file for layer in many.layers for file in layer.files]) == 1101
     assert len(many.layers) + len(many.bytecode) <= 67
-
-
-def test_the_systems_own_layers_move_up_with_their_history():
-    config = json.dumps(SYSTEM).encode()
-    layers = [(None, "base"), ("torch", "t"), (None, "folder"), (None, "apt"), ("small", "s")]
-    history = json.loads(stack_config(config, layers))["history"]
-
-    assert base_depth(config) == 1
-    assert [each["created_by"] for each in history if "empty_layer" not in each] == [
-        *("ADD root", "imagebuild: torch", "WORKDIR /workspace", "RUN apt", "imagebuild: small")
-    ]
-    assert len(history) == len(SYSTEM["history"]) + 2

@@ -9,7 +9,7 @@ import pytest
 
 from imagebuild.addons import ADDONS
 from imagebuild.model.cell import Content, FileCopy
-from imagebuild.render.context import digest, python_code, shell_code
+from imagebuild.render.context import digest, shell_code
 from tests.support.cli import ROOT
 
 PRINT_HASHES = """
@@ -47,11 +47,6 @@ def test_our_shell_scripts_have_no_here_document_whose_lines_could_pass_for_comm
     assert not [text for text in texts if "<<" in text]
 
 
-def test_only_comments_and_docstrings_leave_a_python_script():
-    script = '"""A\nb."""\n# c\n\nasync def f():\n    """D."""\n    return f"{1} # e"  # f\n'
-    assert python_code(script) == 'async def f():\n    return f"{1} # e"'
-
-
 @pytest.fixture
 def hashes_after(tmp_path):
     """Edit a copy of the package, and return the hashes that the copy computes."""
@@ -75,6 +70,7 @@ def test_our_comments_are_in_no_hash_and_our_code_is(hashes_after):
         ("sources/conda_install.py", "\nimport ", "\n# New.\nimport "),
         ("render/scripts/install-apt.sh", "set -eu", "# New.\nset -eu # It's new."),
         ("render/templates/Dockerfile.j2", "\nWORKDIR", "\n# New.\nWORKDIR"),
+        ("render/steps.py", "Some Kubernetes services", "Reworded. Some Kubernetes services"),
         ("render/templates/entrypoint.sh.j2", "\nwarn()", "\n# New.\nwarn()"),
         ("addons/builtin.yaml", "# Hadoop", "# Reworded. Hadoop"),
         ("addons/builtin.yaml", "# Tells", "# Reworded. Tells"),

@@ -16,8 +16,9 @@ from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage, Targe
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedSource
 from imagebuild.model.needs import RuntimeNeeds
-from imagebuild.model.recipe import ContextFile, LayerKind
+from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import GIB
+from imagebuild.model.steps import LayerKind
 from imagebuild.render.folders import folder_contents
 from imagebuild.render.recipes import make_recipe, recipes_for
 from tests.support.cli import ROOT, imagebuild
@@ -153,7 +154,7 @@ def test_the_dnf_family_downloads_in_a_debian_stage():
 
 
 def test_a_base_with_its_own_user_is_built_on_as_root():
-    assert keywords(varied(base="registry.example/notebook:1"))[3:5] == ["FROM", "USER"]
+    assert "AS system\nUSER root\n" in dockerfile(varied(base="registry.example/notebook:1"))
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_nvcc_stays_in_the_builder_stage():
     text = dockerfile(varied(locked=locked, content=Content(sources=(package,))))
     builder, final = text.split("FROM prepared AS compile-my-ops")[1].split("AS final")
     assert text.count("--from=nvcc") == builder.count("--from=nvcc") == 1
-    assert "--mount=from=compile-my-ops" in final
+    assert "COPY --from=compile-my-ops /layer/ /" in final
 
 
 @pytest.mark.parametrize("cuda", [True, False])
@@ -242,7 +243,7 @@ def test_only_a_user_defined_addons_check_is_in_the_labels():
 
 def test_an_addons_script_cannot_replace_one_of_ours():
     recipe = with_addon(scripts=(("fetch", "#!/bin/sh\n"),))
-    assert "\nCOPY addons/fetch /usr/local/bin/fetch\n" in dockerfile(recipe)
+    assert "--mount=source=addons/fetch," in dockerfile(recipe)
     assert recipe.context["addons/fetch"] == ContextFile(b"#!/bin/sh\n", executable=True)
     assert recipe.context["scripts/fetch.sh"] == TORCH.context["scripts/fetch.sh"]
 
@@ -274,7 +275,7 @@ def test_a_comment_in_a_users_template_is_in_the_hashes(tmp_path):
         text = f"{{% block system %}}\nCOPY <<END /a\n# {word}\nEND\n{{% endblock %}}"
         (tmp_path / "mine.j2").write_text(text)
         recipes.append(varied(tmp_path, content=Content(templates=("mine.j2",))))
-    assert len({each.hash for each in recipes}) == len({each.system_hash for each in recipes}) == 2
+    assert len({each.hash for each in recipes}) == 2
 
 
 def test_a_module_wraps_the_frameworks_own_commands():

@@ -213,7 +213,10 @@ def test_only_our_images_promise_a_compiler_and_any_user():
 
 
 def test_any_user_is_skipped_where_the_engine_has_only_one_uid():
-    assert checks(system=replace(FACTS.system, uid=0))["any-user"].status is Status.SKIPPED
+    as_root = replace(evidence(system=replace(FACTS.system, uid=0)), why_one_user="it has one")
+    [check] = [each for each in static_checks(as_root) if each.name == "any-user"]
+    assert (check.status, check.detail) == (Status.SKIPPED, "it has one")
+    assert checks(system=replace(FACTS.system, uid=0))["any-user"].status is Status.FAILED
 
 
 def test_a_crash_fails_the_step_that_was_running():
