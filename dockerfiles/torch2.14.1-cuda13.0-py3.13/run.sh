@@ -146,6 +146,13 @@ if mkdir -p "$files" 2>/dev/null && chmod 700 "$files" 2>/dev/null; then
         "no "* | *[:=]/tmp[:,\ ]* | *[:=]/tmp/.cache[:,\ ]*) ;;
         *)
             cache=$files/cache-$(printf %s "${owner:-own}" | tr -c A-Za-z0-9 -)
+            # Your cache may hold your tokens, so a third party's repository gets one of its own.
+            repository=${image%%@*}
+            case ${repository##*/} in *:*) repository=${repository%:*} ;; esac
+            for yours in imagebuild "${IMAGEBUILD_REPOSITORY:-}" ""; do
+                [ "$repository" != "$yours" ] || break
+            done
+            [ -n "$yours" ] || cache=$cache@$(printf %s "$repository" | tr /: +~)
             (
                 umask 0 # the container's user may not be you, and the folder above keeps others out
                 mkdir -p "$cache"

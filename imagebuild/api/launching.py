@@ -15,7 +15,7 @@ from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import Service
 from imagebuild.run.command import check_hardware
 from imagebuild.run.host import engine_if_any, read_hardware
-from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix
+from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix, is_third_party
 from imagebuild.run.options import NeedOverrides, chosen_needs
 from imagebuild.run.profile import read_profile
 from imagebuild.run.search import IMAGE_ID, FoundImage
@@ -85,6 +85,7 @@ def launcher(
         extra_commands=commands_for(name),
         service=_service_of(image, found, Path(file)),
         ports=tuple(ports),
+        is_third_party=not stated and is_third_party(found, Path(file)),
     )
     if stated:
         launch = launch.with_defaults(stated.run, Path(file).parent)

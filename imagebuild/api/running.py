@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imagebuild.launchers.launch import Mount, is_image_file
+from imagebuild.launchers.launch import Mount, cache_suffix, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, InputError
 from imagebuild.model.progress import SILENT, Reporter
@@ -51,8 +51,8 @@ def run_command(
         wanted = "apptainer" if image and is_image_file(image) else engine
         answer = tasks.start(find_engine, wanted, image if image and ":" in image else None)
         from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
-        from imagebuild.run.host_files import HostFiles, with_authorities
-        from imagebuild.run.naming import ImageFinder
+        from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
+        from imagebuild.run.naming import ImageFinder, is_third_party
         from imagebuild.run.staleness import is_stale
         from imagebuild.site.settings import site_authorities
 
@@ -66,6 +66,8 @@ def run_command(
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
+    # With no name, an image of any repository may have been chosen for its id.
+    is_foreign = not (stated and image) and is_third_party(found, Path(file))
     if stated:
         options = options.with_defaults(stated.run, Path(file).parent)
         _require_sources(() if dry_run else options.mounts)
@@ -87,7 +89,8 @@ def run_command(
         wants_gpus = bool(visible.gpus) or chosen.gpus == "required"
         local_image = found.reference if found.is_local else None
         described = describe_engine(program, local_image, gpus=wants_gpus)
-        files = HostFiles(program, found.local, options, Caller.current())
+        suffix = cache_suffix(found.reference) if is_foreign else ""
+        files = HostFiles(program, found.local, options, Caller.current(), suffix)
         if not dry_run:
             files.give_new_volumes()
         if options.workspace or program.is_here:  # otherwise the engine may not see our files
@@ -95,6 +98,8 @@ def run_command(
                 options = files.added(authorities)
     elif described is None:
         options = with_authorities(options, authorities)
+        if is_foreign and not is_image_file(found.reference):
+            options = with_own_home(options, found.reference)
     return RunCommand(
         found.reference,
         chosen,

@@ -87,6 +87,7 @@ class Launch:
     ports: tuple[str, ...] = ()  # to publish, as `--publish` takes them
     passed: tuple[str, ...] = ()  # the variables that keep the caller's values
     inputs: str = ""  # how the label of an up-to-date image's inputs starts, if that is known
+    is_third_party: bool = False  # then it does not get the cache that holds the user's tokens
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -201,6 +202,16 @@ def memory_flags(needs: RuntimeNeeds) -> list[str]:
 def apptainer_source(image: str) -> str:
     """Return the image as Apptainer names it: a file's path, or a `docker://` reference."""
     return image if is_image_file(image) else f"docker://{image}"
+
+
+def repository_of(image: str) -> str:
+    """Return a reference without its tag and its digest."""
+    return re.sub(r":[^/:]*$", "", image.partition("@")[0])
+
+
+def cache_suffix(image: str) -> str:
+    """Return the end of the name of a third-party repository's cache. `run.sh` makes the same."""
+    return "@" + repository_of(image).replace("/", "+").replace(":", "~")
 
 
 def apptainer_flags(launch: Launch) -> list[str]:

@@ -1,5 +1,6 @@
 """The launchers that are settings for an orchestrator: Compose, editors, Kubernetes and Spark."""
 
+import hashlib
 import json
 import math
 import re
@@ -14,6 +15,7 @@ from imagebuild.launchers.launch import (
     last_mounts,
     memory_flags,
     parents_in_home,
+    repository_of,
 )
 from imagebuild.launchers.text import from_template, yaml_file
 from imagebuild.model.errors import InputError
@@ -77,9 +79,16 @@ def _compose(launch: Launch) -> dict[str, ContextFile]:
         comment += _INFINIBAND_COMMENT
     # With a name, a volume is the same one in every project.
     volumes = {m.source: {"name": m.source} for m in launch.mounts if m.is_volume}
-    volumes[_CACHE_VOLUME] = {"name": f"{_CACHE_VOLUME}-${{USER:-user}}"}
+    volumes[_CACHE_VOLUME] = {"name": f"{_cache_volume(launch)}-${{USER:-user}}"}
     document = {"services": {"main": _compose_service(launch)}, "volumes": volumes}
     return {"compose.yaml": yaml_file(comment, document)}
+
+
+def _cache_volume(launch: Launch) -> str:
+    if not launch.is_third_party:
+        return _CACHE_VOLUME
+    repository = repository_of(launch.image).encode(errors="replace")
+    return f"{_CACHE_VOLUME}-{hashlib.sha256(repository).hexdigest()[:16]}"
 
 
 def _compose_service(launch: Launch) -> dict[str, object]:
@@ -141,7 +150,7 @@ def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     infiniband = ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
-    cache = replace(_CACHE_MOUNT, source=f"{_CACHE_VOLUME}-${{localEnv:USER}}")
+    cache = replace(_CACHE_MOUNT, source=f"{_cache_volume(launch)}-${{localEnv:USER}}")
     inner_ports = (port.rpartition(":")[2] for port in (*launch.ports, *launch.service.ports))
     document = {
         "name": launch.name,

@@ -17,6 +17,7 @@ from imagebuild.launchers.launch import (
     WORKSPACE,
     Launch,
     parents_in_home,
+    repository_of,
 )
 from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
 from imagebuild.model.needs import UNLIMITED
@@ -87,6 +88,7 @@ def _templates() -> jinja2.Environment:
     templates.globals.update(
         HOME=HOME,
         CACHE=CACHE,
+        repository_of=repository_of,
         CA_BUNDLE=CA_BUNDLE,
         CA_NAMES=CA_NAMES,
         READ_IMAGE=READ_IMAGE,

@@ -10,7 +10,15 @@ from pathlib import Path, PurePosixPath
 
 from imagebuild.engine.interface import ContainerSpec, Image
 from imagebuild.engine.program import EngineProgram
-from imagebuild.launchers.launch import CA_BUNDLE, CA_NAMES, CACHE, HOME, READ_IMAGE, Mount
+from imagebuild.launchers.launch import (
+    CA_BUNDLE,
+    CA_NAMES,
+    CACHE,
+    HOME,
+    READ_IMAGE,
+    Mount,
+    cache_suffix,
+)
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.site.certificates import PEM
 from imagebuild.site.files import cache_folder, write_atomically
@@ -40,6 +48,15 @@ def with_authorities(options: RunOptions, bundle: Path | None) -> RunOptions:
     )
 
 
+def with_own_home(options: RunOptions, image: str) -> RunOptions:
+    """Give a third party's image its own home under Apptainer, which would mount the user's."""
+    folder = cache_folder("containers")
+    folder.chmod(0o700)
+    home = folder / f"home{cache_suffix(image)}"
+    home.mkdir(exist_ok=True)
+    return replace(options, engine_flags=("--home", str(home), *options.engine_flags))
+
+
 @dataclass(frozen=True)
 class HostFiles:
     """Prepares the files for one start. Raises OSError if the cache cannot be written."""
@@ -48,6 +65,7 @@ class HostFiles:
     image: Image | None  # None if it is not pulled yet
     options: RunOptions
     caller: Caller
+    cache_suffix: str = ""  # set for a third party's image
 
     def added(self, bundle: Path | None) -> RunOptions:
         """Return the options with those files' mounts and variables. `bundle` is the site's."""
@@ -94,7 +112,7 @@ class HostFiles:
             return
         keeps_user = self.caller.uid == 0 and not self.engine.is_rootless
         owner = self.options.user or (self.image.user if self.image and keeps_user else "")
-        cache = folder / f"cache-{re.sub('[^A-Za-z0-9]', '-', owner or 'own')}"
+        cache = folder / f"cache-{re.sub('[^A-Za-z0-9]', '-', owner or 'own')}{self.cache_suffix}"
         # Made here, or the engine would make the place of each mount, for root alone.
         places = [PurePosixPath()]
         for mount in self.options.mounts:

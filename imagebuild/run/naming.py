@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from imagebuild.engine.interface import ContainerEngine
-from imagebuild.launchers.launch import is_image_file
+from imagebuild.engine.ledger import matrix_of
+from imagebuild.launchers.launch import is_image_file, repository_of
 from imagebuild.model.defaults import DEFAULT_MATRIX, DEFAULT_REPOSITORY
 from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
@@ -149,6 +150,25 @@ def in_matrix(name: str, file: Path) -> tuple[str, "Cell"] | None:
         if reference == name:
             return reference, cell
     return None
+
+
+def is_third_party(image: FoundImage, file: Path) -> bool:
+    """Return False for an image that was built here, or is in the user's own repository.
+
+    Labels cannot tell, since anyone may write them.
+    """
+    with suppress(OSError, InputError):
+        if image.local and matrix_of(image.local.id):
+            return False
+    repository = repository_of(image.reference)
+    with suppress(InputError):
+        if repository == site_repository():
+            return False
+        if has_matrix(file):
+            from imagebuild.matrix.expand import load_matrix
+
+            return repository != load_matrix(file).repository
+    return True
 
 
 def is_bare(name: str) -> bool:

@@ -62,9 +62,12 @@ def test_run_pulls_through_apptainer_where_no_other_engine_answers(apptainer_env
         registry = Registry(Reference.parse(f"{running.host}/ml"), Site())
         registry.put_manifest(registry.upload_image(in_zstd(small_image(OLD)))[0], OLD.id)
 
-        result = imagebuild("run", f"{running.host}/ml:{OLD.id}", env=env, cwd=tmp_path)
+        env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        command = ["--", "sh", "-c", "report; touch ~/saved"]
+        result = imagebuild("run", f"{running.host}/ml:{OLD.id}", *command, env=env, cwd=tmp_path)
 
     assert read_report(result.stdout)["image"] == OLD.id
+    assert list(tmp_path.glob("cache/imagebuild/containers/home@*/saved"))  # a third party's
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,16 @@ import sys
 
 import pytest
 
+import imagebuild
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch
+from imagebuild.layers.archive import archive_chunks
 from imagebuild.publish.ci import gitlab_jobs, plan_jobs
 from imagebuild.publish.publisher import PushResult
 from tests.support.cli import COMMAND, ROOT
 from tests.support.git import commit, git, write_files
+from tests.support.hosts import OLD
+from tests.support.small_image import small_image
 from tests.support.trees import chosen
 from tests.support.workspace import TORCH_ID, Workspace
 from tests.unit.render.test_recipes import TORCH
@@ -72,3 +76,11 @@ def test_launchers_and_the_files_of_another_matrix_stay_out(folder):
     commit(folder, others | {"other.lock": (ROOT / "matrix.lock").read_text()})
     assert chosen(folder) == OWN
     assert chosen(folder, "compose") == {"compose.yaml"}
+
+
+def test_a_catalogue_an_export_and_a_probe_stay_out(folder, no_registry):
+    imagebuild.Project.load(folder / "matrix.yaml").catalog()
+    imagebuild.write_probe(folder / "probe.py")
+    (folder / "image.tar").write_bytes(b"".join(archive_chunks(small_image(OLD), None)))
+    assert (folder / "catalog/index.html").exists()
+    assert chosen(folder) == OWN
