@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +56,7 @@ class EngineSandbox:
         self._staging = Staging(images)
         self._containers: set[str] = set()
         self._has_swept = False
+        self._has_ended = False
 
     @property
     def name(self) -> str:
@@ -67,9 +69,11 @@ class EngineSandbox:
         return self._engine.identity
 
     def __enter__(self) -> Self:
+        self._has_ended = False
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._has_ended = True
         # Only the main thread hears Ctrl-C, so other threads may still have containers.
         with suppress(ImagebuildError), engine_errors():
             for container in list(self._containers):
@@ -172,6 +176,8 @@ class EngineSandbox:
         ) as container:
             self._containers.add(container)
             try:
+                if self._has_ended:  # nobody would remove its secrets
+                    raise CancelledError
                 for folder, source in command.mounts.items():  # the engine may not see our files
                     self._engine.api.put_archive(container, folder, coalesced(tree_tar(source)))
                 yield Container(self._engine, container, command.arguments[0], command.holds_input)

@@ -143,7 +143,11 @@ class EngineImages:
                 self._arriving[done] = self._described(layers, blobs)
             sent = {blobs[key].digest for key in keys if key not in held}
             packed = OciImage(image.config, tuple(blobs[key] for key in keys))
-            failure = self._send(packed, tag, sent, earlier)
+            # A second load would give containerd's image a hidden name, which outlives its tags.
+            if not (tag or sent or earlier) and self.engine.has_image(self._id_of(packed)):
+                failure = None
+            else:
+                failure = self._send(packed, tag, sent, earlier)
             if failure and not held.keys().isdisjoint(keys):  # their image may have gone meanwhile
                 blobs = {key: self.store.blob(layer) for key, layer in layers.items()}
                 packed = OciImage(image.config, tuple(blobs[key] for key in keys))
@@ -197,9 +201,9 @@ class EngineImages:
         omitted = {blob.digest for blob in image.layers} - sent
         failure = self.engine.try_load(_ending_after(earlier, archive_chunks(image, tag, omitted)))
         if failure and self.engine.has_containerd_store:  # it keeps the broken image
-            image_id = self._id_of(image)
-            if image_id not in self._recorded():
-                self.engine.remove_image(tag or image_id)
+            broken = self.find(self._id_of(image))
+            if broken and (tag or not broken.tags):
+                self.engine.remove_image(tag or broken.id)
         return failure
 
     def _id_of(self, image: OciImage) -> str:

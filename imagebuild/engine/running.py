@@ -3,6 +3,7 @@
 import re
 import struct
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from imagebuild.site.tasks import checkpoint
 
 KILLED: Final = 137
 _MOST_OUTPUT: Final = 16 * MIB
+_POLL_SECONDS: Final = 0.02
 _FRAME: Final = struct.Struct(">BxxxL")  # which stream, and how many bytes follow
 _NOT_FOUND = re.compile(r"not found|no such file", re.IGNORECASE)
 # Whatever the image's variables say, its tools are then the system's, and always print alike.
@@ -80,6 +82,9 @@ class Container:
             timer.start()
         try:
             yield timed_out
+        except APIError:
+            if not timed_out.is_set():  # or else the container has just gone
+                raise
         finally:
             timer.cancel()
 
@@ -124,7 +129,11 @@ class Container:
                 yield stream, response.raw.read(size)
 
     def _status(self, process: str) -> int:
-        return int(self.engine.api.exec_inspect(process)["ExitCode"])
+        """Return a program's status, which the engine may learn after its output has ended."""
+        while (details := self.engine.api.exec_inspect(process))["Running"]:
+            checkpoint()
+            time.sleep(_POLL_SECONDS)
+        return int(details["ExitCode"])
 
     def _post(self, path: str, body: object = None) -> requests.Response:
         """Send a request, and return as soon as the answer begins. That has no time limit."""

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from imagebuild.engine.client import LABEL
+from imagebuild.engine.containers import LABEL
 from tests.support.cli import COMMAND
 from tests.support.tools import free_port
 from tests.support.workspace import TORCH_ID

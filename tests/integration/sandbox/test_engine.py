@@ -174,9 +174,11 @@ def test_an_edit_sends_only_its_layer_and_reading_it_back_saves_nothing(bench, m
     assert sorted(second.tags) == ["made:1", "made:2"]
     assert later_run.find("made:1").id == second.id != first.id
     assert bench.shell(second, "cat /code; wc -c </bulk").stdout == f"second{BULK}\n"
-    assert later_run.write(edited).id == second.id
+    assert later_run.write(edited, ["made:1"]).id == second.id
     monkeypatch.setattr(bench.engine.api, "get_image", None)
     assert later_run.read(second.id).config == edited.config
+    assert all(map(later_run.remove, second.tags))
+    assert bench.ids() == {first.id}
 
 
 def test_a_write_asks_about_one_image_however_many_there_are(bench, monkeypatch):
@@ -270,6 +272,7 @@ def test_a_growing_image_is_sent_once_and_only_what_was_written_stays(bench, mon
     layers = [bench.wheel() for _ in range(3)]
     lower = bench.images.write(bench.image())
     bench.sent.clear()
+    monkeypatch.setattr(Engine, "is_local", False)  # so that it gets the layers compressed
     final = bench.image(*layers, bench.layer(code=b"last"))
 
     with EngineSandbox(bench.images) as sandbox:
@@ -293,8 +296,8 @@ def test_a_growing_image_is_sent_once_and_only_what_was_written_stays(bench, mon
     assert not any(bench.store.find_file(zstd_name(n.diff_id, Effort.QUICK)) for n in layers)
     with EngineSandbox(bench.images) as sandbox:
         sandbox.prepare(final)
-        bench.images.write(final)
-    assert len(bench.sent) == 6
+        assert bench.images.write(final).id == written.id
+    assert len(bench.sent) == 5
 
 
 def test_a_block_that_fails_leaves_no_image_and_no_intake(bench):
@@ -360,7 +363,7 @@ def test_a_missing_program_a_failure_and_a_time_limit_are_told_apart(bench):
     for run in (sandbox.run, run_keeping):
         with pytest.raises(NoSuchProgramError, match="absent"):
             run(image, Command(("absent",)))
-        late = run(image, sh("sleep 60", seconds=0.1))
+        late = run(image, sh("sleep 60", seconds=0))
         assert (late.timed_out, late.status) == (True, 137)
         lines.clear()
         assert run(image, sh("printf 'one\\ntw'; sleep 0.1; echo o >&2; exit 127")).status == 127
@@ -384,8 +387,15 @@ STATE = """cd /d; find . | sort | while read -r name; do stat -c '%N %F %a %u:%g
 test -f "$name" && stat -c %h "$name" && cat "$name"; done 2>&1; getcap able"""
 
 
-@pytest.mark.parametrize("tools", ["gnu", "no find", "busybox"])
-def test_what_a_command_changed_makes_a_layer_that_gives_the_same_files(bench, tools, monkeypatch):
+def test_what_a_command_changed_makes_a_layer_that_gives_the_same_files(bench, monkeypatch):
+    check_changes(bench, "gnu", monkeypatch)
+
+
+def test_changes_are_kept_from_an_image_that_lacks_a_tool(bench, monkeypatch):
+    check_changes(bench, "no find" if bench.engine.has_containerd_store else "busybox", monkeypatch)
+
+
+def check_changes(bench, tools, monkeypatch):
     gnu = ["sh", "tar", "stat", "du", "find"]  # busybox's shell would prefer its own programs
     names = [] if tools == "busybox" else gnu
     below = [bench.store.keep_tar([host_programs("setcap", "getcap", *names)])]

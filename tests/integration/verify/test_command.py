@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from imagebuild.engine.client import LABEL
+from imagebuild.engine.containers import LABEL
 from imagebuild.engine.ledger import find_report
 from tests.support.cli import COMMAND, imagebuild
 from tests.support.sabotage import altered
