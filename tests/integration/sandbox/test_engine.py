@@ -157,8 +157,8 @@ def host_programs(*names):
     entries = []
     for name, path in sorted(files.items()):
         data = Path(path).read_bytes()
-        entries.append((name, tars.file_entry(name, len(data), [data], 0o755)))
-    return b"".join([*tars.with_folders(entries), tars.END])
+        entries += tars.file_entry(name, len(data), [data], 0o755)
+    return b"".join([*entries, tars.END])
 
 
 def test_an_edit_sends_only_its_layer_and_reading_it_back_saves_nothing(bench, monkeypatch):
