@@ -10,11 +10,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from benchmarks.results import Results
-from benchmarks.scenarios import PYTHONS, SCENARIOS, measure
+from benchmarks.scenarios import PYTHONS, SCENARIOS, WAYS, measure
 from tests.support.fake_torch import write_stack
 from tests.support.index import serve_index
-
-_BOTH = ("gzip", "zstd")
 
 
 def main() -> None:
@@ -22,7 +20,7 @@ def main() -> None:
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=", ".join(SCENARIOS))
     parser.add_argument("--quick", action="store_true", help="use a small made-up torch")
     parser.add_argument("--no-baseline", action="store_true", help="time our side alone")
-    parser.add_argument("--compression", choices=_BOTH, help="default: each in turn")
+    parser.add_argument("--way", choices=WAYS, action="append", help="default: each in turn")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args()
     if unknown := set(options.scenarios) - set(SCENARIOS):
@@ -32,9 +30,9 @@ def main() -> None:
     results = Results(options.json)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}", flush=True)
     with _made_up_torch() if options.quick else nullcontext():
-        kinds = [options.compression] if options.compression else _BOTH
+        ways = options.way or list(WAYS)
         measure(
-            options.scenarios or SCENARIOS, kinds, results, with_baseline=not options.no_baseline
+            options.scenarios or SCENARIOS, ways, results, with_baseline=not options.no_baseline
         )
     print("", *results.verdicts, sep="\n")
     if options.quick:

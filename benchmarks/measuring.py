@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -23,12 +24,14 @@ class Timing:
     busy_seconds: float  # of all the machine's cores: the engine and the registry count
     peak_memory: int  # of the command's own process
     output: str
+    peak_disk: int  # the most by which the folder's file system grew
 
 
 def timed(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Timing:
     """Raises RuntimeError if the command fails: a failure has no time worth reporting."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         busy, started, peak = _busy_seconds(), time.monotonic(), 0
+        used, peak_disk = shutil.disk_usage(folder).used, 0
         with subprocess.Popen(
             list(map(str, command)),
             cwd=folder,
@@ -41,6 +44,7 @@ def timed(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Ti
             try:
                 while not select.select([ended], [], [], _POLL_SECONDS)[0]:
                     peak = max(peak, _peak_memory(process.pid))
+                    peak_disk = max(peak_disk, shutil.disk_usage(folder).used - used)
             except BaseException:
                 process.terminate()
                 raise
@@ -51,7 +55,7 @@ def timed(command: Sequence[object], folder: Path, env: Mapping[str, str]) -> Ti
         errors.seek(0)
         if process.returncode:
             raise RuntimeError(f"{command} failed:\n{errors.read()[-4000:]}")
-        return Timing(seconds, busy, peak, output.read())
+        return Timing(seconds, busy, peak, output.read(), peak_disk)
 
 
 def median_seconds(

@@ -53,7 +53,7 @@ def lock_project(results: Results) -> None:
 def vllm(results: Results) -> None:
     with fresh_rig("20") as rig:
         _write_matrix(rig.folder, {"pip": ["vllm"]})
-        built = timed([*COMMAND, "build", "--json"], rig.folder, rig.env).output
+        built = timed([*COMMAND, "build", "--json", "--engine=docker"], rig.folder, rig.env).output
         verify = [*COMMAND, "verify", json.loads(built)["images"][0]["id"]]
         results.at_most(
             "Static tier, vLLM", median_seconds(verify, rig.folder, rig.env, 1), 90, " s"

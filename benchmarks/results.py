@@ -50,6 +50,11 @@ class Results:
     def at_most(self, name: str, value: float, target: float, unit: str) -> None:
         self._judge(name, value, unit, f"at most {target:g}{unit}", value <= target)
 
+    def noted(self, name: str, value: float, unit: str) -> None:
+        """For a figure that has no target."""
+        self.verdicts.append(f"{'':7}{name}: {value:.2f}{unit}")
+        print(self.verdicts[-1], flush=True)
+
     def _judge(self, name: str, value: float, unit: str, target: str, met: bool) -> None:
         self.verdicts.append(f"{'met' if met else 'MISSED':7}{name}: {value:.2f}{unit} ({target})")
         print(self.verdicts[-1], flush=True)

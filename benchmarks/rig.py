@@ -10,18 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imagebuild.layers.transfer import exported_image
-
 from benchmarks.measuring import timed
 from benchmarks.results import Cost
-from imagebuild.build.bases import obtain_base
 from imagebuild.engine.client import Engine
 from imagebuild.model.defaults import DEFAULT_BASE
-from imagebuild.model.stack import Platform
-from imagebuild.oci.archive import archive_chunks
+from imagebuild.oci.pushing import RegistryDestination
 from imagebuild.registry.reference import Reference
 from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import load_site
+from tests.support.backends import backends_on, obtain_base
 from tests.support.engines import running_engine
 from tests.support.tools import conda_program, debian_files, free_port
 
@@ -44,7 +41,7 @@ class Rig:
 
 @contextmanager
 def fresh_rig(release: str) -> Iterator[Rig]:
-    """The engine has the base and nothing else, and the client has buildx."""
+    """The engine and the registry have the base and nothing else, and the client has buildx."""
     with ExitStack() as scope:
         folder = Path(scope.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-")))
         registry = scope.enter_context(_registry(folder))
@@ -59,18 +56,23 @@ def fresh_rig(release: str) -> Iterator[Rig]:
             "IMAGEBUILD_REGISTRY_MIRROR": registry,  # so that no public registry's delay is timed
         }
         rig = Rig(folder, daemon.connect(), f"{registry}/benchmark", env)
-        _copy_base(rig.engine, registry)
+        _share_base(rig.engine, registry)
         os.sync()  # the other side's files must not be written out on this side's time
         yield rig
 
 
-def _copy_base(engine: Engine, empty_mirror: str) -> None:
-    """From the host's engine, where it is bootstrapped once if it is missing."""
-    host, site = Engine.connect(), replace(load_site(), registry_mirror=empty_mirror)
-    base = obtain_base(DEFAULT_BASE, Platform.AMD64, host, site, notify=lambda _: None)
-    image = exported_image(host, base.id, site)
-    list(engine.api.load_image(archive_chunks(image, DEFAULT_BASE)))
-    engine.image(DEFAULT_BASE)
+def _share_base(engine: Engine, registry: str) -> None:
+    """Put the base in the engine, and in the registry, which stands in for Docker Hub.
+
+    Where no registry has it, it is bootstrapped once, and kept in this user's cache.
+    """
+    site = replace(load_site(), registry_mirror=registry)
+    with backends_on(engine, site) as backends:
+        base = obtain_base(backends, site=site).image
+        backends.default().images.write(base, [DEFAULT_BASE])
+        mirrored = Reference.parse(DEFAULT_BASE).through(registry)
+        destination = RegistryDestination(Registry(mirrored, site), backends.store, "gzip", list)
+        destination.write(base, [mirrored.version])
 
 
 @contextmanager

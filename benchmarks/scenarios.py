@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from benchmarks import packages
-from benchmarks.baseline import Baseline
+from benchmarks.baseline import Baseline, rootless_podman
 from benchmarks.measuring import median_seconds, timed
 from benchmarks.ours import Project
 from benchmarks.results import Cost, Results
@@ -14,12 +14,31 @@ from benchmarks.rig import fresh_rig, pull_and_import
 from tests.support.cli import COMMAND
 
 PYTHONS = ("3.12", "3.11", "3.13")
-_ON_DOCKER_28 = ("one-image", "edit", "small-change", "three-pythons", "pull")
-SCENARIOS = ("plan", "check", *_ON_DOCKER_28, "classic", "lock", "vllm")
+_AGAINST_DOCKER_28 = ("one-image", "edit", "small-change", "three-pythons", "pull")
+SCENARIOS = (
+    *("plan", "check", *_AGAINST_DOCKER_28),
+    *("second-runner", "podman", "classic", "lock", "vllm"),
+)
+# Each has its engine, its compression, and the scenarios that it takes part in.
+WAYS = {
+    "no-engine": ("none", "gzip", {"one-image", "edit", "small-change", "three-pythons"}),
+    "docker": ("docker", "gzip", {"one-image", "edit", "small-change"}),
+    "zstd": ("none", "zstd", {"one-image", "three-pythons", "pull"}),
+}
 _CODE = "import torch\nprint({})\n"
 
-_SPEEDS = {"one-image": 1.25, "three-pythons": 2.5, "small-change": 5, "pull": 1, "second pull": 2}
-_SHARES = {"three-pythons": 50, "pull": 95}  # per cent of the baseline's bytes
+# Times as fast as the baseline. What is not here has no target.
+_SPEEDS = {
+    ("no-engine", "one-image"): 1.4,
+    ("no-engine", "three-pythons"): 2,
+    ("no-engine", "small-change"): 5,
+    ("docker", "one-image"): 1,
+    ("docker", "small-change"): 5,
+    ("zstd", "pull"): 1,
+    ("zstd", "second pull"): 2,
+}
+_SHARES = {("zstd", "three-pythons"): 50, ("zstd", "pull"): 95}  # per cent of the baseline's bytes
+_EDITS = {"project": 5, "files": 5, "an installed project": 10}  # times as long as the baseline's
 _LARGE_MATRIX = {
     "framework": [
         *(
@@ -36,37 +55,42 @@ _LARGE_MATRIX = {
 
 
 def measure(
-    chosen: Collection[str], compressions: Sequence[str], results: Results, *, with_baseline: bool
+    chosen: Collection[str], ways: Sequence[str], results: Results, *, with_baseline: bool
 ) -> None:
     _offline(chosen, results)
     if "lock" in chosen:
         packages.lock_project(results)
     if "vllm" in chosen:
         packages.vllm(results)
-    if set(chosen) & set(_ON_DOCKER_28):
-        ours = {}
-        for compression in compressions:
+    ours = {}
+    for way in ways:
+        engine, compression, takes_part = WAYS[way]
+        wanted = takes_part & set(chosen)
+        if wanted or (way == "no-engine" and {"second-runner", "podman"} & set(chosen)):
             with fresh_rig("28") as rig:
-                project = Project(rig, results, compression)
-                wanted = set(chosen) - ({"pull"} if compression == "gzip" else set())
-                ours[compression] = _day_of_work(project, wanted)
-                _on_our_side(project, wanted)
-        if with_baseline:
-            with fresh_rig("28") as rig:
-                theirs = _day_of_work(Baseline(rig, results), chosen)
-            for compression, costs in ours.items():
-                _compare(costs, theirs, compression, results)
+                project = Project(rig, results, engine, compression)
+                ours[way] = _day_of_work(project, wanted)
+                _on_our_side(project, way, chosen)
+    if with_baseline and set(chosen) & set(_AGAINST_DOCKER_28):
+        with fresh_rig("28") as rig:
+            theirs = _day_of_work(Baseline(rig, results), chosen)
+        for way, costs in ours.items():
+            _compare(costs, theirs, way, results)
+    if with_baseline and "podman" in chosen and "no-engine" in ours:
+        with fresh_rig("28") as rig:
+            podman = rootless_podman(rig, results, PYTHONS[0], _CODE.format(0))
+        speed = podman.seconds / ours["no-engine"]["one-image"].seconds
+        results.noted("one-image, no-engine, speed against rootless Podman", speed, "x")
     if "classic" in chosen:
         _on_classic_store(results, with_baseline)
 
 
 def _day_of_work(side: Project | Baseline, chosen: Collection[str]) -> dict[str, Cost]:
-    """Build, edit, add a package, add two Pythons, and pull. Each step follows the last."""
+    """Build, edit, add two Pythons, pull, and add a package. Each step follows the last."""
     first, code = PYTHONS[:1], _CODE.format(0)
     costs = {"one-image": side.build("one image", first, [], code)}
     if "edit" in chosen:
-        edits = [side.build("an edit", first, [], code := _CODE.format(n)) for n in (1, 2, 3)]
-        costs["edit"] = sorted(edits, key=lambda cost: cost.seconds)[1]
+        costs["edit under project"] = _edit(side, "project")
     if {"three-pythons", "pull"} & set(chosen):
         costs["three-pythons"] = costs["one-image"] + side.build("two more", PYTHONS[1:], [], code)
     if "pull" in chosen:
@@ -75,32 +99,61 @@ def _day_of_work(side: Project | Baseline, chosen: Collection[str]) -> dict[str,
             side.results.measured(f"{side.name}, {name}", costs.setdefault(name, cost), {})
     if "small-change" in chosen:
         costs["small-change"] = side.build("adding tqdm", first, ["tqdm"], code)
+    if "edit" in chosen and isinstance(side, Project):
+        for side.place in ("files", "an installed project"):
+            side.build(f"moving the code to {side.place}", first, [], code)
+            costs[f"edit under {side.place}"] = _edit(side, side.place)
+        side.place = "project"
     return costs
 
 
-def _on_our_side(project: Project, chosen: Collection[str]) -> None:
+def _edit(side: Project | Baseline, place: str) -> Cost:
+    """Return the median cost of three edits."""
+    codes = (_CODE.format(f"{number}, {place!r}") for number in (1, 2, 3))
+    edits = [side.build(f"an edit under {place}", PYTHONS[:1], [], code) for code in codes]
+    return sorted(edits, key=lambda cost: cost.seconds)[1]
+
+
+def _on_our_side(project: Project, way: str, chosen: Collection[str]) -> None:
     """Measure what has no baseline."""
     results, image = project.results, project.reference(PYTHONS[0]).rpartition(":")[2]
-    if project.compression != "gzip":
+    first, code = PYTHONS[:1], _CODE.format(0)
+    if way == "zstd":
         return
-    results.at_most("Peak memory", project.peak_memory / 1e6, 300, " MB")
-    results.at_most("Static tier", project.seconds("verify", image, runs=1), 30, " s")
-    results.at_most("run, over docker run", project.run_overhead(image), 0.4, " s")
+    results.at_most(f"Peak memory, {way}", project.peak_memory / 1e6, 300, " MB")
+    results.at_most(f"Static tier, {way}", project.seconds("verify", image, runs=1), 30, " s")
+    if way == "docker":
+        results.at_most("run, over docker run", project.run_overhead(image), 0.4, " s")
+        return
+    results.at_most("Peak disk, no-engine", project.peak_disk / 1e9, 13, " GB")
     if "three-pythons" in chosen:
-        project.build("all three", PYTHONS, [], _CODE.format(0))
-        results.at_most("Nothing changed", project.seconds("build", "--push", runs=3), 2, " s")
+        project.build("all three", PYTHONS, [], code)
+        seconds = project.seconds("build", "--push", "--engine=none", runs=3)
+        results.at_most("Nothing changed", seconds, 2, " s")
+    if "second-runner" in chosen:
+        project.has_extension = True
+        project.build("adding an extension", first, [], code)
+        results.at_least("Compiles on the first runner", project.compiles, 1, "")
+        project.forget_everything()
+        project.build("a second runner, adding tqdm", first, ["tqdm"], code)
+        results.at_most("Compiles on a second runner", project.compiles, 0, "")
 
 
-def _compare(ours: dict[str, Cost], theirs: dict[str, Cost], kind: str, results: Results) -> None:
+def _compare(ours: dict[str, Cost], theirs: dict[str, Cost], way: str, results: Results) -> None:
     for name, cost in ours.items():
-        title, speed = f"{name}, {kind}", theirs[name].seconds / cost.seconds
-        share = 100 * cost.uploaded / theirs[name].uploaded
-        if name == "edit":
-            results.at_most(f"{title}, time", 1 / speed, 5, "x")
+        title = f"{name}, {way}"
+        if name.startswith("edit"):
+            ratio = cost.seconds / theirs["edit under project"].seconds
+            results.at_most(f"{title}, time", ratio, _EDITS[name.removeprefix("edit under ")], "x")
+            continue
+        speed = theirs[name].seconds / cost.seconds
+        if (way, name) in _SPEEDS:
+            results.at_least(f"{title}, speed", speed, _SPEEDS[way, name], "x")
         else:
-            results.at_least(f"{title}, speed", speed, _SPEEDS[name], "x")
-        if name in _SHARES:
-            results.at_most(f"{title}, bytes", share, _SHARES[name], "%")
+            results.noted(f"{title}, speed", speed, "x")
+        if (way, name) in _SHARES:
+            share = 100 * cost.uploaded / theirs[name].uploaded
+            results.at_most(f"{title}, bytes", share, _SHARES[way, name], "%")
         if name == "small-change":
             results.at_most(f"{title}, uploaded", cost.uploaded / 1e6, 5, " MB")
 

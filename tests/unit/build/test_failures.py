@@ -8,7 +8,7 @@ PIPS_END = """
   error: subprocess-exited-with-error
   × Building wheel for demo (pyproject.toml) did not run successfully.
 ERROR: Failed building wheel for demo
-"""  # noqa: RUF001
+"""
 
 
 def output_of(text):

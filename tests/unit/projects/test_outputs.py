@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from imagebuild.layers.archive import archive_chunks
 
 import imagebuild
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch
-from imagebuild.layers.archive import archive_chunks
 from imagebuild.publish.ci import gitlab_jobs, plan_jobs
 from imagebuild.publish.publisher import PushResult
 from tests.support.cli import COMMAND, ROOT
