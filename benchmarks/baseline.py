@@ -85,7 +85,7 @@ def rootless_podman(rig: Rig, results: Results, python: str, code: str) -> Cost:
         with (home / "storage.conf").open("a") as settings:
             settings.write('[storage.options.overlay]\nignore_chown_errors = "true"\n')
         _write_context(context, python, [], code)
-        shutil.copy(site.ca_bundle or certifi.where(), home / "ca")
+        shutil.copy(str(site.ca_bundle), home / "ca")
         shutil.copy(site.netrc or os.devnull, home / "netrc")
         user.give(home)
         files, processes = (resource.getrlimit(r)[1] for r in _LIMITS)
