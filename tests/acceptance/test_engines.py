@@ -55,7 +55,7 @@ def test_podman_builds_verifies_pushes_exports_and_cleans(site_env, tmp_path):
         try:
             assert workspace.write(**settings).build("--push")[TORCH_ID]["digest"]
             (workspace / "app/main.py").write_text("print(2)")
-            assert "== final" not in (workspace / workspace.build()[TORCH_ID]["log"]).read_text()
+            assert "linking" not in (workspace / workspace.build()[TORCH_ID]["log"]).read_text()
             assert workspace.run("run").stdout == "2\n"
             assert json.loads(workspace.run("verify", TORCH_ID, "--json").stdout)["passed"]
             assert (

@@ -22,7 +22,6 @@ def several(tmp_path_factory, site_env, engine, built_image):
     """One run of three images, of which one fails. The first also has content of the user's."""
     workspace = Workspace(tmp_path_factory.mktemp("several"), site_env)
     (workspace / "my notes.txt").write_text("copied")
-    (workspace / "extra.j2").write_text("{% block extra %}\nEXPOSE 8888\n{% endblock %}\n")
     workspace.write(
         {"python": "3.11"},
         include=[
@@ -36,7 +35,7 @@ def several(tmp_path_factory, site_env, engine, built_image):
                 "env": {"GREETING": AWKWARD},
                 "files": [{"source": "my notes.txt", "destination": f"/opt/{AWKWARD}/"}],
                 "steps": ['cat > /opt/step <<"END"\nFROM $GREETING\nEND'],
-                "templates": ["extra.j2"],
+                "ports": [8888],
             }
         ],
     )

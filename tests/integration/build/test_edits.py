@@ -1,6 +1,7 @@
 """An edit costs what it changed, and no result is carried over that it could have changed."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -66,21 +67,9 @@ def test_an_edit_replaces_the_top_layer_and_runs_only_the_users_code(first, edit
     assert fresh(result) == {"import:server", "test:1"}
     assert {check.get("carried_from") for check in result["checks"]} == {first.image, None}
     assert engine.image(result["image"]).diff_ids[:-1] == engine.image(first.image).diff_ids[:-1]
-    assert "== final" not in (first / result["log"]).read_text()
+    steps = re.findall(r"^== (.+) \(", (first / result["log"]).read_text(), re.MULTILINE)
+    assert steps == ["starting", "assembling", "verify", "built"]
     assert first.build()[TORCH_ID]["status"] == "unchanged"
-
-
-@pytest.mark.slow
-def test_a_replaced_top_layer_gives_the_files_of_a_whole_build(edit, engine):
-    result = edit({"app/train.py": "LOSS = 2\n", "app/data/new/more.txt": "two"})
-    rebuilt = edit({}, "--force")
-    assert "framework" in fresh(rebuilt)
-    assert (
-        engine.image(rebuilt["image"]).labels.keys() == engine.image(result["image"]).labels.keys()
-    )
-    swapped, built = (image_files(engine, each["image"]) for each in (result, rebuilt))
-    assert swapped["app/data/new/more.txt"] == (0o644, b"two")
-    assert {p for p in swapped | built if swapped.get(p) != built.get(p)} == set()
 
 
 def test_an_edit_that_breaks_a_test_fails_and_the_tag_stays(first, edit, engine):
@@ -128,7 +117,7 @@ def test_a_file_that_replaces_a_library_fails(edit):
     assert failed(result)
 
 
-def test_results_are_carried_over_a_build_of_the_dockerfile_too(edit):
+def test_results_are_carried_over_an_edit_under_files_too(edit):
     result = edit({"notes.txt": ""}, files=[{"source": "notes.txt", "destination": "/srv/"}])
     assert fresh(result) == {"import:server", "test:1"}
 
@@ -137,7 +126,7 @@ def test_one_more_package_adds_little_and_is_compiled_alone(first, edit, engine)
     result = edit({}, packages={"pip": ["six"]})
 
     before, after = (set(engine.image(each).diff_ids) for each in (first.image, result["image"]))
-    assert len(after - before) <= 6  # its bucket, that one's bytecode, and those of `final`
+    assert len(after - before) == 2  # its bucket, and that one's bytecode
     assert "framework" in fresh(result)
     paths = "import json, six, torch; print(json.dumps([m.__cached__ for m in (json, six, torch)]))"
     paths = json.loads(output_in(result["image"], "python", "-Bc", paths))

@@ -16,9 +16,36 @@ def only_error(result):
     return line
 
 
-def test_no_engine(workspace, tmp_path):
-    result = workspace.run("build", env={"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}, status=3)
+def test_a_named_engine_that_does_not_answer(workspace, tmp_path):
+    env = {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    result = workspace.run("build", "--engine=docker", env=env, status=3)
     assert "No container engine answers" in only_error(result)
+
+
+def without_namespaces(workspace, *arguments, env=None):
+    """Run imagebuild where no further namespace may be made, as on a hardened host."""
+    script = (
+        'for kind in user mnt; do echo 0 > /proc/sys/user/max_${kind}_namespaces; done; exec "$@"'
+    )
+    return subprocess.run(
+        ["unshare", "--user", "--map-root-user", "sh", "-ec", script, "sh", *COMMAND, *arguments],
+        cwd=workspace,
+        env=os.environ | workspace.env | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_host_with_no_namespaces_uses_the_engine_or_says_what_to_allow(built_workspace, tmp_path):
+    served = without_namespaces(built_workspace, "build", "--engine=none")
+    assert served.returncode == 0, served.stderr
+    assert "The container engine is used after all" in served.stderr
+
+    env = {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
+    refused = without_namespaces(built_workspace, "build", env=env)
+    assert refused.returncode == 3
+    assert "No container engine answers" in only_error(refused)
+    assert "administrator" in refused.stderr
 
 
 def test_an_unknown_id(workspace):
@@ -59,10 +86,11 @@ def test_a_full_disk(workspace, built_workspace, tmp_path):
 @pytest.mark.slow
 def test_an_interrupted_build_tags_nothing_and_the_next_one_finishes(workspace, engine):
     reference = f"{workspace.repository}:{TORCH_ID}"
-    workspace.write(tests=["sleep 3"])  # so that no build ends before its signal
+    slow = f"sleep 3 # {workspace.repository}"  # so that no build ends before its signal
+    workspace.write(steps=[slow], tests=["sleep 3"])
     for step, number, jobs in [
-        ("stack", signal.SIGKILL, 1),
-        ("final", signal.SIGINT, 2),
+        ("assembling", signal.SIGKILL, 1),
+        (f"the step `{slow}`", signal.SIGINT, 2),
         ("verify", signal.SIGINT, 1),
     ]:
         with subprocess.Popen(

@@ -16,12 +16,7 @@ from tests.support.tools import CACHE
 from tests.support.wheels import make_wheel
 from tests.support.workspace import TORCH_ID, Workspace
 
-# In place of the system packages, which are slow to install and push. Verification looks for g++.
-SYSTEM = """{% block system %}
-WORKDIR /workspace
-RUN cat /proc/sys/kernel/random/uuid > /installed && ln -s /bin/true /usr/local/bin/g++
-{% endblock %}
-"""
+STEP = "cat /proc/sys/kernel/random/uuid > /installed"
 
 
 @dataclass(frozen=True)
@@ -52,10 +47,9 @@ def project(tmp_path_factory, site_env, wheel_index, base_image, engine):
     name = f"zz{secrets.token_hex(4)}"
     wheel = make_wheel(wheel_index.folder, name, "1", {f"{name}.py": ""})
     workspace = Workspace(tmp_path_factory.mktemp("flags"), site_env)
-    (workspace / "system.j2").write_text(SYSTEM)
     with running_registry() as server:
         base = f"{server.host}/debian:12-slim"
-        workspace.write(base=base, templates=["system.j2"], packages={"pip": [name]})
+        workspace.write(base=base, steps=[STEP], packages={"pip": [name]})
         workspace.run("lock")  # while the registry is empty, so the base is not pinned
         docker("tag", base_image, base)
         docker("push", base)
@@ -81,7 +75,7 @@ def test_refresh_pulls_the_base_over_the_local_copy(project, base_image, engine,
 
 
 @pytest.mark.slow
-def test_refresh_installs_the_system_again_on_the_same_base(project):
+def test_refresh_runs_commands_again_on_the_same_base(project):
     before = installation(project.build())
     refreshed = project.build("--refresh")
     assert refreshed["status"] == "built"
@@ -96,14 +90,14 @@ def test_force_builds_and_pushes_a_recipe_that_is_up_to_date(project, engine):
     assert project.build()["status"] == "unchanged"
 
     forced = project.build("--force")
-    assert forced["status"] == "built"
-    assert engine.image(forced["reference"]).id == forced["image"] != first["image"]
+    assert (forced["status"], forced["image"]) == ("built", first["image"])
     assert installation(forced) == installed
 
+    refreshed = project.build("--refresh")
     assert project.push()["status"] == "unchanged"
     assert project.published_image() == first["image"]
     assert project.push("--force")["status"] == "pushed"
-    assert project.published_image() == forced["image"]
+    assert project.published_image() == refreshed["image"] != first["image"]
 
 
 @pytest.mark.slow

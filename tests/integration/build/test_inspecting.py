@@ -43,4 +43,4 @@ def test_two_images_differ_by_package_and_by_layer(built_image, base_image):
     assert {"g++ (deb)", "python"} < added.keys()
     assert "bash (deb)" not in added
     assert 0 < changed["bytes_to_pull"] < parts["size"]
-    assert any("install-apt.sh" in each["name"] for each in parts["parts"][:2])
+    assert any("g++" in each["name"] for each in parts["parts"][:2])

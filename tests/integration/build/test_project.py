@@ -102,7 +102,7 @@ def test_it_starts_as_the_service_that_the_matrix_describes(project, engine):
 
 def test_no_mirror_is_in_its_history(project, engine, wheel_index):
     history = json.dumps(engine.api.history(f"{project.repository}:{TORCH_ID}"))
-    assert "online.sh" in history
+    assert "the step" in history
     assert wheel_index.root not in history
 
 

@@ -23,14 +23,13 @@ from tests.support.workspace import TORCH_ID
 OTHER_CONTENT = re.compile(
     r".*\.dist-info/(INSTALLER|RECORD)"  # they name the installer, and hash its launchers
     r"|.*\.pyc"  # each holds its source's modification time
-    r"|/var/cache/ldconfig/aux-cache"  # inode numbers
 )
 
 # Each installer has its own wording for an entry point's launcher, so only its first line counts.
 LIST_FILES = """
 import hashlib, json, os, stat
 found = {}
-for top in ("/etc", "/opt", "/root", "/tmp", "/usr/local", "/var/cache", "/workspace"):
+for top in ("/etc", "/home", "/opt", "/root", "/srv", "/tmp", "/usr", "/var", "/workspace"):
     for folder, folders, files in os.walk(top):
         for path in [os.path.join(folder, name) for name in [".", *folders, *files]]:
             status, content = os.lstat(path), None
@@ -80,12 +79,22 @@ def test_the_spliced_and_the_plain_image_hold_the_same_files(built_image, plain_
         for image in images
     )
 
-    assert set(images[1].diff_ids[:3]) < set(images[0].diff_ids)  # the system's files need no look
     assert images[0].diff_ids != images[1].diff_ids
     assert "/opt/python/lib/python3.12/site-packages/torch/lib/libtorch_cuda.so" in spliced
     assert {
         p: (spliced.get(p), plain.get(p)) for p in spliced | plain if spliced.get(p) != plain.get(p)
     } == {}
+
+
+@pytest.mark.extended
+def test_a_template_is_built_by_the_engine_and_by_no_other(workspace, plain_image, engine):
+    (workspace / "extra.j2").write_text("{% block extra %}\nEXPOSE 8888\n{% endblock %}\n")
+    workspace.write(templates=["extra.j2"])
+    refused = workspace.build("--engine=none", status=2)[TORCH_ID]
+    assert "needs Docker or Podman" in refused["error"]["message"]
+
+    built = workspace.build()[TORCH_ID]
+    assert "8888/tcp" in engine.api.inspect_image(built["image"])["Config"]["ExposedPorts"]
 
 
 @pytest.mark.parametrize("option", ["--prefix", "--target"])
