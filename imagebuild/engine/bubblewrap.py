@@ -12,7 +12,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Final, Self
@@ -152,6 +153,8 @@ class Bubblewrap:
         self, image: ImageInfo, command: Command, folder: str, changes: Path, on_line: OnLine
     ) -> Outcome:
         """Run a command and, if it succeeds, write what it changed under `folder` to a tar file."""
+        if command.user is None:  # its files must really be that user's
+            command = replace(command, user=image.user)
         with self._container(image, command, keeps_owners=True) as container:
             outcome = _run(self._program, container, command, on_line)
             if outcome.status == 0:
@@ -162,7 +165,7 @@ class Bubblewrap:
     def run_interactively(self, image: ImageInfo, command: Command) -> int:
         """Run a command on this process's terminal or standard streams, and return its status."""
         with self._container(image, command, keeps_owners=True) as container:
-            with container.started(self._program) as child:
+            with _keeping_terminal(), container.started(self._program) as child:
                 status = child.wait()
             if status < 0:
                 return 128 - status
@@ -182,6 +185,23 @@ class Bubblewrap:
             yield Container(
                 image, lower, command, scratch, real_root=self._real_root, keeps_owners=keeps_owners
             )
+
+
+@contextmanager
+def _keeping_terminal() -> Iterator[None]:
+    """Take the terminal back after the block. A shell cannot return it across PID namespaces."""
+    try:
+        is_in_front = os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        is_in_front = False
+    try:
+        yield
+    finally:
+        if is_in_front:
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+            with suppress(OSError):  # it has hung up
+                os.tcsetpgrp(0, os.getpgrp())
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _check_processor(architecture: str) -> None:

@@ -6,14 +6,14 @@ overlay's options must fit in 4096 bytes. The inner one mounts the image and sta
 
 import json
 import os
+import posixpath
 import resource
 import stat
 import subprocess
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Final
+from typing import Any, Final
 
 from imagebuild.engine import switch_user
 from imagebuild.engine.accounts import Account, find_account
@@ -21,6 +21,7 @@ from imagebuild.engine.host_gpus import DRIVER_FOLDER, find_host_gpus, gpu_envir
 from imagebuild.engine.namespaces import as_root, host_python, recording_owners
 from imagebuild.engine.overlay import Changes, Overlay
 from imagebuild.engine.sandbox import Command, NoSuchProgramError, NotStartedError
+from imagebuild.engine.system_calls import refusing_filter
 from imagebuild.model.sizes import MIB
 from imagebuild.oci.image import ImageInfo
 
@@ -41,6 +42,24 @@ _CAPABILITIES: Final = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
     *("NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
+
+
+class _PassedFiles:
+    """Files in a folder, which a child process gets as open descriptors."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._folder = folder
+        self._stack = stack
+        self.descriptors: list[int] = []
+
+    def add(self, name: str, content: bytes) -> str:
+        """Make a file, and return the number of its descriptor."""
+        stream = self._stack.enter_context((self._folder / name).open("w+b"))
+        stream.write(content)
+        stream.flush()
+        os.lseek(stream.fileno(), 0, os.SEEK_SET)
+        self.descriptors.append(stream.fileno())
+        return str(stream.fileno())
 
 
 class Container:
@@ -64,32 +83,27 @@ class Container:
         self._command = command
         self._scratch = scratch
         self._real_root = real_root
-        self._link_owners = scratch / "link-owners" if keeps_owners and not real_root else None
         self._account = self._find_account()
+        self._link_owners: Path | None = None
+        if keeps_owners and not real_root and self._account.is_root:
+            self._link_owners = scratch / "link-owners"
         # bubblewrap cannot change the real user, so then the image is entered by `switch_user`.
         # Root never goes that way, since it could leave the chroot.
         self._switches_user = real_root and self._account.uid != 0
         self._root = f"{_SHORT}/root" if self._switches_user else ""
         self._shared: list[Path] = []  # the host's files, each of which gets a short path
         self._mount_points: list[str] = []
-        self._status = scratch / "status"
-        self._request = scratch / "request"
 
     @contextmanager
     def started(self, program: Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
         """Start the command, and kill it when the block ends. `options` are Popen's."""
         with ExitStack() as stack:
-            status = stack.enter_context(self._status.open("wb"))
-            request = stack.enter_context(self._request.open("w+b"))
-            inner_options = stack.enter_context(tempfile.TemporaryFile(dir=self._scratch))
-            inner = self._inner_command(program, inner_options, status, request)
+            files = _PassedFiles(self._scratch, stack)
+            inner = self._inner_command(program, files)
             if self._link_owners:
                 inner = recording_owners(self._link_owners, inner)
             reader, writer = os.pipe()
             outer_options = stack.enter_context(os.fdopen(writer, "wb"))
-            passed = [reader, status.fileno(), inner_options.fileno()]
-            if self._switches_user:
-                passed.append(request.fileno())
             if self._real_root and {os.getgid(), *os.getgroups(), *self._account.groups} != {0}:
                 options.update(group=self._account.gid, extra_groups=self._account.groups)
             try:
@@ -97,12 +111,12 @@ class Container:
                     [str(program), "--args", str(reader), *inner],
                     cwd="/",
                     env=self._host_environment(),
-                    pass_fds=passed,
+                    pass_fds=[reader, *files.descriptors],
                     umask=0o022,
                     **options,
                 )
-            except OSError as error:
-                raise NotStartedError(f"{program} cannot be run: {error.strerror}.") from error
+            except (OSError, ValueError) as error:
+                raise NotStartedError(f"{program} cannot be run: {error}.") from error
             finally:
                 os.close(reader)
             stack.enter_context(child)
@@ -116,9 +130,12 @@ class Container:
 
     def check_started(self, last_error: str) -> None:
         """Raise NotStartedError if what ended was bubblewrap, with this line, and no command."""
-        if b'"exit-code"' not in self._status.read_bytes():
+        reason = ""
+        if b'"exit-code"' not in (self._scratch / "status").read_bytes():
             reason = last_error.removeprefix("bwrap: ") or "bubblewrap could not start the command"
-        elif not (reason := os.fsdecode(self._request.read_bytes())):
+        elif self._switches_user:
+            reason = os.fsdecode((self._scratch / "request").read_bytes())
+        if not reason:
             return
         name = self._command.arguments[0]
         if reason.startswith(f"execvp {name}: No such file"):
@@ -144,11 +161,12 @@ class Container:
 
     def _find_account(self) -> Account:
         user = self._image.user if self._command.user is None else self._command.user
-        tables = [self._lower.read_text(path, MIB) for path in ("/etc/passwd", "/etc/group")]
-        account = find_account(user, *tables)
-        # The image's own user can be imitated, for a command whose files are dropped.
-        is_needed = self._command.user is not None or self._link_owners is not None
-        if is_needed and not account.is_root and not self._real_root:
+        passwd = self._lower.read_text(self._resolve("/etc/passwd"), MIB)
+        account = find_account(
+            user, passwd, self._lower.read_text(self._resolve("/etc/group"), MIB)
+        )
+        # The image's own user is imitated. One that was asked for must be real.
+        if self._command.user is not None and not account.is_root and not self._real_root:
             raise NotStartedError(f"It cannot run as `{user}`: {ONE_USER}.")
         return account
 
@@ -173,13 +191,12 @@ class Container:
             options += ["--dev-bind", str(path), f"{_SHORT}/{position}"]
         return options
 
-    def _inner_command(
-        self, program: Path, options_file: IO[bytes], status: IO[bytes], request: IO[bytes]
-    ) -> list[str]:
-        """Write the inner bubblewrap's options to a file, where no other user sees a secret."""
+    def _inner_command(self, program: Path, files: _PassedFiles) -> list[str]:
+        """Return the inner bubblewrap's command. Its options go by a file, so `ps` shows none."""
         account, arguments = self._account, list(self._command.arguments)
-        folder = self._lower.resolve(self._image.working_dir)
-        options = ["--die-with-parent", "--json-status-fd", str(status.fileno())]
+        folder = self._resolve(self._image.working_dir)
+        options = ["--die-with-parent", "--json-status-fd", files.add("status", b"")]
+        options += ["--seccomp", files.add("filter", refusing_filter())]
         options += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", _HOST_NAME]
         if not self._command.network:
             options.append("--unshare-net")
@@ -195,16 +212,15 @@ class Container:
         if self._switches_user:
             wishes = {**vars(account), "root": self._root, "folder": folder}
             wishes.update(arguments=arguments, environment=self._environment())
-            request.write(json.dumps(wishes).encode())
-            request.flush()
-            arguments = host_python(switch_user.__file__, str(request.fileno()))
+            request = files.add("request", json.dumps(wishes).encode())
+            arguments = host_python(switch_user.__file__, request)
         else:
             options += ["--chdir", folder, "--clearenv"]
             for name, value in self._environment().items():
                 options += ["--setenv", name, value]
-        options_file.write(_joined(options))
-        options_file.seek(0)
-        return [str(program), "--args", str(options_file.fileno()), "--", *arguments]
+        passed = files.add("options", _joined(options))
+        (self._scratch / "options").unlink()  # a variable may be a secret
+        return [str(program), "--args", passed, "--", *arguments]
 
     def _mounts(self, working_folder: str) -> list[str]:
         command = self._command
@@ -219,7 +235,7 @@ class Container:
         if self._lower.find(working_folder) is None:
             options += ["--dir", self._root + working_folder]
         for path in ("/proc", "/sys", "/dev"):
-            if self._lower.resolve(path) != path:
+            if self._resolve(path) != path:
                 raise NotStartedError(f"The image's {path} is a link.")
         options += ["--proc", self._point("/proc"), "--dev", self._point("/dev")]
         options += ["--perms", "1777", "--size", str(command.shm_size or _DEFAULT_SHM_SIZE)]
@@ -270,8 +286,16 @@ class Container:
     def _binds(self, kind: str, sources: Mapping[str, Path]) -> list[str]:
         options = []
         for path in sorted(sources):
-            options += [kind, self._short(sources[path]), self._point(path)]
+            point = self._point(path)
+            # The folders that a bind makes for itself are closed to other users.
+            options += ["--dir", posixpath.dirname(point), kind, self._short(sources[path]), point]
         return options
+
+    def _resolve(self, path: str) -> str:
+        try:
+            return self._lower.resolve(path)
+        except (OSError, ValueError) as error:
+            raise NotStartedError(f"The image's {path} cannot be reached: {error}.") from error
 
     def _short(self, path: Path) -> str:
         """Return the path under which the inner bubblewrap finds a file of the host."""
@@ -281,7 +305,7 @@ class Container:
     def _point(self, path: str) -> str:
         """Return where to mount for a path in the image. Under a mount, its links do not count."""
         if not any(path.startswith(f"{point}/") for point in self._mount_points):
-            path = self._lower.resolve(path)
+            path = self._resolve(path)
         self._mount_points.append(path)
         return self._root + path
 

@@ -16,6 +16,7 @@ _CAP_SYS_ADMIN: Final = 21
 _USUAL_IDS: Final = 65536
 _OR_ENGINE: Final = "Or use a container engine."
 SETTINGS: Path = Path("/proc/sys")
+CONTAINER_MARKS: tuple[Path, ...] = (Path("/.dockerenv"), Path("/run/.containerenv"))
 
 
 class SandboxError(EngineError):
@@ -68,7 +69,7 @@ def _cause(program: Path) -> tuple[str, str]:
                 f"This host allows no user namespaces, since {name} is 0",
                 f"Ask the administrator to raise the sysctl {name}.",
             )
-    in_container = Path("/.dockerenv").exists() or Path("/run/.containerenv").exists()
+    in_container = any(mark.exists() for mark in CONTAINER_MARKS)
     if _own_status("Seccomp") == "2" or in_container:
         return (
             "This process may not make namespaces and mounts, as in a default Docker container",

@@ -90,7 +90,7 @@ class Overlay:
 
     def read_text(self, path: str, limit: int) -> str:
         """Return the start of a plain file, or nothing if there is none."""
-        found = self.find(self.resolve(path))
+        found = self.find(path)
         if found is None or not stat.S_ISREG(found.lstat().st_mode):
             return ""
         with found.open(encoding="utf-8", errors="surrogateescape") as stream:

@@ -21,6 +21,7 @@ import os
 import re
 import resource
 import select
+import signal
 import socket
 import stat
 import struct
@@ -85,6 +86,9 @@ _FCHOWNAT: Final = _Call("chown", 0, 1, 4, 2)
 _FSTAT: Final = _Call("stat", 0, None, None, 1)
 _FSTATAT: Final = _Call("stat", 0, 1, 3, 2)
 _STATX: Final = _Call("statx", 0, 1, 2, 4)
+_LIST: Final = _Call("listxattr", None, 0, None, 1)
+_LLIST: Final = _Call("listxattr", None, 0, None, 1, follows=False)
+_FLIST: Final = _Call("listxattr", 0, None, None, 1)
 _STATX_SIZE: Final = 256
 _STATX_OWNER_OFFSET: Final = 20
 _X86_CALLS: Final = {
@@ -94,11 +98,23 @@ _X86_CALLS: Final = {
     92: _Call("chown", None, 0, None, 1),
     93: _FCHOWN,
     94: _Call("chown", None, 0, None, 1, follows=False),
+    194: _LIST,
+    195: _LLIST,
+    196: _FLIST,
     260: _FCHOWNAT,
     262: _FSTATAT,
     332: _STATX,
 }
-_ARM_CALLS: Final = {54: _FCHOWNAT, 55: _FCHOWN, 79: _FSTATAT, 80: _FSTAT, 291: _STATX}
+_ARM_CALLS: Final = {
+    11: _LIST,
+    12: _LLIST,
+    13: _FLIST,
+    54: _FCHOWNAT,
+    55: _FCHOWN,
+    79: _FSTATAT,
+    80: _FSTAT,
+    291: _STATX,
+}
 _MACHINES: Final = {
     "x86_64": _Machine(0xC000003E, 317, 5, 332, 144, 28, _X86_CALLS),
     "aarch64": _Machine(0xC00000B7, 277, 80, 291, 128, 24, _ARM_CALLS),
@@ -183,6 +199,17 @@ def _open_named_file(process: str, call: _Call, arguments: list[int]) -> int:
     return _open_inside(f"{process}/root", path, flags, _RESOLVE_IN_ROOT)
 
 
+def _other_attributes(file: int, room: int) -> tuple[bytes, int]:
+    """Answer `listxattr` without our attribute, which a copy or an archive must not take along."""
+    names = b""
+    for name in os.listxattr(f"/proc/self/fd/{file}"):
+        if name != _ATTRIBUTE:
+            names += os.fsencode(name) + b"\0"
+    if 0 < room < len(names):
+        raise OSError(errno.ERANGE, os.strerror(errno.ERANGE))
+    return names[:room], len(names)
+
+
 class _Supervisor:
     """Answers the calls that the filter hands over."""
 
@@ -216,20 +243,20 @@ class _Supervisor:
         fcntl.ioctl(self._listener, _RECEIVE, request)
         cookie, pid, _, number, _, _, *arguments = _REQUEST.unpack(request)
         try:
-            is_done = self._carry_out(
-                cookie, f"/proc/{pid}", self._machine.calls[number], arguments
-            )
-            response = _RESPONSE.pack(cookie, 0, 0, 0 if is_done else _CONTINUE)
+            result = self._carry_out(cookie, f"/proc/{pid}", self._machine.calls[number], arguments)
+            response = _RESPONSE.pack(cookie, result or 0, 0, _CONTINUE if result is None else 0)
         except OSError as error:
             response = _RESPONSE.pack(cookie, 0, -(error.errno or errno.EIO), 0)
         fcntl.ioctl(self._listener, _SEND, response)
 
-    def _carry_out(self, cookie: int, process: str, call: _Call, arguments: list[int]) -> bool:
-        """Do what a call asks. Return False to leave it to the kernel."""
+    def _carry_out(
+        self, cookie: int, process: str, call: _Call, arguments: list[int]
+    ) -> int | None:
+        """Do what a call asks, and return its result. None leaves it to the kernel."""
         try:
             file = _open_named_file(process, call, arguments)
         except (OSError, OverflowError):
-            return False  # the kernel will give the reason
+            return None  # the kernel will give the reason
         try:
             owner = self._owner_of(file)
             if call.action == "chown":
@@ -239,14 +266,17 @@ class _Supervisor:
                 uid = old_uid if uid == _UNCHANGED else uid
                 gid = old_gid if gid == _UNCHANGED else gid
                 self._change_owner(file, (uid, gid))
-                return True
-            if owner is None or owner == (0, 0):
-                return False
-            status = self._status(file, call, arguments, owner)
+                return 0
+            if owner is None:
+                return None
+            if call.action == "listxattr":
+                answer, result = _other_attributes(file, room=arguments[call.value + 1])
+            else:
+                answer, result = self._status(file, call, arguments, owner), 0
             with open(f"{process}/mem", "r+b", buffering=0) as memory:
                 self._check_waiting(cookie)
-                os.pwrite(memory.fileno(), status, ctypes.c_long(arguments[call.value]).value)
-            return True
+                os.pwrite(memory.fileno(), answer, ctypes.c_long(arguments[call.value]).value)
+            return result
         finally:
             os.close(file)
 
@@ -291,6 +321,7 @@ class _Supervisor:
 
 
 def _main(link_owners: str, *command: str) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     machine = _MACHINES[os.uname().machine]
     ours, theirs = socket.socketpair()
 

@@ -1,0 +1,18 @@
+"""These tests need no engine."""
+
+import pytest
+
+from imagebuild.oci.store import Store
+from imagebuild.site.files import remove_folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache():
+    """Replaces the suite's, which starts an engine. Each test has a `store` of its own."""
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    yield Store(fetch_wheel=None)
+    remove_folder(tmp_path / "cache")
