@@ -42,7 +42,7 @@ _OPENAT2: Final = 437
 _RESOLVE_NO_MAGICLINKS: Final = 0x02
 _RESOLVE_BENEATH: Final = 0x08
 _RESOLVE_IN_ROOT: Final = 0x10
-_OWN_DESCRIPTOR: Final = re.compile(rb"/(?:proc/self|dev)/fd/(\d+)")
+_OWN_DESCRIPTOR: Final = re.compile(rb"/(?:proc/self|dev)/fd/(\d+)(?:/+(.*))?", re.DOTALL)
 
 # From linux/seccomp.h.
 _SET_MODE_FILTER: Final = 1
@@ -186,8 +186,10 @@ def _open_named_file(process: str, call: _Call, arguments: list[int]) -> int:
     flags = os.O_PATH
     if options & _AT_SYMLINK_NOFOLLOW or not call.follows:
         flags |= os.O_NOFOLLOW
-    elif own := _OWN_DESCRIPTOR.fullmatch(path):
-        return os.open(f"{process}/fd/{int(own[1])}", flags)
+    if own := _OWN_DESCRIPTOR.fullmatch(path):  # in its /proc, `self` means nothing to us
+        folder, path = f"{process}/fd/{int(own[1])}", own[2]
+        if not path:
+            return os.open(folder, flags)
     if not path.startswith(b"/"):
         try:
             return _open_inside(folder, path, flags, _RESOLVE_BENEATH)

@@ -426,6 +426,7 @@ def test_what_is_kept_has_the_owners_that_were_asked_for(load, keep):
         ln -s nowhere new-link; chown -h 12:13 new-link; mv new-link link
         mkdir -p jail/bin; cp /bin/busybox jail/bin; chroot jail /bin/busybox chown 14 /../bin
         [ "$(stat -c %u:%g link moved | xargs)" = '12:13 1000:44' ]
+        touch by-descriptor; chown 15 /proc/self/fd/5/by-descriptor 5< .
         ! chown 1 missing
     """
     kept = described(keep(load(lower), script))
@@ -440,7 +441,7 @@ def test_what_is_kept_has_the_owners_that_were_asked_for(load, keep):
         "copied": (1000, 44),
         "target": (10, 11),
         "link": (12, 13),
-        "jail/bin": (14, 0),
+        "jail/bin": (14, 0), "by-descriptor": (15, 0),
     }
     assert (kept["t/setuid"][1], kept["t/regrouped"][1]) == (0o755, 0o444)
     assert "t/taken" in kept
