@@ -346,10 +346,12 @@ class Project:
         return jobs
 
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
-        from imagebuild.lock.locking import UnlockedCellsError
+        from imagebuild.lock.locking import UnlockedCellsError, update_lock
 
+        plan, notify = self.workable_plan(), self.reporter.message
         try:
-            return self.lock(), None
+            # A build does not wait for a registry that `lock` could not reach.
+            return update_lock(plan, load_site(), retry_bases=False, notify=notify), None
         except UnlockedCellsError as error:
             if not error.lock.images:
                 raise

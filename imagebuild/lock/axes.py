@@ -25,7 +25,7 @@ from imagebuild.lock.resolver import Resolver
 from imagebuild.lock.source_metadata import folder_files, read_source_metadata
 from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.defaults import DEFAULT_BASE
-from imagebuild.model.dependencies import ReferenceKind
+from imagebuild.model.dependencies import IndexRole, Pin, ReferenceKind
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.origins import PYPI
 from imagebuild.model.stack import NO_FRAMEWORK, Platform
@@ -175,7 +175,7 @@ class AxesFinder:
             files = [link.filename for v in specifier.filter(found) for link in found[v]]
             return any("linux" in each for each in files) and not system.best_wheel(files)
 
-        lines = self._applying([*self._lines, *self.listing.dependencies.kept], python)
+        lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
         bounded = [each for each in lines if re.search("==|<|~=", str(each.specifier))]
         try:
             found = run_all(lacks, () if self._offline else bounded, _AT_ONCE)
@@ -191,13 +191,18 @@ class AxesFinder:
         own |= {
             name for index in steering.indexes for name in index.packages if self._is_foreign(name)
         }
+        for pin in steering.kept:
+            is_elsewhere = not (pin.index and wishes.is_pypi(pin.index))
+            if pin.reference or (is_elsewhere and not self._has_release(pin)):
+                own.add(pin.name)
         lines = [wishes.LOCAL.sub("", str(each)) for each in self._applying(self._lines, python)]
-        kept = wishes.exact_pins(map(str, self._applying(steering.kept, python)))
+        kept = wishes.exact_pins(map(str, self._applying(steering.kept_lines, python)))
         request = ResolveRequest(
             _system(python),
             (*(line for line in lines if not library_of(name_of(line))), *more),
             constraints=steering.constraints,
             overrides=steering.overrides,
+            gaps=tuple(map(str, self._applying(steering.gaps, python))),
             excluded=tuple(name for name in own if name and not _framework_of(name)),
             preferred=tuple((name, Version(version).public) for name, version in kept.items()),
             exclude_newer=min(steering.exclude_newer, default=""),
@@ -210,6 +215,12 @@ class AxesFinder:
             self._go_offline(error)
             return {}
         return {name: Version(file.version) for name, file in files.items()}
+
+    def _has_release(self, pin: Pin) -> bool:
+        """Return True if PyPI has a release that a lock takes from another source."""
+        with suppress(NetworkError):  # the resolution reports it
+            return not self._offline and Version(pin.version) in self.resolver.releases(pin.name)
+        return False
 
     def _is_foreign(self, name: str) -> bool:
         """Return True for a package that has no wheel on PyPI, and may come from another index."""
@@ -241,16 +252,21 @@ class AxesFinder:
         unbounded = Listing(tuple(name for name in names if not self._is_foreign(name)))
         brought = [*replace(self, listing=unbounded)._resolve(python)]
         owners = (each.project for each in FRAMEWORKS.values() if {*each.companions} & {*names})
-        return [*brought, *owners, *map(name_of, self.listing.dependencies.kept)]
+        return [*brought, *owners, *map(name_of, self.listing.dependencies.kept_lines)]
 
     def _cuda(self, framework: Framework, python: str, versions: _Versions) -> tuple[str, str]:
         """Return the CUDA, or just its major, that the project names, and where it does."""
         steering = self.listing.dependencies
-        lines = [str(each) for each in self._applying([*self._lines, *steering.kept], python)]
+        lines = [str(each) for each in self._applying([*self._lines, *steering.kept_lines], python)]
         for cuda in self.listing.cuda:
             return cuda, f"The environment names CUDA {cuda}."
         labelled = [(name_of(line), line) for line in lines]
-        labelled += [("an index", index.url) for index in steering.indexes]
+        labelled.sort(key=lambda pair: pair[0] != framework.project)
+        system = _system(python)
+        indexes = [each for each in steering.indexes if system.holds(each.marker)]
+        # One that the framework is named for says more than one that may serve it.
+        indexes.sort(key=lambda each: each.role is not IndexRole.EXPLICIT)
+        labelled += [("an index", index.url) for index in indexes]
         labelled += [(each.name or "a wheel", each.location) for each in steering.references]
         for owner, text in labelled:
             if match := _LABEL.search(text):
@@ -275,7 +291,7 @@ class AxesFinder:
         """Return the best cell of a release that the packages take, and the reason for it."""
         if not framework.project:
             return self._judged(framework, "", cuda, python), "None of the packages is a framework."
-        lines = self._applying([*self._lines, *self.listing.dependencies.kept], python)
+        lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
         stated = [each for each in lines if _framework_of(each.name) is framework]
         own = [each for each in stated if each.name == framework.project] or stated
         bounds = SpecifierSet(",".join(wishes.LOCAL.sub("", str(e.specifier)) for e in own))

@@ -94,7 +94,7 @@ def pin_bases(
     site: Site,
     notify: Callable[[str], None],
 ) -> dict[str, str]:
-    """Return each base's digest. A missing one is asked for only if one of its cells is stale."""
+    """Return each base's digest. A missing one is asked for if one of its cells is in `stale`."""
     cells = [judgement.cell for judgement in plan.images]
     changed = {cell.base for cell in cells if cell.id in stale}
     digests = {}

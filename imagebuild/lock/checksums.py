@@ -17,7 +17,7 @@ from imagebuild.compat.bases import compiler_for, describe_base
 from imagebuild.compat.judge import Judgement
 from imagebuild.lock.source_metadata import folder_files
 from imagebuild.model.cell import Cell, Content, SourcePackage
-from imagebuild.model.dependencies import DirectReference, ReferenceKind
+from imagebuild.model.dependencies import DirectReference, PackageIndex, Pin, ReferenceKind
 from imagebuild.model.locked import Inputs
 from imagebuild.site.files import file_digest
 
@@ -91,10 +91,17 @@ def source_inputs(sources: Iterable[SourcePackage], folder: Path) -> list[object
 
 def references_of(cell: Cell) -> tuple[DirectReference, ...]:
     """Return the packages that a cell names by their place, its project among them."""
-    references, project = content_of(cell).dependencies.references, cell.project
+    steering, project = content_of(cell).dependencies, cell.project
+    pinned = [pin.reference for pin in steering.kept if pin.reference]
+    hashes = {each.location: each.hashes for each in pinned}
+    references = [
+        replace(r, hashes=r.hashes or hashes.get(r.location, ())) for r in steering.references
+    ]
+    stated = {each.name for each in references}
+    references += [each for each in pinned if each.name not in stated]
     if project and project.install and project.path not in (each.location for each in references):
-        return (*references, DirectReference(ReferenceKind.FOLDER, project.path))
-    return references
+        references.append(DirectReference(ReferenceKind.FOLDER, project.path))
+    return tuple(references)
 
 
 def checksum(*values: object) -> str:
@@ -120,15 +127,27 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
 
 def _steering_inputs(cell: Cell, content: Content, folder: Path) -> list[object]:
     """Return what steers the resolution. A key that is not used adds nothing."""
-    steering = replace(content.dependencies, references=())
-    places = [each.url for each in steering.indexes if "://" not in each.url]
+    steering = replace(content.dependencies, references=(), kept=(), files=())
+    places = [each.url for each in steering.indexes if each.is_local]
     values = {
         "excused": sorted(content.excused),
         **asdict(steering),
+        "indexes": list(map(_index_inputs, steering.indexes)),
+        "kept": list(map(_pin_inputs, content.dependencies.kept)),
         "references": [_reference_inputs(each, folder) for each in references_of(cell)],
         "files": [sorted(map(_file_inputs, (folder / each).glob("*.*"))) for each in places],
     }
     return [item for item in values.items() if item[1]]
+
+
+def _index_inputs(index: PackageIndex) -> object:
+    return {key: value for key, value in vars(index).items() if value or key != "marker"}
+
+
+def _pin_inputs(pin: Pin) -> object:
+    if not (pin.index or pin.files):
+        return pin.line
+    return pin.line, pin.index and pin.index.url, [(f.filename, f.sha256) for f in pin.files]
 
 
 def _reference_inputs(reference: DirectReference, folder: Path) -> object:

@@ -20,7 +20,7 @@ from imagebuild.frameworks.framework import library_name
 from imagebuild.lock.ages import Choices, Proposal
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, name_of
 from imagebuild.lock.resolver import Resolver
-from imagebuild.lock.uv import origin
+from imagebuild.lock.uv import origins
 from imagebuild.lock.wheel_contents import WheelListing, WheelReader
 from imagebuild.model.cell import Cell, Pairs
 from imagebuild.model.errors import FailedError
@@ -53,6 +53,7 @@ class Fitted:
     left_out: Pairs = ()
     excused: tuple[str, ...] = ()
     system_libraries: tuple[SystemLibrary, ...] = ()
+    unknown_extras: Pairs = ()
 
     @property
     def wheels(self) -> Resolution:
@@ -94,7 +95,11 @@ class Fitter:
         """Resolve again, with additions to the request's lists."""
         request, answer = self.resolver.settle(state.request.adding(**changes))
         return replace(
-            state, request=request, resolution=answer.files, first_choices=answer.first_choices
+            state,
+            request=request,
+            resolution=answer.files,
+            first_choices=answer.first_choices,
+            unknown_extras=answer.unknown_extras,
         )
 
     def _listings(self, state: Fitted) -> dict[str, WheelListing]:
@@ -214,7 +219,9 @@ class Fitter:
 
     def _excuse_or_refuse(self, wheel: LockedFile, misfit: _Misfit, state: Fitted) -> Fitted:
         finding, name = misfit.finding, wheel.name
-        through = [] if name in self.named else origin(name, state.request, self.resolver.site)[:-1]
+        through = []
+        if name not in self.named:
+            through = origins(state.request, self.resolver.site).get(name, [])[:-1]
         path = f" It comes through {' > '.join(through)}." if through else ""
         # The makers of a package for this very framework have tested it with what it requires.
         trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._made_to_fit(state)

@@ -1,13 +1,14 @@
 """The lock file: its schema, reading it, writing it, and describing its changes."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -258,7 +259,9 @@ def _read_file(key: Key, form: _FileForm, folder: Path) -> LockedFile:
 
 def _read_address(text: str, folder: Path) -> str:
     """Return an address. The file holds a path in the matrix's folder relative to that."""
-    address = text if "://" in text else (folder / _inside(unquote(text))).as_uri()
+    address = text
+    if "://" not in text:
+        address = Path(os.path.normpath(folder / _relative(unquote(text)))).as_uri()
     if not re.fullmatch(names.ADDRESS, address):
         raise ValueError(f"{text[:80]!r} is not a valid address")
     return address
@@ -267,6 +270,12 @@ def _read_address(text: str, folder: Path) -> str:
 def _address_json(address: str, folder: Path) -> str:
     home = folder.as_uri().rstrip("/")
     return "." if address == home else address.removeprefix(f"{home}/")
+
+
+def _relative(path: str) -> str:
+    """Return a path that may start with `..`, as that of another part of a workspace does."""
+    _inside(re.sub(r"^(\.\.(/|$))+", "", path))
+    return path
 
 
 def _inside(path: str) -> str:
@@ -295,7 +304,7 @@ def _read_image(
                 name,
                 git=source.git and _read_address(source.git, folder),
                 commit=source.commit,
-                path=source.path and _inside(source.path),
+                path=source.path and _relative(source.path),
                 cuda=source.cuda,
                 revision=source.revision,
                 subdirectory=_inside(source.subdirectory),
@@ -397,7 +406,10 @@ def _file_keys(files: Iterable[LockedFile]) -> list[str]:
 
 def _file_json(file: LockedFile, folder: Path) -> dict[str, Any]:
     facts = {"name": file.name, "version": file.version, "sha256": file.sha256, "size": file.size}
-    return facts | _without_empty({"address": _address_json(file.address, folder)})
+    address = file.address
+    if address.startswith("file:"):
+        address = quote(os.path.relpath(unquote(urlsplit(address).path), folder))
+    return facts | _without_empty({"address": address})
 
 
 def _place_json(package: SourcePackage, folder: Path) -> dict[str, Any]:

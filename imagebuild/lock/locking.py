@@ -78,15 +78,22 @@ def update_lock(
     upgrade: bool = False,
     upgrade_packages: Collection[str] = (),
     refresh_base: bool = False,
+    retry_bases: bool = True,
     notify: Callable[[str], None],
 ) -> Lock:
     """Resolve what is missing or stale, and return the lock. The file changes at most once.
 
     If some cells cannot be resolved, the others are written, and UnlockedCellsError is raised.
+    With `retry_bases`, the registry of each base that has no digest yet is asked again.
     """
     path, inputs = lock_path(plan), _inputs(plan)
     lock = read_lock(path) or Lock()
-    if not (upgrade or upgrade_packages or refresh_base or stale_cells(lock, plan, inputs)):
+    unpinned = set()
+    if retry_bases:
+        cells = (judgement.cell for judgement in plan.images)
+        unpinned = {c.id for c in cells if c.base not in lock.bases and "@" not in c.base}
+    is_asked = upgrade or upgrade_packages or refresh_base
+    if not (is_asked or unpinned or stale_cells(lock, plan, inputs)):
         return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
@@ -95,6 +102,11 @@ def update_lock(
     with using_cache(notify), named_lock(path.resolve()):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
         stale = stale_cells(before, plan, inputs)
+        if not (is_asked or stale):
+            bases = pin_bases(plan, before, unpinned, False, site, notify)
+            lock = replace(before, bases={**before.bases, **bases})
+            _write(path, before, lock, plan, notify)
+            return _with_matrix_details(lock, plan)
         names = {canonicalize_name(each) for each in upgrade_packages}
         again = {*stale, *_images_with(names, before)}
         previous = Lock() if upgrade else without_pins(before, names)
@@ -102,22 +114,29 @@ def update_lock(
         if failures and not lock.images:
             unreachable = (each for each in failures.values() if isinstance(each, NetworkError))
             raise next(unreachable, UnlockedCellsError(failures, lock))
-        bases = pin_bases(plan, before, stale, upgrade or refresh_base, site, notify)
+        bases = pin_bases(plan, before, {*stale, *unpinned}, upgrade or refresh_base, site, notify)
         lock = replace(lock, bases=bases)
         # A cell that fails keeps its pins, for the day that it resolves again.
         kept = {id_: image for id_, image in before.images.items() if id_ in failures}
         whole = replace(
             lock, images={**lock.images, **kept}, inputs={**before.inputs, **lock.inputs}
         )
-        text = format_lock(whole, plan.folder)
-        if text != format_lock(before, plan.folder):
-            write_atomically(path.resolve(), text)
-            for line in describe_changes(before, whole):
-                notify(line)
-            notify(f"Wrote {path}")
+        _write(path, before, whole, plan, notify)
     if failures:
         raise UnlockedCellsError(failures, _with_matrix_details(lock, plan))
     return _with_matrix_details(lock, plan)
+
+
+def _write(
+    path: Path, before: Lock, after: Lock, plan: Plan, notify: Callable[[str], None]
+) -> None:
+    """Write the lock if it has changed, and say how."""
+    text = format_lock(after, plan.folder)
+    if text != format_lock(before, plan.folder):
+        write_atomically(path.resolve(), text)
+        for line in describe_changes(before, after):
+            notify(line)
+        notify(f"Wrote {path}")
 
 
 def _images_with(names: Collection[str], lock: Lock) -> set[str]:

@@ -1,5 +1,6 @@
 """Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,21 +13,22 @@ from imagebuild.addons import content_of
 from imagebuild.compat.judge import Judgement
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Framework, library_name
-from imagebuild.lock import wishes
+from imagebuild.lock import project_pins, wishes
 from imagebuild.lock.checksums import references_of
 from imagebuild.lock.conda_packages import Environment
 from imagebuild.lock.fitting import Fitted, Fitter
 from imagebuild.lock.references import PinnedPlaces, ReferenceReader, Tree
 from imagebuild.lock.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
 from imagebuild.lock.resolver import Resolver
-from imagebuild.lock.uv import resolve
 from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.model.cell import AUTO, Content, SourcePackage
-from imagebuild.model.dependencies import IndexRole, PackageIndex
+from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex, Pin
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import LockedSource
+from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
+from imagebuild.site.project_files.listing import without_login
 from imagebuild.site.tasks import run_all
 
 _AT_ONCE = 8
@@ -69,21 +71,26 @@ class PackageResolver:
             raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
+        named = {*declared, *(each.name for each in wanted), *content.dependencies.excluded}
+        pins = {name: pin for name, pin in self._pins.items() if name not in named}
+        pinned = self._locate(pins)
+        wanted += pinned.references
         self._report_other_sources()
-        places = self.references.read(content.sources, wanted, system)
+        places = self.references.read(content.sources, wanted, system, self._applying(content.pip))
         listed = [
             *self._applying(content.from_files),
             *self.environment.requirements,
             *places.requirements,
         ]
-        request = self._request(stated, listed, places)
+        request = self._request(stated, listed, places, pinned)
         fitted = Fitted(self.stack, self.stack_files)
         if stated or listed or declared:
             named = {*map(name_of, (*self.judgement.cell.content.pip, *listed)), *declared}
-            cell, pins = self.judgement.cell, self.cuda_pins
-            fitter = Fitter(cell, self.stack_files, named, pins, self.resolver, self._reader)
+            cell, cuda = self.judgement.cell, self.cuda_pins
+            fitter = Fitter(cell, self.stack_files, named, cuda, self.resolver, self._reader)
             fitted = fitter.fit(request)
-        self._check_hashes(fitted)
+        self._check_hashes(fitted, pins)
+        self._report_extras(fitted)
         yielding = [line for line in listed if self._versions.decides(name_of(line))]
         self._report(fitted, yielding)
         overrides = {*map(name_of, (*request.overrides, *self._unmet_by_trees(places, fitted)))}
@@ -101,7 +108,7 @@ class PackageResolver:
 
     @cached_property
     def _reader(self) -> WheelReader:
-        return WheelReader(self.resolver)
+        return WheelReader(self.resolver, self.stack.system)
 
     @property
     def _framework(self) -> Framework:
@@ -116,6 +123,28 @@ class PackageResolver:
         pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
         return wishes.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
 
+    @cached_property
+    def _pins(self) -> dict[str, Pin]:
+        """The releases in the project's own lock that apply to this image."""
+        content = self._content
+        pins = project_pins.applying_pins(content.dependencies.kept, self.stack.system, content.pip)
+        return {n: replace(p, index=p.index and self._reachable(p.index)) for n, p in pins.items()}
+
+    def _reachable(self, index: PackageIndex) -> PackageIndex:
+        """Return an index with an address, though it may be a folder."""
+        if not index.is_local:
+            return index
+        return replace(index, url=Path(os.path.normpath(self.folder / index.url)).as_uri())
+
+    def _locate(self, pins: Mapping[str, Pin]) -> project_pins.PinSources:
+        """Find the pins' sources. The axes choose that of all that is made for the framework."""
+        own = {}
+        for name, pin in pins.items():
+            is_of_vendor = pin.index is None or wishes.vendor_of(pin.index.url)
+            if not (self._is_stack(name) or (self._versions.decides(name) and is_of_vendor)):
+                own[name] = pin
+        return project_pins.PinLocator(self.stack.system, self.resolver).locate(own)
+
     def _is_stack(self, name: str) -> bool:
         return name in self.stack.only_wheels or bool(library_of(name))
 
@@ -123,7 +152,11 @@ class PackageResolver:
         return [line for line in lines if self.stack.system.needs(Requirement(line))]
 
     def _request(
-        self, stated: Sequence[str], listed: Sequence[str], places: PinnedPlaces
+        self,
+        stated: Sequence[str],
+        listed: Sequence[str],
+        places: PinnedPlaces,
+        pinned: project_pins.PinSources,
     ) -> ResolveRequest:
         stack, versions, steering = self.stack, self._versions, self._content.dependencies
         indexed = [
@@ -132,11 +165,14 @@ class PackageResolver:
         wanted = [*stated, *indexed, *wishes.loosened(listed, versions, self.cuda_pins)]
         # A wheel or a repository takes the place of the versions that other lines ask for.
         wanted = [_unbounded(line) if name_of(line) in places.wheels else line for line in wanted]
-        kept = wishes.exact_pins([*listed, *self._applying(steering.kept)])
+        kept = wishes.exact_pins(listed) | {name: pin.version for name, pin in self._pins.items()}
         kept = {name: version for name, version in kept.items() if name not in versions.fixed}
         kept |= {name: Version(v).public for name, v in kept.items() if versions.decides(name)}
         preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
+        archives = project_pins.only_as_archives(self._pins)
+        archives = [n for n in archives if n in pinned.indexes and not versions.decides(n)]
         compiled = (*map(name_of, indexed), *filter(stack.may_compile, steering.no_binary))
+        compiled += tuple(name for name in archives if name not in (*places.wheels, *places.trees))
 
         provided = {*self.environment.provided} - self.stack_files.keys()
 
@@ -158,11 +194,12 @@ class PackageResolver:
             preferred=(*preferred, *kept.items(), *versions.fixed.items()),
             always_compiled=compiled,
             direct=places.wheels,
-            hashes=self._hashes,
+            hashes=self._pinned_hashes | self._hashes,
+            gaps=tuple(ours(self._applying(steering.gaps))),
             exclude_newer=min(steering.exclude_newer, default=""),
             timeless=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
         )
-        return self._with_indexes(request.with_archives(compiled), wanted, kept)
+        return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
 
     def _stack_bounds(self) -> list[str]:
         """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
@@ -178,34 +215,33 @@ class PackageResolver:
         return [name + specifier for name, specifier in bounds.items()]
 
     def _with_indexes(
-        self, request: ResolveRequest, wanted: Sequence[str], kept: Mapping[str, str]
+        self,
+        request: ResolveRequest,
+        wanted: Sequence[str],
+        kept: Mapping[str, str],
+        places: PinnedPlaces,
+        pinned: project_pins.PinSources,
     ) -> ResolveRequest:
-        """Take each package that was named for an index from there, if the index has it."""
-        pins = {**kept, **wishes.exact_pins(wanted)}
-        named = wishes.needed_indexes(self._content.dependencies.indexes, self._framework, pins)
-        indexes = [
-            each if "://" in each.url else replace(each, url=(self.folder / each.url).as_uri())
-            for each in named
-        ]
-        asked = {name_of(line): Requirement(line).specifier for line in wanted}
-
-        def index_of(name: str) -> PackageIndex | None:
-            own = [index for index in indexes if name in index.packages]
-            explicit = next((each for each in own if each.role is IndexRole.EXPLICIT), None)
-            first = [*own, *(each for each in indexes if each.role is IndexRole.DEFAULT)]
-            if explicit or name not in asked:
-                return explicit
-            return self.resolver.index_with(name, first, asked[name])
-
-        taken = {*request.direct, *request.excluded}
-        listed = {*asked, *(name for index in indexes for name in index.packages)} - taken
-        names = [name for name in sorted(listed) if not self._is_stack(name)] * bool(indexes)
-        found = zip(names, run_all(index_of, names, _AT_ONCE), strict=True)
-        return replace(
-            request,
-            placed={name: index for name, index in found if index},
-            other_indexes=tuple(each for each in indexes if each.role is not IndexRole.EXPLICIT),
-        )
+        """Place each package on the index that it is named for, locked from, or served by."""
+        versions = {**kept, **wishes.exact_pins(wanted)}
+        stated = (*self._content.dependencies.indexes, *places.indexes)
+        applying = [self._reachable(e) for e in stated if self.stack.system.holds(e.marker)]
+        indexes = wishes.needed_indexes([*applying, *pinned.undeclared], self._framework, versions)
+        ranked = tuple(dict.fromkeys(e for e in indexes if e.role is not IndexRole.EXPLICIT))
+        placed = project_pins.as_explicit(pinned.indexes)
+        for index in reversed(indexes):
+            if index.role is IndexRole.EXPLICIT:
+                placed |= dict.fromkeys(index.packages, index)
+        if ranked:
+            asked = {name_of(line): Requirement(line).specifier for line in wanted}
+            taken = {*placed, *request.direct, *request.excluded}
+            names = [name for name in sorted(asked.keys() - taken) if not self._is_stack(name)]
+            found = run_all(lambda n: self.resolver.index_for(n, ranked, asked[n]), names, _AT_ONCE)
+            for name, own in zip(names, found, strict=True):
+                placed[name] = own or DEFAULT_INDEX
+        for name in [*request.direct, *request.excluded, *filter(self._is_stack, placed)]:
+            placed.pop(name, None)
+        return replace(request, placed=placed, other_indexes=ranked)
 
     @cached_property
     def _hashes(self) -> dict[str, set[str]]:
@@ -215,7 +251,17 @@ class PackageResolver:
                 allowed.setdefault(name_of(pin), set()).add(sha256)
         return allowed
 
-    def _check_hashes(self, fitted: Fitted) -> None:
+    @property
+    def _pinned_hashes(self) -> dict[str, set[str]]:
+        return {name: {file.sha256 for file in pin.files} for name, pin in self._pins.items()}
+
+    def _check_hashes(self, fitted: Fitted, pins: Mapping[str, Pin]) -> None:
+        ours = list(filter(self._versions.decides, pins))
+        if names := project_pins.check_files(pins, fitted.resolution, self.stack.system, ours):
+            self.resolver.notify(
+                f"warning: {self.judgement.cell.id}: the project's lock lists no file of"
+                f" {', '.join(names)} for this image, so the same index gave one of that version."
+            )
         for name, file in fitted.resolution.items():
             if file.sha256 not in self._hashes.get(name, [file.sha256]):
                 raise FailedError(
@@ -223,12 +269,25 @@ class PackageResolver:
                     "Add the hashes of this platform's files, or find out why the file changed.",
                 )
 
+    def _report_extras(self, fitted: Fitted) -> None:
+        """Warn of each extra that is asked of a package that does not have it."""
+        for name, extra in fitted.unknown_extras:
+            if name not in fitted.resolution:
+                continue
+            file = fitted.resolution[name]
+            # uv is not told which extras a source archive has.
+            if name in fitted.wheels or not self.resolver.metadata(file).may_have(extra):
+                self.resolver.notify(f"warning: {name} {file.version} has no extra named {extra}.")
+
     def _report_other_sources(self) -> None:
         """Say which parts of the stack do not come from the place that is named for them."""
         steering, cell = self._content.dependencies, self.judgement.cell
         indexes = wishes.needed_indexes(steering.indexes, self._framework, {})
         named = {
-            name for each in indexes if each.role is IndexRole.EXPLICIT for name in each.packages
+            name
+            for each in indexes
+            if each.url and each.role is IndexRole.EXPLICIT
+            for name in each.packages
         }
         if names := sorted(filter(self._is_stack, named | {r.name for r in steering.references})):
             self.resolver.notify(
@@ -240,14 +299,14 @@ class PackageResolver:
         """Say where the image differs from the project's files."""
         cell, steering = self.judgement.cell, self._content.dependencies
         versions = {name: file.version for name, file in fitted.resolution.items()}
-        pins = self._applying([*steering.kept, *steering.constraints, *steering.overrides])
+        pins = self._applying([*steering.kept_lines, *steering.constraints, *steering.overrides])
         decided = [line for line in pins if self._versions.decides(name_of(line))]
         if moved := wishes.overruled(yielding, versions) or wishes.overruled(decided, versions):
             self.resolver.notify(
                 f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
                 f" framework's build and what that was made with: {moved}."
             )
-        kept = [line for line in self._applying(steering.kept) if line not in decided]
+        kept = [line for line in self._applying(steering.kept_lines) if line not in decided]
         if moved := wishes.overruled(kept, versions):
             self.resolver.notify(
                 f"warning: {cell.id}: some versions of the project's lock do not fit this image's"
@@ -278,12 +337,12 @@ class PackageResolver:
 
         def locked(name: str) -> LockedSource:
             tree = trees[name]
-            tools = self._build_wheels(tree, fitted)
+            tools = self._build_wheels(tree, fitted, places)
             return LockedSource(
                 bare.get(name, tree.package),
                 tree.metadata.version,
                 tree.archive,
-                tuple(file for file in by_name(tools) if fitted.wheels.get(file.name) != file),
+                tuple(self._for_build(f) for f in by_name(tools) if fitted.wheels.get(f.name) != f),
                 self._seen_by_build(tree, tools, trees, fitted.wheels),
             )
 
@@ -300,7 +359,7 @@ class PackageResolver:
                     f' with `env: {{{variable}: "TRUE"}}`.'
                 )
 
-    def _build_wheels(self, tree: Tree, fitted: Fitted) -> Resolution:
+    def _build_wheels(self, tree: Tree, fitted: Fitted, places: PinnedPlaces) -> Resolution:
         """Return the wheels that a source package needs while it compiles.
 
         It compiles against the image's own framework, whichever one it asks to be built with.
@@ -308,6 +367,13 @@ class PackageResolver:
         image, wheels, name = fitted.request, fitted.wheels, tree.package.name
         extra = [line for each, line in self._content.dependencies.build_requires if each == name]
         own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
+        declared = {each.name for each in self._content.sources}
+        for tool in sorted({*map(name_of, own)} & places.trees.keys() - declared):
+            if path := places.trees[tool].package.path:
+                raise UnsolvableError(
+                    f"{name} is built with {tool}, which is the folder {path}. A build takes only"
+                    f" wheels, so make one of {tool} and name that in the folder's place."
+                )
         preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
         request = ResolveRequest(
             image.system,
@@ -315,17 +381,35 @@ class PackageResolver:
             excluded=(*self._versions.fixed, *image.only_wheels),
             preferred=tuple(preferred.items()),
             exclude_newer=image.exclude_newer,
+            placed=image.placed,
+            other_indexes=image.other_indexes,
+            direct={n: file for n, file in image.direct.items() if n in map(name_of, own)},
+            compiles=False,
         )
         # The framework's bound on setuptools holds while it compiles extensions, if it can.
         bounds = [line for line in image.requirements if name_of(line) in _USUAL_BUILD_TOOLS]
         try:
             try:
-                answer = resolve(request.adding(constraints=bounds), self.resolver.site)
+                _, answer = self.resolver.settle(request.adding(constraints=bounds))
             except UnsolvableError:
-                answer = resolve(request, self.resolver.site)
+                _, answer = self.resolver.settle(request)
         except UnsolvableError as fault:
             raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
         return answer.files
+
+    def _for_build(self, wheel: LockedFile) -> LockedFile:
+        """Name a build's wheel as PyPI's or by its address, since its stage reads no other."""
+        if wheel.source == PYPI:
+            return wheel
+        copy = self.resolver.wheel_of(wheel.name, Version(wheel.version), self.stack.system)
+        if copy and copy.sha256 == wheel.sha256:
+            return copy
+        if wheel.address.startswith("file:"):
+            raise UnsolvableError(
+                f"A source package is built with {wheel.filename}, from a folder of wheels. List"
+                f" {wheel.name} under `packages.pip`, so that the image has it."
+            )
+        return replace(wheel, source=DIRECT, address=without_login(self.resolver.url_of(wheel)))
 
     def _seen_by_build(
         self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution

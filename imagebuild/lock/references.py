@@ -1,14 +1,15 @@
 """Pins the packages that are named by their place: a repository, a folder, or a file's address."""
 
+import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from imagebuild.lock.request import TargetSystem, UnsolvableError, name_of
 from imagebuild.lock.resolver import Resolver
@@ -19,11 +20,12 @@ from imagebuild.lock.source_metadata import (
     read_source_metadata,
 )
 from imagebuild.model.cell import SourcePackage
-from imagebuild.model.dependencies import DirectReference, ReferenceKind
+from imagebuild.model.dependencies import Dependencies, DirectReference, PackageIndex, ReferenceKind
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import DIRECT
 from imagebuild.site.project_files.listing import index_name, parse_package
+from imagebuild.site.project_files.pyproject import read_sources
 from imagebuild.sources.downloads import cached_path, fetch_file, fetch_unpinned
 from imagebuild.sources.git import commit_archive, find_commit
 from imagebuild.sources.names import served_file
@@ -47,6 +49,7 @@ class PinnedPlaces:
     trees: dict[str, Tree] = field(default_factory=dict)
     wheels: dict[str, LockedFile] = field(default_factory=dict)
     requirements: list[str] = field(default_factory=list)  # of the trees, and the wheels' extras
+    indexes: list[PackageIndex] = field(default_factory=list)  # that the folders' projects name
 
 
 class ReferenceReader:
@@ -69,33 +72,71 @@ class ReferenceReader:
         declared: Iterable[SourcePackage],
         references: Iterable[DirectReference],
         system: TargetSystem,
+        lines: Sequence[str] = (),
     ) -> PinnedPlaces:
-        """Read the matrix's source packages, the references that apply, and their own."""
-        found, waiting = PinnedPlaces(), list(references)
+        """Read the matrix's source packages, the references that apply, and their own.
 
-        def add(tree: Tree, extras: Iterable[str] = ()) -> None:
-            found.trees.setdefault(tree.package.name, tree)
+        `lines` are the requirements by name, which may ask for extras of these.
+        """
+        found, waiting = PinnedPlaces(), [r for r in references if system.holds(r.marker)]
+        read: set[tuple[str, str]] = set()  # each tree's name, with an extra that is dealt with
+
+        def add(tree: Tree, extras: Collection[str] = ()) -> None:
+            name = tree.package.name
+            tree = found.trees.setdefault(name, tree)
+            read.update((name, extra) for extra in extras)
+            self._report_extras(tree, extras)
+            own = self._own_sources(tree.package, extras)
+            found.indexes += own.indexes
             found.requirements += _requirements(tree, tuple(extras), system)
             known = {*found.trees, *found.wheels, *(each.name for each in waiting)}
-            lines = (line for line in tree.metadata.references if name_of(line) not in known)
-            waiting.extend(self._nested(line, tree.package) for line in lines)
+            placed = [each for each in own.references if system.holds(each.marker)]
+            waiting.extend(each for each in placed if each.name not in known)
+            known.update(each.name for each in placed)
+            for needed in system.needed(tree.metadata.references, extras):
+                if name_of(needed.name) not in known:
+                    needed.marker = None
+                    waiting.append(self._nested(str(needed), tree.package))
 
         for package in (each for each in declared if each.git or each.path):
             add(self._tree(package))
-        for wanted in waiting:  # which grows
-            if wanted.marker and not system.needs(Requirement(f"x; {wanted.marker}")):
-                continue
-            if wanted.kind is ReferenceKind.WHEEL:
-                found.wheels.setdefault(wanted.name, self._wheel(wanted, system))
-                found.requirements.append(f"{wanted.name}[{','.join(wanted.extras)}]")
+        done = 0
+        while True:
+            if done < len(waiting):
+                wanted, done = waiting[done], done + 1
+                if wanted.kind is ReferenceKind.WHEEL:
+                    found.wheels.setdefault(wanted.name, self._wheel(wanted, system))
+                    found.requirements.append(f"{wanted.name}[{','.join(wanted.extras)}]")
+                else:
+                    add(self._tree_at(wanted), wanted.extras)
+            elif unread := _extras_asked(found, lines) - read:
+                name, extra = min(unread)
+                add(found.trees[name], [extra])
             else:
-                add(self._tree_at(wanted), wanted.extras)
+                break
         for tree in (each for each in found.trees.values() if each.metadata.requires is None):
             self._resolver.notify(
-                f"warning: {tree.package.name} computes its requirements in setup.py, which `lock`"
-                " does not run. List them under `packages.pip`."
+                f"warning: {tree.package.name} computes its requirements while it is built, and"
+                " `lock` runs none of its code. List them under `packages.pip`."
             )
         return found
+
+    def _report_extras(self, tree: Tree, extras: Iterable[str]) -> None:
+        for extra in extras:
+            if not tree.metadata.may_have(canonicalize_name(extra)):
+                self._resolver.notify(f"warning: {tree.package.name} has no extra named {extra}.")
+
+    def _own_sources(self, package: SourcePackage, extras: Collection[str]) -> Dependencies:
+        """Return where a folder's project takes its packages from, which its metadata omits."""
+        if not package.path:
+            return Dependencies()
+        home = posixpath.join(package.path, package.subdirectory)
+        try:
+            return read_sources(home, self._folder, extras).dependencies
+        except ValueError as error:
+            raise InputError(
+                f"The source package {package.name} cannot be used: {error}.", "Correct that file."
+            ) from error
 
     def _nested(self, line: str, parent: SourcePackage) -> DirectReference:
         try:
@@ -165,7 +206,9 @@ class ReferenceReader:
         )
 
     def _file(self, wanted: DirectReference, name: str, version: str, filename: str) -> LockedFile:
-        address = (self._folder / wanted.location).as_uri() if wanted.is_local else wanted.location
+        address = wanted.location
+        if wanted.is_local:
+            address = Path(os.path.normpath(self._folder / address)).as_uri()
         if address not in self._files:
             self._resolver.notify(f"Reading {_filename(wanted)}")
             self._files[address] = fetch_unpinned(address, filename, self._resolver.site)
@@ -184,6 +227,15 @@ class ReferenceReader:
             source=DIRECT,
             address=address,
         )
+
+
+def _extras_asked(found: PinnedPlaces, lines: Iterable[str]) -> set[tuple[str, str]]:
+    """Return each tree's name with each extra that some requirement asks of it."""
+    asked = set()
+    for line in (*lines, *found.requirements):
+        if name_of(line) in found.trees:
+            asked |= {(name_of(line), extra) for extra in Requirement(line).extras}
+    return asked
 
 
 def _filename(wanted: DirectReference) -> str:

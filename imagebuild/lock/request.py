@@ -48,6 +48,10 @@ class TargetSystem:
         except (ValueError, KeyError):  # a comparison with no meaning: the resolver has a rule
             return True
 
+    def holds(self, marker: str) -> bool:
+        """Return True for an empty marker, and for one that holds on this system."""
+        return not marker or self.needs(Requirement(f"x; {marker}"))
+
     def needed(self, lines: Iterable[str], extras: Collection[str] = ()) -> list[Requirement]:
         """Return those of a package's requirements that hold on this system."""
         found = []
@@ -123,6 +127,11 @@ class ResolveRequest:
     always_compiled: tuple[str, ...] = ()  # those of `archives` that stay so, wheels or not
     placed: Mapping[str, PackageIndex] = field(default_factory=dict)  # by the package's name
     other_indexes: tuple[PackageIndex, ...] = ()  # these may serve packages that are not placed
+    # uv heeds a package's index only if it is asked for by name. These are, for that reason alone.
+    reached: tuple[str, ...] = ()
+    declined: tuple[tuple[str, str], ...] = ()  # a package, and a source whose releases do not fit
+    gaps: tuple[str, ...] = ()  # requirements that a package must not meet
+    compiles: bool = True  # whether any source archive may be taken
     direct: Mapping[str, LockedFile] = field(default_factory=dict)  # wheels named by their address
     hashes: Mapping[str, Collection[str]] = field(
         default_factory=dict
@@ -136,10 +145,15 @@ class ResolveRequest:
             return index.source, index.url
         return self.vendor if name in self.from_vendor else PYPI, ""
 
+    @property
+    def elsewhere(self) -> list[str]:
+        """The packages that must come from another index than PyPI."""
+        return [*self.from_vendor, *(name for name, index in self.placed.items() if index.url)]
+
     def may_compile(self, name: str) -> bool:
         """Return True if a package may come as a source archive."""
         wheels = (*self.only_wheels, *self.never_compiled, *self.direct, *self.excluded)
-        return not library_of(name) and name not in wheels
+        return self.compiles and not library_of(name) and name not in wheels
 
     def adding(self, **lists: Iterable[Any]) -> Self:
         """Return the request with more entries in some of its lists."""
@@ -158,6 +172,7 @@ class Answer:
     files: Resolution
     first_choices: Mapping[str, Version]  # the version that it tried first, of every package met
     urls: Mapping[LockedFile, str]
+    unknown_extras: tuple[tuple[str, str], ...] = ()  # a package, and an extra that it lacks
 
 
 @dataclass

@@ -5,21 +5,23 @@ Each round therefore looks at what uv tried first, and tells it what the archive
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imagebuild.lock.request import Answer, ResolveRequest, TargetSystem, UnsolvableError, name_of
 from imagebuild.lock.source_metadata import SourceMetadata, archive_files, read_source_metadata
-from imagebuild.lock.uv import resolve
-from imagebuild.model.dependencies import IndexRole, PackageIndex
+from imagebuild.lock.uv import origins, resolve
+from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import human_size
+from imagebuild.probe.nvidia import library_of
 from imagebuild.site.settings import Site
 from imagebuild.site.tasks import run_all
 from imagebuild.sources.downloads import fetch_file, remote_size
@@ -50,7 +52,8 @@ class Resolver:
     notify: Callable[[str], None]
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
     _urls: dict[LockedFile, str] = field(default_factory=dict)
-    _releases: dict[tuple[str, str], _Releases] = field(default_factory=dict)
+    _pages: dict[str, list["DistributionPackage"]] = field(default_factory=dict)
+    _releases: dict[tuple[str, str, str], _Releases] = field(default_factory=dict)
 
     def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Answer]:
         """Resolve until the request needs no additions, and return it with its answer.
@@ -103,13 +106,13 @@ class Resolver:
 
     def releases(self, name: str, source: str = PYPI, address: str = "") -> _Releases:
         """Return the files that an index has of a project, by version."""
-        if (name, source) not in self._releases:
+        if (name, source, address) not in self._releases:
             found: _Releases = {}
-            for link in project_links(name, source, self.site, address).values():
+            for link in project_links(name, source, self.site, address, self._pages).values():
                 if version := version_of(link.version):
                     found.setdefault(version, []).append(link)
-            self._releases[name, source] = found
-        return self._releases[name, source]
+            self._releases[name, source, address] = found
+        return self._releases[name, source, address]
 
     def release_dates(self, name: str) -> dict[Version, datetime]:
         """Return when each release of a project came out, as far as the index tells."""
@@ -133,40 +136,55 @@ class Resolver:
         self._urls[wheel] = link.url
         return wheel
 
-    def index_with(
-        self, name: str, indexes: Iterable[PackageIndex], specifier: SpecifierSet = SpecifierSet()
+    def index_for(
+        self, name: str, indexes: Collection[PackageIndex], specifier: SpecifierSet = SpecifierSet()
     ) -> PackageIndex | None:
-        """Return the first of these indexes that has a release within the specifier."""
-        for index in indexes:
-            versions = self.releases(name, index.source, index.url)
-            if any(specifier.contains(version, prereleases=True) for version in versions):
-                return index
-        return None
+        """Return the index that serves a package, as their roles rank them, or None for PyPI."""
+
+        def having(role: IndexRole) -> Iterator[tuple[PackageIndex, list[Version]]]:
+            for index in indexes:
+                if index.role is role and (found := self.releases(name, index.source, index.url)):
+                    yield index, list(specifier.filter(found))
+
+        for index, _ in having(IndexRole.FIRST):
+            return index
+        newest = {index: max(fitting) for index, fitting in having(IndexRole.BEST) if fitting}
+        if newest:
+            return max(newest, key=lambda index: newest[index])
+        extra = [index for index, fitting in having(IndexRole.EXTRA) if fitting]
+        named = [index for index in extra if name in index.packages]
+        default = [index for index, _ in having(IndexRole.DEFAULT)]
+        # Where PyPI is no source of the project's, a release that does not fit is the answer.
+        unfit = [index for index, _ in having(IndexRole.BEST)]
+        return next(iter([*named, *default, *extra, *unfit]), None)
 
     def _after_failure(self, request: ResolveRequest, error: UnsolvableError) -> ResolveRequest:
         text = error.explanation
+        words = {*re.findall(r"[\w-]+", text)}
+        involved = {name: version for name, version in error.first_choices.items() if name in words}
         lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
         lacking |= {*error.without_wheels}
-        if (moved := self._with_other_indexes(request, lacking)) != request:
+        if (moved := self._with_other_indexes(request, {*lacking, *involved})) != request:
             return moved
         if wheels := {*_WITHOUT_ARCHIVES.findall(text)} - {*request.always_compiled}:
             return _as_wheels(request, wheels & request.archives.keys())
         # If a package's wheels conflict, its old releases from before it had any are no way out.
         names = (name for name in error.without_wheels if not _mentions(name, text))
-        words = {*re.findall(r"[\w-]+", text)}
-        involved = {name: version for name, version in error.first_choices.items() if name in words}
         unbuilt = (*names, *self._without_wheels(request, involved))
-        return request.with_archives(filter(request.may_compile, unbuilt))
+        if (more := request.with_archives(filter(request.may_compile, unbuilt))) != request:
+            return more
+        return self._with_next_index(request, words)
 
     def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
         chosen = {name: Version(file.version) for name, file in answer.files.items()}
-        # uv takes a package from another index only if it is asked for by name.
-        asked = set(map(name_of, request.requirements))
-        if unasked := sorted({*request.from_vendor, *request.placed} & chosen.keys() - asked):
-            return request.adding(requirements=unasked)
-        first = tuple(each for each in request.other_indexes if each.role is IndexRole.DEFAULT)
-        if (moved := self._with_other_indexes(request, chosen, first)) != request:
+        if (moved := self._with_other_indexes(request, chosen)) != request:
             return moved
+        if request.reached:  # PyPI's package of some name may have led to others
+            needed = origins(request, self.site)
+            if (reached := tuple(n for n in request.reached if n in needed)) != request.reached:
+                return replace(request, reached=reached)
+        if refused := self._in_gaps(request, chosen):
+            return request.adding(constraints=refused)
         preferred = {name: Version(v) for name, v in request.preferred if name in chosen}
         wanted = {**answer.first_choices, **preferred}
         passed_over = {name: v for name, v in wanted.items() if chosen.get(name) != v}
@@ -176,9 +194,6 @@ class Resolver:
         optional = request.archives.keys() & chosen.keys() - {*request.always_compiled}
         if wheels := {name for name in optional if self._has_wheel(request, name, chosen[name])}:
             return _as_wheels(request, wheels)
-        # What PyPI has only as an archive is often a placeholder for another index's wheel.
-        if (moved := self._with_other_indexes(request, optional)) != request:
-            return moved
         return self._with_metadata(request, answer)
 
     def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
@@ -205,24 +220,48 @@ class Resolver:
                     request = request.adding(constraints=[f"{file.name}>={oldest}"])
         return request
 
-    def _with_other_indexes(
-        self,
-        request: ResolveRequest,
-        names: Iterable[str],
-        among: Collection[PackageIndex] | None = None,
-    ) -> ResolveRequest:
-        """Ask for those of these packages that a user's index has, from there."""
-        indexes = request.other_indexes if among is None else among
-        asked, ours = set(map(name_of, request.requirements)), request.timeless
-        free = sorted(name for name in names if name not in (*request.placed, *ours)) * bool(
-            indexes
-        )
-        found = run_all(lambda name: self.index_with(name, indexes), free, _AT_ONCE)
-        moved = {name: index for name, index in zip(free, found, strict=True) if index}
-        unasked = {*moved, *(name for name in names if name in request.placed)} - asked
-        archives = {name: known for name, known in request.archives.items() if name not in moved}
-        request = replace(request, placed={**request.placed, **moved}, archives=archives)
-        return request.adding(requirements=sorted(unasked))
+    def _with_other_indexes(self, request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
+        """Ask for each of these packages from the index that serves it."""
+        names, moved = sorted(names), {}
+        if request.other_indexes:
+            taken = {*request.placed, *request.timeless, *request.direct, *request.excluded}
+            free = [name for name in names if name not in taken and not library_of(name)]
+            found = run_all(lambda name: self._next_index(request, name), free, _AT_ONCE)
+            moved = {name: index for name, index in zip(free, found, strict=True) if index}
+        request = replace(request, placed={**request.placed, **moved})
+        unasked = {*request.elsewhere} - {*map(name_of, request.requirements), *request.reached}
+        reached = [name for name in names if name in unasked]
+        return _without_archives(request, {*moved, *reached}).adding(reached=reached)
+
+    def _next_index(self, request: ResolveRequest, name: str) -> PackageIndex | None:
+        indexes = [i for i in request.other_indexes if (name, i.source) not in request.declined]
+        return self.index_for(name, indexes)
+
+    def _with_next_index(self, request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+        """Try another index for one of these packages, if the role of its present one allows."""
+        for name in sorted(request.placed.keys() & names):
+            index = request.placed[name]
+            if index.role not in (IndexRole.EXTRA, IndexRole.BEST):
+                continue
+            without = request.adding(declined=[(name, index.source)])
+            other = self._next_index(without, name)
+            has_pypi = index.role is IndexRole.EXTRA and (name, PYPI) not in without.declined
+            if other is None and has_pypi and self.releases(name):
+                other = DEFAULT_INDEX
+            if other and name not in index.packages:
+                without = replace(without, placed={**request.placed, name: other})
+                return _without_archives(without, [name])
+        return request
+
+    def _in_gaps(self, request: ResolveRequest, chosen: Mapping[str, Version]) -> list[str]:
+        """Return constraints against all the releases in each gap that holds a chosen one."""
+        constraints = []
+        for gap in map(Requirement, request.gaps):
+            if gap.name in chosen and gap.specifier.contains(chosen[gap.name], prereleases=True):
+                known = {chosen[gap.name], *self.releases(gap.name, *request.source_of(gap.name))}
+                inside = sorted(gap.specifier.filter(known, prereleases=True))
+                constraints += [f"{gap.name}!={version}" for version in inside]
+        return constraints
 
     def _without_wheels(
         self, request: ResolveRequest, versions: Mapping[str, Version]
@@ -243,6 +282,12 @@ class Resolver:
     def _files(self, request: ResolveRequest, name: str, version: Version) -> list[str]:
         links = self.releases(name, *request.source_of(name)).get(version, ())
         return [link.filename for link in links]
+
+
+def _without_archives(request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+    """Forget what is known of these packages' archives, since they come from another index now."""
+    archives = {name: known for name, known in request.archives.items() if name not in names}
+    return replace(request, archives=archives).with_archives(request.always_compiled)
 
 
 def _as_wheels(request: ResolveRequest, names: Collection[str]) -> ResolveRequest:

@@ -5,6 +5,7 @@ That script often imports the framework, which the host lacks, and may be for an
 
 import ast
 import configparser
+import os
 import posixpath
 import re
 import tarfile
@@ -23,6 +24,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imagebuild.model.sizes import MIB
+from imagebuild.site.files import HOW_TO_CONVERT, UNDECODED, decode
+from imagebuild.site.project_files.requirements import logical_lines
+from imagebuild.site.project_files.tables import table_at
 from imagebuild.sources.names import version_of
 
 _LARGEST = 2 * MIB
@@ -59,6 +63,11 @@ class SourceMetadata:
     has_cuda_code: bool = False
     is_stub: bool = False  # its build downloads the real package
     force_build: str = ""  # the variable that keeps its build from downloading a ready wheel
+    extras: tuple[str, ...] | None = None  # None when only running its code would tell
+
+    def may_have(self, extra: str) -> bool:
+        """Return False if the package surely has no extra of this normalised name."""
+        return self.extras is None or extra in self.extras
 
 
 def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
@@ -114,7 +123,10 @@ def _zip_files(archive: Path) -> dict[str, str]:
 
 
 def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    try:
+        return decode(data)
+    except ValueError:  # it matters only if the file is read
+        return UNDECODED
 
 
 def _read(files: Mapping[str, str]) -> SourceMetadata:
@@ -125,40 +137,36 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     script = files.get("setup.py", "")
     setup = _setup_arguments(script)
 
-    answers: tuple[Any, ...] = (
-        built.requires if "PKG-INFO" in files else None,
-        _declared_in_pyproject(pyproject, files),
-        config.get("options", "install_requires", fallback=None),
-        setup.get("install_requires"),
-        _named_requirements_file(files) if "install_requires" in setup else None,
-        # An archive's metadata was written by running the script, so its silence counts.
-        [] if "PKG-INFO" in files or "install_requires" not in setup else None,
-    )
-    requires = next((answer for answer in answers if answer is not None), None)
+    poetry = pyproject.get("tool", {}).get("poetry", {})
+    requires, extras = _declared(pyproject, config, setup, files)
+    named_extras: Iterable[str] | None = extras
+    if "PKG-INFO" in files:  # it has the extras among the rest, under markers
+        # It was written by running the script, so its silence counts.
+        requires, extras = built.requires or requires or [], {}
+        named_extras = built.metadata.get_all("Provides-Extra")
     build_requires = [
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
         *_split(setup.get("setup_requires") or []),
         *[_WITH_PKG_RESOURCES] * bool(re.search(r"(?m)^(import|from) pkg_resources", script)),
     ]
-    # PKG-INFO has the extras among the rest, under markers.
-    extras = project.get("optional-dependencies") or setup.get("extras_require") or {}
     optional = [
         _under_extra(line, extra)
-        for extra, lines in (extras.items() if "PKG-INFO" not in files else ())
-        for line in _split(lines)
+        for extra, lines in (extras or {}).items()
+        for line in _split(lines or ())
     ]
     needed = list(map(Requirement, _split(requires or ()))) + list(filter(None, optional))
     names = [
         built.name if "PKG-INFO" in files else None,
         project.get("name"),
-        pyproject.get("tool", {}).get("poetry", {}).get("name"),
+        poetry.get("name"),
         config.get("metadata", "name", fallback=None),
         setup.get("name"),
     ]
     versions = [
         built.version if "PKG-INFO" in files else None,
         project.get("version"),
+        poetry.get("version"),
         config.get("metadata", "version", fallback=None),
         setup.get("version"),
     ]
@@ -167,7 +175,8 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         requires=None if requires is None else _lines(r for r in needed if not r.url),
         build_requires=_lines(r for r in map(Requirement, build_requires) if not r.url),
         name=canonicalize_name(next(filter(None, names), "")),
-        references=_lines(r for r in needed if r.url and "extra" not in str(r.marker)),
+        references=_lines(r for r in needed if r.url),
+        extras=tuple(map(canonicalize_name, named_extras)) if named_extras is not None else None,
         has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
         force_build=next(iter(_FORCE_BUILD.findall(script)), "") if "urllib" in script else "",
         is_stub=any(map(_STUB_BUILDERS.match, build_requires))
@@ -191,20 +200,92 @@ class _BuiltMetadata(Distribution):
         return PurePosixPath(path)
 
 
-def _declared_in_pyproject(pyproject: Mapping[str, Any], files: Mapping[str, str]) -> Any:
-    if "project" not in pyproject:
-        return None
-    if "dependencies" not in pyproject["project"].get("dynamic", ()):
-        return pyproject["project"].get("dependencies", [])
-    dynamic = pyproject.get("tool", {}).get("setuptools", {}).get("dynamic", {})
-    paths = _split(dynamic.get("dependencies", {}).get("file", []))
-    return "\n".join(files[path] for path in paths) if paths and files.keys() >= {*paths} else None
+def _declared(
+    pyproject: Mapping[str, Any],
+    config: configparser.ConfigParser,
+    setup: Mapping[str, Any],
+    files: Mapping[str, str],
+) -> tuple[Any, dict[str, Any] | None]:
+    """Return a package's requirements and each extra's, with None for what a build computes."""
+    project, tools = pyproject.get("project", {}), pyproject.get("tool", {})
+    backend = pyproject.get("build-system", {}).get("build-backend", "setuptools")
+    requires, extras = None, None
+    if backend.startswith("setuptools"):
+        requires, extras = _from_setuptools(tools, config, setup, files)
+    elif "poetry" in backend and tools.get("poetry", {}).get("dependencies"):
+        return _from_poetry(pyproject)
+    elif hook := table_at(tools, "hatch.metadata.hooks.requirements_txt"):
+        requires = _listed_in(hook.get("files") or hook.get("filename", "requirements.txt"), files)
+        named = hook.get("optional-dependencies", {})
+        extras = {name: _listed_in(paths, files) for name, paths in named.items()}
+    elif flit := table_at(tools, "flit.metadata"):
+        requires, extras = flit.get("requires", []), flit.get("requires-extra", {})
+    if project and "dependencies" not in project.get("dynamic", ()):
+        requires = project.get("dependencies", [])
+    if project and "optional-dependencies" not in project.get("dynamic", ()):
+        extras = project.get("optional-dependencies", {})
+    return requires, extras
 
 
-def _named_requirements_file(files: Mapping[str, str]) -> str | None:
-    """Return the requirements file that `setup.py` names, from which most compute their list."""
-    usual = ("requirements.txt", "requirements/requirements.txt")
-    return next((files[p] for p in usual if p in files and p in files["setup.py"]), None)
+def _from_setuptools(
+    tools: Mapping[str, Any],
+    config: configparser.ConfigParser,
+    setup: Mapping[str, Any],
+    files: Mapping[str, str],
+) -> tuple[Any, dict[str, Any] | None]:
+    def configured(value: str) -> str | None:
+        if value.strip().startswith("file:"):
+            return _listed_in(value.strip().removeprefix("file:").split(","), files)
+        return value
+
+    dynamic = table_at(tools, "setuptools.dynamic")
+    requires: Any = []
+    if "dependencies" in dynamic:
+        requires = _listed_in(dynamic["dependencies"]["file"], files)
+    elif config.has_option("options", "install_requires"):
+        requires = configured(config["options"]["install_requires"])
+    elif setup.get("install_requires") is not None:
+        requires = setup["install_requires"]
+    elif "install_requires" in setup or "pbr" in setup:
+        # Most scripts compute their list from a requirements file that they name.
+        script = "requirements.txt" if "pbr" in setup else files["setup.py"]
+        usual = ("requirements.txt", "requirements/requirements.txt")
+        requires = _listed_in([p for p in usual if p in files and p in script][:1], files)
+
+    extras = setup.get("extras_require", None if setup.get("install_requires", ()) is None else {})
+    if "optional-dependencies" in dynamic:
+        named = dynamic["optional-dependencies"]
+        extras = {name: _listed_in(each["file"], files) for name, each in named.items()}
+    elif config.has_section("options.extras_require"):
+        extras = {name: configured(each) for name, each in config["options.extras_require"].items()}
+    return requires, extras
+
+
+def _from_poetry(pyproject: Mapping[str, Any]) -> tuple[list[str], dict[str, list[str]]]:
+    from imagebuild.site.project_files.poetry import MAIN_GROUP, PoetryProject
+
+    project = PoetryProject(pyproject, Path(os.devnull))
+
+    def lines(*extras: str) -> list[str]:
+        return [each.with_place for each in project.requirements(MAIN_GROUP, extras)]
+
+    always = lines()
+    return always, {e: [x for x in lines(e) if x not in always] for e in project.extras}
+
+
+def _listed_in(paths: str | Iterable[str], files: Mapping[str, str]) -> str | None:
+    """Return the text of requirements files and those that they name, or None if one is lacking."""
+    waiting = [paths] if isinstance(paths, str) else list(paths)
+    texts: dict[str, str] = {}
+    for path in waiting:  # which grows
+        path = posixpath.normpath(path.strip())
+        if path not in files:
+            return None
+        if path not in texts:
+            texts[path] = "\n".join(line for _, line in logical_lines(files[path]))
+            named = re.findall(r"(?m)^\s*(?:-r|--requirement)[\s=]*(\S+)", texts[path])
+            waiting += [posixpath.join(posixpath.dirname(path), each) for each in named]
+    return "\n".join(texts.values()) if texts else None
 
 
 def _setup_arguments(script: str) -> dict[str, Any]:
@@ -244,8 +325,14 @@ def _literal(node: ast.expr) -> Any:
 
 def _split(value: str | Iterable[str]) -> list[str]:
     lines = value.splitlines() if isinstance(value, str) else value
-    bare = (f" {line}".partition(" #")[0].strip() for line in lines)
-    return [line for line in bare if line and not line.startswith("-")]
+    found = []
+    for line in lines:
+        line = re.sub(r"(^|\s)(#|--hash).*", "", line).strip()
+        if UNDECODED in line:
+            raise ValueError(f"{line!r} has bytes that are not UTF-8. {HOW_TO_CONVERT.rstrip('.')}")
+        if line and not line.startswith("-"):
+            found.append(line)
+    return found
 
 
 def _under_extra(line: str, extra: str) -> Requirement | None:

@@ -3,9 +3,13 @@
 A fault is something wrong with the image. That resolving it today would give other pins is none.
 """
 
+import os
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -18,14 +22,21 @@ from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.judge import Judgement, cudnn_limit
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, library_name
-from imagebuild.lock import checksums
-from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem
+from imagebuild.lock import checksums, format1
+from imagebuild.lock.lockfile import package_names
+from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem, name_of
+from imagebuild.lock.source_metadata import folder_files, read_source_metadata
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.dependencies import ReferenceKind
 from imagebuild.model.finding import Cause
-from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.model.locked import LOCK_FORMAT, Inputs, Lock, LockedImage
 from imagebuild.model.versions import numbers
+from imagebuild.probe.nvidia import library_of
+from imagebuild.site.project_files.pyproject import read_sources
 from imagebuild.sources.names import version_of
+
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
 def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[str, str]:
@@ -34,9 +45,7 @@ def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[st
     reasons: dict[str, str | None] = {}
     for id_ in (id_ for id_ in lock.inputs if id_ not in inputs):
         each = refused.get(id_)
-        if each is None or _changed_inputs(
-            each, lock, checksums.inputs_of(each, plan.folder), plan.folder
-        ):
+        if each is None or _changed_inputs(each, lock, None, plan.folder):
             reasons[id_] = "is no longer in the matrix"
         elif id_ in lock.images:  # else its wheels refused it before the data did
             reasons[id_] = f"is now refused: {each.errors[0].message}"
@@ -71,17 +80,68 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
     if parts := _changed_inputs(judgement, lock, wanted, folder):
         return f"has other inputs for its {' and '.join(parts)}"
     if id_ in lock.images:
-        return "; ".join(find_faults(judgement, lock.images[id_]))
+        cell, image = judgement.cell, lock.images[id_]
+        faults = find_faults(judgement, image)
+        try:
+            faults += _folder_faults(cell, image, folder)
+            if lock.inputs[id_].format != LOCK_FORMAT:
+                faults += format1.misread(cell, image, folder)
+        except ValueError as error:
+            faults.append(f"has a source package that cannot be used: {error}")
+        return "; ".join(dict.fromkeys(faults))
     return "was dropped, and the data now accepts it" if judgement.build else None
 
 
-def _changed_inputs(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> list[str]:
+def _changed_inputs(
+    judgement: Judgement, lock: Lock, wanted: Inputs | None, folder: Path
+) -> list[str]:
     """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
     locked = lock.inputs[judgement.cell.id]
+    if locked.format != LOCK_FORMAT:
+        judgement = replace(judgement, cell=format1.as_read_then(judgement.cell, folder))
+    if locked.format != LOCK_FORMAT or wanted is None:
+        wanted = checksums.inputs_of(judgement, folder)
     if checksums.same_inputs(locked, wanted, judgement):
         return []
     parts = ("python", "compiler", "packages")
     return [part for part in parts if getattr(wanted, part) != getattr(locked, part)]
+
+
+def _folder_faults(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
+    """Check the packages that are built from folders, not all of which a checksum covers."""
+    system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+    present = {*package_names(image), *dict(image.left_out)}
+    packages = [source.package for source in image.sources if source.package.path]
+    paths = [package.path or "" for package in packages]
+    for file in (*image.wheels, *(source.archive for source in image.sources)):
+        if file and file.address.startswith("file:"):
+            paths.append(os.path.relpath(unquote(urlsplit(file.address).path), folder))
+    # A lock must not carry the host's other files into an image.
+    if outside := {path for path in paths if path.split("/")[0] == ".."}:
+        places, indexes = _named_places(cell, folder)
+        for path in sorted(outside - places):
+            if posixpath.dirname(path) not in indexes or not path.endswith(_ARCHIVES):
+                yield f"takes {path}, which its project does not name"
+                return
+    for package in packages:
+        files = folder_files(folder / (package.path or "") / package.subdirectory)
+        for needed in system.needed(read_source_metadata(files).requires or ()):
+            if (name := name_of(needed.name)) not in present and not library_of(name):
+                yield f"lacks {name}, which {package.name} needs"
+
+
+def _named_places(cell: Cell, folder: Path) -> tuple[set[str], set[str]]:
+    """Return the places of the packages and of the indexes that a cell or its projects name."""
+    content = content_of(cell)
+    steering = replace(content.dependencies, references=checksums.references_of(cell))
+    homes = [each.location for each in steering.references if each.kind is ReferenceKind.FOLDER]
+    for home in (*homes, *(each.path for each in content.sources if each.path)):
+        extras = read_source_metadata(folder_files(folder / home)).extras or ()
+        steering += read_sources(home, folder, extras).dependencies
+    places = {each.location for each in steering.references}
+    places |= {file.location for pin in steering.kept for file in pin.files}
+    indexes = (*steering.indexes, *(pin.index for pin in steering.kept if pin.index))
+    return places, {each.url for each in indexes}
 
 
 def _build_faults(build: Build, image: LockedImage) -> Iterator[str]:

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from uv import find_uv_bin
 
-from imagebuild.lock.request import Answer, ResolveRequest, UnsolvableError
+from imagebuild.lock.request import Answer, ResolveRequest, UnsolvableError, name_of
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import DIRECT, PYPI
@@ -31,6 +31,7 @@ _KEPT_VARIABLES = re.compile(r"UV_(HTTP_|CONCURRENT_|INSECURE_HOST|NATIVE_TLS|SY
 _NO_SOLUTION = "No solution found when resolving dependencies"
 _NOT_ANSWERED = re.compile(r"could not be queried|returned a 40[13]")
 _WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
+_NO_SUCH_EXTRA = re.compile(r"package `([\w.-]+)[^`]*` does not have an extra named `([^`]+)`")
 _TRACE = "uv_resolver::candidate_selector=trace"
 _CHOICE = re.compile(
     r"^TRACE (?:Found candidate for package (\S+) with .* steps: (\S+) version"
@@ -41,32 +42,39 @@ _CHOICE = re.compile(
 
 def resolve(request: ResolveRequest, site: Site) -> Answer:
     """Return one file for each package that the request needs. Raises UnsolvableError."""
-    listing, first_choices = _compile(request, site, "pylock.toml")
+    listing, said, first_choices = _compile(request, site, "pylock.toml")
     packages = tomllib.loads(listing).get("packages", [])
     chosen = dict(run_all(lambda package: _chosen_file(package, request, site), packages, 8))
     urls = {file: url for file, url in chosen.items() if not url.startswith("file:")}
-    return Answer({file.name: file for file in chosen}, first_choices, urls)
+    return Answer(
+        {file.name: file for file in chosen},
+        first_choices,
+        urls,
+        tuple(_NO_SUCH_EXTRA.findall(said)),
+    )
 
 
-def origin(name: str, request: ResolveRequest, site: Site) -> list[str]:
-    """Return the shortest chain of packages from one that was asked for to `name`."""
-    listing, _ = _compile(request, site, "requirements.txt", "--annotation-style", "line")
-    needed_by = {
-        package: [part.split()[0] for part in via.split(", ")]
-        for package, via in re.findall(r"^([\w.-]+)(?:==| @).*# via (.*)$", listing, re.MULTILINE)
-    }
-    chains = [[name]]
-    for chain in chains:  # which grows
-        parents = needed_by.pop(chain[0], [])
-        if _PROJECT in parents:
-            return chain
-        chains += [[parent, *chain] for parent in parents]
-    return [name]
+def origins(request: ResolveRequest, site: Site) -> dict[str, list[str]]:
+    """Return, for each package that is needed, the shortest chain from one that was asked for."""
+    listing, _, _ = _compile(request, site, "requirements.txt", "--annotation-style", "line")
+    needs: dict[str, list[str]] = {}
+    for name, via in re.findall(r"^([\w.-]+)(?:==| @).*# via (.*)$", listing, re.MULTILINE):
+        for parent in via.split(", "):
+            needs.setdefault(parent.split()[0], []).append(name)
+    asked = {*map(name_of, request.requirements), *request.direct}
+    chains = {name: [name] for name in needs.get(_PROJECT, ()) if name in asked}
+    waiting = list(chains)
+    for parent in waiting:  # which grows
+        for name in needs.get(parent, ()):
+            if name not in chains:
+                chains[name] = [*chains[parent], name]
+                waiting.append(name)
+    return chains
 
 
 def _compile(
     request: ResolveRequest, site: Site, output: str, *options: str
-) -> tuple[str, dict[str, Version]]:
+) -> tuple[str, str, dict[str, Version]]:
     environment = {
         name: value
         for name, value in child_environment(site).items()
@@ -76,7 +84,9 @@ def _compile(
         for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
         command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
-        result = run_program(command, environment | {"RUST_LOG": _TRACE}, folder=Path(folder))
+        result = run_program(
+            command, environment | {"RUST_LOG": _TRACE, "UV_NO_WRAP": "1"}, folder=Path(folder)
+        )
     first_choices = {
         found or kept: version
         for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr))
@@ -85,7 +95,7 @@ def _compile(
     if result.returncode:
         said = re.sub(r"(?m)^TRACE .*\n?", "", result.stderr)
         raise _failure(hide_mirror_paths(said, site), first_choices)
-    return result.stdout, first_choices
+    return result.stdout, result.stderr, first_choices
 
 
 def _arguments(request: ResolveRequest, site: Site) -> list[str]:
@@ -103,7 +113,7 @@ def _arguments(request: ResolveRequest, site: Site) -> list[str]:
         "--color": "never",
     }
     # Other indexes seldom say when a file came.
-    timeless = (*request.timeless, *request.from_vendor, *request.placed)
+    timeless = (*request.timeless, *request.elsewhere)
     dates = [f"--exclude-newer={request.exclude_newer}"]
     dates += [f"--exclude-newer-package={name}=false" for name in timeless]
     return [
@@ -118,10 +128,11 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
     direct = [
         f"{name} @ {fetch_file(file, site).as_uri()}" for name, file in request.direct.items()
     ]
-    project = {"name": _PROJECT, "version": "0", "dependencies": [*request.requirements, *direct]}
+    dependencies = [*request.requirements, *request.reached, *direct]
+    project = {"name": _PROJECT, "version": "0", "dependencies": dependencies}
     preferred = [{"name": name, "version": version} for name, version in request.preferred]
     indexes, sources = {}, {}
-    for name in (*request.from_vendor, *request.placed):
+    for name in request.elsewhere:
         source, address = request.source_of(name)
         url = index_url(source, site, address)
         shape = "flat" if is_flat(source, url) else "simple"

@@ -14,8 +14,9 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from packaging.utils import canonicalize_name
+from packaging.specifiers import SpecifierSet
 
+from imagebuild.lock.request import TargetSystem, name_of
 from imagebuild.lock.resolver import Resolver
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
@@ -30,6 +31,7 @@ from imagebuild.sources.downloads import cached_path, fetch_file, remote_wheel
 _FORMAT = 1  # raise it when a wheel is read in another way
 _SMALL = 2 * MIB  # fetching it whole takes no longer than asking for its parts
 _WORTH_A_WORD = 50 * MIB
+_ONE_RELEASE = re.compile(r"==(?!\d+\.\*)\d")  # not `==2.*`
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class WheelListing:
     requires: list[str]
     files: Mapping[str, int]  # the CRC of each, by its path in site-packages
     native_size: int  # of its libraries, compressed
+    system: TargetSystem | None = None  # on which its requirements' markers are judged
 
     @property
     def libraries(self) -> list[str]:
@@ -47,18 +50,22 @@ class WheelListing:
 
     @cached_property
     def bounds(self) -> dict[str, str]:
-        """The versions that it takes of each package that it requires without an extra."""
-        found: dict[str, str] = {}
-        for line in self.requires:
-            match = re.match(r"\s*([\w.-]+)\s*(?:\[.*?\])?\s*\(?([^;)]*)(.*)", line)
-            if match and "extra" not in match[3]:
-                found.setdefault(canonicalize_name(match[1]), match[2].replace(" ", ""))
-        return found
+        """The versions that it takes of each package that it requires here without an extra."""
+        assert self.system is not None
+        found: dict[str, SpecifierSet] = {}
+        for requirement in self.system.needed(self.requires):
+            name = name_of(requirement.name)
+            found[name] = found.get(name, SpecifierSet()) & requirement.specifier
+        # Upper bounds and exclusions come last.
+        return {
+            name: ",".join(sorted(map(str, terms), key=lambda term: term[0] in "<!"))
+            for name, terms in found.items()
+        }
 
     @property
     def pinned(self) -> list[str]:
-        """The packages of which it takes only one release."""
-        return [name for name, bound in self.bounds.items() if bound.startswith("==")]
+        """The packages of which it takes only one release, or the patches of one."""
+        return [name for name, bound in self.bounds.items() if _ONE_RELEASE.search(bound)]
 
     def caps(self, name: str) -> bool:
         """Return True if it refuses later releases of a package."""
@@ -68,8 +75,9 @@ class WheelListing:
 class WheelReader:
     """Answers questions about the wheels that a resolver has chosen."""
 
-    def __init__(self, resolver: Resolver) -> None:
-        self._resolver = resolver
+    def __init__(self, resolver: Resolver, system: TargetSystem | None = None) -> None:
+        self._resolver, self._system = resolver, system
+        self._listings: dict[str, WheelListing] = {}
         self._known: dict[str, Any] = {}
 
     def listing(self, wheel: LockedFile) -> WheelListing:
@@ -77,9 +85,13 @@ class WheelReader:
 
         def read() -> object:
             with self._opened(wheel, whole=wheel.size < _SMALL) as archive:
-                return asdict(_read_listing(archive))
+                listing = _read_listing(archive)
+            return {key: getattr(listing, key) for key in ("requires", "files", "native_size")}
 
-        return WheelListing(**self._cached(f"{wheel.sha256}.listing", read))
+        if wheel.sha256 not in self._listings:
+            facts = self._cached(f"{wheel.sha256}.listing", read)
+            self._listings[wheel.sha256] = WheelListing(**facts, system=self._system)
+        return self._listings[wheel.sha256]
 
     def libraries(self, wheel: LockedFile) -> list[NativeLibrary]:
         """Return a wheel's native libraries, with what they need."""

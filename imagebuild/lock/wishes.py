@@ -114,24 +114,35 @@ def replacements(
 def needed_indexes(
     indexes: Iterable[PackageIndex], framework: Framework, pins: Mapping[str, str]
 ) -> list[PackageIndex]:
-    """Return the indexes without PyPI and the framework vendor's, which the image reads anyway.
+    """Return the indexes without the framework vendor's, which the image reads anyway.
 
     The vendor's stays for packages that only it can have, such as `xformers==0.0.22+cu118`.
-    Another framework's vendor serves only that framework.
+    Another framework's vendor serves only that framework. PyPI stays where it ranks before others.
     """
     needed = []
     for index in indexes:
-        host = urlsplit(index.url).hostname or ""
-        owner = next((f for f in FRAMEWORKS.values() if _is_vendor(index.url, f)), None)
+        owner = vendor_of(index.url)
         if owner and owner is not framework and index.role is not IndexRole.EXPLICIT:
             names = tuple(n for n in index.packages if n in (owner.project, *owner.companions))
             needed.append(replace(index, packages=names, role=IndexRole.EXPLICIT))
         elif owner is framework:
             names = tuple(name for name in index.packages if Version(pins.get(name, "0")).local)
             needed.append(replace(index, packages=names, role=IndexRole.EXPLICIT))
-        elif host != urlsplit(PYPI_SIMPLE_ENDPOINT).hostname:
+        elif not is_pypi(index):
             needed.append(index)
+        elif index.role not in (IndexRole.EXTRA, IndexRole.DEFAULT):
+            needed.append(replace(index, url=""))
     return needed
+
+
+def is_pypi(index: PackageIndex) -> bool:
+    """Return True if an index is PyPI, with or without its address."""
+    return not index.url or urlsplit(index.url).hostname == urlsplit(PYPI_SIMPLE_ENDPOINT).hostname
+
+
+def vendor_of(url: str) -> Framework | None:
+    """Return the framework whose vendor has the index at this address."""
+    return next((each for each in FRAMEWORKS.values() if _is_vendor(url, each)), None)
 
 
 def _is_vendor(url: str, framework: Framework) -> bool:

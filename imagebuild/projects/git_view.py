@@ -107,7 +107,7 @@ class GitFiles:
         return [each / GITIGNORE for each in _folders_above(folder, highest)]
 
     def _make_view(self, folder: Path) -> GitView:
-        if folder != self.top:
+        if self.top in folder.parents:  # a workspace's other members lie elsewhere
             return _NOTHING if self.ignores(folder) else self.view(folder.parent).inside(folder)
         if tree := git.work_tree(folder):
             return _ask_git(folder, tree)

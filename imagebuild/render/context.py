@@ -7,6 +7,7 @@ import ast
 import hashlib
 import io
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -71,7 +72,9 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
             found |= _read_commit(package.git, package.commit, path)
     for file in filter(is_local, (*locked.wheels, *(each.archive for each in locked.sources))):
         assert file is not None
-        path_here = path_inside(local.folder, _local_path(file.address))
+        place = _local_path(file.address)
+        is_outside = _is_outside(os.path.relpath(place, local.folder))
+        path_here = path_inside(place.parent if is_outside else local.folder, place)
         found[f"wheels/{file.filename}"] = replace(copied(path_here), mode=0o644)
     return found
 
@@ -87,7 +90,7 @@ def local_repositories(locked: LockedImage) -> dict[str, Path]:
 
 def local_paths(cell: Cell, locked: LockedImage) -> list[str]:
     """Return the paths beside the matrix that an image takes files from."""
-    packages = (source.package for source in locked.sources)
+    packages = (s.package for s in locked.sources if not _is_outside(s.package.path or ""))
     return [
         *([cell.project.path] if cell.project else []),
         *(copy.source for copy in content_of(cell).files),
@@ -98,6 +101,8 @@ def local_paths(cell: Cell, locked: LockedImage) -> list[str]:
 def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
     """Return a package's path from the project's folder, if it is a part of the project."""
     if not (cell.project and package.path) or package in content_of(cell).sources:
+        return None
+    if _is_outside(package.path):
         return None
     path = PurePosixPath(package.path)
     return (
@@ -140,9 +145,17 @@ def _copy_script(places: Iterable[tuple[str, str]], found: ContextFiles) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
+def _is_outside(path: str) -> bool:
+    """Return True for another part of a uv workspace. Nothing else in a current lock leads out."""
+    return path.split("/")[0] == ".."
+
+
 def _read_local(local: LocalFiles, source: str, context_path: str) -> dict[str, CopiedFile]:
     """Place a file or a folder beside the matrix at `context_path`. Links are followed."""
-    paths = local.followed(source)
+    if _is_outside(source):
+        paths = LocalFiles(local.folder / source).followed(".")
+    else:
+        paths = local.followed(source)
     _check_size(source, sum(path.stat().st_size for path in paths.values()))
     return {f"{context_path}/{name}".rstrip("/"): copied(path) for name, path in paths.items()}
 

@@ -1,5 +1,6 @@
 """Stops a build whose image would hold a password or a token. No message quotes one."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def _files_to_scan(recipe: Recipe, top: Path) -> Iterator[CopiedFile]:
     for file in (*recipe.context.values(), *recipe.project.values()):
         if not isinstance(file, CopiedFile) or file.is_link:
             continue
-        if file.path not in named or credentials.is_package_list(str(file.path.relative_to(top))):
+        if file.path not in named or credentials.is_package_list(os.path.relpath(file.path, top)):
             yield file
 
 
@@ -79,7 +80,7 @@ def _in_file(file: CopiedFile, top: Path) -> Iterator[str]:
         data += chunk
         if len(data) >= _MOST_SCANNED or not credentials.as_text(data[:1024]):
             break
-    name = str(file.path.relative_to(top))
+    name = os.path.relpath(file.path, top)
     has_examples = not credentials.is_package_list(name)
     for secret in credentials.find_secrets(credentials.as_text(data), has_examples=has_examples):
         yield f"{name}:{secret.line}: {secret.kind}"

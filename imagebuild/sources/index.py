@@ -1,12 +1,13 @@
 """Finds a file's address at its source, which may be a folder."""
 
 import io
+from dataclasses import replace
 from functools import lru_cache
 from html import escape
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import url2pathname
 
 import requests
@@ -48,28 +49,61 @@ def file_url(file: LockedFile, site: Site) -> str:
 
 
 def project_links(
-    name: str, source: str, site: Site, address: str = ""
+    name: str,
+    source: str,
+    site: Site,
+    address: str = "",
+    pages: "dict[str, list[DistributionPackage]] | None" = None,
 ) -> "dict[str, DistributionPackage]":
-    """Return a project's files by name, and none if the index does not know the project."""
+    """Return a project's files by name, and none if the index does not know the project.
+
+    `pages` keeps each page that lists all of an index's files, for the next call.
+    """
+    index = index_url(source, site, address)
+    if not is_flat(source, index):
+        links = _read_page(f"{index.rstrip('/')}/{name}/", name, source, site)
+    elif pages is None:
+        links = _read_page(index, "", source, site)
+    else:
+        if index not in pages:
+            pages[index] = _read_page(index, "", source, site)
+        links = pages[index]
+    return {each.filename: each for each in links if canonicalize_name(each.project or "") == name}
+
+
+def _read_page(url: str, name: str, source: str, site: Site) -> "list[DistributionPackage]":
     from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, UnsupportedRepoVersionError
 
-    index = index_url(source, site, address)
-    url = index if is_flat(source, index) else f"{index.rstrip('/')}/{name}/"
     with network_errors(f"the index {source}"), open_session(url, site) as http:
         response = http.get(url, headers={"Accept": ACCEPT_JSON_PREFERRED})
         # An index on a storage bucket answers 403 for a project that it lacks.
         if response.status_code == 404 or (response.status_code == 403 and _is_bucket(response)):
-            return {}
+            return []
         response.raise_for_status()
     try:
         page = ProjectPage.from_response(response, name)
     except (ValueError, UnsupportedRepoVersionError) as error:
         raise NetworkError(
-            f"The index {source} answered for {name} with something that is not a list of files.",
+            f"The index {source} answered with something that is not a list of files.",
             _CHECK_IT,
         ) from error
-    own = (each for each in page.packages if canonicalize_name(each.project or name) == name)
-    return {link.filename.rpartition("/")[2]: link for link in own}
+    return [_named_by_address(link, name) for link in page.packages]
+
+
+def _named_by_address(link: "DistributionPackage", name: str) -> "DistributionPackage":
+    """Name a file by the end of its address, as pip and uv do. A link's text may be anything."""
+    from pypi_simple import UnparsableFilenameError, parse_filename
+
+    for filename in (unquote(urlsplit(link.url).path), link.filename):
+        filename = filename.rpartition("/")[2]
+        if filename == link.filename and link.project:
+            return link
+        try:
+            project, version, kind = parse_filename(filename, name or None)
+        except UnparsableFilenameError:
+            continue
+        return replace(link, filename=filename, project=project, version=version, package_type=kind)
+    return link
 
 
 def _is_bucket(response: requests.Response) -> bool:

@@ -36,6 +36,7 @@ class Index:
     faults: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Range header) of each request
     dates: dict = field(default_factory=dict)  # for a file's name, the day of its upload
+    pages: dict = field(default_factory=dict)  # for a path, the HTML to answer with
     closing: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -118,6 +119,8 @@ class _Handler(BaseHTTPRequestHandler):
         secret = base64.b64encode(f"{USER}:{index.password}".encode()).decode()
         if index.password and self.headers["Authorization"] != f"Basic {secret}":
             self.answer(401, headers={"WWW-Authenticate": 'Basic realm="index"'})
+        elif path in index.pages:
+            self.answer(200, index.pages[path].encode(), {"Content-Type": "text/html"})
         elif area == "simple":
             self.send_project(index, name)
         elif area == "files" and name in {file.name for file in index.folder.iterdir()}:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imagebuild.site import values
-from imagebuild.site.project_files.listing import Listing, joined, text_in
+from imagebuild.site.project_files.listing import Listing, check_encoding, joined, text_in
 from imagebuild.site.project_files.requirements import logical_lines, read_lines
 from imagebuild.site.yaml_tree import YamlList, YamlMapping, YamlSyntaxError, parse_yaml
 
@@ -102,6 +102,7 @@ def read_environment(path: str, folder: Path) -> Listing:
             found.append(read_lines(path, lines, folder))
         elif isinstance(entry, str) and not _OTHER_SYSTEM.search(rows[number - 1]):
             try:
+                check_encoding(entry)
                 found.append(_listing_of(parse_spec(entry)))
             except ValueError as error:
                 raise ValueError(f"{path}:{number}: {error}") from None

@@ -1,5 +1,6 @@
 """What a project's file asks for, and the requirement lines that all kinds of file are made of."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterable
@@ -10,11 +11,17 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from imagebuild.model.dependencies import Dependencies, DirectReference, ReferenceKind
+from imagebuild.model.dependencies import (
+    Dependencies,
+    DirectReference,
+    PackageIndex,
+    Pin,
+    ReferenceKind,
+)
 from imagebuild.model.errors import InputError
 from imagebuild.site import values
 from imagebuild.site.addresses import check_address
-from imagebuild.site.files import read_text
+from imagebuild.site.files import HOW_TO_CONVERT, UNDECODED, read_text
 
 _NAMED = re.compile(r"([\w.-]+\s*(?:\[[^\]]*\])?)\s*@\s*(.+)")
 _PLACE = re.compile(r"[\w+]+://|file:|git\+|\.{1,2}($|[/\\\[])|[\w.-]*[/\\]|\$\{")
@@ -49,6 +56,40 @@ class Listing:
     def __add__(self, later: Self) -> Self:
         return type(self)(**{k: v + getattr(later, k) for k, v in vars(self).items()})
 
+    def moved(self, old: Path, new: Path) -> Self:
+        """Return the listing with its paths, which start at `old`, starting at `new`."""
+        if old == new:
+            return self
+
+        def path(place: str) -> str:
+            if not place or "://" in place:
+                return place
+            return os.path.relpath(old / place, new)
+
+        def reference(each: DirectReference) -> DirectReference:
+            return replace(each, location=path(each.location))
+
+        def index(each: PackageIndex) -> PackageIndex:
+            return replace(each, url=path(each.url))
+
+        def pin(each: Pin) -> Pin:
+            return replace(
+                each,
+                index=each.index and index(each.index),
+                files=tuple(replace(file, location=path(file.location)) for file in each.files),
+                reference=each.reference and reference(each.reference),
+            )
+
+        before = self.dependencies
+        after = replace(
+            before,
+            references=tuple(map(reference, before.references)),
+            indexes=tuple(map(index, before.indexes)),
+            kept=tuple(map(pin, before.kept)),
+            files=tuple(map(path, before.files)),
+        )
+        return replace(self, dependencies=after)
+
 
 def joined(listings: Iterable[Listing]) -> Listing:
     """Return all that the listings ask for."""
@@ -60,7 +101,21 @@ def text_in(folder: Path, path: str, limit: int | None = None) -> str:
     try:
         return read_text(folder / path, limit) if limit else read_text(folder / path)
     except InputError as error:
-        raise ValueError(error.message.rstrip(".")) from None
+        raise as_fault(error) from None
+
+
+def as_fault(error: InputError) -> ValueError:
+    """Return a file's error as the readers raise it, with the way to convert it if that is due."""
+    text = error.message
+    if error.remedy == HOW_TO_CONVERT:
+        text += f" {error.remedy}"
+    return ValueError(text.rstrip("."))
+
+
+def check_encoding(value: str) -> None:
+    """Raise ValueError if a line's value had bytes that are not UTF-8."""
+    if UNDECODED in value:
+        raise ValueError(f"this line has bytes that are not UTF-8. {HOW_TO_CONVERT.rstrip('.')}")
 
 
 def parse_package(text: str, folder: Path, home: str = "") -> str | DirectReference:
@@ -102,10 +157,7 @@ def locate(place: str, folder: Path, home: str = "") -> DirectReference:
         location = parse_address(place)
         filename = unquote(posixpath.basename(urlsplit(location).path))
     else:
-        path = unquote(urlsplit(place).path) if place.startswith("file:") else place
-        if Path(path).is_relative_to(folder):
-            path, home = str(Path(path).relative_to(folder)), ""
-        location = values.parse_local_path(posixpath.join(home, path), folder, "file or folder")
+        location = _local_path(place, folder, home, "file or folder")
         filename = posixpath.basename(location)
         if (folder / location).is_dir():
             return DirectReference(ReferenceKind.FOLDER, location)
@@ -158,7 +210,14 @@ def parse_index_place(text: str, folder: Path, home: str = "") -> str:
     """Return an index's address, or the path of a folder of wheels."""
     if "://" in text and not text.startswith("file:"):
         return parse_address(text)
-    return values.parse_local_path(posixpath.join(home, _HERE.sub("./", text)), folder, "folder")
+    return _local_path(_HERE.sub("./", text), folder, home, "folder")
+
+
+def _local_path(place: str, folder: Path, home: str, kind: values.PathKind) -> str:
+    path = unquote(urlsplit(place).path) if place.startswith("file:") else place
+    if Path(path).is_relative_to(folder):
+        path, home = str(Path(path).relative_to(folder)), ""
+    return values.parse_local_path(posixpath.join(home, path), folder, kind)
 
 
 def index_name(place: str) -> str:

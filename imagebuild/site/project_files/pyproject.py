@@ -1,22 +1,23 @@
 """Reads `pyproject.toml` with uv's and Poetry's tables, and the locks that go with it."""
 
+import os
 import posixpath
-import re
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from imagebuild.model.dependencies import DirectReference, IndexRole, PackageIndex, ReferenceKind
-from imagebuild.model.sizes import MIB
-from imagebuild.model.stack import Platform
-from imagebuild.model.versions import numbers
+from imagebuild.model.dependencies import (
+    DEFAULT_INDEX,
+    DirectReference,
+    IndexRole,
+    PackageIndex,
+    Pin,
+    ReferenceKind,
+)
 from imagebuild.site import values
 from imagebuild.site.project_files.listing import (
     Listing,
@@ -31,50 +32,79 @@ from imagebuild.site.project_files.listing import (
     parse_subdirectory,
     text_in,
 )
+from imagebuild.site.project_files.pins import PinReader, read_pylock
 from imagebuild.site.project_files.requirements import read_requirements, with_own_packages
+from imagebuild.site.project_files.tables import (
+    LARGEST_LOCK,
+    Table,
+    all_of,
+    may_hold,
+    read_toml,
+    table_at,
+    well_formed,
+)
+from imagebuild.site.project_files.uv_project import Workspace, export_lock, find_workspace
 from imagebuild.site.yaml_tree import suggestion
 
-_Table = Mapping[str, Any]
-_LARGEST_LOCK = 64 * MIB
-_LONGEST_MARKER = 800
+if TYPE_CHECKING:
+    from imagebuild.site.project_files.poetry import PoetryProject
+
+_UV_STRATEGIES = {"unsafe-first-match": IndexRole.EXTRA, "unsafe-best-match": IndexRole.BEST}
+_POETRY_PRIORITIES = {
+    "default": IndexRole.DEFAULT,
+    "primary": IndexRole.BEST,
+    "explicit": IndexRole.EXPLICIT,
+}
 
 
 def read_pyproject(
-    path: str, folder: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()
+    path: str, folder: Path, extras: Sequence[str] = (), groups: Sequence[str] = (), lock: str = ""
 ) -> Listing:
-    """Return a project's dependencies, with those of these extras and groups."""
-    with _well_formed(path):
-        project = _Pyproject.read(path, folder)
+    """Return a project's dependencies, with those of these extras and groups.
+
+    `lock` names a lock beside it. A workspace's member has none, and is read with its root's.
+    """
+    with well_formed(path):
+        project = _Pyproject.open(path, folder)
         if not any((project.table("project"), project.table("tool.poetry"), groups)):
             raise ValueError(f"{path} has no [project] table; name the file that lists packages")
-        return with_own_packages(project.settings() + project.wanted(extras, groups, project))
+        listing = with_own_packages(project.settings() + project.wanted(extras, groups))
+        listing += Listing.steering(files=[project.path])
+        root = project.root
+        if lock == "poetry.lock":
+            listing = project.with_lock(listing, project.beside(lock), extras, groups)
+        elif lock or (root is not project and (root.folder / root.beside("uv.lock")).is_file()):
+            listing = project.with_lock(listing, root.beside("uv.lock"), extras, groups)
+    return listing.moved(project.folder, folder.resolve())
 
 
 def read_lock(path: str, folder: Path, extras: Sequence[str], groups: Sequence[str]) -> Listing:
-    """Return what a lock's project asks for, with the lock's versions and commits to keep."""
-    home = posixpath.dirname(path)
-    with _well_formed(path):
-        lock = _document(path, folder, _LARGEST_LOCK)
-        if "lock-version" in lock:
-            return _read_pylock(lock, folder, home, extras, groups)
-        beside = posixpath.join(home, "pyproject.toml")
-        if not (folder / beside).is_file():
-            raise ValueError(f"{path} is read with its pyproject.toml, and none is beside it")
-        listing = read_pyproject(beside, folder, extras, groups)
-        packages = lock.get("package", [])
-        commits = dict(filter(None, map(_locked_commit, packages)))
-        references = tuple(
-            replace(each, revision=commits.get(each.name, each.revision))
-            for each in listing.dependencies.references
-        )
-        kept = [
-            _requirement(each["name"], f"=={each['version']}", marker)
-            for each in packages
-            if "version" in each
-            for marker in _locked_markers(each)
-        ]
-    listing = replace(listing, dependencies=replace(listing.dependencies, references=references))
-    return listing + Listing.steering(kept=dict.fromkeys(kept))
+    """Return what a lock's project asks for, with the lock's pins."""
+    home, name = posixpath.split(path)
+    if name not in ("uv.lock", "poetry.lock"):
+        with well_formed(path):
+            lock = read_toml(path, folder, LARGEST_LOCK)
+            return read_pylock(path, lock, PinReader(folder, home, (), extras, groups))
+    beside = posixpath.join(home, "pyproject.toml")
+    if not (folder / beside).is_file():
+        raise ValueError(f"{path} is read with its pyproject.toml, and none is beside it")
+    return read_pyproject(beside, folder, extras, groups, name)
+
+
+def read_sources(home: str, folder: Path, extras: Collection[str] = ()) -> Listing:
+    """Return the references and indexes from which the project in a folder takes its packages."""
+    path = posixpath.normpath(posixpath.join(home, "pyproject.toml"))
+    if not (folder / path).is_file():
+        return Listing()
+    with well_formed(path):
+        project = _Pyproject.open(path, folder)
+        tools = (project.table("tool.uv"), project.root.table("tool.uv"))
+        if not any((*tools, project.table("tool.poetry"), project.uv_file)):
+            return Listing()
+        known = [each for each in extras if canonicalize_name(each) in project.extras()]
+        found = with_own_packages(project.settings() + project.wanted(known, ())).dependencies
+    listing = Listing.steering(references=found.references, indexes=found.indexes)
+    return listing.moved(project.folder, folder.resolve())
 
 
 def is_package(folder: Path) -> bool:
@@ -82,7 +112,7 @@ def is_package(folder: Path) -> bool:
     project = _Pyproject({}, "", folder)
     if (folder / "pyproject.toml").is_file():
         project = _Pyproject.read("pyproject.toml", folder)
-    with _well_formed(project.path):
+    with well_formed(project.path):
         tools = (
             project.table("tool.uv").get("package"),
             project.table("tool.poetry").get("package-mode"),
@@ -97,19 +127,30 @@ def is_package(folder: Path) -> bool:
 
 def extras_of(path: str, folder: Path) -> list[str]:
     """Return the names of a project's extras."""
-    with _well_formed(path):
+    with well_formed(path):
         return list(_Pyproject.read(path, folder).extras())
 
 
 @dataclass(frozen=True)
 class _Pyproject:
-    document: _Table
+    document: Table
     path: str
-    folder: Path
+    folder: Path  # which every path starts at, and stays inside
+    workspace: Workspace | None = None
 
     @classmethod
-    def read(cls, path: str, folder: Path) -> "_Pyproject":
-        return cls(_document(path, folder), path, folder)
+    def read(cls, path: str, folder: Path, workspace: Workspace | None = None) -> "_Pyproject":
+        return cls(read_toml(path, folder), path, folder, workspace)
+
+    @classmethod
+    def open(cls, path: str, folder: Path) -> "_Pyproject":
+        """Read a project with its workspace. The result's folder holds all of that."""
+        document, folder = read_toml(path, folder), folder.resolve()
+        file = Path(os.path.normpath(folder / path))
+        workspace = find_workspace(file.parent) if file.name == "pyproject.toml" else None
+        if workspace:
+            folder = Path(os.path.commonpath([folder, workspace.root, *workspace.members]))
+        return cls(document, os.path.relpath(file, folder), folder, workspace)
 
     @property
     def home(self) -> str:
@@ -117,17 +158,29 @@ class _Pyproject:
 
     @property
     def name(self) -> str:
-        return canonicalize_name(
-            (self.table("project") or self.table("tool.poetry")).get("name", "")
-        )
+        name = self.table("project").get("name") or self.table("tool.poetry").get("name", "")
+        return canonicalize_name(name)
 
-    def table(self, dotted: str) -> _Table:
-        table = self.document
-        for key in dotted.split("."):
-            table = table.get(key, {})
-        return table
+    @cached_property
+    def root(self) -> "_Pyproject":
+        """The root of its workspace, or else itself."""
+        if not self.workspace or self.workspace.root == (self.folder / self.home).resolve():
+            return self
+        return self._in_workspace(self.workspace.root)
 
-    def extras(self) -> _Table:
+    @cached_property
+    def uv_file(self) -> Table:
+        """The settings in a `uv.toml` beside it."""
+        path = self.beside("uv.toml")
+        return read_toml(path, self.folder) if (self.folder / path).is_file() else {}
+
+    def beside(self, name: str) -> str:
+        return posixpath.join(self.home, name)
+
+    def table(self, dotted: str) -> Table:
+        return table_at(self.document, dotted)
+
+    def extras(self) -> Table:
         """Return each extra's requirements or, in Poetry's table, the names that it switches on."""
         dynamic = self.table("tool.setuptools.dynamic.optional-dependencies")
         tables = (
@@ -138,18 +191,17 @@ class _Pyproject:
         return {canonicalize_name(name): each for table in tables for name, each in table.items()}
 
     def settings(self) -> Listing:
-        """Return what only the topmost project decides."""
-        uv, notes = self.table("tool.uv"), login_notes(self.path, text_in(self.folder, self.path))
+        """Return what steers the whole resolution. In a workspace, the root decides that."""
+        root, uv = self.root, self.root.table("tool.uv")
+        notes = login_notes(self.path, text_in(self.folder, self.path))
         dates = []
         if date := uv.get("exclude-newer"):
             try:
                 dates.append(values.parse_time(str(date)))
             except ValueError:  # such as "7 days", which would make the lock stale by itself
-                notes += (f"{self.path}: exclude-newer is not a date, and has no effect here.",)
-        python = self.table("project").get("requires-python") or _poetry_specifier(
-            self.table("tool.poetry.dependencies").get("python", "")
-        )
-        return Listing(notes=notes, python=(python,)) + Listing.steering(
+                notes += (f"{root.path}: exclude-newer is not a date, and has no effect here.",)
+        indexes = (*root._indexes(), *self._indexes())
+        return Listing(notes=notes, python=(self._python(),)) + Listing.steering(
             constraints=map(values.normalize_requirement, uv.get("constraint-dependencies", ())),
             overrides=map(values.normalize_requirement, uv.get("override-dependencies", ())),
             excluded=map(values.parse_package_name, uv.get("exclude-dependencies", ())),
@@ -160,62 +212,127 @@ class _Pyproject:
                 for line in (e if isinstance(e, str) else e["requirement"] for e in entries)
             ),
             exclude_newer=dates,
-            indexes=(each for each in self._indexes() if each.role is not IndexRole.EXPLICIT),
+            indexes=(each for each in indexes if each.role is not IndexRole.EXPLICIT),
         )
 
     def wanted(
-        self,
-        extras: Sequence[str],
-        groups: Sequence[str],
-        root: "_Pyproject",
-        above: tuple[str, ...] = (),
+        self, extras: Sequence[str], groups: Sequence[str], above: tuple[str, ...] = ()
     ) -> Listing:
         """Return the packages, each from the source that this project or its workspace names."""
-        chosen = [canonicalize_name(each) for each in extras]
-        project, known = self.table("project"), self.extras()
-        dynamic = self.table("tool.setuptools.dynamic.dependencies")
-        found = [self._entries(project.get("dependencies") or dynamic or [])]
-        for extra in chosen:  # which grows, since an extra may name others of its own project
-            if extra not in known:
-                raise ValueError(f"{self.path} has no extra {extra!r}; {suggestion(extra, known)}")
-            if extra not in map(canonicalize_name, self.table("tool.poetry.extras")):
-                found.append(self._entries(known[extra]))
-                own = (line for line in found[-1].requirements if package_name(line) == self.name)
-                named = (e for line in own for e in values.parse_requirement(line).extras)
-                chosen += {*map(canonicalize_name, named)} - {*chosen}
-        if "dependencies" not in project:
-            switched = {canonicalize_name(name) for extra in chosen for name in known[extra]}
-            found.append(self._poetry(self.table("tool.poetry.dependencies"), switched))
-        found += [self._group(canonicalize_name(group)) for group in groups]
-        listing = joined(found)
-        choices: set[str] = {*chosen, *map(canonicalize_name, groups)}
-        listing = replace(listing, requirements=()) + joined(
-            self._from_source(line, choices, root)
-            for line in listing.requirements
-            if package_name(line) != self.name
-        )
-        return listing + joined(
-            self._member(each, root, (*above, self.path))
-            for each in listing.dependencies.references
-            if each.kind is ReferenceKind.FOLDER and not each.marker
-        )
+        chosen, named = self._with_own_extras(extras), [canonicalize_name(g) for g in groups]
+        tables = self.table("tool.poetry")
+        if tables.keys() & {"dependencies", "dev-dependencies", "group"}:
+            listed = self._read_by_poetry(chosen, named)
+        else:
+            listed = self._read_standard(chosen, named)
+        listing = replace(listed, requirements=())
+        for line in listed.requirements:
+            if package_name(line) != self.name:
+                listing += self._from_source(line, {*chosen, *named})
+        for reference in listing.dependencies.references:
+            if reference.kind is ReferenceKind.FOLDER:
+                listing += self._needs_of(reference, (*above, self.path))
+        return listing
 
-    def _member(
-        self, wanted: DirectReference, root: "_Pyproject", above: tuple[str, ...]
+    def with_lock(
+        self, listing: Listing, path: str, extras: Sequence[str], groups: Sequence[str]
     ) -> Listing:
+        """Add a lock's pins to what this project asks for, and hold each repository's commit."""
+        steering, home = listing.dependencies, posixpath.dirname(path)
+        declared = (*steering.indexes, *self.root._indexes(), *self._indexes())
+        reader = PinReader(self.folder, home, declared, self._with_own_extras(extras), groups)
+        with well_formed(path):
+            lock = read_toml(path, self.folder, LARGEST_LOCK)
+            if not lock.get("package"):
+                return listing + Listing(notes=(f"warning: {path} locks no package.",))
+            if path.endswith("poetry.lock"):
+                names = [*map(package_name, listing.requirements)]
+                pins = reader.poetry(lock, names + [each.name for each in steering.references])
+            else:
+                try:
+                    exported = export_lock(lock, self.folder / home, self.name, extras, groups)
+                except ValueError as error:
+                    hint = "If it is out of date, run `uv lock`"
+                    raise ValueError(f"{path} cannot be read, as {error}. {hint}") from None
+                pins = reader.pylock(exported)
+        references = tuple(_at_commit(each, pins) for each in steering.references)
+        listing = replace(listing, dependencies=replace(steering, references=references))
+        return listing + Listing.steering(kept=pins, files=[path])
+
+    def _python(self) -> str:
+        stated: str = self.table("project").get("requires-python", "")
+        if not stated and (python := self.table("tool.poetry.dependencies").get("python")):
+            from imagebuild.site.project_files.poetry import as_specifier
+
+            return as_specifier(python)
+        return stated
+
+    def _with_own_extras(self, extras: Sequence[str]) -> list[str]:
+        """Return these extras, and those of this project that they name."""
+        chosen: list[str] = [canonicalize_name(each) for each in extras]
+        for extra in chosen:  # which grows
+            if extra not in self.extras():
+                hint = suggestion(extra, self.extras())
+                raise ValueError(f"{self.path} has no extra {extra!r}; {hint}")
+            for line in self._extra(extra).requirements:
+                if package_name(line) == self.name:
+                    named = map(canonicalize_name, values.parse_requirement(line).extras)
+                    chosen += sorted({*named} - {*chosen})
+        return chosen
+
+    def _extra(self, name: str) -> Listing:
+        if canonicalize_name(name) in map(canonicalize_name, self.table("tool.poetry.extras")):
+            return Listing()
+        return self._entries(self.extras()[name])
+
+    def _read_standard(self, extras: Sequence[str], groups: Sequence[str]) -> Listing:
+        dynamic = self.table("tool.setuptools.dynamic.dependencies")
+        own = self._entries(self.table("project").get("dependencies") or dynamic or [])
+        return joined([own, *map(self._extra, extras), *map(self._group, groups)])
+
+    def _read_by_poetry(self, extras: Sequence[str], groups: Sequence[str]) -> Listing:
+        from imagebuild.site.project_files.poetry import MAIN_GROUP
+
+        project, found = self._poetry(), []
+        for group in groups:
+            self._check_group(group, project.groups)
+        for group in (MAIN_GROUP, *groups):
+            for each in project.requirements(group, extras):
+                found += [self._placed(each.line, each.source), Listing.steering(gaps=each.gaps)]
+        return joined(found)
+
+    def _poetry(self) -> "PoetryProject":
+        from imagebuild.site.project_files.poetry import PoetryProject
+
+        try:
+            return PoetryProject(self.document, self.folder / self.home)
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {' '.join(str(error).split())}") from None
+
+    def _needs_of(self, wanted: DirectReference, above: tuple[str, ...]) -> Listing:
         """Return what a project in another folder needs, since it may have sources of its own."""
         path = posixpath.normpath(posixpath.join(wanted.location, "pyproject.toml"))
         if path in above or not (self.folder / path).is_file():
             return Listing()
-        member = _Pyproject.read(path, self.folder)
-        extras = [each for each in wanted.extras if canonicalize_name(each) in member.extras()]
-        return member.wanted(extras, (), root, above)
+        workspace = self.workspace
+        if not workspace or self.folder / wanted.location not in workspace.members:
+            workspace = find_workspace(self.folder / wanted.location)
+        other = _Pyproject.read(path, self.folder, workspace)
+        extras = [each for each in wanted.extras if canonicalize_name(each) in other.extras()]
+        needs = other.wanted(extras, (), above)
+        if not wanted.marker:
+            return needs
+        # `lock` reads its requirements where the marker holds, and needs to know their sources.
+        references = [
+            replace(each, marker=all_of(each.marker, wanted.marker))
+            for each in needs.dependencies.references
+        ]
+        return Listing.steering(references=references, indexes=needs.dependencies.indexes)
 
-    def _entries(self, entries: Sequence[str] | _Table) -> Listing:
+    def _entries(self, entries: Sequence[str] | Table) -> Listing:
         if isinstance(entries, Mapping):  # setuptools reads them from files
             files = [entries["file"]] if isinstance(entries["file"], str) else entries["file"]
-            paths = (posixpath.join(self.home, each) for each in files)
-            local = (values.parse_local_path(each, self.folder, "file") for each in paths)
+            local = (values.parse_local_path(self.beside(f), self.folder, "file") for f in files)
             return joined(read_requirements(each, self.folder) for each in local)
         if isinstance(entries, str):
             raise ValueError(f"{self.path}: dependencies are a list, with one package in each text")
@@ -224,27 +341,26 @@ class _Pyproject:
         except ValueError as error:
             raise ValueError(f"{self.path}: {error}") from None
 
-    def _group(self, name: str, above: tuple[str, ...] = ()) -> Listing:
-        known: dict[str, Any]
-        known = {canonicalize_name(k): v for k, v in self.table("dependency-groups").items()}
-        poetry = {canonicalize_name(k): v for k, v in self.table("tool.poetry.group").items()}
-        if development := self.table("tool.uv").get("dev-dependencies"):
-            known["dev"] = [*known.get("dev", ()), *development]
-        if name not in (names := [*known, *poetry]):
-            raise ValueError(f"{self.path} has no group {name!r}; {suggestion(name, names)}")
-        if name in above:
-            raise ValueError(f"{self.path}: the group {name!r} includes itself")
-        entries = known.get(canonicalize_name(name), [])
-        included = (canonicalize_name(e["include-group"]) for e in entries if isinstance(e, dict))
-        return (
-            self._entries([each for each in entries if isinstance(each, str)])
-            + joined(self._group(each, (*above, name)) for each in included)
-            + self._poetry(poetry.get(canonicalize_name(name), {}).get("dependencies", {}), set())
-        )
+    def _group(self, name: str) -> Listing:
+        from packaging.dependency_groups import resolve_dependency_groups
 
-    def _from_source(self, line: str, choices: set[str], root: "_Pyproject") -> Listing:
+        groups: dict[str, Any]
+        groups = {canonicalize_name(k): v for k, v in self.table("dependency-groups").items()}
+        if development := self.table("tool.uv").get("dev-dependencies"):
+            groups["dev"] = [*groups.get("dev", ()), *development]
+        self._check_group(name, groups)
+        try:
+            return self._entries(resolve_dependency_groups(groups, name))
+        except ExceptionGroup as faults:
+            raise ValueError(f"{self.path}: {faults.exceptions[0]}") from None
+
+    def _check_group(self, name: str, known: Collection[str]) -> None:
+        if name not in known:
+            raise ValueError(f"{self.path} has no group {name!r}; {suggestion(name, known)}")
+
+    def _from_source(self, line: str, choices: Collection[str]) -> Listing:
         """Return a requirement as `tool.uv.sources` places it."""
-        for owner in (self, root):
+        for owner in (self, self.root):
             for name, entries in owner.table("tool.uv.sources").items():
                 if canonicalize_name(name) == package_name(line):
                     sources = [
@@ -252,187 +368,101 @@ class _Pyproject:
                         for each in (entries if isinstance(entries, list) else [entries])
                         if canonicalize_name(each.get("extra") or each.get("group") or "")
                         in ("", *choices)
-                        and _may_hold(each.get("marker", ""))
+                        and may_hold(each.get("marker", ""))
                     ]
-                    placed = joined(owner._placed(line, each, root) for each in sources)
+                    placed = joined(owner._placed(line, each) for each in sources)
                     has_gaps = all("marker" in each for each in sources)
                     return placed + (Listing.of(line) if has_gaps else Listing())
         return Listing.of(line)
 
-    def _placed(self, line: str, source: _Table, root: "_Pyproject") -> Listing:
-        """Return a requirement with its source, as uv's or Poetry's table describes it."""
+    def _placed(self, line: str, source: Table) -> Listing:
+        """Return a requirement with its source, which is an entry of `tool.uv.sources`."""
         requirement = values.parse_requirement(line)
-        if name := source.get("index") or source.get("source"):
-            known = {each.name: each for each in (*root._indexes(), *self._indexes())}
-            if index_name(name) == "pypi" and "pypi" not in known:
-                return Listing.of(line)
+        marker = all_of(str(requirement.marker or ""), source.get("marker", ""))
+        if name := source.get("index"):
+            known = {e.name: e for e in (DEFAULT_INDEX, *self.root._indexes(), *self._indexes())}
             if index_name(name) not in known:
                 raise ValueError(f"{self.path} names the index {name!r}, and does not define it")
-            own = replace(known[index_name(name)], packages=(requirement.name,))
-            return Listing.of(line) + Listing.steering(
-                indexes=[replace(own, role=IndexRole.EXPLICIT)]
-            )
+            index = replace(known[index_name(name)], role=IndexRole.EXPLICIT, marker=marker)
+            own = replace(index, packages=(requirement.name,))
+            return Listing.of(line) + Listing.steering(indexes=[own])
         if "git" in source:
-            place = f"git+{source['git'].removeprefix('git+')}"
+            reference = locate(f"git+{source['git'].removeprefix('git+')}", self.folder, self.home)
         elif source.get("workspace"):
-            place = root._member_folder(requirement.name)
-        elif not (place := source.get("url") or source.get("path") or source.get("file", "")):
+            reference = locate(self._member_folder(requirement.name), self.folder)
+        elif place := source.get("url") or source.get("path"):
+            reference = locate(place, self.folder, self.home)
+        else:
             return Listing.of(line)
-        reference = locate(place, self.folder, "" if source.get("workspace") else self.home)
         revision = source.get("rev") or source.get("tag") or source.get("branch") or ""
         return Listing.of(
             replace(
                 reference,
                 name=requirement.name,
                 extras=tuple(sorted(requirement.extras)),
-                marker=_all_of(str(requirement.marker or ""), source.get("marker", "")),
+                marker=marker,
                 revision=parse_revision(revision) or reference.revision,
                 subdirectory=parse_subdirectory(source.get("subdirectory", "")),
             )
         )
 
+    def _in_workspace(self, home: Path) -> "_Pyproject":
+        path = os.path.relpath(home / "pyproject.toml", self.folder)
+        return _Pyproject.read(path, self.folder, self.workspace)
+
     def _member_folder(self, name: str) -> str:
-        for pattern in (".", *self.table("tool.uv.workspace").get("members", ())):
-            for file in sorted((self.folder / self.home).glob(f"{pattern}/pyproject.toml")):
-                path = file.relative_to(self.folder).as_posix()
-                if _Pyproject.read(path, self.folder).name == name:
-                    return posixpath.dirname(path) or "."
+        for home in self.workspace.members if self.workspace else ():
+            if (member := self._in_workspace(home)).name == name:
+                return member.home or "."
         raise ValueError(f"{self.path}: no member of the workspace is named {name}")
 
     def _indexes(self) -> Iterator[PackageIndex]:
-        uv = self.table("tool.uv")
+        yield from self._uv_indexes(self.uv_file)
+        yield from self._uv_indexes(self.table("tool.uv"))
+        yield from self._poetry_indexes()
+
+    def _uv_indexes(self, uv: Table) -> Iterator[PackageIndex]:
+        strategy = {**self.root.table("tool.uv"), **self.root.uv_file}.get("index-strategy", "")
+        usual = _UV_STRATEGIES.get(strategy, IndexRole.FIRST)
         entries = [
             *uv.get("index", ()),
             *({"url": url} for url in uv.get("extra-index-url", ())),
-            *({"url": url, "format": "flat"} for url in uv.get("find-links", ())),
+            *({"url": url, "format": "flat", "links": True} for url in uv.get("find-links", ())),
             *([{"url": uv["index-url"], "default": True}] if "index-url" in uv else []),
-            *self.table("tool.poetry").get("source", ()),
         ]
-        for entry in (each for each in entries if "url" in each):
-            place = parse_index_place(entry["url"], self.folder, self.home)
-            role = IndexRole.EXTRA
-            if entry.get("explicit") or entry.get("priority") == "explicit":
+        for entry in entries:
+            role = usual
+            if entry.get("explicit"):
                 role = IndexRole.EXPLICIT
-            elif entry.get("default") or entry.get("priority") == "default":
+            elif entry.get("default"):
                 role = IndexRole.DEFAULT
-            is_flat = entry.get("format") == "flat"
-            yield PackageIndex(index_name(entry.get("name", place)), place, (), role, is_flat)
+            elif entry.get("links"):
+                role = IndexRole.EXTRA
+            yield self._index(entry, role)
+        if entries and usual is IndexRole.BEST and not any(e.get("default") for e in entries):
+            yield replace(DEFAULT_INDEX, role=IndexRole.BEST)
 
-    def _poetry(self, table: _Table, switched_on: set[Any]) -> Listing:
-        found = []
-        for name, given in table.items():
-            for each in given if isinstance(given, list) else [given]:
-                entry = {"version": each} if isinstance(each, str) else each
-                is_off = entry.get("optional") and canonicalize_name(name) not in switched_on
-                if name.lower() == "python" or is_off:
-                    continue
-                pythons = filter(None, _poetry_specifier(entry.get("python", "")).split(","))
-                marker = _all_of(
-                    entry.get("markers", ""),
-                    f"sys_platform == '{entry['platform']}'" if "platform" in entry else "",
-                    *(re.sub(r"(\d.*)", r"'\1'", f"python_version{term}") for term in pythons),
-                )
-                title = f"{name}[{','.join(entry.get('extras', ()))}]"
-                line = _requirement(title, _poetry_specifier(entry.get("version", "")), marker)
-                found.append(self._placed(line, entry, self))
-        return joined(found)
+    def _poetry_indexes(self) -> Iterator[PackageIndex]:
+        roles = set()
+        for entry in self.table("tool.poetry").get("source", ()):
+            role = _POETRY_PRIORITIES.get(entry.get("priority", "primary"), IndexRole.EXTRA)
+            if entry.get("default"):
+                role = IndexRole.DEFAULT
+            elif entry.get("secondary"):
+                role = IndexRole.EXTRA
+            roles.add(role)
+            yield self._index(entry, role) if "url" in entry else replace(DEFAULT_INDEX, role=role)
+        if roles - {IndexRole.EXPLICIT} == {IndexRole.EXTRA}:  # PyPI is then the primary source
+            yield replace(DEFAULT_INDEX, role=IndexRole.BEST)
 
-
-def _read_pylock(
-    lock: _Table, folder: Path, home: str, extras: Sequence[str], groups: Sequence[str]
-) -> Listing:
-    """Return a `pylock.toml`, which lists all that is installed and has no other list of wishes."""
-    chosen = {"extras": extras, "dependency_groups": groups or lock.get("default-groups", ())}
-    found = [Listing(python=(lock.get("requires-python", ""),))]
-    for package in lock.get("packages", ()):
-        marker = re.sub(
-            r"""['"]([\w.-]+)['"]\s+(not\s+)?in\s+(extras|dependency_groups)""",
-            lambda m: "os_name {} ''".format(
-                "!=" if (m[1] in chosen[m[3]]) != bool(m[2]) else "=="
-            ),
-            package.get("marker", ""),
-        )
-        name = values.parse_package_name(package["name"])
-        if place := package.get("vcs") or package.get("directory") or package.get("archive"):
-            address = place.get("url") or place["path"]
-            reference = replace(
-                locate("git+" * ("vcs" in package) + address, folder, home),
-                name=name,
-                marker=marker,
-                revision=parse_revision(place.get("commit-id", "")),
-                subdirectory=parse_subdirectory(place.get("subdirectory", "")),
-                hashes=tuple(v for k, v in place.get("hashes", {}).items() if k == "sha256"),
-            )
-            found.append(Listing.of(reference))
-        else:
-            pin = _requirement(name, f"=={package['version']}", marker)
-            found += [Listing.of(_requirement(name, "", marker)), Listing.steering(kept=[pin])]
-    return joined(found)
+    def _index(self, entry: Table, role: IndexRole) -> PackageIndex:
+        place = parse_index_place(entry["url"], self.folder, self.home)
+        is_flat = entry.get("format") == "flat"
+        return PackageIndex(index_name(entry.get("name", place)), place, (), role, is_flat)
 
 
-def _locked_commit(package: _Table) -> tuple[str, str] | None:
-    source = package.get("source", {})
-    commit = source.get("resolved_reference") or source.get("git", "").partition("#")[2]
-    return (canonicalize_name(package["name"]), parse_revision(commit)) if commit else None
-
-
-def _locked_markers(package: _Table) -> Iterator[str]:
-    """Yield the systems on which a lock's version applies, whichever extras are chosen."""
-    given = package.get("resolution-markers") or package.get("markers") or ""
-    markers = (
-        given.values() if isinstance(given, dict) else [given] if isinstance(given, str) else given
-    )
-    for marker in markers:
-        plain = re.sub(r"""extra\s*[=!]=\s*(['"]).*?\1""", "os_name != ''", marker)
-        if _may_hold(plain):
-            yield plain if len(plain) < _LONGEST_MARKER else ""
-
-
-def _poetry_specifier(constraint: str) -> str:
-    """Return one of Poetry's constraints, such as `^1.2`, as a specifier."""
-    terms = []
-    for operator, version in re.findall(r"([<>=!~^]*)\s*v?(\d[\w.*+!]*)", constraint):
-        parts = numbers(version)
-        if operator in ("^", "~"):
-            first_set = next((n for n, part in enumerate(parts) if part), len(parts) - 1)
-            moved = first_set if operator == "^" else min(1, len(parts) - 1)
-            terms += [f">={version}", "<" + ".".join(map(str, [*parts[:moved], parts[moved] + 1]))]
-        else:
-            terms.append(("==" if operator in ("", "=") else operator) + version)
-    return "" if "|" in constraint else ",".join(terms)  # a specifier has no "or"
-
-
-def _requirement(title: str, specifier: str, marker: str) -> str:
-    return values.normalize_requirement(title + specifier + f"; {marker}" * bool(marker))
-
-
-def _all_of(*markers: str) -> str:
-    given = [marker for marker in markers if marker]
-    return str(Marker(" and ".join(f"({marker})" for marker in given))) if given else ""
-
-
-@lru_cache(maxsize=4096)
-def _may_hold(marker: str) -> bool:
-    """Return False for a marker that no image meets, such as one for macOS."""
-    with suppress(ValueError, KeyError):
-        return not marker or any(
-            Marker(marker).evaluate(platform.markers(f"3.{minor}.0"))
-            for platform in Platform
-            for minor in range(7, 20)
-        )
-    return True
-
-
-def _document(path: str, folder: Path, limit: int | None = None) -> _Table:
-    try:
-        return tomllib.loads(text_in(folder, path, limit))
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
-
-
-@contextmanager
-def _well_formed(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, RecursionError, NotImplementedError) as error:
-        raise ValueError(f"{path} has a table or a value of the wrong shape ({error})") from None
+def _at_commit(reference: DirectReference, pins: Sequence[Pin]) -> DirectReference:
+    for pin in pins:
+        if pin.name == reference.name and pin.reference and pin.reference.revision:
+            return replace(reference, revision=pin.reference.revision)
+    return reference

@@ -11,6 +11,7 @@ from imagebuild.model.dependencies import DirectReference, IndexRole, PackageInd
 from imagebuild.site import values
 from imagebuild.site.project_files.listing import (
     Listing,
+    check_encoding,
     index_name,
     joined,
     login_notes,
@@ -67,7 +68,9 @@ def with_own_packages(listing: Listing) -> Listing:
     """Name a file's packages for each extra index that it names, as its author did."""
     names = tuple(sorted(set(map(package_name, listing.requirements))))
     indexes = tuple(
-        replace(each, packages=names) if each.role is IndexRole.EXTRA else each
+        each
+        if each.role in (IndexRole.EXPLICIT, IndexRole.DEFAULT)
+        else replace(each, packages=names)
         for each in listing.dependencies.indexes
     )
     return replace(listing, dependencies=replace(listing.dependencies, indexes=indexes))
@@ -102,6 +105,7 @@ class _Reader:
         return joined(found)
 
     def _line(self, path: str, line: str) -> Listing:
+        check_encoding(line)
         package, *rest = _FIRST_OPTION.split(line, maxsplit=1)
         options = list(_options(rest[0])) if rest else []
         editable = [value for option, value in options if option == "--editable"]

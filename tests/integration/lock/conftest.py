@@ -1,9 +1,12 @@
 """A project whose index holds wheels with real names, versions and pins, and no contents."""
 
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from functools import cache
 
 import pytest
+from uv import find_uv_bin
 
 from imagebuild.compat.cuda import toolkit
 from imagebuild.lock.locking import current_lock, update_lock
@@ -11,6 +14,7 @@ from imagebuild.matrix.plan import load_plan
 from imagebuild.model.errors import FailedError
 from imagebuild.site.settings import load_site
 from imagebuild.sources import conda
+from tests.support.git import write_files
 from tests.support.index import Index, serve_index
 from tests.support.wheels import make_wheel
 from tests.support.workspace import Workspace
@@ -52,6 +56,21 @@ class Project:
         """Write a requirements file, and a matrix that names it."""
         packages = {"requirements": "requirements.txt", **packages}
         return self.put("requirements.txt", text).write(axes, packages=packages)
+
+    def uv(self, *arguments, inside="."):
+        """Run uv in the project, with the stand-in for PyPI as its default index."""
+        options = ["--no-cache", "--no-python-downloads", "--python", sys.executable]
+        command = [find_uv_bin(), *arguments, *options]
+        # A file, since an index on the command line would outrank the project's default one.
+        settings = self.index.folder.with_name("uv-settings")
+        index = f"[[index]]\nurl = '{self.index.url}'\ndefault = true"
+        write_files(settings, {"uv/uv.toml": index})
+        environment = {"XDG_CONFIG_HOME": str(settings)}
+        result = subprocess.run(
+            command, cwd=self.workspace / inside, env=environment, capture_output=True, text=True
+        )
+        assert not result.returncode, result.stderr
+        return result.stdout
 
     def has_said(self, text):
         return any(text in line for line in self.said)
@@ -104,6 +123,14 @@ def project(tmp_path, monkeypatch):
         project.publish("tensorflow", "2.20.0")
         project.publish("onnxruntime-gpu", "1.23.2")
         yield project
+
+
+@pytest.fixture
+def other(tmp_path):
+    """A stand-in for an index that the user names."""
+    (tmp_path / "other").mkdir()
+    with serve_index(tmp_path / "other", pass_on=False) as index:
+        yield index
 
 
 @pytest.fixture

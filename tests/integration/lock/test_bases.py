@@ -16,8 +16,10 @@ def test_a_base_is_pinned_where_a_registry_answers_and_moves_only_when_asked(pro
             return debian.digest("12-slim")
 
         first = release(b"{}")
-        assert project.image().base_digest is None
-        assert project.image(refresh_base=True).base_digest == first
+        assert project.image(retry_bases=False).base_digest is None  # as a build locks
+        project.said.clear()
+        assert project.image().base_digest == first
+        assert not project.has_said("Resolving")
         second = release(b"{ }")
         assert project.write({"cudnn": "9.12"}).image().base_digest == first
         assert project.image(refresh_base=True).base_digest == second != first

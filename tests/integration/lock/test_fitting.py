@@ -125,3 +125,11 @@ def test_no_framework_is_cuda_and_python_alone(project):
     assert image.id == "cuda12.8-py3.12"
     assert {"nvidia-cudnn-cu12", "nvidia-nccl-cu12"} <= project.versions(image).keys()
     assert "torch" not in project.versions(image)
+
+
+@pytest.mark.parametrize("line", ["torch==2.*", "torch==2.8.0; sys_platform == 'darwin'"])
+def test_a_wheel_that_only_seems_to_pin_the_framework_has_its_symbols_checked(
+    project, publish, line
+):
+    publish("ops", "1.0", line, **SOUND | FAULTS["package-conflict"])
+    assert refusal(wanting(project, "ops==1.0")).cause == "package-conflict"

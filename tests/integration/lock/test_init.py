@@ -6,6 +6,7 @@ import imagebuild
 from imagebuild.compat.builds import releases
 from imagebuild.model.errors import FailedError, InputError
 from tests.support.git import pyproject
+from tests.support.wheels import make_wheel
 
 CU126 = "https://download.pytorch.org/whl/cu126"
 
@@ -111,3 +112,18 @@ def test_one_file_is_taken_without_the_code(init, project):
 def test_with_no_index_the_files_alone_decide(init, project):
     project.index.password = "unknown to the client"
     assert init({"requirements.txt": "torch==2.7.1"}).id == "torch2.7.1-cuda12.6-py3.12"
+
+
+def test_of_conflicting_extras_the_chosen_one_names_the_cuda(init, project, other):
+    labels = ("cpu", "cu126", "cu128")
+    table = "".join(f"optional-dependencies.{label} = ['torch']\n" for label in labels)
+    table += f"[tool.uv]\nconflicts = [[{', '.join(f'{{extra = {e!r}}}' for e in labels)}]]\n"
+    for label in labels:
+        wheel = make_wheel(other.folder, "torch", f"2.8.0+{label}")
+        other.pages[f"/{label}/torch/"] = f'<a href="/files/{wheel.name}">{wheel.name}</a>'
+        table += f"[[tool.uv.sources.torch]]\nindex = '{label}'\nextra = '{label}'\n"
+        table += f"[[tool.uv.index]]\nname = '{label}'\nurl = '{other.root}/{label}'\n"
+        table += "explicit = true\n"
+    project.put("pyproject.toml", pyproject("app", more=table)).uv("lock")
+    assert init().id == "torch2.8.0-cuda12.8-py3.12"
+    assert "extras: [cu128]" in (project.workspace / "matrix.yaml").read_text()

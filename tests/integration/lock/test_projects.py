@@ -3,27 +3,16 @@
 import hashlib
 import json
 import shutil
-import subprocess
 
 import pytest
-from uv import find_uv_bin
 
 from imagebuild.lock.locking import UnlockedCellsError, current_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.errors import FailedError, InputError
 from tests.support.git import commit, git, pyproject
-from tests.support.index import serve_index
 from tests.support.wheels import make_sdist, make_wheel
 
 NEVER_RUN = {"setup.py": "raise SystemExit('setup.py was run')"}
-
-
-@pytest.fixture
-def other(tmp_path):
-    """A stand-in for an index that the user names."""
-    (tmp_path / "other").mkdir()
-    with serve_index(tmp_path / "other", pass_on=False) as index:
-        yield index
 
 
 def files(image):
@@ -95,21 +84,16 @@ def test_the_matrix_wins_over_a_frozen_stack_and_says_so(project):
 
 
 def test_a_uv_locks_versions_are_kept_and_follow_it(project):
-    def uv_lock():
-        options = ["--no-config", "--no-cache", "--no-python-downloads", "--upgrade"]
-        command = [find_uv_bin(), "lock", *options, "--default-index", project.index.url]
-        subprocess.run(command, cwd=project.workspace, check=True)
-
     project.publish("six", "1.0")
     make_sdist(project.index.folder, "tiny", "1.0", NEVER_RUN)
     project.publish("models", "1.0", "six", "tiny")
     project.put("pyproject.toml", pyproject("app", "models", "torch"))
-    uv_lock()
+    project.uv("lock", "--upgrade")
     project.publish("six", "2.0")
     project.publish("tiny", "2.0")
     image = project.write(packages={"requirements": "uv.lock"}).image(upgrade=True)
     assert (files(image)["six"].version, compiled(image)["tiny"].version) == ("1.0", "1.0")
-    uv_lock()
+    project.uv("lock", "--upgrade")
     assert project.versions().items() >= {("six", "2.0"), ("tiny", "2.0")}
 
 
@@ -340,3 +324,31 @@ def test_a_build_sees_what_it_needs_of_the_image_and_no_more(project):
     sees = set(compiled(image)["ops"].sees)
     assert files(image).keys() - sees == {"unrelated", "for-windows"}
     assert sees <= files(image).keys()
+
+
+def test_a_links_address_names_its_file(project, other):
+    project.publish("ops", "2.1.0")
+    wheel = make_wheel(other.folder, "ops", "2.1.0", {"ops.py": "compiled = True"})
+    other.pages["/links.html"] = f'<a href="files/{wheel.name}">./{wheel.name}</a>'
+    other.pages["/any.html"] = f'<a href="files/{wheel.name}">Download</a>'
+    for page in other.pages:
+        image = project.require(f"-f {other.root}{page}\nops").image(upgrade=True)
+        assert files(image)["ops"].sha256 == digest(wheel)
+
+
+def test_an_extra_that_a_package_lacks_is_named(project):
+    project.publish("wheeled", "1.0", "numpy; extra == 'train'")
+    make_sdist(project.index.folder, "archived", "1.0", NEVER_RUN, ["numpy; extra == 'train'"])
+    project.put("own/pyproject.toml", pyproject("own", more="optional-dependencies.train = []"))
+    project.require("wheeled[train]\narchived[train]\n./own[train]").lock()
+    assert not project.has_said("has no extra")
+    project.require("wheeled[trian]\narchived[trian]\n./own[trian]").lock()
+    for name in ("wheeled 1.0", "archived 1.0", "own"):
+        assert project.has_said(f"warning: {name} has no extra named trian")
+
+
+def test_a_source_package_whose_backend_computes_its_needs_gets_a_warning(project):
+    table = "build-system = {requires = [], build-backend = 'hatchling.build'}\n"
+    project.put("own/pyproject.toml", f"{table}project = {{name='own', dynamic=['dependencies']}}")
+    assert compiled(project.require("./own").image())["own"].sees is None
+    assert project.has_said("warning: own computes its requirements")

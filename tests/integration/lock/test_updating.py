@@ -160,14 +160,14 @@ def test_mirrors_may_be_folders_and_a_vendors_may_be_one_page(project, tmp_path,
 
 def test_a_released_lock_is_kept_until_it_is_next_written(project):
     image = project.image()
-    today = json.loads(project.lock_file.read_text())["images"][TORCH_ID]["inputs"]["packages"]
-    released = project.lock_file.read_text().replace(today, "892eba80444dfc2d")
+    released = project.lock_file.read_text().replace('"version": 2', '"version": 1')
     project.lock_file.write_text(released)
     project.publish("numpy", "2.3.0")
     project.lock()
     assert project.lock_file.read_text() == released
     assert project.write({"nccl": ["auto", "2.28"]}).lock().images[TORCH_ID] == image
-    assert today in project.lock_file.read_text()
+    assert json.loads(project.lock_file.read_text())["version"] == 2
+    assert '"format"' not in project.lock_file.read_text()
 
 
 def test_a_fault_is_named_and_mended_without_moving_other_pins(project):

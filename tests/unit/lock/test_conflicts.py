@@ -5,14 +5,17 @@ from packaging.version import Version
 
 from imagebuild.lock.ages import contemporaries
 from imagebuild.lock.fitting import twins
+from imagebuild.lock.request import TargetSystem
 from imagebuild.lock.wheel_contents import WheelListing
 from imagebuild.lock.wishes import replacements
+from imagebuild.model.stack import Platform
 
+SYSTEM = TargetSystem("3.12.0", "2.36", Platform.AMD64)
 FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}
 
 
 def listing(*paths, requires=()):
-    return WheelListing(list(requires), {path: len(path) for path in paths}, 0)
+    return WheelListing(list(requires), {path: len(path) for path in paths}, 0, SYSTEM)
 
 
 def test_wheels_that_write_the_same_modules_are_twins():
@@ -53,3 +56,21 @@ def test_the_releases_of_a_frameworks_time_end_where_its_next_minor_begins():
     assert contemporaries(codec, torch, "2.8.1") == [Version("0.6"), Version("0.7")]
     assert contemporaries(codec, torch, "2.9.0") == []  # nothing is too late for the newest
     assert contemporaries(codec, {}, "2.8.0") == []  # a mirror that tells no dates
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_pinned"),
+    [
+        (["torch==2.8.0"], True),
+        (["torch (>=2,==2.8.*)"], True),
+        (["torch==2.2.2; sys_platform == 'darwin'", "torch==2.8.0; os_name == 'posix'"], True),
+        (["torch==2.*"], False),
+        (["torch==2.8.0; sys_platform == 'darwin'", "torch"], False),
+        (["torch==2.8.0; python_version < '3.10'"], False),
+        (["torch==2.8.0; platform_machine == 'aarch64'"], False),
+        (["torch==2.8.0; extra == 'gpu'"], False),
+        (["torch>=1.9.*"], False),
+    ],
+)
+def test_only_a_pin_that_holds_here_makes_a_wheel_one_for_that_release(lines, is_pinned):
+    assert ("torch" in listing(requires=lines).pinned) == is_pinned

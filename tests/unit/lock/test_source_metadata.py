@@ -9,6 +9,7 @@ from imagebuild.lock.source_metadata import archive_files, folder_files, read_so
 from tests.support.wheels import make_sdist, metadata
 
 COMPUTED = "import torch\nsetup(name='a', install_requires=find())"
+HATCH = "build-system.build-backend = 'hatchling.build'\nproject.dynamic = ['dependencies']\n"
 SHAPES = {
     "PKG-INFO": {"setup.py": COMPUTED, "PKG-INFO": metadata("a", "1", ["six>=1"])},
     "egg-info": {
@@ -23,6 +24,27 @@ SHAPES = {
         "requirements/run.txt": "# why\nsix>=1  # and why\n",
     },
     "setup.cfg": {"setup.py": "setup()", "setup.cfg": "[options]\ninstall_requires=\n  six>=1"},
+    "setup.cfg and files": {
+        "setup.py": "setup()",
+        "setup.cfg": "[options]\ninstall_requires = file: requirements.txt",
+        "requirements.txt": "-r requirements/run.txt",
+        "requirements/run.txt": "six>=1 \\\n  --hash=sha256:0",
+    },
+    "Poetry 1": {
+        "pyproject.toml": "build-system.build-backend = 'poetry.core.masonry.api'\n"
+        "[tool.poetry.dependencies]\npython = '^3.9'\nsix = '>=1'\n"
+        "[tool.poetry.group.dev.dependencies]\npytest = '*'"
+    },
+    "hatch and a file": {
+        "pyproject.toml": f"{HATCH}[tool.hatch.metadata.hooks.requirements_txt]\n"
+        "files = ['requirements.txt']",
+        "requirements.txt": "six>=1",
+    },
+    "flit's own table": {
+        "pyproject.toml": "build-system.build-backend = 'flit_core.buildapi'\n"
+        "[tool.flit.metadata]\nrequires = ['six>=1']"
+    },
+    "pbr": {"setup.py": "setup(pbr=True)", "requirements.txt": "six>=1"},
     "a literal": {"setup.py": "import torch\nsetuptools.setup(install_requires=['six>=1'])"},
     "a constant": {"setup.py": "NEEDS = ['six>=1']\nsetup(install_requires=NEEDS)"},
     "a file that the script reads": {
@@ -48,6 +70,32 @@ def test_requirements_are_found_without_running_anything(shape):
 )
 def test_computed_requirements_are_unknown_rather_than_guessed(script):
     assert read_source_metadata({"setup.py": script}).requires is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": f"{HATCH}[tool.hatch.metadata.hooks.custom]"},
+        {"pyproject.toml": HATCH.replace("hatchling.build", "pdm.backend")},
+        {"setup.py": "setup()", "setup.cfg": "[options]\ninstall_requires = file: deps/base.in"},
+    ],
+)
+def test_what_a_backend_computes_is_unknown_too(files):
+    assert read_source_metadata(files).requires is None
+
+
+def test_a_poetry_packages_extras_and_places_are_read():
+    table = """
+        build-system.build-backend = 'poetry.core.masonry.api'
+        tool.poetry.version = '1.2'
+        tool.poetry.extras.fast = ['orjson']
+        tool.poetry.dependencies.orjson = {version = '^3.1', optional = true}
+        tool.poetry.dependencies.tool = {git = 'https://example.com/t.git', tag = 'v1'}
+    """
+    found = read_source_metadata({"pyproject.toml": table})
+    assert (found.version, found.extras) == ("1.2", ("fast",))
+    assert found.requires == ('orjson<4.0,>=3.1; extra == "fast"',)
+    assert found.references == ("tool @ git+https://example.com/t.git@v1",)
 
 
 def test_a_package_may_need_nothing():

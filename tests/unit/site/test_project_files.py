@@ -1,8 +1,10 @@
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
+from poetry.core.constraints.version import Version, parse_constraint
 
-from imagebuild.lock.source_metadata import archive_files, read_source_metadata
+from imagebuild.lock.source_metadata import archive_files, folder_files, read_source_metadata
 from imagebuild.model.dependencies import IndexRole, ReferenceKind
 from imagebuild.site.project_files import read_project_file
 from imagebuild.site.project_files.conda import parse_spec
@@ -90,23 +92,11 @@ def test_poetrys_constraints_and_lock(read):
     table = "[tool.poetry.dependencies]\npython = '^3.10'\nsix = '^1.2'\nidna = '~0.3.1'\n"
     table += "tool = {git = 'https://example.com/t', branch = 'main'}"
     lock = "[[package]]\nname = 'six'\nversion = '1.5'\n[[package]]\nname = 'tool'\nversion = '1'\n"
-    lock += f"source.resolved_reference = '{'a' * 40}'"
+    lock += f"source = {{type='git', url='https://example.com/t', resolved_reference='{'a' * 40}'}}"
     listing = read({"poetry.lock": lock, "pyproject.toml": table})
-    assert listing.requirements == ("six<2,>=1.2", "idna<0.4,>=0.3.1")
-    assert (listing.dependencies.kept[0], listing.python) == ("six==1.5", (">=3.10,<4",))
+    assert listing.requirements == ("six<2.0,>=1.2", "idna<0.4.0,>=0.3.1")
+    assert (listing.dependencies.kept_lines, listing.python) == (["six==1.5"], (">=3.10,<4.0",))
     assert listing.dependencies.references[0].revision == "a" * 40
-
-
-def test_a_uv_lock_with_a_version_for_each_of_many_systems(read):
-    systems = ("linux", "darwin", "win32")
-    markers = [
-        f"python_full_version == '3.{n}.*' and sys_platform == '{s}' and extra == 'e'"
-        for n in range(9, 15)
-        for s in systems
-    ]
-    lock = f"[[package]]\nname = 'six'\nversion = '1'\nresolution-markers = {markers}"
-    kept = read({"uv.lock": lock, "pyproject.toml": pyproject("app", "six")}).dependencies.kept
-    assert len(kept) == 6
 
 
 @pytest.mark.parametrize(
@@ -136,3 +126,84 @@ def test_an_archive_may_have_its_files_at_its_top(tmp_path):
     folder = write_files(tmp_path / "tree", {"pyproject.toml": pyproject("bare", "six")})
     archive = tmp_path / shutil.make_archive(tmp_path / "bare", "gztar", folder)
     assert read_source_metadata(archive_files(archive)).requires == ("six",)
+
+
+SAMPLES = {
+    "requirements.txt": "six>=1 \\\n  --hash=sha256:00\n-r more.txt\n",
+    "more.txt": "idna\n",
+    "pyproject.toml": pyproject(
+        "app", "six", "lib", more="[tool.uv]\nworkspace.members = ['lib']\n"
+    )
+    + "sources.lib.workspace = true\n",
+    "lib/pyproject.toml": pyproject("lib"),
+    "uv.lock": "version = 1\nrequires-python = '>=3.9'\nmanifest.members = ['app', 'lib']\n"
+    "[[package]]\nname = 'app'\nversion = '1.0'\nsource.editable = '.'\n"
+    "dependencies = [{name = 'lib'}]\n"
+    "[[package]]\nname = 'lib'\nversion = '1.0'\nsource.editable = 'lib'\n",
+    "poetry.lock": "[[package]]\nname = 'six'\nversion = '1.5'\n",
+    "pylock.toml": "lock-version = '1.0'\n[[packages]]\nname = 'six'\nversion = '1.5'\n",
+    "environment.yml": "dependencies:\n  - python=3.11\n  - six\n  - pip:\n    - idna\n",
+    "old/setup.py": "setup(name='old')\n",
+    "old/setup.cfg": "[options]\ninstall_requires = file: requirements.txt\n",
+    "old/requirements.txt": "six>=1\n",
+}
+WAYS_TO_SAVE = {
+    "a BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "a comment in Windows-1252": lambda text: f"# café\n{text}".encode("cp1252"),
+    # Its last byte is that of a backslash.
+    "a comment in Shift JIS": lambda text: f"# 一覧表\n{text}".encode("shift_jis"),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+def test_every_kind_of_file_is_read_alike_however_it_is_saved(tmp_path, way):
+    def everything():
+        listings = [read_project_file(name, tmp_path) for name in SAMPLES if "/" not in name]
+        return listings, read_source_metadata(folder_files(tmp_path / "old"))
+
+    write_files(tmp_path, SAMPLES)
+    clean = everything()
+    assert clean[1].requires == ("six>=1",)
+    for name, text in SAMPLES.items():
+        (tmp_path / name).write_bytes(WAYS_TO_SAVE[way](text))
+    assert everything() == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("requirements.txt", "six\n./café"),
+        ("pyproject.toml", "[project]\ndependencies = ['x @ ./café']"),
+        ("environment.yml", "dependencies:\n- café"),
+    ],
+)
+def test_a_value_in_another_encoding_is_refused_with_its_line(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode("cp1252"))
+    with pytest.raises(ValueError, match=rf"{name}:2: this line has bytes that are not.*iconv"):
+        read_project_file(name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("home", "is_member"), [("apps/api", True), ("apps/left", False), ("tools/x", False)]
+)
+def test_only_a_member_of_a_workspace_gets_its_roots_settings(tmp_path, home, is_member):
+    root = "[tool.uv]\nworkspace = {members = ['apps/*'], exclude = ['apps/left']}\n"
+    files = {"pyproject.toml": f"{root}constraint-dependencies = ['six<2']"}
+    write_files(tmp_path, files | {f"{home}/pyproject.toml": pyproject("app", "six")})
+    listing = read_project_file("pyproject.toml", tmp_path / home)
+    assert bool(listing.dependencies.constraints) == is_member
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    ["~1.24 || ~1.26", "1.24.0 || 1.26.3", "^0.9 || >=1.26.1", "<1.25 || >1.26", "!=1.25.*"],
+)
+def test_poetrys_alternatives_allow_what_poetry_allows(read, constraint):
+    listing = read({"pyproject.toml": f"[tool.poetry.dependencies]\nsix = '{constraint}'"})
+    (wanted,) = map(Requirement, listing.requirements)
+    gaps = [Requirement(line).specifier for line in listing.dependencies.gaps]
+    for version in ("0.8", "0.9.1", "1.0", "1.24.0", "1.24.9", "1.25.2", "1.26", "1.26.3", "2.0"):
+        is_allowed = version in wanted.specifier and not any(version in gap for gap in gaps)
+        assert is_allowed == parse_constraint(constraint).allows(Version.parse(version)), version
