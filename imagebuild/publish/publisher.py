@@ -144,7 +144,6 @@ class Publisher:
         """Upload a local image that has passed, with its SBOM and report, and then tag it."""
         engine = self._engine()
         _check_evidence(recipe, engine, image_id, report)
-        self._check_holders(recipe, [recipe.id])
         self._notify(f"{recipe.id}: pushing to {self.repository}")
         manifest, sent = self._upload(engine, image_id, recipe.id, self._plan.compression)
         sbom = make_sbom(recipe, manifest.digest, list_system_packages(engine, image_id, recipe))
@@ -218,11 +217,13 @@ class Publisher:
         with self._tagging:  # two cells may be due the same full tag
             if self._hold:
                 held = (valid_tag(candidate_tag(recipe.id)),)
-                self._check_holders(recipe, tagger.lacking(manifest, held))
+                self._check_holders(recipe, manifest, tagger.lacking(manifest, held))
                 return Published(manifest.digest, held, uploaded, tagger.apply(manifest, held))
             tags = tagger.tags_for(recipe, manifest.digest)
             lacking = tagger.lacking(manifest, tags)
-            self._check_holders(recipe, [*lacking, *tagger.shared_tags(recipe.cell, lacking)])
+            self._check_holders(
+                recipe, manifest, [*lacking, *tagger.shared_tags(recipe.cell, lacking)]
+            )
             if self._gate and lacking:
                 self._gate.check(
                     recipe.id, read_attachment(self.registry, manifest.digest, SBOM_TYPE)
@@ -230,11 +231,12 @@ class Publisher:
             moved = tagger.apply(manifest, tags, recipe.cell)
             return Published(manifest.digest, tags, uploaded, moved, tagger.index_of(recipe.cell))
 
-    def _check_holders(self, recipe: Recipe, tags: Iterable[str]) -> None:
+    def _check_holders(self, recipe: Recipe, manifest: Manifest, tags: Iterable[str]) -> None:
         """Raise FailedError if one of these tags is on another project's image."""
+        config_digest = manifest.json()["config"]["digest"]  # the same in any compression
         for tag in dict.fromkeys(tags):
             holder = self.registry.read_image(tag, recipe.cell.platform)
-            if holder and self._require_own:
+            if holder and holder.config_digest != config_digest and self._require_own:
                 ids = (holder.config_digest, holder.digest)  # engines use one or the other
                 self._require_own(f"{self.repository}:{tag}", holder.labels, ids)
 
