@@ -97,9 +97,12 @@ class GitFiles:
                 rules = rules.with_file(file, tree)
         for each in _folders_above(folder, tree or self.top):
             rules = rules.with_file(each / GITIGNORE)
+        own = GitIgnore().with_file(folder / GITIGNORE)
+        if folder != self.top:  # the matrix's own `*` is a list of what to keep
+            rules, own = GitIgnore(rules.patterns + own.patterns), GitIgnore()
         if not _is_ignored_whole(folder, rules):
             return _NOTHING
-        return PatternView(rules.sparing(folder).with_file(folder / GITIGNORE))
+        return PatternView(GitIgnore(rules.sparing(folder).patterns + own.patterns))
 
     def ignore_files_above(self, folder: Path) -> list[Path]:
         """Return the places of the `.gitignore` files above a folder, the highest first."""

@@ -141,6 +141,12 @@ def test_what_the_matrix_names_is_copied_though_it_is_ignored(folder, name, patt
     assert chosen(folder, "a.log") == {""}
 
 
+def test_a_named_folder_may_ignore_itself_but_the_matrixs_own_may_not(folder):
+    write_files(folder, empty("weights/a.bin") | {"weights/.gitignore": "*"})
+    assert chosen(folder, "weights") == {"a.bin"}
+    assert chosen(folder / "weights") == set()
+
+
 def test_a_matrix_in_an_ignored_folder_still_has_its_project(tmp_path):
     commit(tmp_path, {".gitignore": "scratch/\n*.log"})
     write_files(tmp_path, empty("scratch/try/a.py", "scratch/try/a.log"))
