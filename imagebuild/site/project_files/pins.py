@@ -85,7 +85,10 @@ class PinReader:
         files = []
         for file in filter(None, (*package.get("wheels", ()), package.get("sdist"))):
             place = without_login(file.get("url") or file["path"])
-            filename = file.get("name") or posixpath.basename(unquote(urlsplit(place).path))
+            # uv's `name` is a normalised one, which the index does not know the file by.
+            filename = posixpath.basename(unquote(urlsplit(place).path))
+            if not filename.endswith((".whl", ".tar.gz", ".zip")):
+                filename = file.get("name", filename)
             if _is_for_linux(filename):
                 if "://" not in place or place.startswith("file:"):
                     place = locate(place, self.folder, self.home).location

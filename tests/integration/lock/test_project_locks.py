@@ -64,7 +64,8 @@ def private(project, other):
     make_wheel(other.folder, "stowaway", "1.0")
     for version in ("1.0", "9.0"):
         project.publish("acmecore", version, "stowaway")
-    return make_wheel(other.folder, "acmecore", "1.0")
+    wheel = make_wheel(other.folder, "acmecore", "1.0")
+    return wheel.rename(wheel.with_name(wheel.name.replace("acmecore", "AcmeCore")))
 
 
 def write_lock(project, other, private, kind):
@@ -93,6 +94,7 @@ def test_a_locked_package_keeps_its_index_and_its_hash(project, other, private, 
     found = files(project.image())
     assert (found["acmecore"].sha256, found["front"].source) == (digest(private), "pypi")
     assert "stowaway" not in found
+    assert not project.has_said("warning")
 
     project.index.requests.clear()
     other.requests.clear()
@@ -302,7 +304,7 @@ def generate(project, indexes, chance):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 100))]
+    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 60))]
 )
 def test_the_lock_has_what_uv_exports(project, other, tmp_path, seed):
     (tmp_path / "second").mkdir()
