@@ -51,6 +51,7 @@ def recording_owners(link_owners: Path, command: Sequence[str]) -> list[str]:
 
 def refusal(said: str, program: Path, folder: Path) -> SandboxError:
     """Make the error for a trial that failed with this message, with the trees in `folder`."""
+    said = said.partition(", likely because")[0].rstrip(".")  # bubblewrap's guess may mislead
     if "overlay" in said.lower():
         return SandboxError(
             f"bubblewrap cannot mount an overlay in {folder} ({said}).",

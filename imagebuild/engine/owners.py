@@ -38,6 +38,8 @@ _AT_FDCWD: Final = -100
 _AT_SYMLINK_NOFOLLOW: Final = 0x100
 _AT_EMPTY_PATH: Final = 0x1000
 _PATH_MAX: Final = 4096
+_SA_RESTART: Final = 0x10000000
+_SA_FLAGS_OFFSET: Final = 8
 _OPENAT2: Final = 437
 _RESOLVE_NO_MAGICLINKS: Final = 0x02
 _RESOLVE_BENEATH: Final = 0x08
@@ -74,6 +76,7 @@ class _Call(NamedTuple):
 class _Machine(NamedTuple):
     audit_code: int
     seccomp: int
+    sigaction: int
     fstat: int
     statx: int
     stat_size: int
@@ -116,8 +119,8 @@ _ARM_CALLS: Final = {
     291: _STATX,
 }
 _MACHINES: Final = {
-    "x86_64": _Machine(0xC000003E, 317, 5, 332, 144, 28, _X86_CALLS),
-    "aarch64": _Machine(0xC00000B7, 277, 80, 291, 128, 24, _ARM_CALLS),
+    "x86_64": _Machine(0xC000003E, 317, 13, 5, 332, 144, 28, _X86_CALLS),
+    "aarch64": _Machine(0xC00000B7, 277, 134, 80, 291, 128, 24, _ARM_CALLS),
 }
 _libc: Final = ctypes.CDLL(None, use_errno=True)
 
@@ -147,11 +150,14 @@ def _system_call(number: int, *arguments: object) -> int:
 def _install_filter(machine: _Machine) -> int:
     """Make this process and its children wait for an answer to the calls. Return the listener."""
     load, jump_if_equal, finish = 0x20, 0x15, 0x06
-    count = len(machine.calls)
-    steps = [(load, 0, 0, 4), (jump_if_equal, 0, count + 1, machine.audit_code), (load, 0, 0, 0)]
-    for position, number in enumerate(machine.calls):
-        steps.append((jump_if_equal, count - position, 0, number))
-    steps += [(finish, 0, 0, _ALLOW), (finish, 0, 0, _NOTIFY)]
+    number, architecture, first_argument = 0, 4, 16
+    allow, notify = (finish, 0, 0, _ALLOW), (finish, 0, 0, _NOTIFY)
+    steps = [(load, 0, 0, architecture), (jump_if_equal, 1, 0, machine.audit_code), allow]
+    steps.append((load, 0, 0, number))
+    for call in machine.calls:
+        steps += [(jump_if_equal, 0, 1, call), notify]
+    steps += [(jump_if_equal, 1, 0, machine.sigaction), allow]
+    steps += [(load, 0, 0, first_argument), (jump_if_equal, 0, 1, signal.SIGCHLD), notify, allow]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     try:
@@ -244,8 +250,12 @@ class _Supervisor:
         request = bytearray(_REQUEST.size)
         fcntl.ioctl(self._listener, _RECEIVE, request)
         cookie, pid, _, number, _, _, *arguments = _REQUEST.unpack(request)
+        process, result = f"/proc/{pid}", None
         try:
-            result = self._carry_out(cookie, f"/proc/{pid}", self._machine.calls[number], arguments)
+            if number == self._machine.sigaction:
+                self._restart_after_signal(cookie, process, action=arguments[1])
+            else:
+                result = self._carry_out(cookie, process, self._machine.calls[number], arguments)
             response = _RESPONSE.pack(cookie, result or 0, 0, _CONTINUE if result is None else 0)
         except OSError as error:
             response = _RESPONSE.pack(cookie, 0, -(error.errno or errno.EIO), 0)
@@ -281,6 +291,18 @@ class _Supervisor:
             return result
         finally:
             os.close(file)
+
+    def _restart_after_signal(self, cookie: int, process: str, action: int) -> None:
+        """Add SA_RESTART to the handler that a process is about to set for SIGCHLD.
+
+        Without it, a child that ends would interrupt a `stat` that waits for us. No program
+        expects that: dash would take it for a missing file.
+        """
+        with suppress(OSError, OverflowError), open(f"{process}/mem", "r+b", buffering=0) as memory:
+            self._check_waiting(cookie)
+            place = action + _SA_FLAGS_OFFSET  # if it only asks, there is nothing to read there
+            flags = int.from_bytes(os.pread(memory.fileno(), 8, place), sys.byteorder)
+            os.pwrite(memory.fileno(), struct.pack("Q", flags | _SA_RESTART), place)
 
     def _check_waiting(self, cookie: int) -> None:
         """Raise OSError if the caller has gone, since its pid may now be another's."""

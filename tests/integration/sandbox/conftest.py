@@ -1,4 +1,4 @@
-"""These tests need no engine."""
+"""Each test has a cache of its own, and one that needs an engine starts it."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from imagebuild.site.files import remove_folder
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache():
-    """Replaces the suite's, which starts an engine. Each test has a `store` of its own."""
+    """Replaces the suite's, which starts an engine."""
 
 
 @pytest.fixture

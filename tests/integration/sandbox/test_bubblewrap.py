@@ -441,10 +441,30 @@ def test_what_is_kept_has_the_owners_that_were_asked_for(load, keep):
         "copied": (1000, 44),
         "target": (10, 11),
         "link": (12, 13),
-        "jail/bin": (14, 0), "by-descriptor": (15, 0),
+        "jail/bin": (14, 0),
+        "by-descriptor": (15, 0),
     }
     assert (kept["t/setuid"][1], kept["t/regrouped"][1]) == (0o755, 0o444)
     assert "t/taken" in kept
+
+
+def test_a_child_that_ends_does_not_make_a_stat_fail(load, keep, tmp_path):
+    source = """
+        #include <signal.h>
+        #include <sys/stat.h>
+        #include <unistd.h>
+        static volatile int heard;
+        static void hear(int number) { heard++; }
+        int main(void) {
+            struct stat status;
+            sigaction(SIGCHLD, &(struct sigaction){.sa_handler = hear}, 0); /* as dash does */
+            for (int child = 0; child < 200; child++) {
+                if (!fork()) _exit(0);
+                while (heard <= child) if (stat("/etc/passwd", &status)) return 1;
+            }
+        }
+    """
+    keep(load(tar_of(compiled(tmp_path, source))), "program")
 
 
 def test_what_is_kept_has_its_capabilities(load, keep, tmp_path):
