@@ -62,7 +62,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     permissions:
       contents: read
-      packages: read # for a private base image
+      packages: read # for a private base image, and the results that published images keep
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.jobs) }}
@@ -90,4 +90,9 @@ jobs:
         env:
           IMAGES: ${{ matrix.images }}
           FREE: ${{ matrix.free && 'yes' || '' }}
-        run: xargs imagebuild build ${FREE:+--free} <<< "$IMAGES"
+          ENGINE: ${{ vars.IMAGEBUILD_ENGINE || matrix.engine }}
+          # Ubuntu lets only root build with no engine. Where that is refused, Docker is used.
+          AS_ROOT: ${{ runner.environment == 'github-hosted' && 'yes' || '' }}
+        run: |
+          xargs ${AS_ROOT:+sudo --preserve-env env "PATH=$PATH"} \
+            imagebuild build --engine "$ENGINE" ${FREE:+--free} <<< "$IMAGES"

@@ -7,7 +7,7 @@ on:
   workflow_dispatch:
     inputs:
       refresh:
-        description: Build every image again, with the latest system packages
+        description: Build every image and run every command again, for the latest system packages
         type: boolean
 
 permissions: {}
@@ -96,8 +96,12 @@ jobs:
           IMAGES: ${{ matrix.images }}
           FREE: ${{ matrix.free && 'yes' || '' }}
           REFRESH: ${{ inputs.refresh && 'yes' || '' }}
+          ENGINE: ${{ vars.IMAGEBUILD_ENGINE || matrix.engine }}
+          # Ubuntu lets only root build with no engine. Where that is refused, Docker is used.
+          AS_ROOT: ${{ runner.environment == 'github-hosted' && 'yes' || '' }}
         run: |
-          xargs imagebuild build --push --hold ${FREE:+--free} ${REFRESH:+--refresh} <<< "$IMAGES"
+          xargs ${AS_ROOT:+sudo --preserve-env env "PATH=$PATH"} \
+            imagebuild build --engine "$ENGINE" --push --hold ${FREE:+--free} ${REFRESH:+--refresh} <<< "$IMAGES"
 
   gpu:
     name: Test ${{ matrix.name }} on a GPU

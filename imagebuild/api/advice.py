@@ -1,18 +1,21 @@
 """Answering questions: what can work, what is wrong with this host, and why a job failed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from imagebuild.model.cell import AUTO, Cell, Targets
 from imagebuild.model.defaults import DEFAULT_BASE, DEFAULT_MATRIX
-from imagebuild.model.errors import InputError
+from imagebuild.model.errors import ImagebuildError, InputError
 from imagebuild.model.finding import Finding
+from imagebuild.model.progress import SILENT
 
 if TYPE_CHECKING:
     from imagebuild.compat.advice import Advice
     from imagebuild.run.diagnosis import HostReport
+    from imagebuild.run.host import Host
 
 _Value = TypeVar("_Value")
 
@@ -64,13 +67,43 @@ def doctor(*, host: str | Path | None = None, file: str | Path = DEFAULT_MATRIX)
     from imagebuild.run.naming import has_matrix
     from imagebuild.run.profile import read_profile
 
-    described = read_profile(Path(host)) if host else read_host()
+    described = read_profile(Path(host)) if host else _with_sandbox(read_host())
     if not has_matrix(Path(file)):
         return HostReport(described, diagnose(described))
     from imagebuild.api.project import Project
 
     images = judge_for_host(described, Project.load(file).plan())
     return HostReport(described, diagnose(described), tuple(images))
+
+
+def _with_sandbox(host: "Host") -> "Host":
+    """Find out whether this host can build with no engine, by trying its bubblewrap.
+
+    One is fetched only if the host has no engine to build with.
+    """
+    from imagebuild.backends import Backends
+    from imagebuild.engine.bubblewrap import find_bubblewrap
+    from imagebuild.engine.namespaces import SandboxError
+    from imagebuild.site.programs import fetched_program
+    from imagebuild.site.settings import load_site
+
+    def fetched() -> Path:
+        if program := fetched_program("bubblewrap", "bwrap"):
+            return program
+        raise InputError("`build --engine none` has not fetched bubblewrap yet.")
+
+    try:
+        if host.engine and host.engine.name != "apptainer":
+            find_bubblewrap(fetched)
+        else:
+            Backends(None, load_site(), SILENT.message).bubblewrap()
+    except SandboxError as error:
+        return replace(host, has_sandbox=False, sandbox_problem=f"{error.message} {error.remedy}")
+    except ImagebuildError as error:
+        return replace(host, sandbox_problem=error.message)
+    except OSError as error:  # a read-only home
+        return replace(host, sandbox_problem=f"the cache cannot be written: {error.strerror}")
+    return replace(host, has_sandbox=True)
 
 
 def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:

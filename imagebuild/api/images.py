@@ -1,31 +1,36 @@
 """Working on images that exist: verifying, exporting and removing them."""
 
-import shutil
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from imagebuild.api.advice import split_gpus
 from imagebuild.backends import Backend, Backends
+from imagebuild.build.cache_limit import using_limited_cache
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.apptainer import SifFile, find_apptainer, sif_labels
 from imagebuild.engine.client import Engine
-from imagebuild.engine.interface import BuildEngine, host_architecture
+from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
+from imagebuild.engine.ledger import find_report, save_report, temporary_repository
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Cell
-from imagebuild.model.claims import from_labels
+from imagebuild.model.claims import MADE_LABEL, from_labels
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import InputError, NetworkError, OutsideError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.report import Report
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.model.stack import Platform
 from imagebuild.oci.archive import ArchiveFile, archive_name
 from imagebuild.oci.image import Destination, ImageInfo
+from imagebuild.oci.local import StoredImages
 from imagebuild.registry.reference import Reference
 from imagebuild.run.naming import has_matrix, resolve_image
+from imagebuild.run.search import look_up
+from imagebuild.run.sifs import record_sif
 from imagebuild.site.files import read_text, write_atomically
 from imagebuild.site.locks import cleaning_cache, image_lock, using_cache
 from imagebuild.site.settings import Site, load_site
@@ -77,7 +82,10 @@ def verify(
         with using_cache(reporter.message):
             return _verify_sif(Path(reference), demands, timeout, gpu_ids, reporter)
     site = load_site()
-    with using_cache(reporter.message), Backends(engine, site, reporter.message) as backends:
+    with (
+        using_limited_cache(site, reporter.message),
+        Backends(engine, site, reporter.message) as backends,
+    ):
         backend, found = backends.holding(reference) or _pulled(
             backends.default(), reference, reporter
         )
@@ -189,7 +197,7 @@ def export(
         raise InputError("A SIF cannot go to standard output.", "Name a file: -o image.sif")
     reference, cell = resolve_image(image, Path(file))
     site, notify = load_site(), reporter.message
-    with using_cache(notify), image_lock(reference, notify):
+    with using_limited_cache(site, notify), image_lock(reference, notify):
         backends = Backends(engine, site, notify)
         backend, found = backends.holding(reference) or _published(
             backends, reference, cell, reporter
@@ -201,6 +209,8 @@ def export(
         if format == "sif" and isinstance(output, Path):
             destination = SifFile(output, _apptainer(site, notify), backend.store)
         destination.write(backend.images.read(found.id), [name] if name else [])
+        if format == "sif" and isinstance(output, Path):
+            record_sif(output, reference, found)
     return output if isinstance(output, Path) else None
 
 
@@ -209,7 +219,9 @@ def _published(
 ) -> tuple[Backend, ImageInfo]:
     """Fetch an image into the store, which takes no engine."""
     if cell is None:
-        return _pulled(backends.without_engine, reference, reporter)
+        return _pulled_with_report(
+            backends, reference, reporter, Platform(f"linux/{host_architecture()}")
+        )
     not_built = InputError(f"{reference} has not been built.", f"Run: imagebuild build {cell.id}")
     if "/" not in reference:
         repository = load_site().repository
@@ -217,9 +229,21 @@ def _published(
             raise not_built
         reference = f"{repository}:{cell.id}"
     try:
-        return _pulled(backends.without_engine, reference, reporter, cell.platform)
+        return _pulled_with_report(backends, reference, reporter, cell.platform)
     except NetworkError as error:
         raise InputError(f"{not_built.message} {error.message}", not_built.remedy) from error
+
+
+def _pulled_with_report(
+    backends: Backends, reference: str, reporter: Reporter, platform: Platform
+) -> tuple[Backend, ImageInfo]:
+    """Pull an image into the store, and keep its report, so that `run` may choose its SIF."""
+    backend, image = _pulled(backends.without_engine, reference, reporter, platform)
+    with suppress(InputError):  # its labels are damaged, or its tag has just gone
+        published = look_up(reference, None, platform, SILENT.warning)
+        if published.report and image.id in published.ids and not find_report(image.id):
+            save_report(replace(published.report, image=image.id))
+    return backend, image
 
 
 def clean(
@@ -234,37 +258,47 @@ def clean(
 
     With patterns, only the matching images go. `everything` adds all else that imagebuild made.
     """
-    from imagebuild.build.cleaning import CleanScope, cache_folders, find_removable, remove_images
+    from imagebuild.build import cleaning
     from imagebuild.build.disk import free_disk
-    from imagebuild.engine.ledger import temporary_repository
     from imagebuild.matrix.expand import load_matrix
     from imagebuild.matrix.plan import judge_matrix
 
-    scope = CleanScope(None, temporary_repository(), patterns, everything)
+    scope = cleaning.CleanScope(None, temporary_repository(), patterns, everything)
     if has_matrix(Path(file)):
         plan = judge_matrix(load_matrix(Path(file)))
         ids = {each.cell.id for each in (*plan.images, *plan.dropped)}
         scope = replace(scope, repository=plan.repository, matrix=plan.file, ids=ids)
+    site = load_site()
+    backends = Backends(engine, site, reporter.message)
+    stored = StoredImages(backends.store, site)
     with nullcontext() if dry_run else cleaning_cache(reporter.message):
-        folders, references, connected = cache_folders(scope), [], None
+        connected, in_engine = None, []
         try:
-            references = find_removable(connected := Engine.connect(engine), scope)
+            if backends.name != NO_ENGINE:
+                connected = Engine.connect(backends.name)
+                in_engine = cleaning.find_removable(connected.images_labelled(MADE_LABEL), scope)
         except OutsideError as error:
             connected = None
-            if patterns:
+            if patterns and backends.name:
                 raise
-            reporter.warning(f"Only the cache is cleaned. {error.message}")
-        names = [*references, *map(str, folders)]
+            reporter.warning(f"Only the cache is cleaned, with its images. {error.message}")
+        in_store = cleaning.find_removable(stored.listed(), scope)
+        folders = cleaning.cache_folders(scope)
+        names = [*dict.fromkeys(in_engine + in_store), *map(str, folders)]
         for name in names:
             reporter.removal(name)
+        if folders and not everything:
+            reporter.message("The cache keeps bases, and what other matrices' images need.")
         if dry_run:
             return names
         reporter.message("Removing these, and their build cache.")
         before = free_disk(connected)
-        for folder in folders:  # first, since an engine on a full disk cannot even remove
-            shutil.rmtree(folder)
-        for reference in remove_images(connected, references) if connected else ():
-            reporter.warning(f"{reference} stays: a container uses it.")
-            names.remove(reference)
+        # The cache goes first, since an engine on a full disk cannot even remove.
+        cleaning.clean_cache(stored, in_store, folders, scope)
+        if connected:
+            staying = {image.id for image in stored.listed()}
+            for reference in cleaning.remove_images(connected, in_engine, staying):
+                reporter.warning(f"{reference} stays: a container uses it.")
+                names.remove(reference)
         reporter.message(f"Freed {human_size(max(0, free_disk(connected) - before))}.")
     return names

@@ -89,6 +89,8 @@ def launcher(
     )
     if stated:
         launch = launch.with_defaults(stated.run, Path(file).parent)
+    if location:
+        launch = replace(launch, matrix_folder="")
     if runtime in (*_RUNTIMES_FOR_FILES, "spark"):
         for volume in (mount for mount in launch.mounts if mount.is_volume):
             reporter.warning(f"{runtime} has no named volumes, so {volume.source} is left out.")

@@ -216,6 +216,7 @@ class Project:
     ) -> list["PushResult"]:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
         from imagebuild.backends import Backends
+        from imagebuild.build.cache_limit import using_limited_cache
         from imagebuild.build.provenance import Provenance
         from imagebuild.publish.changes import Freshness
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
@@ -237,7 +238,7 @@ class Project:
         pusher = Pusher(publisher, plan.repository, backends, site, notify, require_gpu, force)
         results = []
         recipes = self._recipes(self.lock(check=True), *patterns)
-        with using_cache(notify), backends, lease(wheel_hashes(recipes)):
+        with using_limited_cache(site, notify), backends, lease(wheel_hashes(recipes)):
             # amd64 goes last, so that a tag for both platforms gets its index in one write.
             for recipe in sorted(recipes, key=lambda each: each.cell.platform is Platform.AMD64):
                 try:
@@ -271,7 +272,7 @@ class Project:
     def prune(
         self, *, older_than: timedelta = timedelta(days=14), delete: bool = False
     ) -> list["Expired"]:
-        """List the repository's old candidates and pre-releases, and its orphaned evidence.
+        """List the repository's old candidates, pre-releases and leftovers.
 
         With `delete`, they are deleted too. No release is, nor the evidence of an image that stays.
         """

@@ -1,20 +1,23 @@
 """Starting images with their runtime needs, from a command line or from testcontainers."""
 
+import shlex
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imagebuild.engine.interface import NO_ENGINE
 from imagebuild.launchers.launch import Mount, cache_suffix, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, InputError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.run.host import (
-    EngineName,
     Host,
     HostEngine,
+    RunEngine,
     describe_engine,
+    engine_if_any,
     find_engine,
     read_hardware,
 )
@@ -24,7 +27,9 @@ from imagebuild.site.tasks import TaskGroup
 if TYPE_CHECKING:
     from testcontainers.core.container import DockerContainer
 
+    from imagebuild.engine.program import EngineProgram
     from imagebuild.run.command import RunCommand
+    from imagebuild.run.search import FoundImage
 
 
 def run_command(
@@ -32,7 +37,7 @@ def run_command(
     options: RunOptions = RunOptions(),
     needs: NeedOverrides = NeedOverrides(),
     *,
-    engine: EngineName | None = None,
+    engine: RunEngine | None = None,
     host: str | Path | None = None,
     force: bool = False,
     dry_run: bool = False,
@@ -53,16 +58,19 @@ def run_command(
         from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
         from imagebuild.run.naming import ImageFinder, is_third_party
-        from imagebuild.run.staleness import is_stale
         from imagebuild.site.settings import site_authorities
 
         machine = with_chosen_gpus(_host_from(host), options.gpu_ids)
-        described = machine.engine if dry_run and engine is None else None  # only a profile has one
+        # Only a profile describes an engine.
+        described = machine.engine if dry_run and engine in (None, NO_ENGINE) else None
         authorities = program = None
         with suppress(OSError):  # a read-only home
             authorities = None if described else site_authorities()
-        with suppress(EngineError) if described else nullcontext():
+        try:
             program = answer.result()
+        except EngineError as error:
+            if not described:
+                raise _with_other_ways(error) from None
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
@@ -71,12 +79,13 @@ def run_command(
     if stated:
         options = options.with_defaults(stated.run, Path(file).parent)
         _require_sources(() if dry_run else options.mounts)
-        if found.claims and is_stale(found.claims, Path(file)):
-            reporter.warning(
-                f"{found.reference} is stale: the matrix, its files or imagebuild have changed"
-                f" since it was built. To update it, run: imagebuild build {found.claims.id}"
-            )
-    if not found.is_local and program and not dry_run:
+    if found.sif:
+        reporter.message(f"Using {found.sif}")
+    _warn_if_stale(found, Path(file) if stated else None, engine, reporter)
+    if found.is_stored and program and not dry_run:
+        check_hardware(found, visible, SILENT.warning, force=force)
+        found = _loaded(found, program, reporter)
+    elif not found.is_local and program and not dry_run:
         check_hardware(found, visible, SILENT.warning, force=force)  # before gigabytes are pulled
         found = pull(found, program, reporter.message, show_progress=show_pull)
     check_hardware(found, visible, reporter.warning, force=force)
@@ -100,17 +109,89 @@ def run_command(
         options = with_authorities(options, authorities)
         if is_foreign and not is_image_file(found.reference):
             options = with_own_home(options, found.reference)
+    described = described or HostEngine("apptainer")
     return RunCommand(
-        found.reference,
+        str(found.sif) if found.sif and described.name == "apptainer" else found.reference,
         chosen,
         options,
         machine,
-        described or HostEngine("apptainer"),
+        described,
         reporter.warning,
         dry_run,
         program=program.name if program and not dry_run else None,
         image_user=found.local.user if found.local else "",
     )
+
+
+def _with_other_ways(error: EngineError) -> EngineError:
+    """Add how to do without an engine, if images have been built here without one."""
+    from imagebuild.run.stored import stored_images
+
+    if not stored_images():
+        return error
+    return EngineError(
+        error.message,
+        f"{error.remedy} Or make a SIF with `imagebuild export ID --format sif`, which fetches"
+        " Apptainer, or open `imagebuild shell ID`.",
+    )
+
+
+def _warn_if_stale(
+    found: "FoundImage", matrix: Path | None, engine: RunEngine | None, reporter: Reporter
+) -> None:
+    """Warn if an image is behind its matrix, or a SIF is behind the local image of its name."""
+    from imagebuild.run.sifs import is_behind
+    from imagebuild.run.staleness import is_stale
+    from imagebuild.run.stored import stored_images
+
+    name = found.claims.id if matrix and found.claims else found.reference
+    export = shlex.join(["imagebuild", "export", name, "--format", "sif", "-o", str(found.sif)])
+    if matrix and found.claims and is_stale(found.claims, matrix):
+        remedy = f"imagebuild build {name}"
+        if found.sif:
+            remedy += f" && {export}"
+        reporter.warning(
+            f"{found.sif or found.reference} is stale: the matrix, its files or imagebuild have"
+            f" changed since it was built. To update it, run: {remedy}"
+        )
+    elif found.sif:
+        local = stored_images().get(found.reference)
+        # Unless Apptainer was asked for, no other engine has answered.
+        if local is None and engine and (other := engine_if_any()):
+            local = other.find_image(found.reference)
+        if local and is_behind(found, local):
+            reporter.warning(
+                f"{found.sif} is stale: it does not hold the {found.reference} that was last built"
+                f" here. To update it, run: {export}"
+            )
+
+
+def _loaded(found: "FoundImage", program: "EngineProgram", reporter: Reporter) -> "FoundImage":
+    """Load an image of the store into the engine. It takes no name from another project."""
+    from imagebuild.backends import Backends
+    from imagebuild.engine import ledger
+    from imagebuild.model.claims import PROJECT_LABEL
+    from imagebuild.run.search import from_local_image
+    from imagebuild.site.locks import image_lock, using_cache
+    from imagebuild.site.settings import load_site
+
+    reference, notify = found.reference, reporter.message
+    backends = Backends("podman" if program.is_podman else "docker", load_site(), notify)
+    with using_cache(notify), image_lock(reference, notify), backends:
+        notify(f"Loading {reference} into the engine")
+        image = backends.without_engine.images.read(found.ids[0])
+        images, matrix = backends.default().images, ledger.matrix_of(image.id)
+        holder = images.find(reference)
+        is_free = (
+            holder is None
+            or holder.labels.get(PROJECT_LABEL) == image.info.labels.get(PROJECT_LABEL)
+            or (holder.id in ledger.recorded() and ledger.matrix_of(holder.id) == matrix)
+        )
+        loaded = images.write(image, [reference] if is_free else [])
+        ledger.record(loaded.id, matrix)
+        if found.report:
+            ledger.save_report(replace(found.report, image=loaded.id))
+    return from_local_image(reference if is_free else loaded.id, loaded)
 
 
 def _host_from(profile: str | Path | None) -> Host:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from imagebuild.build.cleaning import free_image
-from imagebuild.build.disk import disk_needed, free_disk
+from imagebuild.build.disk import disk_needed, free_disk, storage_of
 from imagebuild.build.logs import BuildLog, open_log
 from imagebuild.build.session import SECONDS_TO_UNWIND, BuildSession
 from imagebuild.engine.ledger import find_report, record
@@ -254,7 +254,8 @@ def build_images(
             renew_lease(wheel_hashes(list(unfinished.values())))
             if session.options.free and result.image and not result.error:
                 try:
-                    free_image(session.backend, result.reference, builder.recipe)
+                    others = list(unfinished.values())
+                    free_image(session.backend, result.reference, builder.recipe, others)
                 except (ImagebuildError, OSError) as error:
                     reporter.warning(f"{result.id} could not be removed: {error}")
                 session.maker.forget_finished()
@@ -286,8 +287,7 @@ def _estimate_disk(
         return
     groups = [[recipe] for recipe in pending] if session.options.free else [pending]
     engine = session.backend.engine
-    keeps_blobs = bool(engine and engine.has_containerd_store)
-    needed = max(disk_needed(group, present, keeps_blobs=keeps_blobs) for group in groups)
+    needed = max(disk_needed(group, present, storage_of(engine)) for group in groups)
     free = free_disk(engine)
     count = f"{len(pending)} images need" if len(pending) > 1 else "1 image needs"
     reporter.message(f"{count} up to {human_size(needed)} of disk, and {human_size(free)} is free.")

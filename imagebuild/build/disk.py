@@ -3,8 +3,11 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 from pathlib import Path
 
+from imagebuild.build.order import stack_order
+from imagebuild.build.stack import layer_key
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import uses_containerd_store
 from imagebuild.model.recipe import Recipe
@@ -20,16 +23,27 @@ _FINAL = 300 * MIB  # mostly bytecode
 _COMPILER = 500 * MIB
 
 
-def disk_needed(
-    recipes: Iterable[Recipe], present: Iterable[Recipe] = (), *, keeps_blobs: bool = False
-) -> int:
-    """Estimate the bytes that downloads and layers take, less those of `present` images.
+class Storage(Enum):
+    """Where images lie unpacked."""
 
-    containerd `keeps_blobs` beside the unpacked layers.
-    """
-    factor = _UNPACKED + _BLOB * keeps_blobs
-    had = dict(part for recipe in present for part in _parts(recipe, factor))
-    needed = dict(part for recipe in recipes for part in _parts(recipe, factor))
+    TREES = auto()  # the store's, which any images share that have the same layer
+    ENGINE = auto()  # it shares a layer only among images with the same layers below
+    CONTAINERD = auto()  # likewise, and it keeps the blobs too
+
+
+def storage_of(engine: Engine | None) -> Storage:
+    """Return where builds with this engine, or with none, unpack their images."""
+    if engine is None:
+        return Storage.TREES
+    return Storage.CONTAINERD if engine.has_containerd_store else Storage.ENGINE
+
+
+def disk_needed(
+    recipes: Iterable[Recipe], present: Iterable[Recipe] = (), storage: Storage = Storage.ENGINE
+) -> int:
+    """Estimate the bytes that downloads and layers take, less those of `present` images."""
+    had = dict(part for recipe in present for part in _parts(recipe, storage))
+    needed = dict(part for recipe in recipes for part in _parts(recipe, storage))
     return sum(size for key, size in needed.items() if key not in had)
 
 
@@ -42,12 +56,14 @@ def free_disk(engine: Engine | None) -> int:
     return min(shutil.disk_usage(path).free for path in roots if os.access(path, os.F_OK))
 
 
-def _parts(recipe: Recipe, factor: float) -> Iterator[tuple[object, int]]:
+def _parts(recipe: Recipe, storage: Storage) -> Iterator[tuple[object, int]]:
     """Yield each thing that takes room, under a key that is equal where images share it."""
+    factor = _UNPACKED + _BLOB if storage is Storage.CONTAINERD else _UNPACKED
     below: tuple[object, ...] = (recipe.system_hash,)
     yield below, _SYSTEM
-    for layer in recipe.layers:
-        below += (layer.files,)
+    for layer in stack_order(recipe.layers).layers:
+        key = layer_key(layer, recipe.cell.python)
+        below = (key,) if storage is Storage.TREES else (*below, key)
         yield below, int(factor * sum(file.size for file in layer.files))
         yield from ((file.sha256, file.size) for file in layer.files)
     yield recipe.hash, _FINAL + (_COMPILER if recipe.locked.compiler else 0)

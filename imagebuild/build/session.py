@@ -10,6 +10,7 @@ from imagebuild.backends import Backend, Backends
 from imagebuild.build.assembler import Assembler
 from imagebuild.build.bases import Base, BaseFinder
 from imagebuild.build.buildkit import DockerfileBuilder
+from imagebuild.build.cache_limit import using_limited_cache
 from imagebuild.build.commands import CommandRunner
 from imagebuild.build.draft import Once
 from imagebuild.build.failures import CommandError, explained
@@ -31,7 +32,6 @@ from imagebuild.publish.changes import Freshness, find_destination
 from imagebuild.publish.publisher import Publisher
 from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import labels_of
-from imagebuild.site.locks import using_cache
 from imagebuild.site.settings import Site, load_site
 from imagebuild.site.tasks import TaskGroup
 from imagebuild.verify.demands import DEFAULT_TIMEOUT
@@ -74,7 +74,7 @@ def open_session(
 ) -> Iterator["BuildSession"]:
     """Get ready to build some cells of a plan. Raises EngineError if nothing here can."""
     site, notify = load_site(), reporter.message
-    with using_cache(notify), Backends(options.engine, site, notify) as backends:
+    with using_limited_cache(site, notify), Backends(options.engine, site, notify) as backends:
         backend = _choose_backend(backends, plan, cells, options)
         provenance, freshness = Provenance(plan, options.take_over), Freshness(site, backends)
         publisher = None

@@ -1,5 +1,6 @@
 """The commands that lock, render, build, verify and clean images."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -151,8 +152,9 @@ def build(
         print_json({"images": [result.as_json() for result in results]})
     else:
         print_table(["image", "result", "size", "time", "notes"], map(_build_row, results))
-        if passed := next((result for result in results if not result.error), None):
-            say(f"\nStart one with: imagebuild run {passed.id} -- python")
+        passed = next((result for result in results if not result.error), None)
+        if passed and (push or not free):
+            say(f"\n{_how_to_start(passed)}")
     _show_warnings(results)
     _show_failures(results)
     raise typer.Exit(max((r.error.exit_status for r in results if r.error), default=0))
@@ -267,6 +269,19 @@ def clean(
         file=file,
         reporter=TERMINAL,
     )
+
+
+def _how_to_start(result: "BuildResult") -> str:
+    from imagebuild.run.host import engine_if_any
+    from imagebuild.run.stored import stored_images
+
+    start = f"imagebuild run {result.id} -- python"
+    if result.reference in stored_images() and not engine_if_any(os.getenv("IMAGEBUILD_ENGINE")):
+        return (
+            f"Start one with: imagebuild export {result.id} --format sif && {start}\n"
+            f"Or look inside with: imagebuild shell {result.id}"
+        )
+    return f"Start one with: {start}"
 
 
 def _gpu_ids(text: str | None, required: bool) -> tuple[str, ...] | None:

@@ -72,7 +72,7 @@ def login(
 def prune(
     file: Path = FILE,
     days: int = option(
-        "Only images made more days ago.",
+        "Only images published more days ago.",
         "--older-than",
         default=14,
         min=0,
@@ -82,7 +82,7 @@ def prune(
     delete: bool = switch("--delete", "Delete them. Without this, they are only listed."),
     as_json: bool = AS_JSON,
 ) -> None:
-    """List or delete the repository's old candidates, pre-releases and orphaned evidence.
+    """List or delete the repository's old candidates, pre-releases and unused leftovers.
 
     Example: imagebuild prune --older-than 30 --delete
     """

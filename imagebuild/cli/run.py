@@ -20,7 +20,7 @@ from imagebuild.launchers.launch import parse_mount, parse_port
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import errors_among
 from imagebuild.model.needs import DeviceNeed, Ipc
-from imagebuild.run.host import EngineName
+from imagebuild.run.host import RunEngine
 
 _NEEDS = "The image's needs"
 _SLURM = "Slurm"
@@ -57,8 +57,9 @@ def run(
     detach: bool = option("Run in the background.", "--detach", "-d", default=False),
     name: str | None = option("The container's name."),
     restart: str | None = option("A policy such as unless-stopped. The container is kept."),
-    engine: EngineName | None = option(
-        "Default: the first that answers.", envvar="IMAGEBUILD_ENGINE"
+    engine: RunEngine | None = option(
+        "Default: the first that answers. With none, Apptainer comes first.",
+        envvar="IMAGEBUILD_ENGINE",
     ),
     engine_flags: list[str] | None = option(
         "One more argument for the engine: -X --read-only", "--engine-flag", "-X"

@@ -15,13 +15,13 @@ from imagebuild.oci.archive import write_layout
 from imagebuild.oci.image import Image
 from imagebuild.oci.store import Store
 from imagebuild.site.files import scratch_folder
-from imagebuild.site.programs import capture, run_program
+from imagebuild.site.programs import capture, fetched_program, run_program
 
 
 def find_apptainer() -> Path | None:
-    """Return this host's Apptainer or Singularity, if it has one."""
+    """Return this host's Apptainer or Singularity, or else the one that has been fetched."""
     program = shutil.which("apptainer") or shutil.which("singularity")
-    return Path(program) if program else None
+    return Path(program) if program else fetched_program("apptainer", "apptainer")
 
 
 def sif_labels(path: str, program: Path | None = None) -> dict[str, str]:

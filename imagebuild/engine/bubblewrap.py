@@ -101,7 +101,7 @@ class Bubblewrap:
         self._program = program
         self._store = store
         self._real_root = is_real_root()
-        self._trees = Trees(store, real_owners=self._real_root)
+        self.trees = Trees(store, real_owners=self._real_root)
         self._background = TaskGroup(_UNPACKED_AT_ONCE)
 
     @cached_property
@@ -117,20 +117,21 @@ class Bubblewrap:
     def __exit__(self, *error: object) -> None:
         self._background.cancel(_GRACE_SECONDS)
         self._background = TaskGroup(_UNPACKED_AT_ONCE)
-        self._trees.release()
+        self.trees.release()
 
     def intake(self) -> AbstractContextManager[Intake]:
         """Return an intake that unpacks a layer while it is being made."""
-        return self._trees.intake()
+        return self.trees.intake()
 
     def prepare(self, image: Image) -> None:
         """Start to unpack an image's layers. Whatever fails here fails again in `load`."""
         for layer in image.layers:
-            self._background.start(self._trees.root_of, layer.diff_id)
+            self._background.start(self.trees.root_of, layer.diff_id)
 
     def load(self, image: Image) -> ImageInfo:
         """Unpack the layers of an image that have no sound tree yet."""
-        self._overlay(image.info)
+        with self.trees.mounting(image.info.diff_ids):
+            self._overlay(image.info)
         return image.info
 
     def abilities(self, image: ImageInfo) -> Abilities:
@@ -170,15 +171,15 @@ class Bubblewrap:
             return status
 
     def _overlay(self, image: ImageInfo) -> Overlay:
-        return Overlay(run_all(self._trees.root_of, image.diff_ids, _UNPACKED_AT_ONCE))
+        return Overlay(run_all(self.trees.root_of, image.diff_ids, _UNPACKED_AT_ONCE))
 
     @contextmanager
     def _container(
         self, image: ImageInfo, command: Command, *, keeps_owners: bool
     ) -> Iterator[Container]:
         _check_processor(image.architecture)
-        lower = self._overlay(image)
-        with private_scratch(self._store) as scratch:
+        with self.trees.mounting(image.diff_ids), private_scratch(self._store) as scratch:
+            lower = self._overlay(image)
             yield Container(
                 image, lower, command, scratch, real_root=self._real_root, keeps_owners=keeps_owners
             )

@@ -10,11 +10,12 @@ import fcntl
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
+from typing import BinaryIO, Final
 
 from imagebuild.engine.sandbox import NotStartedError
 from imagebuild.engine.unpacking import BadLayerError, Unpacker
@@ -94,7 +95,8 @@ class Trees:
         self._real_owners = real_owners
         self._guard = threading.Lock()
         self._roots: dict[str, Path] = {}
-        self._stamps = ExitStack()
+        self._stamps: dict[str, BinaryIO] = {}
+        self._mounted: Counter[str] = Counter()
 
     def root_of(self, diff_id: str) -> Path:
         """Return the folder of a layer's files. It is unpacked if it is missing or has changed."""
@@ -125,9 +127,27 @@ class Trees:
 
     def release(self) -> None:
         """Let the trees be removed. Any that is needed again is checked again."""
+        self.release_all_but(())
+
+    def release_all_but(self, needed: Collection[str]) -> set[str]:
+        """Release the trees that are neither needed nor mounted, and return their diff ids."""
         with self._guard:
-            self._roots.clear()
-            self._stamps.close()
+            released = self._roots.keys() - set(needed) - set(+self._mounted)
+            for diff_id in released:
+                del self._roots[diff_id]
+                self._stamps.pop(diff_id).close()
+        return released
+
+    @contextmanager
+    def mounting(self, diff_ids: Sequence[str]) -> Iterator[None]:
+        """Keep other threads from releasing these layers' trees during the block."""
+        with self._guard:
+            self._mounted.update(diff_ids)
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._mounted.subtract(diff_ids)
 
     @contextmanager
     def _unpacker(self) -> Iterator[tuple[Unpacker, Path]]:
@@ -156,7 +176,7 @@ class Trees:
 
     def _use(self, folder: Path, diff_id: str) -> Path:
         with self._guard:
-            stamp = self._stamps.enter_context((folder / _STAMP).open("rb"))
+            stamp = self._stamps[diff_id] = (folder / _STAMP).open("rb")
             fcntl.flock(stamp, fcntl.LOCK_SH)
             os.utime(stamp.fileno())
             self._roots[diff_id] = folder / _ROOT

@@ -1,5 +1,6 @@
 """How to start an image, described once for every runtime."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -87,6 +88,7 @@ class Launch:
     ports: tuple[str, ...] = ()  # to publish, as `--publish` takes them
     passed: tuple[str, ...] = ()  # the variables that keep the caller's values
     inputs: str = ""  # how the label of an up-to-date image's inputs starts, if that is known
+    matrix_folder: str = ""  # where its SIF may lie. In a rendered launcher it is "."
     is_third_party: bool = False  # then it does not get the cache that holds the user's tokens
 
     def __post_init__(self) -> None:
@@ -105,6 +107,7 @@ class Launch:
         pairs = (each.partition("=") for each in defaults.environment)
         return replace(
             self,
+            matrix_folder=str(folder.absolute()) if folder else ".",
             mounts=last_mounts(*matrix_mounts(defaults, folder), *self.mounts),
             ports=(*map(parse_port, defaults.ports), *self.ports),
             variables=tuple(
@@ -212,6 +215,11 @@ def repository_of(image: str) -> str:
 def cache_suffix(image: str) -> str:
     """Return the end of the name of a third-party repository's cache. `run.sh` makes the same."""
     return "@" + repository_of(image).replace("/", "+").replace(":", "~")
+
+
+def sif_link_name(reference: str) -> str:
+    """Return the name of the link, in the cache's `sifs`, to an image's last exported SIF."""
+    return hashlib.sha256(reference.encode(errors="replace")).hexdigest()[:32] + ".sif"
 
 
 def apptainer_flags(launch: Launch) -> list[str]:

@@ -1,6 +1,7 @@
 """The launchers that are shell scripts: for Docker, Podman, Apptainer, Slurm and modules."""
 
 import re
+import shlex
 
 from imagebuild.launchers.launch import (
     Launch,
@@ -8,12 +9,14 @@ from imagebuild.launchers.launch import (
     apptainer_flags,
     apptainer_source,
     is_image_file,
+    sif_link_name,
 )
 from imagebuild.launchers.text import from_template
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import ContextFile
 
 _COMMANDS = ("python", "python3", "pip")
+_HERE = '"$(dirname "$0")"'
 
 
 def _docker(launch: Launch) -> dict[str, ContextFile]:
@@ -28,20 +31,32 @@ def _podman(launch: Launch) -> dict[str, ContextFile]:
 
 def _apptainer(launch: Launch) -> dict[str, ContextFile]:
     """Return `run-apptainer.sh`. Apptainer's containers inherit the caller's limits."""
-    return {"run-apptainer.sh": _through_apptainer("apptainer.sh", launch)}
+    return {"run-apptainer.sh": _through_apptainer("apptainer.sh", launch, f"{_HERE}/../..")}
 
 
 def _slurm(launch: Launch) -> dict[str, ContextFile]:
     """Return `job.sbatch`, which starts the image on each node through Apptainer or Pyxis."""
     if not launch.pyxis:
-        return {"job.sbatch": _through_apptainer("slurm.sh", launch)}
+        # Slurm runs a copy of the script, which cannot tell where it came from.
+        return {"job.sbatch": _through_apptainer("slurm.sh", launch, '"${SLURM_SUBMIT_DIR:-.}"')}
     source, mounts = _enroot_name(launch.image), "".join(map(_pyxis_mount, launch.host_mounts))
     return {"job.sbatch": from_template("slurm.sh", launch, source=source, mounts=mounts)}
 
 
-def _through_apptainer(template: str, launch: Launch) -> ContextFile:
-    source, flags = apptainer_source(launch.image), apptainer_flags(launch)
-    return from_template(template, launch, source=source, flags=flags)
+def _through_apptainer(template: str, launch: Launch, to_matrix: str) -> ContextFile:
+    """Render a script. `to_matrix` leads from a rendered one to its matrix's folder."""
+    beside = ""
+    if launch.matrix_folder:
+        folder = to_matrix if launch.matrix_folder == "." else shlex.quote(launch.matrix_folder)
+        beside = folder + shlex.quote(f"/{launch.image.rpartition(':')[2]}.sif")
+    return from_template(
+        template,
+        launch,
+        source=apptainer_source(launch.image),
+        flags=apptainer_flags(launch),
+        sif_link="" if is_image_file(launch.image) else sif_link_name(launch.image),
+        sif_beside=beside,
+    )
 
 
 def _enroot_name(image: str) -> str:
@@ -69,7 +84,7 @@ def _module(launch: Launch) -> dict[str, ContextFile]:
         module: from_template("modulefile.tcl", launch, commands=commands),
         # Lmod reads Tcl too, but not from a path with a space.
         f"{module}.lua": from_template("modulefile.lua", launch, commands=commands),
-        f"{folder}/in-image": _through_apptainer("apptainer.sh", launch),
+        f"{folder}/in-image": _through_apptainer("apptainer.sh", launch, f"{_HERE}/../../../.."),
         **{
             f"{folder}/{command}": from_template("wrapper.sh", launch, command=command)
             for command in commands

@@ -24,6 +24,14 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_limit(text: str) -> int:
+    """Read a limit on disk space. A number that has surely lost its unit is refused."""
+    size = parse_size(text)
+    if 0 < size < KIB:
+        raise ValueError(f"{text!r} is only {size} bytes; give it a unit, as in 50g")
+    return size
+
+
 def flag_size(size: int) -> str:
     """Return the exact size in the shortest form that engines accept: `8g`."""
     for unit in "gmk":  # the Docker SDK and Compose know no `t`

@@ -1,6 +1,7 @@
 """The images that the store holds under their names, for a machine that builds with no engine."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,16 +10,15 @@ from urllib.parse import quote, unquote
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.stack import Platform
 from imagebuild.oci.image import Image, ImageInfo
-from imagebuild.oci.pulling import pull_image
+from imagebuild.oci.listing import image_named, list_names
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import hex_of
 from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.files import write_atomically
 from imagebuild.site.settings import Site
 
 _ID = re.compile(r"(sha256:)?(?P<hex>[0-9a-f]{12,64})")
-_RECORD = "image-"
+IMAGE_RECORD = "image-"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class StoredImages:
 
     def write(self, image: Image, tags: Sequence[str] = ()) -> ImageInfo:
         """Record the image, under these references."""
-        self.store.save_image(image, _RECORD + hex_of(image.id))
+        self.store.save_image(image, IMAGE_RECORD + hex_of(image.id))
         for reference in tags:
             self.tag(image.id, reference)
         return replace(image.info, tags=self._tags_of(image.id))
@@ -38,42 +38,48 @@ class StoredImages:
     def find(self, reference: str) -> ImageInfo | None:
         """Return the image with this name, id or start of an id, if there is one."""
         image_id = self._id_of(reference)
-        image = self.store.find_image(_RECORD + hex_of(image_id)) if image_id else None
+        image = self.store.find_image(IMAGE_RECORD + hex_of(image_id)) if image_id else None
         if image is None:
             return None
         return replace(image.info, tags=self._tags_of(image.id))
 
-    def all(self) -> list[ImageInfo]:
-        """List every image, with a name or without."""
+    def listed(self) -> list[ImageInfo]:
+        """List every image, whole or not, with a name or without. That does not count as a use."""
+        tags: dict[str | None, tuple[str, ...]] = defaultdict(tuple)
+        for reference in self._references():
+            tags[self._id_of(reference)] += (reference,)
         found = []
-        for record in self.store.folder("names").glob(f"{_RECORD}*"):
-            if image := self.find(record.name.removeprefix(_RECORD)):
-                found.append(image)
+        for name in list_names(self.store, f"{IMAGE_RECORD}*"):
+            if image := image_named(name):
+                found.append(replace(image, tags=tags[image.id]))
         return found
 
     def read(self, image_id: str) -> Image:
         """Return the image with this id."""
-        image = self.store.find_image(_RECORD + hex_of(image_id))
+        image = self.store.find_image(IMAGE_RECORD + hex_of(image_id))
         if image is None:
             raise FailedError(f"The image {image_id} is gone from the cache.", "Build it again.")
         return image
 
     def tag(self, image_id: str, reference: str) -> None:
         """Give an image a name, taking that name from any other image."""
-        write_atomically(self._tag_file(reference), image_id)
+        write_atomically(self.tag_file(reference), image_id)
 
     def remove(self, reference: str) -> bool:
         """Remove a name, and the image with its last one. Its layers stay in the store."""
         image_id = self._id_of(reference)
         if image_id is None:
             return False
-        self._tag_file(reference).unlink(missing_ok=True)
+        self.tag_file(reference).unlink(missing_ok=True)
         if not self._tags_of(image_id):
-            (self.store.folder("names") / (_RECORD + hex_of(image_id))).unlink(missing_ok=True)
+            (self.store.folder("names") / (IMAGE_RECORD + hex_of(image_id))).unlink(missing_ok=True)
         return True
 
     def pull(self, reference: str, platform: str) -> ImageInfo:
         """Fetch an image from its registry, and give it that name. Raises NetworkError."""
+        from imagebuild.oci.pulling import pull_image  # `run` starts sooner without these
+        from imagebuild.registry.repository import Registry
+
         parsed = Reference.parse(reference)
         registry = Registry(parsed, self.site)
         remote = registry.read_image(parsed.version, Platform(platform))
@@ -84,20 +90,20 @@ class StoredImages:
         return self.write(pull_image(registry, remote, self.store), [reference])
 
     def _id_of(self, reference: str) -> str | None:
-        tag_file = self._tag_file(reference)
+        tag_file = self.tag_file(reference)
         if tag_file.exists():
             return tag_file.read_text(errors="replace")
         if match := _ID.fullmatch(reference):
-            for record in self.store.folder("names").glob(f"{_RECORD}{match['hex']}*"):
-                return "sha256:" + record.name.removeprefix(_RECORD)
+            for record in self.store.folder("names").glob(f"{IMAGE_RECORD}{match['hex']}*"):
+                return "sha256:" + record.name.removeprefix(IMAGE_RECORD)
         return None
 
-    def _tags_of(self, image_id: str) -> tuple[str, ...]:
-        tags = []
-        for file in sorted(self.store.folder("tags").glob("[!.]*")):
-            if self._id_of(unquote(file.name)) == image_id:
-                tags.append(unquote(file.name))
-        return tuple(tags)
+    def _references(self) -> list[str]:
+        return sorted(unquote(file.name) for file in self.store.folder("tags").glob("[!.]*"))
 
-    def _tag_file(self, reference: str) -> Path:
+    def _tags_of(self, image_id: str) -> tuple[str, ...]:
+        return tuple(tag for tag in self._references() if self._id_of(tag) == image_id)
+
+    def tag_file(self, reference: str) -> Path:
+        """Return the file that holds the id of the image with this name."""
         return self.store.folder("tags") / quote(reference, safe="")

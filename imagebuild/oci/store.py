@@ -238,6 +238,11 @@ class Store:
         return OciImage(image.config, tuple(self.gzip_blob(layer) for layer in image.layers))
 
 
+def offline_store() -> Store:
+    """Return the store for a caller that reads no layer, and so needs no wheel fetched."""
+    return Store(lambda wheel: Path(wheel.filename))
+
+
 def media_type_of(path: Path) -> str:
     """Return the media type of a layer's file, which its first bytes tell."""
     with path.open("rb") as stream:

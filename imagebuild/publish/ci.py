@@ -13,8 +13,10 @@ from urllib.parse import quote
 
 import jinja2
 
+from imagebuild.addons import content_of
 from imagebuild.build.disk import disk_needed
 from imagebuild.engine.credentials import Credentials
+from imagebuild.engine.interface import NO_ENGINE, BuildEngine
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import Recipe
@@ -50,6 +52,12 @@ class CiJob:
     disk: int  # bytes
     free: bool = False  # it fits only if each image is removed once it is done
 
+    @property
+    def engine(self) -> BuildEngine:
+        """The quickest that can build them. With `none`, a runner that forbids it uses Docker."""
+        has_templates = any(content_of(cell).templates for cell in self.cells)
+        return "docker" if has_templates else NO_ENGINE
+
     def as_json(self) -> dict[str, Any]:
         """Return it as an entry of a GitHub job matrix."""
         first, *others = self.cells
@@ -60,6 +68,7 @@ class CiJob:
             "runner": RUNNERS[first.platform],
             "disk": self.disk,
             "free": self.free,
+            "engine": self.engine,
         }
 
 
@@ -73,6 +82,7 @@ def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
         return [recipe.system_hash, *contents]
 
     def disk(cells: Sequence[Cell]) -> int:
+        # An engine shares less than the store, and any runner may have to use its engine.
         return disk_needed(by_id[cell.id] for cell in cells)
 
     return _pack([recipe.cell for recipe in by_id.values()], layers, disk, budget)
@@ -140,7 +150,10 @@ def gitlab_jobs(jobs: Sequence[CiJob]) -> dict[str, Any]:
         entry, architecture = job.as_json(), job.cells[0].platform.architecture
         variables = {"IMAGES": entry["images"], "FREE": "yes" if job.free else ""}
         build = f"build {entry['name']}"
-        pipeline[build] = {"extends": f".build-{architecture}", "variables": variables}
+        pipeline[build] = {
+            "extends": f".build-{architecture}",
+            "variables": variables | {"ENGINE": job.engine},
+        }
         pipeline[f"test {entry['name']} on a GPU"] = {
             "extends": f".gpu-{architecture}",
             "variables": variables,

@@ -1,18 +1,19 @@
-"""Finds what a repository no longer needs: old candidates, pre-releases and orphaned evidence.
+"""Finds what a repository no longer needs: old images that are no release, and orphaned evidence.
 
 Deleting a manifest removes every tag that points to it. So one goes only if all its tags may go.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 from semver import Version
 
-from imagebuild.model.claims import ID_LABEL
+from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.errors import FailedError
 from imagebuild.publish.changes import PARALLEL_READS
 from imagebuild.publish.tags import CANDIDATE
@@ -21,8 +22,9 @@ from imagebuild.registry.evidence import published_at, referrers, subject_of
 from imagebuild.registry.repository import Registry
 from imagebuild.site.tasks import run_all
 
-Kind = Literal["candidate", "pre-release", "evidence"]
+Kind = Literal["candidate", "pre-release", "system", "evidence"]
 _MAYBE_PRE_RELEASE = re.compile(r"-[0-9]+\.[0-9]+\.[0-9]+-")
+_SYSTEM_TAG = re.compile(r"system-[0-9a-f]{8,64}")  # no build reads or writes one any longer
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ def _expired_images(
 def _expired_kind(
     registry: Registry, digest: str, tags: Sequence[str], before: datetime
 ) -> Kind | None:
+    if all(map(_SYSTEM_TAG.fullmatch, tags)):
+        return "system" if _is_old_system_image(registry, digest, before) else None
     if not all(tag.startswith(CANDIDATE) or _MAYBE_PRE_RELEASE.search(tag) for tag in tags):
         return None  # without a read, which Docker Hub would count
     image = registry.read_image(digest)
@@ -98,6 +102,18 @@ def _expired_kind(
     if None in kinds or published_at(registry, image) >= before:
         return None
     return "pre-release" if "pre-release" in kinds else "candidate"
+
+
+def _is_old_system_image(registry: Registry, digest: str, before: datetime) -> bool:
+    """Return True for one of our images of system packages. It is dated by its own build."""
+    image = registry.read_image(digest)
+    if image is None or image.labels.get(MADE_LABEL) != "system":
+        return False
+    created = json.loads(registry.small_blob(image.config_digest)).get("created")
+    try:
+        return datetime.fromisoformat(created).astimezone(UTC) < before
+    except (TypeError, ValueError):
+        return False
 
 
 def _orphaned_evidence(

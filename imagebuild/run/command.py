@@ -1,7 +1,9 @@
 """Makes the command that starts an image, fitted to the host and its engine."""
 
+import os
 import re
 import resource
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +39,7 @@ from imagebuild.run.diagnosis import (
 from imagebuild.run.host import Host, HostEngine
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.run.search import FoundImage, findings_on, from_local_image
+from imagebuild.site.programs import fetched_program
 
 Notify = Callable[[str], None]
 Words = Iterator[str]
@@ -254,10 +257,14 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     if options.gpu_ids:
         variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
     unset = [name for name in HOST_ONLY_VARIABLES if name not in options.variables]
+    if not shutil.which("apptainer") and (fetched := fetched_program("apptainer", "apptainer")):
+        search_path = [f"PATH={os.environ.get('PATH', os.defpath)}:{fetched.parent}"]
+    else:
+        search_path = []
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
     return [
         *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
-        *("env", *_pairs("-u", *unset), *(f"APPTAINERENV_{v}" for v in variables)),
+        *("env", *_pairs("-u", *unset), *search_path, *(f"APPTAINERENV_{v}" for v in variables)),
         *("apptainer", "run", *apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))),
         *(["--no-https"] if plain_http else []),
         *([] if options.workspace else ["--no-mount", "cwd"]),

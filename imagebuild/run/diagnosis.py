@@ -117,15 +117,23 @@ def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
 
 
 def diagnose(host: Host) -> tuple[Topic, ...]:
-    """Check the host's engine, driver, GPUs, limits, network and disk."""
-    topics = (_engine, _gpu_access, _driver, _gpus, _fabric, _shm, _memlock, _infiniband, _disk)
+    """Check the host's engine, sandbox, driver, GPUs, limits, network and disk."""
+    topics = (
+        *(_engine, _sandbox, _gpu_access, _driver, _gpus),
+        *(_fabric, _shm, _memlock, _infiniband, _disk),
+    )
     return tuple(topic(host) for topic in topics)
 
 
 def _engine(host: Host) -> Topic:
     if (engine := host.engine) is None:
+        if host.has_sandbox:
+            summary = "none: images run as SIF files, and `export` fetches Apptainer"
+            if host.engine_problem:
+                summary += f". {host.engine_problem.partition('. ')[0]}"
+            return Topic("engine", summary)
         message = host.engine_problem or "No container engine is installed."
-        remedy = "Running needs Docker, Podman or Apptainer; building needs Docker or Podman."
+        remedy = "Running needs Docker, Podman or Apptainer. `export` fetches Apptainer for a SIF."
         return Topic("engine", "none", warning(Cause.NO_ENGINE, message, remedy))
     parts = [f"{engine.name} {engine.version}".strip()]
     parts += ["rootless"] if engine.rootless else []
@@ -135,6 +143,20 @@ def _engine(host: Host) -> Topic:
         note = Finding(Cause.SLOW_UNPACKING, Severity.NOTE, IGZIP_MESSAGE, IGZIP_REMEDY)
         return Topic("engine", ", ".join([*parts, "no igzip"]), note)
     return Topic("engine", ", ".join(parts))
+
+
+def _sandbox(host: Host) -> Topic:
+    name = "sandbox"
+    if host.has_sandbox:
+        return Topic(name, "bubblewrap works: this host can build with no engine")
+    if host.has_sandbox is None:
+        problem = (host.sandbox_problem or "not tried").splitlines()[0]
+        return Topic(name, f"unknown: {problem}")
+    can_build = host.engine and host.engine.name != "apptainer"
+    severity = Severity.NOTE if can_build else Severity.WARNING
+    message = "This host cannot build with no engine."
+    finding = Finding(Cause.NO_ENGINE, severity, message, host.sandbox_problem or "")
+    return Topic(name, "none: builds need Docker or Podman", finding)
 
 
 def _gpu_access(host: Host) -> Topic:

@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from imagebuild.engine import abilities
-from imagebuild.engine.interface import GpuRoute
+from imagebuild.engine.interface import NO_ENGINE, GpuRoute
 from imagebuild.engine.program import EngineProgram
 from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
-from imagebuild.site.programs import capture
+from imagebuild.site.programs import capture, fetched_program
 from imagebuild.site.tasks import TaskGroup
 
 PROFILE_FORMAT = 1
 EngineName = Literal["docker", "podman", "apptainer"]
+RunEngine = Literal["docker", "podman", "apptainer", "none"]  # what a user may ask `run` for
 # GPUs joined by NVSwitch do not initialise until this service runs.
 FabricManager = Literal["not-needed", "running", "stopped"]
 _TIMEOUT_SECONDS = 30  # with no persistence daemon, eight GPUs take several seconds
@@ -32,7 +33,7 @@ _ROW = re.compile(
     re.ASCII,
 )
 _FABRIC_STATE = re.compile(r"^ *Fabric\n *State *: *(.*)", re.MULTILINE)
-_ENGINES: tuple[EngineName, ...] = ("docker", "podman", "apptainer")
+_ENGINES = ("docker", "podman")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Host:
     disk_free: int | None = None  # where images are kept
     engine: HostEngine | None = None
     engine_problem: str | None = None
+    has_sandbox: bool | None = None  # whether it can build with no engine
+    sandbox_problem: str | None = None  # why not, and the remedy; or why that is not known
 
     def as_profile(self) -> dict[str, Any]:
         """Return the host as the JSON document that `--host` reads."""
@@ -158,13 +161,17 @@ def find_engine(wanted: str | None = None, reference: str | None = None) -> Engi
     """Return the first of Docker and Podman that answers, or None if Apptainer is the engine.
 
     An image's `reference` is looked up meanwhile, so that the engine has that answer ready.
+    If `none` is wanted, Apptainer comes first.
     """
+    has_apptainer = shutil.which("apptainer") or fetched_program("apptainer", "apptainer")
+    if wanted in ("apptainer", NO_ENGINE) and has_apptainer:
+        return None
+    if wanted == NO_ENGINE:
+        wanted = None
     if wanted is None and os.environ.get("DOCKER_HOST") and shutil.which("docker"):
         wanted = "docker"
     silent: list[EngineError] = []
     for name in filter(shutil.which, [wanted] if wanted else _ENGINES):
-        if name == "apptainer":
-            return None
         program = EngineProgram(name)
         try:
             with TaskGroup(1) as tasks:
@@ -175,6 +182,8 @@ def find_engine(wanted: str | None = None, reference: str | None = None) -> Engi
                     return program
         except EngineError as error:
             silent.append(error)
+    if has_apptainer and wanted is None:
+        return None
     if silent:
         raise silent[0]
     raise EngineError(
@@ -183,10 +192,10 @@ def find_engine(wanted: str | None = None, reference: str | None = None) -> Engi
     )
 
 
-def engine_if_any() -> EngineProgram | None:
+def engine_if_any(wanted: str | None = None) -> EngineProgram | None:
     """Return Docker or Podman if one answers, for a command that can do without."""
     with suppress(EngineError):
-        return find_engine()
+        return find_engine(wanted)
     return None
 
 

@@ -22,6 +22,8 @@ from imagebuild.registry.reference import Reference
 from imagebuild.run import search
 from imagebuild.run.host import Host
 from imagebuild.run.search import IMAGE_ID, FoundImage
+from imagebuild.run.sifs import exported_references, find_sif
+from imagebuild.run.stored import from_stored_image, is_same_image, stored_images
 from imagebuild.site.files import SIZE_LIMIT, cache_folder, write_atomically
 
 if TYPE_CHECKING:
@@ -63,7 +65,8 @@ class ImageFinder:
             needs = {each.cell.id: Stated(each.cell.needs, each.cell.run) for each in plan.images}
             if len(needs) > 1:
                 repository = plan.repository if "/" in plan.repository else site_repository()
-                best = self._choose(str(self.file), needs.keys(), repository)
+                references = [f"{plan.repository}:{id_}" for id_ in needs]
+                best = self._choose(str(self.file), needs.keys(), repository, references)
                 return best, needs[best.reference.rpartition(":")[2]]
             [name] = needs
         if name is None:
@@ -79,10 +82,64 @@ class ImageFinder:
             reference, needs = _cached_lookup(name, self.file)
         else:
             reference = resolve_image(name, self.file).reference
-        if "/" not in reference and (needs or IMAGE_ID.fullmatch(name)):
-            reference = self._locate_id(reference, in_matrix=bool(needs))
-        found = search.look_up(reference, self.engine, self.host.platform, self.reporter.warning)
-        return found, needs
+        beside = self.file.parent if needs else None
+        if found := self._outside_engine(reference, beside):
+            return found, needs
+        try:
+            located = reference
+            if "/" not in reference and (needs or IMAGE_ID.fullmatch(name)):
+                located = self._locate_id(reference, in_matrix=bool(needs))
+            found = self._outside_engine(located, None) if located != reference else None
+            platform, warn = self.host.platform, self.reporter.warning
+            return found or search.look_up(located, self.engine, platform, warn), needs
+        except InputError as error:
+            raise self._why_not_found(name, reference, beside) or error from None
+
+    def _outside_engine(self, reference: str, beside: Path | None) -> FoundImage | None:
+        """Return an image's SIF for Apptainer or, for an engine, the store's if it lacks that."""
+        if is_image_file(reference):
+            return None
+        if self.engine is None:
+            return find_sif(reference, beside)
+        stored = stored_images().get(reference)
+        if stored is None:
+            return None
+        loaded = self.engine.find_image(reference)
+        if loaded and is_same_image(loaded, stored):
+            return None
+        # A build with an engine takes its name from the store, so this one is the newer.
+        return from_stored_image(reference, stored)
+
+    def _why_not_found(self, name: str, reference: str, beside: Path | None) -> InputError | None:
+        """Return the error for an image that is here, but in a form that this engine cannot run."""
+        if self.engine is None and reference in stored_images():
+            return InputError(
+                f"{reference} has been built, but Apptainer starts it only from a SIF.",
+                f"Make one: imagebuild export {name} --format sif",
+            )
+        if self.engine and (found := find_sif(reference, beside)):
+            return InputError(
+                f"The engine has no {reference}, but {found.sif} holds it.",
+                "Add --engine apptainer.",
+            )
+        return None
+
+    def _images_here(self, of_matrix: Collection[str] = ()) -> list[FoundImage]:
+        """List the images that are tagged with their own id. `of_matrix` may lie beside it."""
+        places: dict[str, Path | None] = {}
+        if self.engine:
+            images = {each.reference: each for each in search.local_images(self.engine)}
+            places.update(dict.fromkeys(stored_images()))
+        else:
+            images = {}
+            places.update(dict.fromkeys(exported_references()))
+            places.update(dict.fromkeys(of_matrix, self.file.parent))
+        for reference, beside in places.items():
+            with suppress(InputError):  # one image's damaged labels must not hide the others
+                found = self._outside_engine(reference, beside)
+                if found and found.claims and reference.endswith(f":{found.claims.id}"):
+                    images[reference] = found
+        return list(images.values())
 
     def _locate_id(self, reference: str, *, in_matrix: bool) -> str:
         """Find an id whose repository is only a local name, without asking Docker Hub."""
@@ -93,7 +150,7 @@ class ImageFinder:
             return f"{repository}:{id_}"
         if in_matrix:
             raise InputError(f"{reference} has not been built.", f"Run: imagebuild build {id_}")
-        for image in search.local_images(self.engine) if self.engine else ():
+        for image in self._images_here():
             if image.reference.endswith(f":{id_}"):
                 return image.reference
         raise InputError(
@@ -102,11 +159,15 @@ class ImageFinder:
         )
 
     def _choose(
-        self, what: str, wanted: Callable[[str], object] | Collection[str], repository: str | None
+        self,
+        what: str,
+        wanted: Callable[[str], object] | Collection[str],
+        repository: str | None,
+        of_matrix: Collection[str] = (),
     ) -> FoundImage:
         from imagebuild.run.search import choose_image
 
-        local = search.local_images(self.engine) if self.engine else []
+        local = self._images_here(of_matrix)
         accepts = wanted if callable(wanted) else wanted.__contains__
         images = [each for each in local if each.claims and accepts(each.claims.id)]
         try:
@@ -116,6 +177,11 @@ class ImageFinder:
             if not any(each.is_verified for each in images):
                 raise
             self.reporter.warning(f"Choosing among local images only. {error.message}")
+        if not images and self.engine is None:
+            for reference in stored_images():
+                id_ = reference.rpartition(":")[2]
+                if accepts(id_) and (unstartable := self._why_not_found(id_, reference, None)):
+                    raise unstartable
         choice = choose_image(what, images, self.host, force=self.force)
         self.reporter.message(choice.reason)
         return choice.image

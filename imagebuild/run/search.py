@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imagebuild.engine.apptainer import sif_labels
@@ -47,6 +48,13 @@ class FoundImage:
     needs_zstd: bool = False  # to be pulled
     architecture: str = ""
     local: ImageInfo | None = None
+    is_stored: bool = False  # it was built here with no engine, and the engine lacks it
+    sif: Path | None = None  # the file that Apptainer starts in its place
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it can start with no download."""
+        return self.is_local or self.is_stored
 
     @property
     def is_verified(self) -> bool:
@@ -239,7 +247,7 @@ class _Judged:
             Cause.GPU_ARCH_UNSUPPORTED not in warnings,
             version,
             -len(warnings),
-            self.image.is_local,
+            self.image.is_here,
             cuda,
             -self.claims.id.count("-"),  # the plainest
             numbers(self.claims.stack.python),
@@ -291,7 +299,7 @@ def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:
     fit = "despite" if errors_among(best.findings) else "that suits"
-    place = "is here already" if best.image.is_local else "is in the registry"
+    place = "is here already" if best.image.is_here else "is in the registry"
     lines = [
         f"Chose {best.image.reference}: the newest verified image of {what} {fit} "
         f"{_hardware(host)}. It {place}."

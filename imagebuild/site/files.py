@@ -204,6 +204,14 @@ def cache_folder(*parts: str) -> Path:
     return folder
 
 
+def cache_path(*parts: str) -> Path:
+    """Return a path in the cache to look at. Nothing is created, and no home is needed."""
+    try:
+        return user_folder("cache").joinpath("imagebuild", *parts)
+    except InputError:
+        return Path(os.devnull).joinpath(*parts)
+
+
 def user_folder(kind: Literal["cache", "config"]) -> Path:
     """Return the user's XDG folder of this kind, which is the same on every platform."""
     from platformdirs.unix import Unix

@@ -1,6 +1,6 @@
 """How runs of imagebuild keep out of each other's way. The kernel frees a killed run's locks.
 
-Every command that uses the cache holds `using_cache`, which keeps only `clean` out. Whatever two
+Every command that uses the cache holds `using_cache`, which keeps only cleaning out. Whatever two
 runs might both make or remove, such as a download, a layer or an image, has a `named_lock`.
 """
 
@@ -48,8 +48,8 @@ def _file_lock(name: tuple[object, ...], *, thread_local: bool) -> "BaseFileLock
 
 
 def using_cache(notify: Callable[[str], None]) -> AbstractContextManager[None]:
-    """Return the lock that any number of runs share. It waits for `clean`."""
-    return _activity(fcntl.LOCK_SH, lambda: notify("Waiting for `imagebuild clean` to end."))
+    """Return the lock that any number of runs share. It waits for `clean`, or for a trim."""
+    return _activity(fcntl.LOCK_SH, lambda: notify("Waiting for the cache to be cleaned."))
 
 
 @contextmanager
@@ -58,6 +58,18 @@ def cleaning_cache(notify: Callable[[str], None]) -> Iterator[None]:
     with _activity(fcntl.LOCK_EX, lambda: notify("Waiting for another run of imagebuild to end.")):
         shutil.rmtree(cache_folder("locks", "named"))
         yield
+
+
+@contextmanager
+def cache_if_idle() -> Iterator[bool]:
+    """Keep all other runs out, if none is using the cache now. Yield whether that is so."""
+    with (cache_folder("locks") / "activity").open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_idle = True
+        except BlockingIOError:
+            is_idle = False
+        yield is_idle
 
 
 @contextmanager

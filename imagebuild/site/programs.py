@@ -10,10 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from imagebuild.model.errors import DiskError
+from imagebuild.site.files import cache_path
 from imagebuild.site.tasks import checkpoint
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 _POLL_SECONDS = 0.1
+
+
+def fetched_program(package: str, name: str) -> Path | None:
+    """Return a program of a conda package, if imagebuild has fetched that into its cache."""
+    program = cache_path("tools", package, "bin", name)
+    return program if os.access(program, os.X_OK) else None
 
 
 def capture(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:

@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from imagebuild.model.errors import InputError
+from imagebuild.model.sizes import GIB, parse_limit
 from imagebuild.site import addresses
 from imagebuild.site.addresses import Login, host_of, read_netrc, split_login, write_netrc
 from imagebuild.site.certificates import kept_bundle, temporary_bundle
@@ -13,7 +15,16 @@ from imagebuild.site.files import check_decoded, user_folder
 from imagebuild.site.tool_settings import SettingsSource, home_netrc, tool_sources
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
-_VARIABLES = ("repository", "python_index", "conda_channel", "apt_mirror", "registry_mirror")
+_VARIABLES = (
+    "repository",
+    "python_index",
+    "conda_channel",
+    "apt_mirror",
+    "registry_mirror",
+    "cache_limit",
+)
+_CACHE_LIMIT = 50 * GIB
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Site:
     # No tool reads a proxy's credentials from a netrc. Keyed like `proxies`.
     proxy_logins: Mapping[str, Login] = field(default_factory=dict, repr=False)
     system_mirrors: Mapping[str, str] = field(default_factory=dict)  # apt's and dnf's, by prefix
+    cache_limit: int = _CACHE_LIMIT  # in bytes
 
     @property
     def mirrors(self) -> tuple[str, ...]:
@@ -47,6 +59,7 @@ def load_site() -> Site:
     sources = [*_own_sources(), *tool_sources()]
     mirrors = _Mirrors(sources)
     proxies, proxy_logins = _proxies(sources)
+    cache_limit = _strongest(sources, "cache_limit", parse_limit)
     return Site(
         repository=_strongest(sources, "repository", addresses.repository),
         python_index=mirrors.address("python_index", addresses.mirror),
@@ -60,6 +73,7 @@ def load_site() -> Site:
         ca_bundle=temporary_bundle(path for source in sources for path in source.authorities),
         netrc=mirrors.netrc(),
         proxy_logins=proxy_logins,
+        cache_limit=_CACHE_LIMIT if cache_limit is None else cache_limit,
     )
 
 
@@ -89,8 +103,8 @@ def _own_sources() -> Iterator[SettingsSource]:
 
 
 def _strongest(
-    sources: Sequence[SettingsSource], name: str, reader: Callable[[str], str]
-) -> str | None:
+    sources: Sequence[SettingsSource], name: str, reader: Callable[[str], _Value]
+) -> _Value | None:
     """Return the strongest source's value. Weaker ones are not used, so they are not checked."""
     for source in sources:
         if value := getattr(source, name):

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, PlainValidator, ValidationInfo
 
+from imagebuild.model.sizes import parse_limit
 from imagebuild.site import addresses
 from imagebuild.site.forms import FormatVersion, Many, Section, read_form, read_with, text_of
 from imagebuild.site.tool_settings import SettingsSource
@@ -59,6 +60,7 @@ class SettingsFile(Section):
     proxies: Proxies = Proxies()
     ca: Many[File] = ()
     netrc: File | None = None
+    cache_limit: Annotated[int, read_with(parse_limit)] | None = None
 
 
 def read_settings(path: Path) -> SettingsSource:
@@ -80,4 +82,5 @@ def read_settings(path: Path) -> SettingsSource:
         no_proxy=",".join(proxies.no_proxy) or None,
         authorities=settings.ca,
         netrc=settings.netrc,
+        cache_limit=None if settings.cache_limit is None else str(settings.cache_limit),
     )

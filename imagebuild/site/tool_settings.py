@@ -36,6 +36,7 @@ class SettingsSource:
     no_proxy: str | None = None
     authorities: tuple[Path, ...] = ()
     netrc: Path | None = None
+    cache_limit: str | None = None
 
 
 def home_netrc() -> Path | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import sys
 import zipfile
 import zlib
@@ -38,6 +39,7 @@ def fetch_file(
     path = cached_path(file.sha256, file.filename)
     with named_lock("download", file.sha256):
         if _is_whole(path, file):
+            os.utime(path.parent)  # for the cache's size limit
             return path
         path.unlink(missing_ok=True)
         url, partial = url or file_url(file, site), path.parent / ".partial"
