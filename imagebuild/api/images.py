@@ -10,10 +10,11 @@ from imagebuild.api.advice import split_gpus
 from imagebuild.backends import Backend, Backends
 from imagebuild.build.cache_limit import using_limited_cache
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.engine.apptainer import SifFile, find_apptainer, sif_labels
+from imagebuild.engine.apptainer import find_apptainer, sif_labels
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
 from imagebuild.engine.ledger import find_report, save_report, temporary_repository
+from imagebuild.engine.sif import SifFile
 from imagebuild.frameworks import FRAMEWORKS, find_framework
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Cell
@@ -219,9 +220,8 @@ def _published(
 ) -> tuple[Backend, ImageInfo]:
     """Fetch an image into the store, which takes no engine."""
     if cell is None:
-        return _pulled_with_report(
-            backends, reference, reporter, Platform(f"linux/{host_architecture()}")
-        )
+        platform = Platform(f"linux/{host_architecture()}")
+        return _pulled_with_report(backends, reference, reporter, platform)
     not_built = InputError(f"{reference} has not been built.", f"Run: imagebuild build {cell.id}")
     if "/" not in reference:
         repository = load_site().repository

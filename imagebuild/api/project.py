@@ -218,7 +218,6 @@ class Project:
         from imagebuild.backends import Backends
         from imagebuild.build.cache_limit import using_limited_cache
         from imagebuild.build.provenance import Provenance
-        from imagebuild.publish.changes import Freshness
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
         from imagebuild.publish.tags import chosen_release
 
@@ -227,8 +226,7 @@ class Project:
         backends = Backends(engine, site, notify)
         publisher = Publisher(
             plan,
-            backends.store,
-            Freshness(site),
+            backends,
             site,
             notify,
             hold=hold,

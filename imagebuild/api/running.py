@@ -1,8 +1,8 @@
 """Starting images with their runtime needs, from a command line or from testcontainers."""
 
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,7 +55,7 @@ def run_command(
     with TaskGroup(1) as tasks:
         wanted = "apptainer" if image and is_image_file(image) else engine
         answer = tasks.start(find_engine, wanted, image if image and ":" in image else None)
-        from imagebuild.run.command import RunCommand, check_hardware, pull, with_chosen_gpus
+        from imagebuild.run.command import RunCommand, check_hardware, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
         from imagebuild.run.naming import ImageFinder, is_third_party
         from imagebuild.site.settings import site_authorities
@@ -66,11 +66,8 @@ def run_command(
         authorities = program = None
         with suppress(OSError):  # a read-only home
             authorities = None if described else site_authorities()
-        try:
+        with suppress(EngineError) if described else _offering_other_ways():
             program = answer.result()
-        except EngineError as error:
-            if not described:
-                raise _with_other_ways(error) from None
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
     found, stated = ImageFinder(Path(file), program, visible, reporter, force).find(image)
@@ -79,15 +76,10 @@ def run_command(
     if stated:
         options = options.with_defaults(stated.run, Path(file).parent)
         _require_sources(() if dry_run else options.mounts)
-    if found.sif:
-        reporter.message(f"Using {found.sif}")
     _warn_if_stale(found, Path(file) if stated else None, engine, reporter)
-    if found.is_stored and program and not dry_run:
-        check_hardware(found, visible, SILENT.warning, force=force)
-        found = _loaded(found, program, reporter)
-    elif not found.is_local and program and not dry_run:
+    if not found.is_local and program and not dry_run:
         check_hardware(found, visible, SILENT.warning, force=force)  # before gigabytes are pulled
-        found = pull(found, program, reporter.message, show_progress=show_pull)
+        found = _fetched(found, program, reporter, show_pull)
     check_hardware(found, visible, reporter.warning, force=force)
     chosen = chosen_needs(
         needs, stated and stated.needs, found.claims, machine.memory, reporter.warning
@@ -123,17 +115,21 @@ def run_command(
     )
 
 
-def _with_other_ways(error: EngineError) -> EngineError:
-    """Add how to do without an engine, if images have been built here without one."""
-    from imagebuild.run.stored import stored_images
+@contextmanager
+def _offering_other_ways() -> Iterator[None]:
+    """If no engine answers, and images have been built here without one, say how to start them."""
+    try:
+        yield
+    except EngineError as error:
+        from imagebuild.run.stored import stored_images
 
-    if not stored_images():
-        return error
-    return EngineError(
-        error.message,
-        f"{error.remedy} Or make a SIF with `imagebuild export ID --format sif`, which fetches"
-        " Apptainer, or open `imagebuild shell ID`.",
-    )
+        if not stored_images():
+            raise
+        raise EngineError(
+            error.message,
+            f"{error.remedy} Or make a SIF with `imagebuild export ID --format sif`, which fetches"
+            " Apptainer, or open `imagebuild shell ID`.",
+        ) from None
 
 
 def _warn_if_stale(
@@ -164,6 +160,17 @@ def _warn_if_stale(
                 f"{found.sif} is stale: it does not hold the {found.reference} that was last built"
                 f" here. To update it, run: {export}"
             )
+
+
+def _fetched(
+    found: "FoundImage", program: "EngineProgram", reporter: Reporter, show_pull: bool
+) -> "FoundImage":
+    """Get an image into the engine, from the store or from its registry."""
+    from imagebuild.run.command import pull
+
+    if found.is_stored:
+        return _loaded(found, program, reporter)
+    return pull(found, program, reporter.message, show_progress=show_pull)
 
 
 def _loaded(found: "FoundImage", program: "EngineProgram", reporter: Reporter) -> "FoundImage":

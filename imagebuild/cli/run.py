@@ -58,7 +58,7 @@ def run(
     name: str | None = option("The container's name."),
     restart: str | None = option("A policy such as unless-stopped. The container is kept."),
     engine: RunEngine | None = option(
-        "Default: the first that answers. With none, Apptainer comes first.",
+        "Default: the first that answers. none prefers Apptainer.",
         envvar="IMAGEBUILD_ENGINE",
     ),
     engine_flags: list[str] | None = option(

@@ -24,7 +24,7 @@ from imagebuild.site.tasks import run_all
 
 Kind = Literal["candidate", "pre-release", "system", "evidence"]
 _MAYBE_PRE_RELEASE = re.compile(r"-[0-9]+\.[0-9]+\.[0-9]+-")
-_SYSTEM_TAG = re.compile(r"system-[0-9a-f]{8,64}")  # no build reads or writes one any longer
+_SYSTEM_TAG = re.compile(r"system-[0-9a-f]{12}")  # no build reads or writes one any longer
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,9 @@ def project(tmp_path_factory, site_env, engine):
                 patch.setenv("DOCKER_CONFIG", project.login["DOCKER_CONFIG"])
                 project.commit()
                 [images] = project.planned_jobs()
-                project.job("build", IMAGES=images, FREE="", REFRESH="")
+                project.job(
+                    "build", IMAGES=images, FREE="", REFRESH="", ENGINE="docker", AS_ROOT=""
+                )
                 project.tested = engine.image(f"{project.workspace.repository}:{TORCH_ID}")
                 project.workspace.remove_images(engine)  # the next job has another runner
                 project.held = project.tags()

@@ -13,6 +13,7 @@ from imagebuild.publish import ci
 from imagebuild.publish.ci import own_source, workflow_files
 from tests.support.cli import ROOT, imagebuild
 from tests.support.debian import archive_address
+from tests.support.hosts import write_program
 from tests.support.processes import output_of
 from tests.support.tools import conda_program, debian_files
 from tests.support.workspace import Workspace
@@ -59,6 +60,20 @@ def test_a_pull_request_can_write_nothing():
     assert {level for job in check["jobs"].values() for level in job["permissions"].values()} == {
         "read"
     }
+
+
+@pytest.mark.parametrize("workflow", ["check-images.yml", "publish-images.yml"])
+@pytest.mark.parametrize("as_root", ["yes", ""])
+def test_a_hosted_runner_builds_as_root_with_its_own_path(workflow, as_root, tmp_path):
+    step = yaml.safe_load(OURS[f".github/workflows/{workflow}"])["jobs"]["build"]["steps"][-1]
+    write_program(tmp_path, "sudo", '#!/bin/sh\nshift\nWHO=root PATH=/usr/bin:/bin exec "$@"\n')
+    env = write_program(tmp_path, "imagebuild", '#!/bin/sh\necho "${WHO:-user}" "$@"\n')
+    env |= {"IMAGES": "a b", "ENGINE": "none", "AS_ROOT": as_root}
+
+    printed = output_of("bash", "-ec", step["run"], env=env).strip()
+
+    push = " --push --hold" if workflow.startswith("publish") else ""
+    assert printed == f"{'root' if as_root else 'user'} build --engine none{push} a b"
 
 
 def test_init_keeps_a_matrix_and_never_overwrites_a_workflow(tmp_path):
