@@ -34,7 +34,8 @@ def _own_cache_and_no_engine(tmp_path, monkeypatch):
 def spliced(name):
     file = wheel(name)
     cached_path(file.sha256, file.filename).touch()
-    layer = replace(new_layer(), wheels=(file,))
+    unpack(layer := new_layer())
+    layer = replace(layer, wheels=(file,))
     stored().store.save_layer(layer)
     return layer
 
@@ -62,7 +63,7 @@ def machine(tmp_path):
     for name, id_ in (("ours", TORCH_ID), ("ours", OLDER_ID), ("theirs", TORCH_ID)):
         layer = own[f"{name}:{id_}"] = spliced(name + id_[-2:])
         as_if_built(image_of(base, shared, layer, image_id=id_), f"{name}:{id_}", matrices[name])
-    unpack(base, shared, pulled, *own.values())
+    unpack(base, pulled)
     return SimpleNamespace(file=matrices["ours"], base=base, shared=shared, own=own)
 
 

@@ -57,7 +57,7 @@ def test_no_images_give_no_jobs():
 
 def test_a_job_builds_with_no_engine_unless_a_template_needs_a_builder(tmp_path):
     (tmp_path / "blocks.j2").write_text("")
-    for settings, engine in (({}, "none"), ({"template": "blocks.j2"}, "docker")):
+    for settings, engine in (({}, "none"), ({"templates": "blocks.j2"}, "docker")):
         Workspace(tmp_path).write(**settings)
         [job] = Project.load(tmp_path / "matrix.yaml").jobs()
         assert job.as_json()["engine"] == engine
