@@ -58,6 +58,7 @@ def run_command(
         from imagebuild.run.command import RunCommand, check_hardware, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
         from imagebuild.run.naming import ImageFinder, is_third_party
+        from imagebuild.run.sifs import path_to_start
         from imagebuild.site.settings import site_authorities
 
         machine = with_chosen_gpus(_host_from(host), options.gpu_ids)
@@ -102,8 +103,9 @@ def run_command(
         if is_foreign and not is_image_file(found.reference):
             options = with_own_home(options, found.reference)
     described = described or HostEngine("apptainer")
+    sif = found.sif if described.name == "apptainer" else None
     return RunCommand(
-        str(found.sif) if found.sif and described.name == "apptainer" else found.reference,
+        path_to_start(found.reference, sif) if sif else found.reference,
         chosen,
         options,
         machine,

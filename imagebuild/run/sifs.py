@@ -52,9 +52,13 @@ def find_sif(reference: str, beside: Path | None) -> FoundImage | None:
         if not (record or (claims and claims.id == tag)):
             continue  # it has been overwritten, or it cannot be read
         report = find_report(record.image_id) if record else None
-        sif = file.resolve() if is_image_file(file.resolve().name) else file
-        return FoundImage(reference, claims, is_local=True, report=report, sif=sif)
+        return FoundImage(reference, claims, is_local=True, report=report, sif=file.resolve())
     return None
+
+
+def path_to_start(reference: str, sif: Path) -> str:
+    """Return the SIF's path or, if that lacks the usual ending, the path of its link."""
+    return str(sif if is_image_file(sif.name) else _link(reference))
 
 
 def exported_references() -> Iterator[str]:

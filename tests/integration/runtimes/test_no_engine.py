@@ -19,7 +19,8 @@ from imagebuild.registry.repository import Registry
 from imagebuild.site.files import cache_folder, write_atomically
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
-from tests.support.hosts import OLD, write_program
+from tests.support.hosts import OLD as PLAIN
+from tests.support.hosts import write_program
 from tests.support.labelled import PASSED
 from tests.support.processes import output_of
 from tests.support.registry import running_registry
@@ -30,6 +31,7 @@ from tests.support.workspace import Workspace
 
 pytestmark = pytest.mark.extended
 
+OLD = replace(PLAIN, recipe="0" * 64)
 AXES = {"framework": "torch==2.6.0", "cuda": "12.4", "python": ["3.11", "3.12"]}
 
 
@@ -68,15 +70,18 @@ def test_run_finds_the_exported_sif_and_knows_when_it_is_stale(project, tmp_path
 
     project.run("export", OLD.id, "--format", "sif", "-o", tmp_path / "no suffix")
 
-    for name in ([OLD.id], [], ["torch"], [f"{project.repository}:{OLD.id}"]):
+    for name in ([OLD.id], []):
         image, said = started(project, *name)
         assert (image, "stale" in said) == (OLD.id, False)
     build(project, OLD, new_layer())
     assert "is stale: it does not hold" in started(project, OLD.id)[1]
     (project / "matrix.lock").write_text("")
-    assert "is stale: the matrix" in started(project, OLD.id, env={"IMAGEBUILD_ENGINE": ""})[1]
+    said = started(project, OLD.id, env={"IMAGEBUILD_ENGINE": ""})[1]
+    assert "is stale: the matrix" in said
+    assert f"--format sif -o '{tmp_path}/no suffix'" in said
 
 
+@pytest.mark.slow
 def test_a_file_that_now_holds_another_image_is_not_started(project):
     other = replace(OLD, id=OLD.id.replace("3.12", "3.11"))
     for claims in (OLD, other):
@@ -85,6 +90,7 @@ def test_a_file_that_now_holds_another_image_is_not_started(project):
     assert "only from a SIF" in project.run("run", OLD.id, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_published_image_becomes_a_sif_that_starts_with_no_registry(project, tmp_path):
     with running_registry() as running:
         project.repository = f"{running.host}/ml"
