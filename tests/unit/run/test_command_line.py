@@ -107,8 +107,8 @@ def test_torchrun_is_the_default_only_where_it_exists(call, tmp_path):
     def script(id_):
         return call("launcher", id_, "--for", "slurm", "--nodes", "2").stdout
 
-    assert "torchrun" in script(OLD_ID)
-    assert "torchrun" not in script("jax0.6.2-cuda12.8-py3.12")
+    assert "set -- torchrun" in script(OLD_ID)
+    assert "set -- torchrun" not in script("jax0.6.2-cuda12.8-py3.12")
 
 
 def test_a_launcher_replaces_its_own_files_and_no_others(call, tmp_path):
