@@ -30,6 +30,7 @@ from tests.support.gateway import gateway
 from tests.support.processes import output_of
 from tests.support.registry import PASSWORD, USER, docker_login, running_registry
 from tests.support.registry_profiles import PROFILES
+from tests.support.stored import stored
 from tests.support.workspace import TORCH, TORCH_ID, Workspace
 
 pytestmark = pytest.mark.extended
@@ -240,6 +241,7 @@ def test_gitlabs_jobs_publish_too(project, built_workspace, tmp_path):
         job(pipeline["plan"], IMAGEBUILD_DISK="20g")
         planned = json.loads((tmp_path / "planned-jobs.yml").read_text())[f"build {TORCH_ID}"]
         job(kinds[planned["extends"]], PUBLISH="yes", **planned["variables"])
+        assert stored().remove(f"{built_workspace.repository}:{TORCH_ID}"), "an engine built it"
         job(pipeline["tag"], CI_COMMIT_TAG="v1.4.0")
     [pushed] = json.loads((tmp_path / "pushed.json").read_text())["images"]
     assert f"{TORCH_ID}-1.4.0" in pushed["moved"]

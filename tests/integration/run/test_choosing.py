@@ -53,6 +53,7 @@ def run(registry, gpu_engine, tmp_path):
     def run(listing, *arguments, status=0, **more):
         env = gpu_engine | with_nvidia_smi(tmp_path / "bin", listing)
         env |= {"IMAGEBUILD_REPOSITORY": f"{registry.host}/ml"} | more
+        env["XDG_CACHE_HOME"] = str(tmp_path / "cache")  # other tests build images into theirs
         return imagebuild("run", *arguments, cwd=tmp_path, env=env, status=status)
 
     return run
