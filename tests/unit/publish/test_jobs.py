@@ -1,8 +1,10 @@
+from imagebuild import Project
 from imagebuild.build.disk import disk_needed
 from imagebuild.model.sizes import GIB
 from imagebuild.model.stack import Platform
-from imagebuild.publish.ci import MOST_JOBS, guess_jobs, plan_jobs
+from imagebuild.publish.ci import MOST_JOBS, gitlab_jobs, guess_jobs, plan_jobs
 from tests.support.recipes import made_up_recipe
+from tests.support.workspace import TORCH_ID, Workspace
 
 PYTHONS = ("3.10", "3.11", "3.12")
 
@@ -51,3 +53,12 @@ def test_with_no_lock_the_axes_say_what_is_shared():
 
 def test_no_images_give_no_jobs():
     assert plan_jobs([], GIB) == []
+
+
+def test_a_job_builds_with_no_engine_unless_a_template_needs_a_builder(tmp_path):
+    (tmp_path / "blocks.j2").write_text("")
+    for settings, engine in (({}, "none"), ({"templates": "blocks.j2"}, "docker")):
+        Workspace(tmp_path).write(**settings)
+        [job] = Project.load(tmp_path / "matrix.yaml").jobs()
+        assert job.as_json()["engine"] == engine
+        assert gitlab_jobs([job])[f"build {TORCH_ID}"]["variables"]["ENGINE"] == engine
