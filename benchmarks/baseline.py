@@ -13,13 +13,13 @@ from uv import find_uv_bin
 from benchmarks.measuring import timed
 from benchmarks.results import Cost, Results
 from benchmarks.rig import Rig
+from imagebuild.fetch import conda
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.stack import Platform
-from imagebuild.registry.reference import Reference
-from imagebuild.site.files import write_atomically
+from imagebuild.oci.reference import Reference
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site
-from imagebuild.sources import conda
+from imagebuild.util.files import write_atomically
 from tests.support.podman import podman_in
 from tests.support.tools import CACHE
 from tests.support.users import ordinary_user

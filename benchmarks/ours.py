@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.measuring import median_seconds, timed
 from benchmarks.results import Cost, Results
 from benchmarks.rig import Rig
-from imagebuild.site.files import remove_folder, write_atomically
+from imagebuild.util.files import remove_folder, write_atomically
 from tests.support.cli import COMMAND
 
 _STEP = re.compile(r"^== (.+) \(([\d.]+) s\)$", re.MULTILINE)

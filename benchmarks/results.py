@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 
 FORMAT = 1
 

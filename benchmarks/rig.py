@@ -15,8 +15,8 @@ from benchmarks.results import Cost
 from imagebuild.engine.client import Engine
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.oci.pushing import RegistryDestination
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import load_site
 from tests.support.backends import backends_on, obtain_base
 from tests.support.engines import running_engine

@@ -5,7 +5,6 @@ progress. A name is imported at its first use, so that the command line starts q
 """
 
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -56,18 +55,3 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-class _CallablePackage(ModuleType):
-    """A package that shares its name with a function of the API, and can be called as that."""
-
-    @property
-    def __wrapped__(self) -> Any:
-        return __getattr__(self.__name__.rpartition(".")[2])
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.__wrapped__(*arguments, **options)
-
-
-import_module(f"{__name__}.explain").__class__ = _CallablePackage
-import_module(f"{__name__}.verify").__class__ = _CallablePackage

@@ -11,22 +11,23 @@ from typing import Self, get_args
 
 from imagebuild.engine import ledger
 from imagebuild.engine.abilities import gpu_route
-from imagebuild.engine.bubblewrap import Bubblewrap, find_bubblewrap
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap, find_bubblewrap
 from imagebuild.engine.client import Engine
+from imagebuild.engine.connecting import connect_engine
 from imagebuild.engine.containers import EngineSandbox
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine
 from imagebuild.engine.loading import EngineImages
 from imagebuild.engine.sandbox import Sandbox
+from imagebuild.fetch.conda import conda_tool
+from imagebuild.fetch.downloads import fetch_file
 from imagebuild.model.errors import EngineError, ImagebuildError
 from imagebuild.oci.image import ImageInfo, LocalImages
 from imagebuild.oci.local import StoredImages
+from imagebuild.oci.reference import is_loopback
 from imagebuild.oci.store import Store
 from imagebuild.probe.driver import has_device
-from imagebuild.registry.reference import is_loopback
 from imagebuild.site.addresses import host_of
 from imagebuild.site.settings import Site
-from imagebuild.sources.conda import conda_tool
-from imagebuild.sources.downloads import fetch_file
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Backends:
     @cached_property
     def _connected(self) -> Backend | EngineError:
         try:
-            engine = Engine.connect(None if self.name == NO_ENGINE else self.name)
+            engine = connect_engine(None if self.name == NO_ENGINE else self.name)
         except EngineError as error:
             return error
         images = EngineImages(engine, self.store)

@@ -18,7 +18,7 @@ import requests
 
 from imagebuild.compat.datafiles import DATA_FOLDER, FORMAT
 from imagebuild.render.stages import SHARED_PACKAGES
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 
 SUITES = {"11": "bullseye", "12": "bookworm", "13": "trixie"}
 FEWEST_USERS = 3  # source packages

@@ -30,8 +30,8 @@ from imagebuild.model.stack import GpuCode, Platform
 from imagebuild.probe.fatbin import read_gpu_code
 from imagebuild.probe.frameworks import framework_probe
 from imagebuild.probe.libraries import linked_in_nccl
-from imagebuild.site.files import write_atomically
-from imagebuild.site.tasks import run_all
+from imagebuild.util.files import write_atomically
+from imagebuild.util.tasks import run_all
 
 INDEX = DefaultIndex()
 zipfile.zlib, zipfile.crc32 = isal_zlib, isal_zlib.crc32  # three times as fast, over gigabytes

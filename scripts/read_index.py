@@ -12,7 +12,7 @@ import requests
 from packaging.version import InvalidVersion, Version
 from pypi_simple import DistributionPackage, PyPISimple
 
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 TIMEOUT = 180
 BLOCK = 256 * 1024

@@ -17,7 +17,7 @@ from imagebuild.frameworks.framework import library_name
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.probe.nvidia import library_of
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 
 INDEX = DefaultIndex()
 MAJORS = ("11", "12", "13")

@@ -33,7 +33,7 @@ from imagebuild.model.cell import Cell
 from imagebuild.model.errors import OutsideError
 from imagebuild.model.sizes import GIB
 from imagebuild.model.versions import minor_of, numbers
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 CHECKOUT = Path(__file__).parents[1]
 RESULTS = Path("imagebuild/compat/data", SWEEP_FILE)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from imagebuild.publish.ci import workflow_files
-from imagebuild.site.files import write_atomically
+from imagebuild.scaffold.ci import workflow_files
+from imagebuild.util.files import write_atomically
 
 for path, text in workflow_files("matrix.yaml", source=".").items():
     write_atomically(Path(__file__).parents[1] / path, text)

@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from imagebuild.engine.client import Engine
+from imagebuild.engine.connecting import connect_engine
 from tests.support.engines import running_engine
 from tests.support.index import serve_index
 
@@ -46,10 +46,10 @@ def engine(no_registry):
 
     Workers never share one, since some tests look at all of its containers or volumes.
     """
-    hosts, is_alone = Engine.connect(), "PYTEST_XDIST_WORKER" not in os.environ
+    hosts, is_alone = connect_engine(), "PYTEST_XDIST_WORKER" not in os.environ
     if is_alone and hosts.info["Driver"] not in ("fuse-overlayfs", "vfs"):
         yield hosts
         return
     with running_engine("20") as ours, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCKER_HOST", ours.env["DOCKER_HOST"])
-        yield Engine.connect()
+        yield connect_engine()

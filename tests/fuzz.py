@@ -19,9 +19,9 @@ from tests.support.native import compile_library, fatbin
 with atheris.instrument_imports(include=["imagebuild", "installer"]):
     from imagebuild.build.splicer import InstallScheme, splice
     from imagebuild.model.sizes import flag_size, parse_size
+    from imagebuild.oci.reference import Reference
     from imagebuild.oci.store import read_pieces
     from imagebuild.probe.fatbin import read_gpu_code
-    from imagebuild.registry.reference import Reference
     from imagebuild.run.host import parse_listing
 
 WHEEL = {

@@ -14,8 +14,8 @@ class _BuiltinAddons(Mapping[str, Addon]):
 
     @cached_property
     def _by_name(self) -> Mapping[str, Addon]:
-        from imagebuild.site.content_schema import AddonDefinition
-        from imagebuild.site.forms import Section, read_form
+        from imagebuild.addons.schema import AddonDefinition
+        from imagebuild.util.forms import Section, read_form
 
         class AddonFile(Section):
             define_addons: dict[str, AddonDefinition]

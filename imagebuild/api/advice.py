@@ -1,11 +1,12 @@
 """Answering questions: what can work, what is wrong with this host, and why a job failed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
+from imagebuild.api.options import parse_option, parse_targets
 from imagebuild.model.cell import AUTO, Cell, Targets
 from imagebuild.model.defaults import DEFAULT_BASE, DEFAULT_MATRIX
 from imagebuild.model.errors import ImagebuildError, InputError
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from imagebuild.compat.advice import Advice
     from imagebuild.run.diagnosis import HostReport
     from imagebuild.run.host import Host
-
-_Value = TypeVar("_Value")
 
 
 def check(
@@ -42,19 +41,19 @@ def check(
     from imagebuild.compat import spellings
     from imagebuild.compat.advice import OPEN, advise
 
-    plain, variant = _parse("framework", spellings.split_variant, framework)
-    name, version = _parse("framework", spellings.parse_framework, plain)
+    plain, variant = parse_option("framework", spellings.split_variant, framework)
+    name, version = parse_option("framework", spellings.parse_framework, plain)
     targets = parse_targets(gpus, driver)
     question = Cell(
         framework=name,
         version=version or OPEN,
-        cuda=OPEN if cuda is None else _parse("cuda", spellings.parse_cuda_or_major, cuda),
-        python=OPEN if python is None else _parse("python", spellings.parse_python, python),
-        cudnn=_parse("cudnn", spellings.parse_cudnn, cudnn),
-        nccl=_parse("nccl", spellings.parse_nccl, nccl),
-        platform=_parse("platform", spellings.parse_platform, platform),
+        cuda=OPEN if cuda is None else parse_option("cuda", spellings.parse_cuda_or_major, cuda),
+        python=OPEN if python is None else parse_option("python", spellings.parse_python, python),
+        cudnn=parse_option("cudnn", spellings.parse_cudnn, cudnn),
+        nccl=parse_option("nccl", spellings.parse_nccl, nccl),
+        platform=parse_option("platform", spellings.parse_platform, platform),
         base=base,
-        own_addons=tuple({_parse("addon", _addon, text): None for text in addons}),
+        own_addons=tuple({parse_option("addon", _addon, text): None for text in addons}),
         targets=_with_host(targets, Path(host)) if host else targets,
     )
     return advise(question, variant)
@@ -62,9 +61,9 @@ def check(
 
 def doctor(*, host: str | Path | None = None, file: str | Path = DEFAULT_MATRIX) -> "HostReport":
     """Check this host, or the one that the profile `host` describes, against the matrix if any."""
+    from imagebuild.inventory.naming import has_matrix
     from imagebuild.run.diagnosis import HostReport, diagnose, judge_for_host
     from imagebuild.run.host import read_host
-    from imagebuild.run.naming import has_matrix
     from imagebuild.run.profile import read_profile
 
     described = read_profile(Path(host)) if host else _with_sandbox(read_host())
@@ -82,10 +81,10 @@ def _with_sandbox(host: "Host") -> "Host":
     One is fetched only if the host has no engine to build with.
     """
     from imagebuild.backends import Backends
-    from imagebuild.engine.bubblewrap import find_bubblewrap
-    from imagebuild.engine.namespaces import SandboxError
-    from imagebuild.site.programs import fetched_program
+    from imagebuild.engine.bubblewrap.namespaces import SandboxError
+    from imagebuild.engine.bubblewrap.sandbox import find_bubblewrap
     from imagebuild.site.settings import load_site
+    from imagebuild.util.programs import fetched_program
 
     def fetched() -> Path:
         if program := fetched_program("bubblewrap", "bwrap"):
@@ -108,31 +107,11 @@ def _with_sandbox(host: "Host") -> "Host":
 
 def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:
     """Return the causes of a failure, likeliest first, from its log's text, file or stream."""
-    from imagebuild.explain.reader import explain_file, explain_stream, explain_text
+    from imagebuild.diagnosis.reader import explain_file, explain_stream, explain_text
 
     if isinstance(log, str):
         return explain_text(log)
     return explain_file(log) if isinstance(log, Path) else explain_stream(log)
-
-
-def parse_targets(gpus: Sequence[str], driver: str | None) -> Targets:
-    """Return the hardware that the options `gpus` and `driver` name."""
-    from imagebuild.compat.spellings import parse_driver
-
-    return Targets(split_gpus(gpus), _parse("driver", parse_driver, driver) if driver else None)
-
-
-def split_gpus(gpus: Sequence[str]) -> tuple[str, ...]:
-    """Return the names of GPUs one by one, where a text may hold several with commas."""
-    texts = [gpus] if isinstance(gpus, str) else gpus
-    return tuple(name for text in texts for name in text.split(",") if name.strip())
-
-
-def _parse(option: str, parse: Callable[[str], _Value], text: str) -> _Value:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise InputError(f"--{option}: {error}.".replace("?.", "?")) from error
 
 
 def _with_host(targets: Targets, file: Path) -> Targets:

@@ -6,16 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from imagebuild.api.advice import split_gpus
+from imagebuild.api.options import split_gpus
 from imagebuild.backends import Backend, Backends
 from imagebuild.build.cache_limit import using_limited_cache
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.engine.apptainer import find_apptainer, sif_labels
-from imagebuild.engine.client import Engine
+from imagebuild.engine.connecting import connect_engine
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
 from imagebuild.engine.ledger import find_report, save_report, temporary_repository
 from imagebuild.engine.sif import SifFile
+from imagebuild.fetch.conda import conda_tool
 from imagebuild.frameworks import FRAMEWORKS, find_framework
+from imagebuild.inventory.naming import has_matrix, resolve_image
 from imagebuild.launchers.launch import is_image_file
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import MADE_LABEL, from_labels
@@ -28,17 +30,15 @@ from imagebuild.model.stack import Platform
 from imagebuild.oci.archive import ArchiveFile, archive_name
 from imagebuild.oci.image import Destination, ImageInfo
 from imagebuild.oci.local import StoredImages
-from imagebuild.registry.reference import Reference
-from imagebuild.run.naming import has_matrix, resolve_image
+from imagebuild.oci.reference import Reference
 from imagebuild.run.search import look_up
 from imagebuild.run.sifs import record_sif
-from imagebuild.site.files import read_text, write_atomically
-from imagebuild.site.locks import cleaning_cache, image_lock, using_cache
 from imagebuild.site.settings import Site, load_site
-from imagebuild.sources.conda import conda_tool
+from imagebuild.util.files import read_text, write_atomically
+from imagebuild.util.locks import cleaning_cache, image_lock, using_cache
 
 if TYPE_CHECKING:
-    from imagebuild.verify.demands import Demands
+    from imagebuild.verification.demands import Demands
 
 _LARGEST_FACTS = 64 * MIB
 
@@ -66,8 +66,8 @@ def verify(
     `write_probe` printed. `gpus` are cards that it must have code for. `gpu_ids` are this host's
     GPUs to test on: all if it is empty, and none if it is None.
     """
-    from imagebuild.verify import local
-    from imagebuild.verify.verification import Verifier
+    from imagebuild.verification import local
+    from imagebuild.verification.verifier import Verifier
 
     if [bool(image), here, bool(facts)].count(True) != 1:
         raise InputError("Name one thing to verify.", "Give an image, --here, or --facts FILE.")
@@ -108,7 +108,7 @@ def write_probe(
 
     With `image`, it is for a container of that image, and tests what the labels claim.
     """
-    from imagebuild.verify.local import probe_script
+    from imagebuild.verification.local import probe_script
 
     demands = _demands(gpus, framework, imports, ())
     if image:
@@ -124,8 +124,8 @@ def _demands(
     gpus: Sequence[str], framework: str | None, imports: Sequence[str], excuse: Sequence[str]
 ) -> "Demands":
     """Check the caller's wishes, so that bad usage is told before the engine is asked anything."""
-    from imagebuild.site.values import parse_module, parse_package_name
-    from imagebuild.verify.demands import Demands
+    from imagebuild.projects.values import parse_module, parse_package_name
+    from imagebuild.verification.demands import Demands
 
     known = find_framework(framework) if framework else None
     if framework and not known:
@@ -159,7 +159,7 @@ def _no_such_image(reference: str) -> InputError:
 def _verify_sif(
     sif: Path, demands: "Demands", timeout: float, gpu_ids: Sequence[str] | None, reporter: Reporter
 ) -> Report:
-    from imagebuild.verify import local
+    from imagebuild.verification import local
 
     if sif.suffix != ".sif" or not sif.is_file():
         remedy = "Name a SIF. In any other container, run `imagebuild verify --here`."
@@ -275,7 +275,7 @@ def clean(
         connected, in_engine = None, []
         try:
             if backends.name != NO_ENGINE:
-                connected = Engine.connect(backends.name)
+                connected = connect_engine(backends.name)
                 in_engine = cleaning.find_removable(connected.images_labelled(MADE_LABEL), scope)
         except OutsideError as error:
             connected = None

@@ -8,29 +8,30 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from imagebuild.backends import Backends
+from imagebuild.inventory import changes, contents
+from imagebuild.inventory.contents import Contents, Difference, Part
+from imagebuild.inventory.naming import resolve_image
+from imagebuild.inventory.reasons import reasons_for
 from imagebuild.lock.lockfile import read_lock, versions_in
 from imagebuild.lock.locking import current_lock, lock_path
-from imagebuild.lock.reasons import reasons_for
-from imagebuild.lock.resolver import Resolver
-from imagebuild.lock.wheel_contents import WheelReader
 from imagebuild.matrix.plan import Plan, load_plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.model.stack import Platform
-from imagebuild.publish import changes, contents
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
+from imagebuild.publish import places
 from imagebuild.publish.catalog import ExistingImage, existing_images
-from imagebuild.publish.contents import Contents, Difference, Part
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import recipes_for
 from imagebuild.render.stages import SHARED_PACKAGES
-from imagebuild.run.naming import resolve_image
-from imagebuild.site.locks import using_cache
+from imagebuild.resolve.resolver import Resolver
+from imagebuild.resolve.wheel_contents import WheelReader
 from imagebuild.site.settings import load_site
-from imagebuild.site.tasks import run_all
-from imagebuild.site.yaml_tree import suggestion
+from imagebuild.util.locks import using_cache
+from imagebuild.util.tasks import run_all
+from imagebuild.util.yaml_tree import suggestion
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def list_images(plan: Plan, pattern: str | None, reporter: Reporter) -> list[Lis
         return ImageCopy(f"{name}:{image_id}", image.size, tuple(map(str, tiers)), stale)
 
     local, remote = existing_images(plan, cells, None, reporter.warning), {}
-    if destination := changes.find_destination(plan, site):
+    if destination := places.find_destination(plan, site):
         try:
             registry = Registry(destination, site, may_be_new=True)
             remote = existing_images(plan, cells, registry, reporter.warning)
@@ -96,7 +97,7 @@ def why(plan: Plan, package: str, pattern: str | None, reporter: Reporter) -> di
         for cell in (each.cell for each in plan.select(pattern) if each.cell.id in lock.images):
             image = lock.images[cell.id]
             wheels = image.wheels if canonicalize_name(package) in versions_in(image) else ()
-            listings = run_all(reader.listing, wheels, changes.PARALLEL_READS)
+            listings = run_all(reader.listing, wheels, places.PARALLEL_READS)
             requires = {w.name: each.requires for w, each in zip(wheels, listings, strict=True)}
             reasons = reasons_for(package, cell, image, requires)
             if any(package in names for names in SHARED_PACKAGES.values()):
@@ -150,7 +151,7 @@ def size(
     For an image of the matrix that is not built, the list is of its locked files.
     """
     reference, cell = resolve_image(image or "*", Path(file))
-    if cell and not changes.local_images(plan := load_plan(Path(file)), [cell], load_site()):
+    if cell and not places.local_images(plan := load_plan(Path(file)), [cell], load_site()):
         reporter.message(f"{cell.id} is not built here, so these are its locked downloads.")
         locked = current_lock(plan).images.get(cell.id)
         files = (*locked.wheels, *locked.python) if locked else ()

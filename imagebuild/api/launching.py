@@ -6,6 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from imagebuild.inventory.naming import (
+    ImageFinder,
+    Stated,
+    ids_of_framework,
+    in_matrix,
+    is_third_party,
+)
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch, Mount, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
@@ -15,11 +22,10 @@ from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import Service
 from imagebuild.run.command import check_hardware
 from imagebuild.run.host import engine_if_any, read_hardware
-from imagebuild.run.naming import ImageFinder, Stated, ids_of_framework, in_matrix, is_third_party
 from imagebuild.run.options import NeedOverrides, chosen_needs
 from imagebuild.run.profile import read_profile
 from imagebuild.run.search import IMAGE_ID, FoundImage
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 
 _RUNTIMES_FOR_FILES = ("apptainer", "slurm", "module")
 _OUR_MARK = b"Written by imagebuild"

@@ -18,17 +18,17 @@ from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.sizes import GIB, human_size
 from imagebuild.model.stack import Platform
-from imagebuild.site.files import write_atomically
-from imagebuild.site.locks import image_lock, lease, using_cache
 from imagebuild.site.settings import load_site
+from imagebuild.util.files import write_atomically
+from imagebuild.util.locks import image_lock, lease, using_cache
 
 if TYPE_CHECKING:
     from imagebuild.api.inspecting import ListedImage
     from imagebuild.build.builder import BuildResult
     from imagebuild.lock.locking import UnlockedCellsError
-    from imagebuild.publish.ci import CiJob
     from imagebuild.publish.publisher import PushResult
     from imagebuild.publish.retention import Expired
+    from imagebuild.scaffold.ci import CiJob
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Project:
         """
         from imagebuild.build.session import BuildOptions, open_session
         from imagebuild.build.shell import open_shell
-        from imagebuild.run.naming import from_matrix
+        from imagebuild.inventory.naming import from_matrix
 
         plan = self.workable_plan()
         _, cell = from_matrix(image, plan.file)
@@ -253,9 +253,9 @@ class Project:
 
         They come from IMAGEBUILD_REGISTRY_USER and _PASSWORD, and from the CI service's variables.
         """
-        from imagebuild.engine.credentials import find_credentials, write_logins
-        from imagebuild.publish.changes import require_destination
-        from imagebuild.publish.ci import ci_logins
+        from imagebuild.publish.places import require_destination
+        from imagebuild.scaffold.ci import ci_logins
+        from imagebuild.site.credentials import find_credentials, write_logins
 
         host = require_destination(self._plan, load_site()).registry
         logins = ci_logins(host, os.environ)
@@ -274,9 +274,9 @@ class Project:
 
         With `delete`, they are deleted too. No release is, nor the evidence of an image that stays.
         """
-        from imagebuild.publish.changes import require_destination
+        from imagebuild.oci.registry import Registry
+        from imagebuild.publish.places import require_destination
         from imagebuild.publish.retention import delete_expired, find_expired
-        from imagebuild.registry.repository import Registry
 
         site = load_site()
         registry = Registry(require_destination(self._plan, site), site, to_delete=delete)
@@ -310,7 +310,7 @@ class Project:
 
     def changes(self, pattern: str | None = None) -> dict[str, tuple[str, ...]]:
         """Return the reasons to build each image, by id. One that is up to date has none."""
-        from imagebuild.publish.changes import find_changes
+        from imagebuild.inventory.changes import find_changes
 
         recipes = self._recipes(self.lock(check=True), pattern)
         changes = find_changes(
@@ -322,8 +322,8 @@ class Project:
         self, pattern: str | None = None, *, disk: int = 13 * GIB, changed: bool = False
     ) -> list["CiJob"]:
         """Split all images, or only the `changed` ones, into CI jobs of `disk` bytes."""
-        from imagebuild.publish.changes import unpublished
-        from imagebuild.publish.ci import guess_jobs, plan_jobs
+        from imagebuild.inventory.changes import unpublished
+        from imagebuild.scaffold.ci import guess_jobs, plan_jobs
 
         plan, warn = self.workable_plan(), self.reporter.warning
         try:

@@ -22,7 +22,7 @@ from imagebuild.run.host import (
     read_hardware,
 )
 from imagebuild.run.options import Caller, NeedOverrides, RunOptions, chosen_needs
-from imagebuild.site.tasks import TaskGroup
+from imagebuild.util.tasks import TaskGroup
 
 if TYPE_CHECKING:
     from testcontainers.core.container import DockerContainer
@@ -55,9 +55,9 @@ def run_command(
     with TaskGroup(1) as tasks:
         wanted = "apptainer" if image and is_image_file(image) else engine
         answer = tasks.start(find_engine, wanted, image if image and ":" in image else None)
+        from imagebuild.inventory.naming import ImageFinder, is_third_party
         from imagebuild.run.command import RunCommand, check_hardware, with_chosen_gpus
         from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
-        from imagebuild.run.naming import ImageFinder, is_third_party
         from imagebuild.run.sifs import path_to_start
         from imagebuild.site.settings import site_authorities
 
@@ -181,8 +181,8 @@ def _loaded(found: "FoundImage", program: "EngineProgram", reporter: Reporter) -
     from imagebuild.engine import ledger
     from imagebuild.model.claims import PROJECT_LABEL
     from imagebuild.run.search import from_local_image
-    from imagebuild.site.locks import image_lock, using_cache
     from imagebuild.site.settings import load_site
+    from imagebuild.util.locks import image_lock, using_cache
 
     reference, notify = found.reference, reporter.message
     backends = Backends("podman" if program.is_podman else "docker", load_site(), notify)

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imagebuild.api.advice import parse_targets
+from imagebuild.api.options import parse_targets
 from imagebuild.compat.gpus import find_gpu
-from imagebuild.matrix import starter
 from imagebuild.model.cell import Targets
 from imagebuild.model.errors import InputError
 from imagebuild.model.progress import Reporter
-from imagebuild.site.files import write_atomically
-from imagebuild.site.project_files.listing import Listing, joined, parse_package
+from imagebuild.projects.packages.listing import Listing, joined, parse_package
+from imagebuild.scaffold import starter
 from imagebuild.site.settings import load_site
+from imagebuild.util.files import write_atomically
 
 if TYPE_CHECKING:
-    from imagebuild.publish.ci import CiService
+    from imagebuild.scaffold.ci import CiService
 
 _STARTER_FRAMEWORK = "torch"
 _INCLUDED = ".gitlab/images.yml"
@@ -42,8 +42,8 @@ def first_matrix(
     else:
         wanted = starter.Wanted(Listing.of(_STARTER_FRAMEWORK))
 
-    from imagebuild.lock.axes import AxesFinder
-    from imagebuild.lock.resolver import Resolver
+    from imagebuild.resolve.resolver import Resolver
+    from imagebuild.scaffold.axes import AxesFinder
 
     if wanted.file:
         reporter.message(
@@ -74,7 +74,7 @@ def _asked_for(file: str | Path | None, packages: Sequence[str], folder: Path) -
 
 def write_workflows(file: Path, service: "CiService", reporter: Reporter) -> None:
     """Write a CI service's files for a matrix. Raises InputError if another is in the way."""
-    from imagebuild.publish.ci import GITLAB_PIPELINE, own_source, repository_root, workflow_files
+    from imagebuild.scaffold.ci import GITLAB_PIPELINE, own_source, repository_root, workflow_files
 
     def differs(path: Path, text: str) -> bool:
         return os.path.lexists(path) and path.read_bytes() != text.encode()

@@ -17,6 +17,8 @@ from imagebuild.build.failures import CommandError
 from imagebuild.build.kept import KeptResults
 from imagebuild.build.order import stack_order
 from imagebuild.build.stack import LayerMaker, layer_key
+from imagebuild.fetch.downloads import fetch_file
+from imagebuild.fetch.git import check_out
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.steps import (
@@ -51,9 +53,7 @@ from imagebuild.probe.nvidia import library_of
 from imagebuild.render.context import digest
 from imagebuild.render.steps import compile_arguments
 from imagebuild.site.settings import Site
-from imagebuild.site.tasks import TaskGroup
-from imagebuild.sources.downloads import fetch_file
-from imagebuild.sources.git import check_out
+from imagebuild.util.tasks import TaskGroup
 
 _ARCHIVE_FOLDER: Final = "wheels"
 _LONGEST_TITLE: Final = 60

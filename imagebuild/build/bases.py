@@ -18,13 +18,13 @@ from imagebuild.model.errors import NetworkError
 from imagebuild.model.stack import Platform
 from imagebuild.oci.image import Image, StoredLayer
 from imagebuild.oci.pulling import pull_image
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.oci.store import key_of
 from imagebuild.oci.streams import file_chunks
-from imagebuild.publish.changes import base_record
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
-from imagebuild.site.locks import named_lock
+from imagebuild.publish.freshness import base_record
 from imagebuild.site.settings import Site
+from imagebuild.util.locks import named_lock
 
 BOOTSTRAP_REPOSITORY: Final = "imagebuild-bootstrap"
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from imagebuild.engine.bubblewrap.namespaces import SandboxError, as_root, recording_owners
 from imagebuild.engine.interface import is_full_disk
-from imagebuild.engine.namespaces import SandboxError, as_root, recording_owners
 from imagebuild.model.errors import DiskError, NetworkError, OutsideError
-from imagebuild.site.files import cache_folder, scratch_folder
 from imagebuild.site.network import child_environment
-from imagebuild.site.programs import capture
 from imagebuild.site.settings import Site
+from imagebuild.util.files import cache_folder, scratch_folder
+from imagebuild.util.programs import capture
 
 _EPOCH = "1700000000"  # with fixed times, jobs that bootstrap on the same day get the same layer
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"

@@ -10,8 +10,8 @@ from imagebuild.build.cleaning import free_image
 from imagebuild.build.disk import disk_needed, free_disk, storage_of
 from imagebuild.build.logs import BuildLog, open_log
 from imagebuild.build.session import SECONDS_TO_UNWIND, BuildSession
+from imagebuild.diagnosis.reader import explain_file
 from imagebuild.engine.ledger import find_report, record
-from imagebuild.explain.reader import explain_file
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, readable_claims
 from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
@@ -20,10 +20,10 @@ from imagebuild.model.report import Report, Status, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.publisher import Published
-from imagebuild.site.locks import image_lock, lease
-from imagebuild.site.tasks import run_all
-from imagebuild.verify.demands import Demands
-from imagebuild.verify.verification import Verifier
+from imagebuild.util.locks import image_lock, lease
+from imagebuild.util.tasks import run_all
+from imagebuild.verification.demands import Demands
+from imagebuild.verification.verifier import Verifier
 
 _LARGE_PARTS = ("system", "nvidia", "python")
 

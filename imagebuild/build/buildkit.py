@@ -21,16 +21,16 @@ from imagebuild.engine.buildx import BuildRequest, Buildx, find_buildx
 from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import temporary_repository
 from imagebuild.engine.podman import Podman, PodmanBuilder
+from imagebuild.fetch.conda import conda_tool
 from imagebuild.model.errors import EngineError, ImagebuildError
 from imagebuild.model.recipe import Recipe
 from imagebuild.oci.archive import manifest_blob, write_layout
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.render.context import write_file
-from imagebuild.site.files import scratch_folder
-from imagebuild.site.locks import named_lock
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.settings import Site
-from imagebuild.sources.conda import conda_tool
+from imagebuild.util.files import scratch_folder
+from imagebuild.util.locks import named_lock
 
 
 @dataclass(frozen=True)

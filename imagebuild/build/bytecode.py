@@ -22,7 +22,7 @@ from imagebuild.oci.image import StoredLayer
 from imagebuild.oci.outline import Outline, note_plain_folders
 from imagebuild.oci.store import Store, key_of
 from imagebuild.oci.tars import PLAIN_MODE, tar_of
-from imagebuild.site.locks import named_lock
+from imagebuild.util.locks import named_lock
 
 _SCRIPT: Final = Path(__file__).with_name("compile_bytecode.py")
 _STANDARD_LIBRARY: Final = "_python"  # no wheel can have this name

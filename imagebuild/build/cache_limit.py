@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from imagebuild.engine.trees import kept_trees, trees_folder
+from imagebuild.engine.bubblewrap.trees import kept_trees, trees_folder
 from imagebuild.model.sizes import human_size
 from imagebuild.oci.listing import list_names
 from imagebuild.oci.store import Store, offline_store
 from imagebuild.oci.streams import hex_of
-from imagebuild.site.files import cache_folder, remove_folder
-from imagebuild.site.locks import cache_if_idle, using_cache
 from imagebuild.site.settings import Site
+from imagebuild.util.files import cache_folder, remove_folder
+from imagebuild.util.locks import cache_if_idle, using_cache
 
 _NEVER: Final = 0.0
 

@@ -10,9 +10,10 @@ from imagebuild.build.bases import BOOTSTRAP_REPOSITORY
 from imagebuild.build.order import stack_order
 from imagebuild.build.stack import layer_key
 from imagebuild.engine import ledger
-from imagebuild.engine.bubblewrap import Bubblewrap
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap
+from imagebuild.engine.bubblewrap.trees import remove_tree, trees_folder
 from imagebuild.engine.client import Engine
-from imagebuild.engine.trees import remove_tree, trees_folder
+from imagebuild.fetch.downloads import cached_path
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.defaults import DEFAULT_REPOSITORY
 from imagebuild.model.recipe import Recipe
@@ -21,9 +22,8 @@ from imagebuild.oci.listing import image_named, list_names
 from imagebuild.oci.local import IMAGE_RECORD, StoredImages
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import hex_of
-from imagebuild.site.files import cache_folder, remove_folder
-from imagebuild.site.locks import leased
-from imagebuild.sources.downloads import cached_path
+from imagebuild.util.files import cache_folder, remove_folder
+from imagebuild.util.locks import leased
 
 _BULKY_CACHES = ("downloads", "facts", "layers", "wheels")
 _KEPT = ("containers", "locks", "made", "reports", "sifs")  # the first holds the user's own models

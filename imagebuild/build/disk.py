@@ -12,7 +12,7 @@ from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import uses_containerd_store
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.sizes import MIB
-from imagebuild.site.files import cache_folder
+from imagebuild.util.files import cache_folder
 
 _UNPACKED = 1.9  # times a wheel's size: torch 2.8.0 and its libraries grow from 3.6 to 6.4 GiB
 _BLOB = 1.3  # likewise, for the quick zstd

@@ -9,8 +9,8 @@ from typing import Final
 from imagebuild.engine.buildx import is_network_fault
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, FailedError, ImagebuildError, NetworkError
-from imagebuild.site.files import read_text
-from imagebuild.site.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
+from imagebuild.util.files import read_text
+from imagebuild.util.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
 
 _TAIL: Final = 8
 _LONGEST_LINE: Final = 400

@@ -12,15 +12,15 @@ from typing import Final
 
 from imagebuild.model.cell import Cell
 from imagebuild.model.errors import NetworkError
+from imagebuild.oci.connection import parsing
 from imagebuild.oci.image import StoredLayer
+from imagebuild.oci.manifests import RemoteImage
 from imagebuild.oci.pulling import pull_layer
+from imagebuild.oci.registry import Registry
 from imagebuild.oci.store import Store, key_of
 from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.connection import parsing
-from imagebuild.registry.manifests import RemoteImage
-from imagebuild.registry.repository import Registry
-from imagebuild.site.locks import named_lock
-from imagebuild.site.tasks import run_all
+from imagebuild.util.locks import named_lock
+from imagebuild.util.tasks import run_all
 
 _MOST_IMAGES_READ: Final = 12  # Docker Hub counts each as a pull
 _PARALLEL_READS: Final = 6

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TextIO
 
 from imagebuild.model.progress import Reporter
-from imagebuild.site.files import write_atomically
-from imagebuild.site.tasks import checkpoint
+from imagebuild.util.files import write_atomically
+from imagebuild.util.tasks import checkpoint
 
 
 @dataclass

@@ -18,7 +18,7 @@ from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.recipe import CopiedFile, Recipe
 from imagebuild.oci.tars import MTIME
 from imagebuild.render.recipes import OCI
-from imagebuild.site.programs import capture
+from imagebuild.util.programs import capture
 
 # The marks of a project, and what it means when one differs. Any may be unknown: a shallow clone
 # has no first commit, and a plain folder has only a name.

@@ -28,13 +28,14 @@ from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.steps import Layer
 from imagebuild.oci.image import Image, ImageInfo
-from imagebuild.publish.changes import Freshness, find_destination
+from imagebuild.oci.registry import Registry
+from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.places import find_destination
 from imagebuild.publish.publisher import Publisher
-from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import labels_of
 from imagebuild.site.settings import Site, load_site
-from imagebuild.site.tasks import TaskGroup
-from imagebuild.verify.demands import DEFAULT_TIMEOUT
+from imagebuild.util.tasks import TaskGroup
+from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
 SECONDS_TO_UNWIND: Final = 5
 _UPLOADS: Final = 2

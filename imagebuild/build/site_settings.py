@@ -5,7 +5,7 @@ from pathlib import Path
 
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.recipe import Recipe
-from imagebuild.registry.reference import Reference, is_loopback
+from imagebuild.oci.reference import Reference, is_loopback
 from imagebuild.render.stages import index_argument
 from imagebuild.site.addresses import host_of
 from imagebuild.site.network import child_environment

@@ -9,6 +9,8 @@ from typing import Final, Self
 
 from imagebuild.build.splicer import InstallScheme, splice
 from imagebuild.engine.sandbox import Sandbox
+from imagebuild.fetch import conda
+from imagebuild.fetch.downloads import cached_path, fetch_file
 from imagebuild.model import layout
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile
@@ -19,11 +21,9 @@ from imagebuild.oci.image import StoredLayer
 from imagebuild.oci.outline import note_plain_folders
 from imagebuild.oci.store import Store, TemporaryFile, key_of
 from imagebuild.oci.tars import tree_tar
-from imagebuild.site.locks import named_lock
 from imagebuild.site.settings import Site
-from imagebuild.site.tasks import TaskGroup, finished
-from imagebuild.sources import conda
-from imagebuild.sources.downloads import cached_path, fetch_file
+from imagebuild.util.locks import named_lock
+from imagebuild.util.tasks import TaskGroup, finished
 
 _DOWNLOADS: Final = 4
 _MAKERS: Final = 2

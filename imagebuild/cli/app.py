@@ -16,7 +16,7 @@ from imagebuild.cli.output import show_error
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 from imagebuild.projects.outputs import remembering_streams
-from imagebuild.site.files import sweep_scratch
+from imagebuild.util.files import sweep_scratch
 
 # Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {

@@ -25,7 +25,7 @@ from imagebuild.model.finding import Cause
 from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.projects.outputs import remember
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 
 if TYPE_CHECKING:
     from imagebuild.build.builder import BuildResult
@@ -195,8 +195,8 @@ def verify(
 
     srun --gres=gpu:1 imagebuild verify --here --import flash_attn
     """
-    from imagebuild.run.naming import resolve_image
-    from imagebuild.verify.junit import junit_xml
+    from imagebuild.inventory.naming import resolve_image
+    from imagebuild.verification.junit import junit_xml
 
     wishes: dict[str, Any] = {
         "gpus": gpu or (),

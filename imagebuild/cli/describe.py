@@ -98,7 +98,7 @@ def plan(
         warn(warning)
     as_json = as_json or form == "json"
     if form in ("github", "gitlab"):
-        from imagebuild.publish.ci import gitlab_jobs
+        from imagebuild.scaffold.ci import gitlab_jobs
 
         try:
             budget = parse_size(disk)

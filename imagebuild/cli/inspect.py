@@ -12,7 +12,7 @@ from imagebuild.model.sizes import human_size
 
 if TYPE_CHECKING:
     from imagebuild.api.inspecting import ListedImage
-    from imagebuild.publish.contents import Difference
+    from imagebuild.inventory.contents import Difference
 
 _PATTERN = argument("A glob over image ids, such as 'torch*'.", None)
 _MOST_LAYERS = 12

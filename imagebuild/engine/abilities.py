@@ -17,7 +17,7 @@ from typing import Any, Final
 from imagebuild.engine.interface import ContainerEngine, ContainerSpec, GpuRoute
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.sizes import KIB
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 # An engine looks for the program last of all. So a trial that fails on this name had everything
 # else granted, and has run nothing from an image that may be a stranger's.

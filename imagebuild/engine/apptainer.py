@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.model.errors import EngineError
-from imagebuild.site.programs import capture, fetched_program, run_program
+from imagebuild.util.programs import capture, fetched_program, run_program
 
 
 def find_apptainer() -> Path | None:

@@ -16,8 +16,8 @@ from docker.context import ContextAPI
 from imagebuild.engine.client import full_disk
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, NetworkError
-from imagebuild.site.files import cache_folder, scratch_folder
-from imagebuild.site.programs import capture
+from imagebuild.util.files import cache_folder, scratch_folder
+from imagebuild.util.programs import capture
 
 _TAIL = 80
 _QUICK_OUTPUT = "--output=type=docker,compression=gzip,compression-level=1"

@@ -1,7 +1,5 @@
 """Docker or Podman through their HTTP API, with the Docker SDK."""
 
-import os
-import shutil
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +15,6 @@ from docker.errors import APIError
 from docker.types import DeviceRequest, Ulimit
 
 from imagebuild.engine.interface import (
-    BuildEngine,
     ContainerSpec,
     GpuRoute,
     is_full_disk,
@@ -77,31 +74,6 @@ class Engine:
 
     def __init__(self, api: docker.APIClient) -> None:
         self.api = api
-
-    @staticmethod
-    def connect(name: BuildEngine | None = None) -> "Engine":
-        """Connect to the engine that is named here or in IMAGEBUILD_ENGINE.
-
-        With no name, it is the one that the `docker` command would use or, if that is not
-        there, this host's Podman.
-        """
-        from imagebuild.engine.podman import Podman
-
-        wanted = name or os.environ.get("IMAGEBUILD_ENGINE")
-        if wanted == "podman":
-            return Podman.start()
-        try:
-            with engine_errors():
-                engine = Engine(docker.from_env(timeout=TIMEOUT_SECONDS, use_ssh_client=True).api)
-        except EngineError:
-            if wanted == "docker" or os.environ.get("DOCKER_HOST") or not shutil.which("podman"):
-                raise
-            return Podman.start()
-        if shutil.which("podman") and engine.is_podman:  # on Docker's socket
-            return Podman(
-                engine.api, os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
-            )
-        return engine
 
     @cached_property
     def info(self) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from imagebuild.model.report import Report
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 
 def record(image_id: str, matrix: Path | None = None) -> None:

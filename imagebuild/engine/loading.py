@@ -14,12 +14,12 @@ from imagebuild.engine.saving import save_to_store
 from imagebuild.model.errors import EngineError, InputError
 from imagebuild.oci.archive import archive_chunks, manifest_blob
 from imagebuild.oci.image import TAR_TYPE, Image, ImageInfo, StoredLayer
+from imagebuild.oci.manifests import Blob, Descriptor, OciImage, digest_of
 from imagebuild.oci.store import Store, key_of, zstd_name
 from imagebuild.oci.streams import Effort, hex_of
-from imagebuild.registry.manifests import Blob, Descriptor, OciImage, digest_of
-from imagebuild.site.files import write_atomically
-from imagebuild.site.locks import named_lock, turn_lock
-from imagebuild.site.tasks import checkpoint
+from imagebuild.util.files import write_atomically
+from imagebuild.util.locks import named_lock, turn_lock
+from imagebuild.util.tasks import checkpoint
 
 _MOST_RECORDED: Final = 200  # images of one engine. The layers of an older one are sent again
 _Blobs = dict[str, Descriptor]  # by the keys of `EngineImages.keys_of`

@@ -22,8 +22,8 @@ from imagebuild.engine.buildx import BuildRequest, run_build
 from imagebuild.engine.client import TIMEOUT_SECONDS, Engine, engine_errors, full_disk
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError
-from imagebuild.site.files import scratch_folder
-from imagebuild.site.programs import capture, run_program
+from imagebuild.util.files import scratch_folder
+from imagebuild.util.programs import capture, run_program
 
 # The shell's input closes however this process ends, and the service then ends too.
 _SERVE = 'podman system service --time=0 "$1" || : > "$2" & read -r _; kill 0'

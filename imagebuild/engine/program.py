@@ -20,7 +20,7 @@ from imagebuild.engine.interface import (
 )
 from imagebuild.model.errors import EngineError
 from imagebuild.oci.image import ImageInfo
-from imagebuild.site.programs import capture
+from imagebuild.util.programs import capture
 
 _TIMEOUT_SECONDS = 60
 _ALL_GPUS = {GpuRoute.HOOK: "--gpus=all", GpuRoute.CDI: "--device=nvidia.com/gpu=all"}

@@ -16,7 +16,7 @@ from docker.utils.socket import STDOUT, frames_iter
 from imagebuild.engine.client import Engine
 from imagebuild.engine.sandbox import NoSuchProgramError, NotStartedError, OnLine, Outcome
 from imagebuild.model.sizes import MIB
-from imagebuild.site.tasks import checkpoint
+from imagebuild.util.tasks import checkpoint
 
 KILLED: Final = 137
 _MOST_OUTPUT: Final = 16 * MIB

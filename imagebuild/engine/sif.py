@@ -11,8 +11,8 @@ from imagebuild.model.errors import DiskError, FailedError
 from imagebuild.oci.archive import write_layout
 from imagebuild.oci.image import Image
 from imagebuild.oci.store import Store
-from imagebuild.site.files import scratch_folder
-from imagebuild.site.programs import capture
+from imagebuild.util.files import scratch_folder
+from imagebuild.util.programs import capture
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from imagebuild.model.sizes import MIB
 from imagebuild.oci.image import Image, ImageInfo, StoredLayer
 from imagebuild.oci.store import Store, TemporaryFile, zstd_name
 from imagebuild.oci.streams import Effort, Hasher, zstd_compressor
-from imagebuild.site.tasks import TaskGroup
+from imagebuild.util.tasks import TaskGroup
 
 # An engine that is given much at once spends the processor and the disk on storing it, and
 # only then on unpacking, which it does on one core.

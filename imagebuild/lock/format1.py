@@ -17,8 +17,6 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import content_of
 from imagebuild.compat.bases import describe_base
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.lock.checksums import references_of
-from imagebuild.lock.request import TargetSystem
 from imagebuild.model.cell import Cell, Content
 from imagebuild.model.dependencies import (
     Dependencies,
@@ -32,8 +30,8 @@ from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import PYPI
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
-from imagebuild.site.project_files.pyproject import read_sources
-from imagebuild.site.project_files.tables import (
+from imagebuild.projects.packages.pyproject import read_sources
+from imagebuild.projects.packages.tables import (
     LARGEST_LOCK,
     Table,
     all_of,
@@ -42,7 +40,9 @@ from imagebuild.site.project_files.tables import (
     requirement_line,
     table_at,
 )
-from imagebuild.site.values import parse_requirement
+from imagebuild.projects.values import parse_requirement
+from imagebuild.resolve.checksums import references_of
+from imagebuild.resolve.request import TargetSystem
 
 _LONGEST_MARKER = 800
 _RANKED = (IndexRole.FIRST, IndexRole.BEST)
@@ -112,8 +112,8 @@ def _outside_bounds(
 def _unlike_lock(
     steering: Dependencies, files: Mapping[str, LockedFile], system: TargetSystem, folder: Path
 ) -> Iterator[str]:
-    from imagebuild.lock import wishes
-    from imagebuild.lock.project_pins import applying_pins, is_other_file
+    from imagebuild.resolve import reconcile as wishes
+    from imagebuild.resolve.project_pins import applying_pins, is_other_file
 
     preferred = applying_pins(_pins_then(steering, folder), system, ())
     for name, pin in applying_pins(steering.kept, system, ()).items():
@@ -134,7 +134,7 @@ def _unlike_lock(
 def _from_other_index(
     indexes: list[PackageIndex], files: Mapping[str, LockedFile], system: TargetSystem
 ) -> Iterator[str]:
-    from imagebuild.lock import wishes
+    from imagebuild.resolve import reconcile as wishes
 
     from_pypi = {name for name, file in files.items() if file.source == PYPI}
     for index in indexes:
@@ -228,7 +228,7 @@ def _spellings(content: Content, folder: Path) -> dict[str, Requirement]:
 def _in_poetrys_tables(poetry: Table, home: Path) -> dict[str, Requirement]:
     from poetry.core.factory import Factory
 
-    from imagebuild.site.project_files.poetry import as_requirement
+    from imagebuild.projects.packages.poetry import as_requirement
 
     found = {}
     for group in (*poetry.get("group", {}).values(), poetry):
@@ -242,7 +242,7 @@ def _in_poetrys_tables(poetry: Table, home: Path) -> dict[str, Requirement]:
 def _in_standard_tables(document: Table, lines: Iterable[str]) -> dict[str, Requirement]:
     from poetry.core.packages.dependency import Dependency
 
-    from imagebuild.site.project_files.poetry import as_requirement
+    from imagebuild.projects.packages.poetry import as_requirement
 
     lists = [
         *table_at(document, "dependency-groups").values(),

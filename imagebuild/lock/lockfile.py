@@ -12,6 +12,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from imagebuild.fetch import names
+from imagebuild.fetch.names import checked_file, is_source
 from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -27,9 +29,7 @@ from imagebuild.model.locked import (
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.stack import GpuCode, Stack
-from imagebuild.site.files import decode
-from imagebuild.sources import names
-from imagebuild.sources.names import checked_file, is_source
+from imagebuild.util.files import decode
 
 Name = Annotated[str, Field(pattern=f"^{names.NAME}$")]
 VersionText = Annotated[str, Field(pattern=f"^{names.VERSION}$")]

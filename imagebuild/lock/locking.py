@@ -8,7 +8,6 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
-from imagebuild.lock.checksums import inputs_of
 from imagebuild.lock.lockfile import describe_changes, format_lock, package_names, read_lock
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan
@@ -16,10 +15,11 @@ from imagebuild.model.cell import Cell
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
-from imagebuild.site.files import write_atomically
-from imagebuild.site.locks import named_lock, using_cache
+from imagebuild.resolve.checksums import inputs_of
 from imagebuild.site.settings import Site
-from imagebuild.site.yaml_tree import suggestion
+from imagebuild.util.files import write_atomically
+from imagebuild.util.locks import named_lock, using_cache
+from imagebuild.util.yaml_tree import suggestion
 
 _MOST_SHOWN = 10
 
@@ -97,7 +97,7 @@ def update_lock(
         return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
-    from imagebuild.lock.cells import pin_bases, resolve_matrix, without_pins
+    from imagebuild.resolve.cells import pin_bases, resolve_matrix, without_pins
 
     with using_cache(notify), named_lock(path.resolve()):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited

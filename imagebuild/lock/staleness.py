@@ -20,12 +20,11 @@ from imagebuild.compat.bases import describe_base, header_wheels
 from imagebuild.compat.builds import notes_on
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.judge import Judgement, cudnn_limit
+from imagebuild.fetch.names import version_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, library_name
-from imagebuild.lock import checksums, format1
+from imagebuild.lock import format1
 from imagebuild.lock.lockfile import package_names
-from imagebuild.lock.request import OLDEST_GLIBC_MINOR, TargetSystem, name_of
-from imagebuild.lock.source_metadata import folder_files, read_source_metadata
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.dependencies import ReferenceKind
@@ -33,8 +32,10 @@ from imagebuild.model.finding import Cause
 from imagebuild.model.locked import LOCK_FORMAT, Inputs, Lock, LockedImage
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
-from imagebuild.site.project_files.pyproject import read_sources
-from imagebuild.sources.names import version_of
+from imagebuild.projects.packages.pyproject import read_sources
+from imagebuild.resolve import checksums
+from imagebuild.resolve.request import OLDEST_GLIBC_MINOR, TargetSystem, name_of
+from imagebuild.resolve.source_metadata import folder_files, read_source_metadata
 
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 

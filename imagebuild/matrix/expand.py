@@ -24,8 +24,8 @@ from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.scan import ScanPolicy
 from imagebuild.model.service import Service
 from imagebuild.model.versions import starts_with
-from imagebuild.site.forms import KeyPath, Section, read_form
-from imagebuild.site.yaml_tree import Problem, file_error
+from imagebuild.util.forms import KeyPath, Section, read_form
+from imagebuild.util.yaml_tree import Problem, file_error
 
 _Settings = TypeVar("_Settings", Targets, RuntimeNeeds, ScanPolicy)
 CELL_LIMIT: Final = 200_000  # before `exclude`

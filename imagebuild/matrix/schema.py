@@ -19,6 +19,14 @@ from pydantic import (
 from pydantic.json_schema import GenerateJsonSchema
 
 from imagebuild.addons import ADDONS
+from imagebuild.addons.schema import (
+    AddonDefinition,
+    Packages,
+    Switch,
+    UserContent,
+    Verification,
+    local_path,
+)
 from imagebuild.compat import spellings
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.compat.spellings import parse_driver, parse_framework, split_variant
@@ -42,16 +50,8 @@ from imagebuild.model.scan import Rating, Scanner
 from imagebuild.model.sizes import KIB, MIB, human_size, parse_size
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import starts_with
-from imagebuild.registry.reference import Reference
-from imagebuild.site.content_schema import (
-    AddonDefinition,
-    Packages,
-    Switch,
-    UserContent,
-    Verification,
-    local_path,
-)
-from imagebuild.site.forms import (
+from imagebuild.oci.reference import Reference
+from imagebuild.util.forms import (
     FormatVersion,
     Many,
     Section,

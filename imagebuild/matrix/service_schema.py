@@ -7,15 +7,15 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
+from imagebuild.addons.schema import Switch, as_variables, local_path, variable_value
 from imagebuild.launchers.launch import parse_mount
 from imagebuild.model.cell import ProjectCode
 from imagebuild.model.claims import PREFIX
 from imagebuild.model.errors import InputError
 from imagebuild.model.service import PORT, HealthCheck
-from imagebuild.site import values
-from imagebuild.site.content_schema import Switch, as_variables, local_path, variable_value
-from imagebuild.site.forms import Many, Section, optional, read_with, read_words, text_of
-from imagebuild.site.project_files.pyproject import is_package
+from imagebuild.projects import values
+from imagebuild.projects.packages.pyproject import is_package
+from imagebuild.util.forms import Many, Section, optional, read_with, read_words, text_of
 
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "": 1}
 _LAST_PORT = 65535

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from imagebuild.oci import tars
+from imagebuild.oci import manifests, tars
 from imagebuild.oci.image import Image
+from imagebuild.oci.reference import Reference
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import coalesced, hex_of
-from imagebuild.registry import manifests
-from imagebuild.registry.reference import Reference
-from imagebuild.site.files import atomic_writer
+from imagebuild.util.files import atomic_writer
 
 
 @dataclass(frozen=True)

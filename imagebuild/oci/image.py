@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from imagebuild.registry.manifests import LAYER_TYPE, digest_of
+from imagebuild.oci.manifests import LAYER_TYPE, digest_of
 
 if TYPE_CHECKING:  # `run` starts sooner without it
     from imagebuild.model.locked import LockedFile

@@ -7,8 +7,8 @@ from typing import Final
 
 from imagebuild.model.locked import LockedFile
 from imagebuild.oci.image import ImageInfo
+from imagebuild.oci.reference import DIGEST
 from imagebuild.oci.store import Store
-from imagebuild.registry.reference import DIGEST
 
 _LAYER_RECORD: Final = b'{"diff_id": '  # how one starts
 

@@ -11,11 +11,11 @@ from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.stack import Platform
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.oci.listing import image_named, list_names
+from imagebuild.oci.reference import Reference
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import hex_of
-from imagebuild.registry.reference import Reference
-from imagebuild.site.files import write_atomically
 from imagebuild.site.settings import Site
+from imagebuild.util.files import write_atomically
 
 _ID = re.compile(r"(sha256:)?(?P<hex>[0-9a-f]{12,64})")
 IMAGE_RECORD = "image-"
@@ -78,7 +78,7 @@ class StoredImages:
     def pull(self, reference: str, platform: str) -> ImageInfo:
         """Fetch an image from its registry, and give it that name. Raises NetworkError."""
         from imagebuild.oci.pulling import pull_image  # `run` starts sooner without these
-        from imagebuild.registry.repository import Registry
+        from imagebuild.oci.registry import Registry
 
         parsed = Reference.parse(reference)
         registry = Registry(parsed, self.site)

@@ -5,12 +5,12 @@ from functools import partial
 
 from imagebuild.model.errors import NetworkError
 from imagebuild.oci.image import Image, StoredLayer
+from imagebuild.oci.manifests import RemoteImage
+from imagebuild.oci.registry import Registry
 from imagebuild.oci.store import Store, TemporaryFile, media_type_of, unpacked, write_temporary
 from imagebuild.oci.streams import FAULTS_OF_A_STREAM, Hasher, file_chunks
-from imagebuild.registry.manifests import RemoteImage
-from imagebuild.registry.repository import Registry
-from imagebuild.site.locks import named_lock
-from imagebuild.site.tasks import run_all
+from imagebuild.util.locks import named_lock
+from imagebuild.util.tasks import run_all
 
 _DOWNLOADS = 3
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from imagebuild.model.defaults import Compression
 from imagebuild.oci.image import Image, StoredLayer
-from imagebuild.oci.store import Store
-from imagebuild.registry.manifests import (
+from imagebuild.oci.manifests import (
     LAYER_TYPE,
     ZSTD_TYPE,
     Blob,
@@ -15,8 +14,9 @@ from imagebuild.registry.manifests import (
     OciImage,
     RemoteImage,
 )
-from imagebuild.registry.repository import Registry
-from imagebuild.site.tasks import run_all
+from imagebuild.oci.registry import Registry
+from imagebuild.oci.store import Store
+from imagebuild.util.tasks import run_all
 
 _COMPRESSORS = 2  # each holds a window of 128 MiB
 

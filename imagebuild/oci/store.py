@@ -15,6 +15,8 @@ from typing import Final
 
 from imagebuild.model.locked import LockedFile
 from imagebuild.oci.image import TAR_TYPE, Image, StoredLayer
+from imagebuild.oci.manifests import LAYER_TYPE, ZSTD_TYPE, Blob, OciImage
+from imagebuild.oci.reference import DIGEST
 from imagebuild.oci.streams import (
     Effort,
     Hasher,
@@ -27,10 +29,8 @@ from imagebuild.oci.streams import (
     zstd_compressed,
     zstd_inflated,
 )
-from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, Blob, OciImage
-from imagebuild.registry.reference import DIGEST
-from imagebuild.site.files import cache_folder, file_digest, scratch_folder, write_atomically
-from imagebuild.site.locks import named_lock
+from imagebuild.util.files import cache_folder, file_digest, scratch_folder, write_atomically
+from imagebuild.util.locks import named_lock
 
 FORMAT: Final = 1  # also changes when the same wheels would give other bytes
 _COMPRESSIONS: Final = {b"\x1f\x8b\x08": LAYER_TYPE, b"\x28\xb5\x2f": ZSTD_TYPE}

@@ -13,15 +13,12 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Collection, Iterable, NamedTuple
+from typing import Collection, Iterable, NamedTuple
 
 from .facts import CUDART, CUDNN, NCCL, LinkReport, LoadedLibrary, NativeDependency
 from .nvidia import is_driver_library, library_of
 from .steps import StepError, run_forked
 from .system import Distribution, is_library
-
-if TYPE_CHECKING:
-    from .frameworks import FrameworkProbe
 
 CUDNN_MACROS = "CUDNN_(?:MAJOR|MINOR|PATCHLEVEL)"
 _NCCL_BANNER = b"NCCL version 2."
@@ -159,10 +156,10 @@ class LoaderTrace(NamedTuple):
 
 
 def stack_packages(
-    framework: FrameworkProbe, site: Path, packages: Iterable[Distribution]
+    native_folders: Iterable[str], site: Path, packages: Iterable[Distribution]
 ) -> dict[str, Distribution]:
     """Return NVIDIA's libraries, and the packages that hold the framework's native code."""
-    folders = {path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)}
+    folders = {path for pattern in native_folders for path in site.glob(pattern)}
     return {
         installed.package.name: installed
         for installed in packages
@@ -172,14 +169,17 @@ def stack_packages(
 
 
 def native_libraries(
-    framework: FrameworkProbe, site: Path, packages: Collection[Distribution]
+    native_folders: Collection[str],
+    optional: Collection[str],
+    site: Path,
+    packages: Collection[Distribution],
 ) -> list[Path]:
-    """List the framework's own libraries, then those of NVIDIA's wheels."""
-    folders = [path for pattern in framework.NATIVE_FOLDERS for path in site.glob(pattern)]
+    """List the framework's own libraries, then those of NVIDIA's wheels, less `optional` ones."""
+    folders = [path for pattern in native_folders for path in site.glob(pattern)]
     folders += _nvidia_folders(site, packages)
-    optional = (*framework.OPTIONAL_LIBRARIES, *_NVIDIA_OPTIONAL)
+    optional = (*optional, *_NVIDIA_OPTIONAL)
     # Other packages, such as DALI, share the `nvidia` folder.
-    stack = stack_packages(framework, site, packages)
+    stack = stack_packages(native_folders, site, packages)
     others = {p for each in packages if each.package.name not in stack for p in each.libraries()}
     paths = (
         Path(parent, name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from imagebuild.model.errors import FailedError
 from imagebuild.model.recipe import CopiedFile
 from imagebuild.model.sizes import MIB
-from imagebuild.site.files import file_digest, open_input
+from imagebuild.util.files import file_digest, open_input
 
 
 def copied(path: Path) -> CopiedFile:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Final, Self
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import check_decoded, read_text
+from imagebuild.util.files import check_decoded, read_text
 
 DOCKERIGNORE: Final = ".dockerignore"
 ANY_NAME: Final = "\N{REPLACEMENT CHARACTER}"  # a name that only a wildcard matches

@@ -10,7 +10,7 @@ from typing import Final
 from pathspec import PathSpec
 
 from imagebuild.projects.dockerignore import ANY_NAME, DockerPattern, literal, without_named_classes
-from imagebuild.site.files import check_decoded, open_input, read_text
+from imagebuild.util.files import check_decoded, open_input, read_text
 
 GITIGNORE: Final = ".gitignore"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 _SIGNED = re.compile(
     rb"((#.*)?\n)*(#|--) [^{\n]*Written by imagebuild\."  # launchers

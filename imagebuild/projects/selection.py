@@ -14,7 +14,7 @@ from imagebuild.projects.dockerignore import DOCKERIGNORE, DockerIgnore
 from imagebuild.projects.git_view import GitFiles, GitView, PatternView
 from imagebuild.projects.gitignore import GITIGNORE, GitIgnore
 from imagebuild.projects.outputs import Outputs
-from imagebuild.site.files import open_input
+from imagebuild.util.files import open_input
 
 NEVER: Final = (".git", ".imagebuild", ".venv", "__pycache__")
 _HEAD_SIZE = 4096

@@ -31,13 +31,13 @@ from imagebuild.model.report import Report, Tier
 from imagebuild.model.sizes import human_size
 from imagebuild.model.stack import Stack
 from imagebuild.model.versions import numbers
-from imagebuild.publish import changes
-from imagebuild.registry.evidence import read_report
-from imagebuild.registry.manifests import CREATED
-from imagebuild.registry.repository import Registry
-from imagebuild.site.files import write_atomically
+from imagebuild.oci.evidence import read_report
+from imagebuild.oci.manifests import CREATED
+from imagebuild.oci.registry import Registry
+from imagebuild.publish import places
 from imagebuild.site.settings import Site, load_site
-from imagebuild.site.tasks import run_all
+from imagebuild.util.files import write_atomically
+from imagebuild.util.tasks import run_all
 
 FORMAT: Final = 1
 GENERATOR: Final = '<meta name="generator" content="imagebuild">'
@@ -74,11 +74,11 @@ def existing_images(
     if registry is None:
         return {
             id_: ExistingImage(image.labels, None, image.size, find_report(image.id))
-            for id_, image in changes.local_images(plan, cells, load_site()).items()
+            for id_, image in places.local_images(plan, cells, load_site()).items()
         }
-    remote = changes.published_images(registry, cells, warn)
+    remote = places.published_images(registry, cells, warn)
     digests = [image.digest for image in remote.values()]
-    reports = run_all(partial(read_report, registry), digests, changes.PARALLEL_READS)
+    reports = run_all(partial(read_report, registry), digests, places.PARALLEL_READS)
     return {
         id_: ExistingImage(image.labels, image.digest, image.size, report)
         for (id_, image), report in zip(remote.items(), reports, strict=True)
@@ -220,7 +220,7 @@ def write_catalog(
                 f"{path} exists, and imagebuild did not write it.",
                 "Name another folder with --output.",
             )
-    destination = changes.find_destination(plan, site)
+    destination = places.find_destination(plan, site)
     registry = Registry(destination, site, may_be_new=True) if destination else None
     entries = list(list_entries(plan, registry, notify))
     document = make_document(plan, destination.name if destination else plan.repository, entries)

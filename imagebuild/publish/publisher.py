@@ -14,13 +14,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.progress import SILENT, Meter
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Tier
-from imagebuild.oci.image import ImageInfo, StoredLayer
-from imagebuild.oci.pushing import RegistryDestination
-from imagebuild.publish.changes import Freshness, published_images, require_destination
-from imagebuild.publish.sbom import list_system_packages, make_sbom
-from imagebuild.publish.scanning import VulnerabilityGate
-from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
-from imagebuild.registry.evidence import (
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
@@ -28,14 +22,21 @@ from imagebuild.registry.evidence import (
     read_attachment,
     read_report,
 )
-from imagebuild.registry.manifests import (
+from imagebuild.oci.image import ImageInfo, StoredLayer
+from imagebuild.oci.manifests import (
     Manifest,
     RemoteImage,
 )
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.pushing import RegistryDestination
+from imagebuild.oci.registry import Registry
+from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.places import published_images, require_destination
+from imagebuild.publish.sbom import list_system_packages, make_sbom
+from imagebuild.publish.scanning import VulnerabilityGate
+from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
 from imagebuild.site.settings import Site
-from imagebuild.verify.demands import Demands
-from imagebuild.verify.verification import Verifier
+from imagebuild.verification.demands import Demands
+from imagebuild.verification.verifier import Verifier
 
 
 @dataclass(frozen=True)

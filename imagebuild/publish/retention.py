@@ -15,12 +15,12 @@ from semver import Version
 
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.errors import FailedError
-from imagebuild.publish.changes import PARALLEL_READS
+from imagebuild.oci.connection import parsing
+from imagebuild.oci.evidence import published_at, referrers, subject_of
+from imagebuild.oci.registry import Registry
+from imagebuild.publish.places import PARALLEL_READS
 from imagebuild.publish.tags import CANDIDATE
-from imagebuild.registry.connection import parsing
-from imagebuild.registry.evidence import published_at, referrers, subject_of
-from imagebuild.registry.repository import Registry
-from imagebuild.site.tasks import run_all
+from imagebuild.util.tasks import run_all
 
 Kind = Literal["candidate", "pre-release", "system", "evidence"]
 _MAYBE_PRE_RELEASE = re.compile(r"-[0-9]+\.[0-9]+\.[0-9]+-")

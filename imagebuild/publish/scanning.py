@@ -9,13 +9,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Final, get_args
 
+from imagebuild.fetch.conda import conda_tool
 from imagebuild.model.errors import FailedError, InputError, OutsideError
 from imagebuild.model.scan import Rating, Scanner, ScanPolicy
-from imagebuild.site.files import read_text, scratch_folder
 from imagebuild.site.network import child_environment
-from imagebuild.site.programs import run_program
 from imagebuild.site.settings import Site
-from imagebuild.sources.conda import conda_tool
+from imagebuild.util.files import read_text, scratch_folder
+from imagebuild.util.programs import run_program
 
 _RATINGS: Final = get_args(Rating)
 _EXCEPTION = re.compile(r"(?P<id>[a-z]+-[\w:.-]+)(\s+exp:\s*(?P<until>\S+))?", re.IGNORECASE)

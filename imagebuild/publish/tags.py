@@ -12,9 +12,9 @@ from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
-from imagebuild.registry.manifests import Manifest, make_index
-from imagebuild.registry.reference import TAG
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.manifests import Manifest, make_index
+from imagebuild.oci.reference import TAG
+from imagebuild.oci.registry import Registry
 
 CANDIDATE: Final = "candidate-"
 

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from imagebuild.addons import content_of
+from imagebuild.fetch.conda import INSTALL_SCRIPT
 from imagebuild.model.cell import Cell, Content, FileCopy, SourcePackage
 from imagebuild.model.dependencies import Dependencies
 from imagebuild.model.errors import InputError
@@ -28,10 +29,9 @@ from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.steps import Layer, LayerKind
 from imagebuild.projects.copies import checked_chunks, checked_link, copied
-from imagebuild.render.local_files import LocalFiles, path_inside
+from imagebuild.projects.local_files import LocalFiles, path_inside
 from imagebuild.render.stages import is_local, stage_name
-from imagebuild.site.files import atomic_writer, write_atomically
-from imagebuild.sources.conda import INSTALL_SCRIPT
+from imagebuild.util.files import atomic_writer, write_atomically
 
 _LARGEST = 100 * MIB
 

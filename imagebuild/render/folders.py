@@ -28,8 +28,8 @@ from imagebuild.projects import git
 from imagebuild.projects.git_view import GitFiles
 from imagebuild.projects.gitignore import GITIGNORE
 from imagebuild.render.context import local_repositories, write_file
-from imagebuild.site.files import file_digest, write_atomically
-from imagebuild.site.locks import named_lock
+from imagebuild.util.files import file_digest, write_atomically
+from imagebuild.util.locks import named_lock
 
 _FORMAT = 1
 

@@ -19,13 +19,13 @@ from imagebuild.model.recipe import ContextFile, CopiedFile, Recipe, home_of
 from imagebuild.model.stack import Stack
 from imagebuild.model.steps import CompilePackage, Step
 from imagebuild.probe.nvidia import library_of
+from imagebuild.projects.local_files import LocalFiles, path_inside
 from imagebuild.render import context, stages
 from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
-from imagebuild.render.local_files import LocalFiles, path_inside
 from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
-from imagebuild.site.files import read_text
+from imagebuild.util.files import read_text
 
 OCI = "org.opencontainers.image."
 _SHORT = 12

@@ -10,7 +10,7 @@ from imagebuild.model.recipe import ContextFile, CopiedFile, Recipe
 from imagebuild.model.sizes import MIB
 from imagebuild.projects import credentials
 from imagebuild.projects.copies import checked_chunks
-from imagebuild.site.files import read_text
+from imagebuild.util.files import read_text
 
 _MOST_SCANNED = 8 * MIB  # of each file
 _MOST_SHOWN = 10

@@ -13,9 +13,9 @@ from jinja2.sandbox import SandboxedEnvironment
 from imagebuild.model import layout
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import flag_size
-from imagebuild.render.local_files import path_inside
+from imagebuild.projects.local_files import path_inside
 from imagebuild.render.stages import stage_name
-from imagebuild.site.files import check_decoded, read_text
+from imagebuild.util.files import check_decoded, read_text
 
 _DOCKERFILE = "Dockerfile.j2"
 _PLAIN = re.compile(r"[A-Za-z0-9_@%+=:,./-]+")

@@ -28,7 +28,7 @@ from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import human_size
-from imagebuild.registry.reference import Reference, is_loopback
+from imagebuild.oci.reference import Reference, is_loopback
 from imagebuild.run.diagnosis import (
     IGZIP_MESSAGE,
     IGZIP_REMEDY,
@@ -39,7 +39,7 @@ from imagebuild.run.diagnosis import (
 from imagebuild.run.host import Host, HostEngine
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.run.search import FoundImage, findings_on, from_local_image
-from imagebuild.site.programs import fetched_program
+from imagebuild.util.programs import fetched_program
 
 Notify = Callable[[str], None]
 Words = Iterator[str]

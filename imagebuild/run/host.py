@@ -18,8 +18,8 @@ from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import numbers
-from imagebuild.site.programs import capture, fetched_program
-from imagebuild.site.tasks import TaskGroup
+from imagebuild.util.programs import capture, fetched_program
+from imagebuild.util.tasks import TaskGroup
 
 PROFILE_FORMAT = 1
 EngineName = Literal["docker", "podman", "apptainer"]

@@ -22,7 +22,7 @@ from imagebuild.launchers.launch import (
 from imagebuild.oci.image import ImageInfo
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.site.certificates import PEM
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.util.files import cache_folder, write_atomically
 
 _PASSWD = "/etc/passwd"
 

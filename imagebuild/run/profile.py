@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.run.host import PROFILE_FORMAT, Host, HostEngine, HostGpu
-from imagebuild.site.files import check_decoded, read_text
+from imagebuild.util.files import check_decoded, read_text
 
 _CONCLUSIONS = ("findings", "images")  # what `doctor` adds; the reader draws its own
 _Size = Annotated[int, Field(ge=0, lt=2**63)]

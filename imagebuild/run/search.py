@@ -19,12 +19,12 @@ from imagebuild.model.report import Report
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
 from imagebuild.oci.image import ImageInfo
-from imagebuild.registry.reference import Reference
+from imagebuild.oci.reference import Reference
 from imagebuild.run.host import Host, describe_gpus
 
 if TYPE_CHECKING:
     from imagebuild.compat.gpus import Gpu
-    from imagebuild.registry.repository import Registry
+    from imagebuild.oci.registry import Registry
 
 Notify = Callable[[str], None]
 IMAGE_ID = re.compile(
@@ -144,7 +144,7 @@ def remote_images(
 
     Releases are read from the newest down, until one has an image that suits the host.
     """
-    from imagebuild.site.tasks import run_all
+    from imagebuild.util.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
     ids = filter(wanted, ids_among(registry.tags())) if callable(wanted) else wanted
@@ -186,7 +186,7 @@ def _release_of(image_id: str) -> tuple[int, ...]:
 
 
 def _registry(reference: Reference) -> "Registry":
-    from imagebuild.registry.repository import Registry
+    from imagebuild.oci.registry import Registry
     from imagebuild.site.settings import load_site
 
     site = load_site()
@@ -196,7 +196,7 @@ def _registry(reference: Reference) -> "Registry":
 def _remote_image(
     registry: "Registry", reference: str, version: str, platform: Platform
 ) -> FoundImage | None:
-    from imagebuild.registry.evidence import read_report
+    from imagebuild.oci.evidence import read_report
 
     image = registry.read_image(version, platform)
     if image is None:

@@ -16,7 +16,7 @@ from imagebuild.launchers.launch import is_image_file, sif_link_name
 from imagebuild.model.claims import RECIPE_LABEL, from_labels
 from imagebuild.oci.image import ImageInfo
 from imagebuild.run.search import FoundImage
-from imagebuild.site.files import cache_folder, cache_path, write_atomically
+from imagebuild.util.files import cache_folder, cache_path, write_atomically
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import FailedError, InputError
-from imagebuild.site.files import cache_folder, noting_inputs, write_atomically
+from imagebuild.util.files import cache_folder, noting_inputs, write_atomically
 
 
 def is_stale(claims: Claims, matrix: Path) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from imagebuild.engine import ledger
 from imagebuild.oci.image import ImageInfo
 from imagebuild.run.search import FoundImage, from_local_image
-from imagebuild.site.files import cache_path
+from imagebuild.util.files import cache_path
 
 
 def stored_images() -> dict[str, ImageInfo]:

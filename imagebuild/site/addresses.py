@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.origins import VENDORS
-from imagebuild.site.files import (
+from imagebuild.util.files import (
     atomic_writer,
     check_decoded,
     read_text,

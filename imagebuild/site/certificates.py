@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import (
+from imagebuild.util.files import (
     cache_folder,
     decode,
     open_input,

@@ -11,8 +11,8 @@ from imagebuild.model.sizes import GIB, parse_limit
 from imagebuild.site import addresses
 from imagebuild.site.addresses import Login, host_of, read_netrc, split_login, write_netrc
 from imagebuild.site.certificates import kept_bundle, temporary_bundle
-from imagebuild.site.files import check_decoded, user_folder
 from imagebuild.site.tool_settings import SettingsSource, home_netrc, tool_sources
+from imagebuild.util.files import check_decoded, user_folder
 
 _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = (

@@ -7,8 +7,8 @@ from pydantic import Field, PlainValidator, ValidationInfo
 
 from imagebuild.model.sizes import parse_limit
 from imagebuild.site import addresses
-from imagebuild.site.forms import FormatVersion, Many, Section, read_form, read_with, text_of
 from imagebuild.site.tool_settings import SettingsSource
+from imagebuild.util.forms import FormatVersion, Many, Section, read_form, read_with, text_of
 
 
 def _existing_file(value: object, info: ValidationInfo) -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from imagebuild.model.errors import InputError
-from imagebuild.site.files import read_text, user_folder
+from imagebuild.util.files import read_text, user_folder
 
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT")
 _CHANNEL = "conda-forge"
@@ -120,7 +120,7 @@ def _read_pip(origin: str, text: str) -> SettingsSource:
 
 
 def _read_conda(origin: str, text: str) -> SettingsSource:
-    from imagebuild.site.yaml_tree import parse_yaml
+    from imagebuild.util.yaml_tree import parse_yaml
 
     settings: Any = parse_yaml(text).root
     mirrors = (settings.get("mirrored_channels") or {}).get(_CHANNEL) or [

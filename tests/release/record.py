@@ -14,6 +14,7 @@ from dataclasses import fields
 from pathlib import Path
 from unittest.mock import patch
 
+from imagebuild.engine.connecting import connect_engine
 from tests.support import release as reading
 from tests.support.cli import imagebuild
 from tests.support.engines import running_engine
@@ -58,7 +59,7 @@ def record(release, scratch, index):
     workspace = Workspace(scratch / "built", {"IMAGEBUILD_PYTHON_INDEX": index.url}, "example")
     workspace.folder.mkdir()
     workspace.write(**IMAGE).build()
-    engine, image = public("engine.client:Engine.connect")(), f"example:{TORCH_ID}"
+    engine, image = connect_engine(), f"example:{TORCH_ID}"
     report = public(":verify")(image)
     labels = engine.image(image).labels
     write_json(release / "labels.json", labels)

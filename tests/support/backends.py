@@ -6,19 +6,18 @@ from unittest.mock import patch
 from imagebuild.backends import Backends
 from imagebuild.build.bases import BOOTSTRAP_REPOSITORY, BaseFinder
 from imagebuild.build.kept import KeptResults
-from imagebuild.engine.client import Engine
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.stack import Platform
 from imagebuild.site.settings import load_site
-from imagebuild.verify.demands import Demands
-from imagebuild.verify.verification import Verifier
+from imagebuild.verification.demands import Demands
+from imagebuild.verification.verifier import Verifier
 
 
 @contextmanager
 def backends_on(engine, site=None):
     """With no engine, their default is the store and bubblewrap."""
     with Backends(None if engine else "none", site or load_site(), print) as backends:
-        with patch.object(Engine, "connect", return_value=engine):
+        with patch("imagebuild.backends.connect_engine", return_value=engine):
             backends.default()
         yield backends
 

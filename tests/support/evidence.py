@@ -8,7 +8,7 @@ from imagebuild.model.sizes import GIB, MIB
 from imagebuild.model.stack import GpuCode, Stack
 from imagebuild.probe import facts
 from imagebuild.probe.facts import LoadedLibrary, PackageInfo, StepOutcome
-from imagebuild.verify.evidence import ANY_UID, Evidence, ProbeResult
+from imagebuild.verification.evidence import ANY_UID, Evidence, ProbeResult
 
 SASS = ["70", "75", "80", "86", "90", "100", "120"]
 STACK = Stack(

@@ -4,8 +4,8 @@ import json
 
 from imagebuild.model.claims import to_labels
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.evidence import REPORT_TYPE, attach
-from imagebuild.registry.manifests import CREATED, OciImage
+from imagebuild.oci.evidence import REPORT_TYPE, attach
+from imagebuild.oci.manifests import CREATED, OciImage
 
 PASSED = json.dumps(Report("", (Check("a", Status.PASSED, ""),)).as_json()).encode()
 

@@ -61,7 +61,7 @@ def copy_project(release, folder):
 
 
 def public(path):
-    """`engine.client:Engine.connect` is that name in that module, and `:check` is at the top."""
+    """`matrix.plan:load_plan` is that name in that module, and `:check` is at the top."""
     module, _, name = path.partition(":")
     return reduce(getattr, name.split("."), import_module(f"imagebuild.{module}".rstrip(".")))
 

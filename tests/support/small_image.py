@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from imagebuild.model.claims import to_labels
+from imagebuild.oci.manifests import LAYER_TYPE, ZSTD_TYPE, OciImage, blob_of, digest_of
 from imagebuild.oci.streams import inflated, zstd_compressed
-from imagebuild.registry.manifests import LAYER_TYPE, ZSTD_TYPE, OciImage, blob_of, digest_of
 from tests.support.tools import debian_files
 
 _REPORT = r"""#!/bin/sh

@@ -7,7 +7,7 @@ import os
 import tarfile
 
 from imagebuild.engine import ledger
-from imagebuild.engine.trees import Trees, kept_trees
+from imagebuild.engine.bubblewrap.trees import Trees, kept_trees
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.oci.image import Image
 from imagebuild.oci.local import StoredImages

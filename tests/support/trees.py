@@ -4,7 +4,7 @@ import os
 import random
 
 from imagebuild.model.errors import InputError
-from imagebuild.render.local_files import LocalFiles
+from imagebuild.projects.local_files import LocalFiles
 
 FOLDERS = ["src", "data", "build", "a b", "raw", ".cache"]
 FILES = ["a.py", "b.py", "key.pem", "x1.log", ".keep", "Makefile", "é.txt", "#1", "!x", "[a]"]

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from imagebuild.site.files import remove_folder
+from imagebuild.util.files import remove_folder
 
 UID = 54321  # in no /etc/passwd and no /etc/subuid
 CHECKOUT = Path(__file__).parents[2]

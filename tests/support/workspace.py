@@ -4,9 +4,13 @@ import json
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import yaml
 
+from imagebuild.oci.local import StoredImages
+from imagebuild.oci.store import Store
+from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 
 TORCH = {"framework": "torch==2.8.0", "cuda": "12.8", "python": "3.12"}
@@ -47,3 +51,6 @@ class Workspace:
             for tag in image["RepoTags"] or ():
                 if tag.startswith(f"{self.repository}:"):
                     engine.remove_image(tag)
+        stored = StoredImages(Store(None), Site())
+        for tag in stored.store.folder("tags").glob(quote(f"{self.repository}:", safe="") + "*"):
+            stored.remove(unquote(tag.name))

@@ -20,7 +20,7 @@ def python(program):
 def test_importing_it_loads_no_step():
     loaded = python("import imagebuild, sys; print(*sorted(sys.modules))").split()
     ours = {name for name in loaded if name.startswith("imagebuild")}
-    assert ours == {"imagebuild", "imagebuild.explain", "imagebuild.verify"}
+    assert ours == {"imagebuild"}
 
 
 def test_a_start_loads_nothing_that_only_a_build_needs():
@@ -42,10 +42,10 @@ def test_each_public_name_is_callable_and_documented(name):
 
 def test_a_function_and_a_package_share_a_name():
     program = """
-import imagebuild.explain.reader
+import imagebuild.diagnosis.reader
 from imagebuild import explain
 log = "CUDA error: no kernel image is available for execution"
-print(explain(log) == imagebuild.explain.reader.explain_text(log) != ())
+print(explain(log) == imagebuild.diagnosis.reader.explain_text(log) != ())
 """
     assert python(program) == "True"
     assert "require_gpu" in inspect.signature(imagebuild.verify).parameters

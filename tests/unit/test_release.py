@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.lock.checksums import inputs_of
 from imagebuild.lock.lockfile import format_lock, read_lock
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
+from imagebuild.resolve.checksums import inputs_of
 from imagebuild.site.settings import load_site
 from tests.support import release as reading
 from tests.support.cli import imagebuild

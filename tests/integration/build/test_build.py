@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.site.files import cache_folder
+from imagebuild.util.files import cache_folder
 from tests.support.containers import docker, output_in
 from tests.support.index import serve_index
 from tests.support.wheels import make_wheel

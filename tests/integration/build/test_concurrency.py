@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import imagebuild
-from imagebuild.site.locks import using_cache
+from imagebuild.util.locks import using_cache
 from tests.support.cli import COMMAND
 from tests.support.processes import wait_until
 from tests.support.registry import running_registry

@@ -9,7 +9,6 @@ import pytest
 
 from tests.support.containers import output_in
 from tests.support.git import commit, write_files
-from tests.support.layers import image_files
 from tests.support.workspace import TORCH_ID, Workspace
 
 SITE = "/opt/python/lib/python3.12/site-packages"

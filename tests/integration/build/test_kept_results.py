@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from imagebuild.model.errors import NetworkError
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.oci.store import Store
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
-from imagebuild.site.files import cache_folder
 from imagebuild.site.settings import Site
+from imagebuild.util.files import cache_folder
 from tests.support.gateway import gateway
 from tests.support.git import commit, pyproject, write_files
 from tests.support.registry import running_registry

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from imagebuild.inventory.changes import reasons
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, to_labels
-from imagebuild.publish.changes import Freshness, reasons
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
+from imagebuild.publish.freshness import Freshness
 from imagebuild.site.settings import Site
 from tests.support.backends import backends_on, obtain_base
 from tests.support.gateway import gateway

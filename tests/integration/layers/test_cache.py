@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from imagebuild.build.stack import LayerMaker
+from imagebuild.fetch.downloads import fetch_file
 from imagebuild.model.errors import FailedError
 from imagebuild.model.steps import LayerKind
+from imagebuild.oci.manifests import digest_of
 from imagebuild.oci.store import Store
-from imagebuild.registry.manifests import digest_of
 from imagebuild.site.settings import Site
-from imagebuild.sources.downloads import fetch_file
 from tests.support.backends import backends_on
 from tests.support.index import serve_index
 from tests.support.layers import layer_of

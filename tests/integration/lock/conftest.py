@@ -9,11 +9,11 @@ import pytest
 from uv import find_uv_bin
 
 from imagebuild.compat.cuda import toolkit
+from imagebuild.fetch import conda
 from imagebuild.lock.locking import current_lock, update_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.errors import FailedError
 from imagebuild.site.settings import load_site
-from imagebuild.sources import conda
 from tests.support.git import write_files
 from tests.support.index import Index, serve_index
 from tests.support.wheels import make_wheel

@@ -1,6 +1,6 @@
-from imagebuild.registry.manifests import OciImage
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.manifests import OciImage
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.registry import running_registry
 

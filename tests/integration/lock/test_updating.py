@@ -7,9 +7,9 @@ import time
 
 import pytest
 
+from imagebuild.fetch.downloads import fetch_file
 from imagebuild.model.errors import NetworkError
 from imagebuild.site.settings import load_site
-from imagebuild.sources.downloads import fetch_file
 from tests.support.cli import COMMAND
 from tests.support.index import USER, serve_index
 from tests.support.wheels import make_wheel

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from imagebuild.build.buildkit import site_buildx
-from imagebuild.render.local_files import LocalFiles
+from imagebuild.projects.local_files import LocalFiles
 from imagebuild.site.settings import load_site
 from tests.support import trees
 from tests.support.git import git, write_files

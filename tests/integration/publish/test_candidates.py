@@ -9,14 +9,14 @@ import pytest
 
 from imagebuild.backends import Backends
 from imagebuild.compat.judge import judge
+from imagebuild.inventory.changes import unpublished
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.publish.changes import unpublished
+from imagebuild.oci.manifests import CREATED, OciImage
 from imagebuild.publish.publisher import Publisher, Pusher
 from imagebuild.publish.tags import candidate_tag
-from imagebuild.registry.manifests import CREATED, OciImage
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.recipes import made_up_recipe

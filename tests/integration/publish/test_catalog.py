@@ -11,10 +11,10 @@ from imagebuild.model.finding import Severity
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.stack import GpuCode
-from imagebuild.registry.evidence import REPORT_TYPE, attach
-from imagebuild.registry.manifests import CREATED, OciImage
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.evidence import REPORT_TYPE, attach
+from imagebuild.oci.manifests import CREATED, OciImage
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.browser import chromium
 from tests.support.cli import imagebuild

@@ -14,16 +14,16 @@ import pytest
 import yaml
 
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.publish.ci import workflow_files
-from imagebuild.registry.evidence import (
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
     read_attachment,
     read_report,
 )
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
+from imagebuild.scaffold.ci import workflow_files
 from imagebuild.site.settings import Site
 from tests.support.cli import ROOT, imagebuild
 from tests.support.gateway import gateway

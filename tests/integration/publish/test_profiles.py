@@ -11,15 +11,15 @@ import pytest
 import imagebuild
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.report import Check, Status, Tier
-from imagebuild.registry.evidence import (
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
     read_attachment,
     read_report,
 )
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.hosts import write_program

@@ -6,11 +6,11 @@ import pytest
 
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError
+from imagebuild.oci.evidence import SBOM_TYPE, attach, read_report, referrers
+from imagebuild.oci.manifests import OciImage, make_index
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish.retention import delete_expired, find_expired
-from imagebuild.registry.evidence import SBOM_TYPE, attach, read_report, referrers
-from imagebuild.registry.manifests import OciImage, make_index
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.gateway import gateway

@@ -9,10 +9,10 @@ import pytest
 
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import scan
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.render.recipes import recipes_for
 from imagebuild.site.settings import Site
 from tests.support.advisories import Advisory, grype_with, trivy_with

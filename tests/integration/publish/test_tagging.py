@@ -8,10 +8,10 @@ import pytest
 from imagebuild.model.claims import ID_LABEL, to_labels
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.stack import Platform
+from imagebuild.oci.manifests import OciImage
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish.tags import Tagger
-from imagebuild.registry.manifests import OciImage
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.run.host import Host
 from imagebuild.run.search import IMAGE_ID, remote_images
 from imagebuild.site.settings import Site

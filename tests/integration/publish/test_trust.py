@@ -11,11 +11,11 @@ from imagebuild.compat.judge import judge
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError, NetworkError
+from imagebuild.oci.evidence import REPORT_TYPE, attach, read_attachment
+from imagebuild.oci.manifests import OciImage, blob_of
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish.publisher import Publisher
-from imagebuild.registry.evidence import REPORT_TYPE, attach, read_attachment
-from imagebuild.registry.manifests import OciImage, blob_of
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.gateway import gateway
 from tests.support.labelled import PASSED, store
@@ -36,7 +36,7 @@ def server():
 
 @pytest.fixture
 def front(server, monkeypatch):
-    monkeypatch.setattr("imagebuild.registry.repository.sleep", lambda seconds: None)
+    monkeypatch.setattr("imagebuild.oci.registry.sleep", lambda seconds: None)
     with gateway(server, page_size=3) as running:
         running.repository = f"{running.host}/{uuid.uuid4().hex}"
         running.registry = Registry(Reference.parse(running.repository), Site())

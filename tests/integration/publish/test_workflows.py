@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from imagebuild.engine.credentials import find_credentials
-from imagebuild.publish import ci
-from imagebuild.publish.ci import own_source, workflow_files
+from imagebuild.scaffold import ci
+from imagebuild.scaffold.ci import own_source, workflow_files
+from imagebuild.site.credentials import find_credentials
 from tests.support.cli import ROOT, imagebuild
 from tests.support.debian import archive_address
 from tests.support.hosts import write_program

@@ -7,11 +7,11 @@ import pytest
 
 import imagebuild
 from imagebuild.backends import Backends
+from imagebuild.oci.manifests import ZSTD_TYPE
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.oci.store import Store
 from imagebuild.publish.publisher import Publisher
-from imagebuild.registry.manifests import ZSTD_TYPE
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site, load_site
 from tests.support.engines import running_engine
 from tests.support.registry import running_registry

@@ -13,18 +13,18 @@ from imagebuild.model.errors import InputError, NetworkError
 from imagebuild.model.report import Check, Report, Status
 from imagebuild.model.sizes import MIB
 from imagebuild.model.stack import Platform
-from imagebuild.registry import connection
-from imagebuild.registry.connection import AccessError
-from imagebuild.registry.evidence import (
+from imagebuild.oci import connection
+from imagebuild.oci.connection import AccessError
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
     read_attachment,
     read_report,
 )
-from imagebuild.registry.manifests import LAYER_TYPE, Blob, OciImage, blob_of, digest_of, make_index
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.manifests import LAYER_TYPE, Blob, OciImage, blob_of, digest_of, make_index
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.gateway import IDENTITY_TOKEN, gateway
 from tests.support.registry import PASSWORD, USER, docker_login, running_registry

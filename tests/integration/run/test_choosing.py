@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.evidence import REPORT_TYPE, attach
-from imagebuild.registry.manifests import digest_of
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.evidence import REPORT_TYPE, attach
+from imagebuild.oci.manifests import digest_of
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import (

@@ -1,8 +1,8 @@
 import os
 
 from imagebuild.engine.program import EngineProgram
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.containers import docker
 from tests.support.engines import running_engine

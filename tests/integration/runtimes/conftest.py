@@ -7,7 +7,7 @@ from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.sizes import GIB, MIB
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 from tests.support.hosts import OLD
 from tests.support.kubernetes import running_api_server
 from tests.support.small_image import docker_archive, small_image

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from imagebuild.launchers.launch import Mount
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.hosts import AWKWARD, OLD, RTX_5090, V100, with_nvidia_smi, write_program

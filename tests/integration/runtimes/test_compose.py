@@ -10,7 +10,7 @@ from imagebuild.launchers.launch import Launch, Mount
 from imagebuild.model.needs import RunDefaults
 from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB
-from imagebuild.site.files import write_atomically
+from imagebuild.util.files import write_atomically
 from tests.support.engines import running_engine
 from tests.support.hosts import AWKWARD, with_gpu_hook
 from tests.support.processes import output_of

@@ -13,11 +13,11 @@ from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.model.needs import RunDefaults
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.registry.evidence import REPORT_TYPE, attach
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
-from imagebuild.site.files import cache_folder, write_atomically
+from imagebuild.oci.evidence import REPORT_TYPE, attach
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
+from imagebuild.util.files import cache_folder, write_atomically
 from tests.support.cli import imagebuild
 from tests.support.hosts import OLD as PLAIN
 from tests.support.hosts import write_program

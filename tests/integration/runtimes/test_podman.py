@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from imagebuild.launchers.launch import Mount
-from imagebuild.registry.manifests import digest_of
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
-from imagebuild.site.files import write_atomically
+from imagebuild.oci.manifests import digest_of
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
+from imagebuild.util.files import write_atomically
 from tests.support.cli import imagebuild
 from tests.support.hosts import AWKWARD, OLD, V100, with_nvidia_smi
 from tests.support.podman import podman_in

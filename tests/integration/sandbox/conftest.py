@@ -3,7 +3,7 @@
 import pytest
 
 from imagebuild.oci.store import Store
-from imagebuild.site.files import remove_folder
+from imagebuild.util.files import remove_folder
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,14 +18,15 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.engine import bubblewrap, host_gpus, namespaces
-from imagebuild.engine.bubblewrap import Bubblewrap, find_bubblewrap
-from imagebuild.engine.namespaces import SandboxError, is_real_root
-from imagebuild.engine.overlay import PAX_CAPABILITY
+from imagebuild.engine.bubblewrap import host_gpus, namespaces
+from imagebuild.engine.bubblewrap import sandbox as bubblewrap
+from imagebuild.engine.bubblewrap.namespaces import SandboxError, is_real_root
+from imagebuild.engine.bubblewrap.overlay import PAX_CAPABILITY
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap, find_bubblewrap
+from imagebuild.engine.bubblewrap.trees import trees_folder
 from imagebuild.engine.sandbox import Command, NoSuchProgramError, NotStartedError
-from imagebuild.engine.trees import trees_folder
 from imagebuild.model.sizes import MIB
-from imagebuild.site.tasks import TaskGroup
+from imagebuild.util.tasks import TaskGroup
 from tests.support.fake_driver import write_driver
 from tests.support.sandboxes import (
     busybox,
@@ -45,7 +46,7 @@ as_user = pytest.mark.skipif(is_real_root(), reason="root runs this as an ordina
 # Runs a script in BusyBox, in a process of its own.
 RUNNER = """
 import sys
-from imagebuild.engine.bubblewrap import Bubblewrap
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap
 from imagebuild.engine.sandbox import Command
 from imagebuild.oci.store import Store
 from tests.support.sandboxes import *
@@ -533,7 +534,7 @@ def test_bubblewrap_is_fetched_only_if_the_hosts_cannot_serve(store, tmp_path, m
 
 
 FIND = """
-from imagebuild.engine.bubblewrap import *
+from imagebuild.engine.bubblewrap.sandbox import *
 from tests.support.sandboxes import conda_bubblewrap
 try:
     find_bubblewrap(conda_bubblewrap)

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from imagebuild.engine.namespaces import is_real_root
-from imagebuild.site.files import file_digest
+from imagebuild.engine.bubblewrap.namespaces import is_real_root
+from imagebuild.util.files import file_digest
 from tests.support.sandboxes import conda_bubblewrap, described
 from tests.support.users import CHECKOUT, ordinary_user
 
@@ -14,7 +14,7 @@ BUILD = """
 import os, sys
 from pathlib import Path
 from imagebuild.build.bootstrap import bootstrap_debian
-from imagebuild.engine.bubblewrap import Bubblewrap
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap
 from imagebuild.engine.sandbox import Command
 from imagebuild.oci.store import Store
 from imagebuild.site.settings import load_site

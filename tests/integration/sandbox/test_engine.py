@@ -22,6 +22,7 @@ from pathlib import Path
 import pytest
 
 from imagebuild.engine.client import Engine
+from imagebuild.engine.connecting import connect_engine
 from imagebuild.engine.containers import LABEL, EngineSandbox
 from imagebuild.engine.ledger import temporary_repository
 from imagebuild.engine.loading import EngineImages, NotLoadedError
@@ -31,9 +32,9 @@ from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.oci import tars
 from imagebuild.oci.image import Image
+from imagebuild.oci.manifests import digest_of
 from imagebuild.oci.store import Store, zstd_name
 from imagebuild.oci.streams import Effort, inflated
-from imagebuild.registry.manifests import digest_of
 from tests.support.engines import running_engine
 from tests.support.podman import podman_in
 from tests.support.small_image import load, own_namespace, small_image
@@ -57,7 +58,7 @@ def running(request):
             env = scope.enter_context(running_engine("28")).env
         for name, value in (env | {"ftp_proxy": "http://127.0.0.1:9"}).items():
             patch.setenv(name, value)
-        yield Engine.connect()
+        yield connect_engine()
 
 
 @dataclass
@@ -443,12 +444,13 @@ PROGRAM = """
 import sys, threading, time
 from pathlib import Path
 from imagebuild.engine.client import Engine
+from imagebuild.engine.connecting import connect_engine
 from imagebuild.engine.containers import EngineSandbox
 from imagebuild.engine.loading import EngineImages
 from imagebuild.engine.sandbox import Command
 from imagebuild.oci.store import Store
 
-images = EngineImages(Engine.connect(), Store(None))
+images = EngineImages(connect_engine(), Store(None))
 image, script, how = images.find(sys.argv[1]), sys.argv[2], sys.argv[3]
 command = Command(("sh", "-c", script), mounts={"/run/secrets": Path("secrets")})
 with EngineSandbox(images) as sandbox:

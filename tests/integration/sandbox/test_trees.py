@@ -11,16 +11,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imagebuild.engine import trees as trees_module
-from imagebuild.engine.namespaces import is_real_root
-from imagebuild.engine.overlay import Overlay
-from imagebuild.engine.owners import recorded_owner
+from imagebuild.engine.bubblewrap import trees as trees_module
+from imagebuild.engine.bubblewrap.namespaces import is_real_root
+from imagebuild.engine.bubblewrap.overlay import Overlay
+from imagebuild.engine.bubblewrap.owners import recorded_owner
+from imagebuild.engine.bubblewrap.trees import Trees, kept_trees, remove_tree, trees_folder
 from imagebuild.engine.sandbox import NotStartedError
-from imagebuild.engine.trees import Trees, kept_trees, remove_tree, trees_folder
 from imagebuild.model.errors import FailedError
 from imagebuild.model.sizes import MIB
 from imagebuild.oci import tars
-from imagebuild.site.tasks import run_all
+from imagebuild.util.tasks import run_all
 from tests.support.sandboxes import entry, folder, hard_link, symlink, tar_of
 
 LONG = "/".join(["naïve-" + "n" * 40] * 4)

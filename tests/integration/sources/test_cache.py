@@ -8,11 +8,11 @@ from functools import partial
 
 import pytest
 
+from imagebuild.fetch.downloads import fetch_file, fetch_unpinned
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.site.network import session
 from imagebuild.site.settings import Site
-from imagebuild.sources.downloads import fetch_file, fetch_unpinned
 from tests.support.index import serve_index
 
 DATA = random.Random(0).randbytes(5_000_000)
@@ -50,7 +50,7 @@ def test_a_damaged_entry_is_fetched_again(site, damaged):
 
 @pytest.mark.parametrize("fault", ["drop", "stall"])
 def test_a_broken_download_carries_on_where_it_stopped(index, site, fault, monkeypatch):
-    monkeypatch.setattr("imagebuild.sources.index.session", partial(session, timeout=(10, 1)))
+    monkeypatch.setattr("imagebuild.fetch.index.session", partial(session, timeout=(10, 1)))
     index.faults[FILE.filename] = [fault]
     pieces = []
     assert fetch_file(FILE, site, pieces.append).read_bytes() == DATA
@@ -98,7 +98,7 @@ def test_a_file_that_the_index_lacks_is_named(site):
 def test_threads_and_processes_share_one_download(index, site):
     script = (
         "from imagebuild.model.locked import LockedFile; from imagebuild.site.settings import Site;"
-        f" from imagebuild.sources.downloads import fetch_file; fetch_file({FILE!r}, {site!r})"
+        f" from imagebuild.fetch.downloads import fetch_file; fetch_file({FILE!r}, {site!r})"
     )
     children = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:

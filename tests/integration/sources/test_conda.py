@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from imagebuild.fetch import conda
 from imagebuild.model.errors import FailedError, NetworkError
 from imagebuild.model.stack import Platform
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site
-from imagebuild.sources import conda
 from tests.support.index import USER, serve_index
 
 

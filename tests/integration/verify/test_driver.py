@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from imagebuild.model.layout import site_packages
-from imagebuild.verify.container import DRIVER_FOLDER, DRIVER_PACKAGES
+from imagebuild.verification.container import DRIVER_FOLDER, DRIVER_PACKAGES
 from tests.support.cli import imagebuild
 from tests.support.containers import output_in
 from tests.support.fake_torch import PACKAGE

@@ -6,13 +6,13 @@ import pytest
 
 from imagebuild.build import cache_limit
 from imagebuild.build.cache_limit import cache_size, trim_cache, using_limited_cache
+from imagebuild.fetch.downloads import cached_path, fetch_file
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.sizes import GIB, KIB
 from imagebuild.oci.store import offline_store, write_temporary
-from imagebuild.site.files import cache_folder
-from imagebuild.site.locks import using_cache
 from imagebuild.site.settings import Site, load_site
-from imagebuild.sources.downloads import cached_path, fetch_file
+from imagebuild.util.files import cache_folder
+from imagebuild.util.locks import using_cache
 from tests.support.layers import locked
 from tests.support.stored import new_layer, unpack, unpacked
 

@@ -11,11 +11,11 @@ from imagebuild.build.cleaning import free_image, remove_images
 from imagebuild.build.order import stack_order
 from imagebuild.build.stack import layer_key
 from imagebuild.engine import ledger
-from imagebuild.engine.bubblewrap import Bubblewrap
+from imagebuild.engine.bubblewrap.sandbox import Bubblewrap
+from imagebuild.fetch.downloads import cached_path
 from imagebuild.model.stack import Platform
-from imagebuild.publish.changes import base_record
-from imagebuild.site.files import cache_folder
-from imagebuild.sources.downloads import cached_path
+from imagebuild.publish.freshness import base_record
+from imagebuild.util.files import cache_folder
 from tests.support.recipes import made_up_recipe, wheel
 from tests.support.stored import as_if_built, image_of, new_layer, stored, unpack, unpacked
 from tests.support.users import ordinary_user

@@ -3,12 +3,12 @@ from datetime import datetime
 import pytest
 from packaging.version import Version
 
-from imagebuild.lock.ages import contemporaries
-from imagebuild.lock.fitting import twins
-from imagebuild.lock.request import TargetSystem
-from imagebuild.lock.wheel_contents import WheelListing
-from imagebuild.lock.wishes import replacements
 from imagebuild.model.stack import Platform
+from imagebuild.resolve.ages import contemporaries
+from imagebuild.resolve.fitting import twins
+from imagebuild.resolve.reconcile import replacements
+from imagebuild.resolve.request import TargetSystem
+from imagebuild.resolve.wheel_contents import WheelListing
 
 SYSTEM = TargetSystem("3.12.0", "2.36", Platform.AMD64)
 FIXED = {"torch": "2.8.0+cu126", "nvidia-cudnn-cu12": "9.10.2.21"}

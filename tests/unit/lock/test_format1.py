@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.lock.checksums import inputs_of
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.locked import Lock, LockedFile, LockedImage
 from imagebuild.model.stack import Stack
+from imagebuild.resolve.checksums import inputs_of
 from tests.support.git import pyproject, write_files
 from tests.support.workspace import Workspace
 

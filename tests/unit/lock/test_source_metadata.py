@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imagebuild.lock.source_metadata import archive_files, folder_files, read_source_metadata
+from imagebuild.resolve.source_metadata import archive_files, folder_files, read_source_metadata
 from tests.support.wheels import make_sdist, metadata
 
 COMPUTED = "import torch\nsetup(name='a', install_requires=find())"

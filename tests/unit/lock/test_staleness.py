@@ -13,14 +13,14 @@ from imagebuild.compat import builds, datafiles
 from imagebuild.compat.bases import header_wheels
 from imagebuild.compat.judge import judge
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.lock import image as locking_one
-from imagebuild.lock.checksums import compiler_specs, inputs_of
 from imagebuild.lock.staleness import find_faults, stale_cells
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell, Content, SourcePackage, Targets
 from imagebuild.model.finding import Cause
 from imagebuild.model.locked import Lock, LockedFile, LockedImage, LockedSource
 from imagebuild.model.stack import GpuCode, Stack
+from imagebuild.resolve import image as locking_one
+from imagebuild.resolve.checksums import compiler_specs, inputs_of
 from tests.support.cli import ROOT
 
 V100, A100 = Targets(("V100",)), Targets(("A100",))
@@ -128,7 +128,7 @@ def drop_gpu_from_cudnn(data, capability, version):
 def add_to_addon(monkeypatch, name, *pip):
     addon = addons.ADDONS[name]
     changed = {**addons.ADDONS, name: replace(addon, content=addon.content + Content(pip=pip))}
-    for module in ("imagebuild.addons", "imagebuild.lock.checksums"):
+    for module in ("imagebuild.addons", "imagebuild.resolve.checksums"):
         monkeypatch.setattr(f"{module}.ADDONS", changed)
 
 

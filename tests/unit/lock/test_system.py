@@ -1,7 +1,7 @@
 import pytest
 
-from imagebuild.lock.request import TargetSystem
 from imagebuild.model.stack import Platform
+from imagebuild.resolve.request import TargetSystem
 
 TAGS = [
     "py3-none-any",

@@ -1,4 +1,4 @@
-from imagebuild.lock.uv import _failure
+from imagebuild.resolve.uv import _failure
 
 
 def test_a_servers_status_reaches_the_message():

@@ -13,9 +13,9 @@ import pytest
 
 from imagebuild.probe.facts import DeviceInfo, LoadedLibrary, NativeDependency, ProbeRequest, on_gpu
 from imagebuild.probe.packages import top_modules
-from imagebuild.verify.container import probe_arguments, probe_environment, read_facts
-from imagebuild.verify.demands import Demands
-from imagebuild.verify.evidence import Evidence, ProbeResult
+from imagebuild.verification.container import probe_arguments, probe_environment, read_facts
+from imagebuild.verification.demands import Demands
+from imagebuild.verification.evidence import Evidence, ProbeResult
 from tests.support import fake_driver, fake_torch
 from tests.support.cli import imagebuild
 from tests.support.evidence import CLAIMS

@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from imagebuild.layers.archive import archive_chunks
 
 import imagebuild
 from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch
-from imagebuild.publish.ci import gitlab_jobs, plan_jobs
+from imagebuild.oci.archive import archive_chunks
 from imagebuild.publish.publisher import PushResult
+from imagebuild.scaffold.ci import gitlab_jobs, plan_jobs
 from tests.support.cli import COMMAND, ROOT
 from tests.support.git import commit, git, write_files
 from tests.support.hosts import OLD

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from imagebuild.model.errors import InputError
-from imagebuild.render.local_files import LocalFiles
+from imagebuild.projects.local_files import LocalFiles
 from tests.support import trees
 from tests.support.git import commit, git, write_files
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from imagebuild.inventory.changes import reasons
 from imagebuild.model.claims import to_labels
-from imagebuild.publish.changes import reasons
 from tests.support.recipes import STACK, made_up_recipe
 
 NOW = made_up_recipe().claims

@@ -10,10 +10,10 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError
 from imagebuild.model.report import Check, Report, Status, Tier
+from imagebuild.oci.manifests import RemoteImage, make_index
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish import publisher as publishing
-from imagebuild.registry.manifests import RemoteImage, make_index
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.recipes import made_up_recipe
 

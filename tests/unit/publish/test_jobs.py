@@ -2,7 +2,7 @@ from imagebuild import Project
 from imagebuild.build.disk import disk_needed
 from imagebuild.model.sizes import GIB
 from imagebuild.model.stack import Platform
-from imagebuild.publish.ci import MOST_JOBS, gitlab_jobs, guess_jobs, plan_jobs
+from imagebuild.scaffold.ci import MOST_JOBS, gitlab_jobs, guess_jobs, plan_jobs
 from tests.support.recipes import made_up_recipe
 from tests.support.workspace import TORCH_ID, Workspace
 

@@ -66,8 +66,8 @@ def hashes_after(tmp_path):
 def test_our_comments_are_in_no_hash_and_our_code_is(hashes_after):
     before = hashes_after()
     assert before == hashes_after(
-        ("sources/conda_install.py", '"""', '"""Reworded. '),
-        ("sources/conda_install.py", "\nimport ", "\n# New.\nimport "),
+        ("fetch/conda_install.py", '"""', '"""Reworded. '),
+        ("fetch/conda_install.py", "\nimport ", "\n# New.\nimport "),
         ("render/scripts/install-apt.sh", "set -eu", "# New.\nset -eu # It's new."),
         ("render/templates/Dockerfile.j2", "\nWORKDIR", "\n# New.\nWORKDIR"),
         ("render/steps.py", "Some Kubernetes services", "Reworded. Some Kubernetes services"),

@@ -8,8 +8,7 @@ from datetime import date
 
 import pytest
 
-from imagebuild.engine.credentials import find_credentials
-from imagebuild.explain.reader import explain_file
+from imagebuild.diagnosis.reader import explain_file
 from imagebuild.lock.lockfile import read_lock
 from imagebuild.matrix.expand import load_matrix
 from imagebuild.model.cell import Content
@@ -19,8 +18,9 @@ from imagebuild.render.recipes import make_recipe
 from imagebuild.run.profile import read_profile
 from imagebuild.site.addresses import read_netrc
 from imagebuild.site.certificates import certificates_in
-from imagebuild.site.files import read_text
+from imagebuild.site.credentials import find_credentials
 from imagebuild.site.settings import load_site
+from imagebuild.util.files import read_text
 from tests.support.cli import ROOT
 from tests.support.recipes import made_up_recipe
 from tests.support.release import FOLDER, LOG

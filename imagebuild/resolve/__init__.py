@@ -1,0 +1,1 @@
+"""Turns a cell into the files of its image."""

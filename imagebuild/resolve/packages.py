@@ -1,0 +1,442 @@
+"""Adds the user's and the add-ons' packages to a GPU stack that they cannot change."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from imagebuild.addons import content_of
+from imagebuild.compat.judge import Judgement
+from imagebuild.frameworks import FRAMEWORKS
+from imagebuild.frameworks.framework import Framework, library_name
+from imagebuild.model.cell import AUTO, Content, SourcePackage
+from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex, Pin
+from imagebuild.model.errors import FailedError
+from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.origins import DIRECT, PYPI
+from imagebuild.model.versions import minor_of
+from imagebuild.probe.nvidia import library_of
+from imagebuild.projects.packages.listing import without_login
+from imagebuild.resolve import project_pins
+from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve.checksums import references_of
+from imagebuild.resolve.conda_packages import Environment
+from imagebuild.resolve.fitting import Fitted, Fitter
+from imagebuild.resolve.references import PinnedPlaces, ReferenceReader, Tree
+from imagebuild.resolve.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
+from imagebuild.resolve.resolver import Resolver
+from imagebuild.resolve.wheel_contents import WheelReader
+from imagebuild.util.tasks import run_all
+
+_AT_ONCE = 8
+# Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
+_USUAL_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja")
+# A build is shown these too, where the image has them.
+_OFTEN_IMPORTED = ("pip", "numpy", "cython", "psutil")
+
+
+@dataclass(frozen=True)
+class Packages:
+    """All the packages of an image."""
+
+    fitted: Fitted
+    sources: tuple[LockedSource, ...] = ()
+    overrides: tuple[str, ...] = ()  # packages that may be outside the range that another declares
+
+
+@dataclass(frozen=True)
+class PackageResolver:
+    """Resolves one cell's packages around its stack."""
+
+    judgement: Judgement
+    folder: Path
+    stack: ResolveRequest
+    stack_files: Resolution
+    cuda_pins: Mapping[str, str]
+    environment: Environment
+    resolver: Resolver
+    references: ReferenceReader
+
+    def resolve(self) -> Packages:
+        """Return the image's packages. Raises UnsolvableError or FailedError."""
+        content, system = self._content, self.stack.system
+        variant = self.judgement.build.cuda if self.judgement.build else ""
+        stated = self._applying(line for line in content.pip if line not in content.from_files)
+        stated = [wishes.without_variant(line, self._versions, variant) for line in stated]
+        declared = [source.name for source in content.sources]
+        if findings := list(wishes.replacements(stated, declared, self._versions.fixed)):
+            raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
+
+        wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
+        named = {*declared, *(each.name for each in wanted), *content.dependencies.excluded}
+        pins = {name: pin for name, pin in self._pins.items() if name not in named}
+        pinned = self._locate(pins)
+        wanted += pinned.references
+        self._report_other_sources()
+        places = self.references.read(content.sources, wanted, system, self._applying(content.pip))
+        listed = [
+            *self._applying(content.from_files),
+            *self.environment.requirements,
+            *places.requirements,
+        ]
+        request = self._request(stated, listed, places, pinned)
+        fitted = Fitted(self.stack, self.stack_files)
+        if stated or listed or declared:
+            named = {*map(name_of, (*self.judgement.cell.content.pip, *listed)), *declared}
+            cell, cuda = self.judgement.cell, self.cuda_pins
+            fitter = Fitter(cell, self.stack_files, named, cuda, self.resolver, self._reader)
+            fitted = fitter.fit(request)
+        self._check_hashes(fitted, pins)
+        self._report_extras(fitted)
+        yielding = [line for line in listed if self._versions.decides(name_of(line))]
+        self._report(fitted, yielding)
+        overrides = {*map(name_of, (*request.overrides, *self._unmet_by_trees(places, fitted)))}
+        absent = {*request.excluded, *overrides} - fitted.resolution.keys() - places.trees.keys()
+        left_out = dict.fromkeys(absent, "") | dict(fitted.left_out)
+        return Packages(
+            replace(fitted, left_out=tuple(sorted(left_out.items()))),
+            self._sources(places, fitted),
+            tuple(sorted(overrides - absent)),
+        )
+
+    @cached_property
+    def _content(self) -> Content:
+        return content_of(self.judgement.cell)
+
+    @cached_property
+    def _reader(self) -> WheelReader:
+        return WheelReader(self.resolver, self.stack.system)
+
+    @property
+    def _framework(self) -> Framework:
+        return FRAMEWORKS[self.judgement.cell.framework]
+
+    @cached_property
+    def _versions(self) -> wishes.StackVersions:
+        files, own = self.stack_files, self.stack.only_wheels
+        fixed = {name: f.version for name, f in files.items() if library_of(name) or name in own}
+        content, wheel = self._content, files.get(self._framework.project)
+        has_files = content.from_files or content.dependencies or self.judgement.cell.project
+        pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
+        return wishes.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
+
+    @cached_property
+    def _pins(self) -> dict[str, Pin]:
+        """The releases in the project's own lock that apply to this image."""
+        content = self._content
+        pins = project_pins.applying_pins(content.dependencies.kept, self.stack.system, content.pip)
+        return {n: replace(p, index=p.index and self._reachable(p.index)) for n, p in pins.items()}
+
+    def _reachable(self, index: PackageIndex) -> PackageIndex:
+        """Return an index with an address, though it may be a folder."""
+        if not index.is_local:
+            return index
+        return replace(index, url=Path(os.path.normpath(self.folder / index.url)).as_uri())
+
+    def _locate(self, pins: Mapping[str, Pin]) -> project_pins.PinSources:
+        """Find the pins' sources. The axes choose that of all that is made for the framework."""
+        own = {}
+        for name, pin in pins.items():
+            is_of_vendor = pin.index is None or wishes.vendor_of(pin.index.url)
+            if not (self._is_stack(name) or (self._versions.decides(name) and is_of_vendor)):
+                own[name] = pin
+        return project_pins.PinLocator(self.stack.system, self.resolver).locate(own)
+
+    def _is_stack(self, name: str) -> bool:
+        return name in self.stack.only_wheels or bool(library_of(name))
+
+    def _applying(self, lines: Iterable[str]) -> list[str]:
+        return [line for line in lines if self.stack.system.needs(Requirement(line))]
+
+    def _request(
+        self,
+        stated: Sequence[str],
+        listed: Sequence[str],
+        places: PinnedPlaces,
+        pinned: project_pins.PinSources,
+    ) -> ResolveRequest:
+        stack, versions, steering = self.stack, self._versions, self._content.dependencies
+        indexed = [
+            s.name + s.specifier for s in self._content.sources if s.name not in places.trees
+        ]
+        wanted = [*stated, *indexed, *wishes.loosened(listed, versions, self.cuda_pins)]
+        # A wheel or a repository takes the place of the versions that other lines ask for.
+        wanted = [_unbounded(line) if name_of(line) in places.wheels else line for line in wanted]
+        kept = wishes.exact_pins(listed) | {name: pin.version for name, pin in self._pins.items()}
+        kept = {name: version for name, version in kept.items() if name not in versions.fixed}
+        kept |= {name: Version(v).public for name, v in kept.items() if versions.decides(name)}
+        preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
+        archives = project_pins.only_as_archives(self._pins)
+        archives = [n for n in archives if n in pinned.indexes and not versions.decides(n)]
+        compiled = (*map(name_of, indexed), *filter(stack.may_compile, steering.no_binary))
+        compiled += tuple(name for name in archives if name not in (*places.wheels, *places.trees))
+
+        provided = {*self.environment.provided} - self.stack_files.keys()
+
+        def ours(lines: Iterable[str]) -> list[str]:
+            return [line for line in lines if not versions.decides(name_of(line))]
+
+        request = replace(
+            stack,
+            requirements=(*stack.requirements, *wanted),
+            constraints=(*stack.constraints, *self._stack_bounds(), *ours(steering.constraints)),
+            overrides=(
+                *(f"{name}=={versions.fixed[name]}" for name in map(name_of, stack.overrides)),
+                *ours(steering.overrides),
+            ),
+            excluded=(
+                *places.trees,
+                *(n for n in (*steering.excluded, *sorted(provided)) if n not in versions.fixed),
+            ),
+            preferred=(*preferred, *kept.items(), *versions.fixed.items()),
+            always_compiled=compiled,
+            direct=places.wheels,
+            hashes=self._pinned_hashes | self._hashes,
+            gaps=tuple(ours(self._applying(steering.gaps))),
+            exclude_newer=min(steering.exclude_newer, default=""),
+            timeless=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
+        )
+        return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
+
+    def _stack_bounds(self) -> list[str]:
+        """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
+        judgement, cell, fixed = self.judgement, self.judgement.cell, self._versions.fixed
+        bounds = {name: f"=={version}" for name, version in fixed.items()}
+        if cell.cuda == minor_of(cell.cuda):  # any earlier patch release will do
+            patched = fixed.keys() & self.cuda_pins.keys()
+            bounds |= {n: f"=={minor_of(fixed[n])}.*,<={fixed[n]}" for n in patched}
+        for library in ("cudnn", "nccl"):
+            name = library_name(library, cell.cuda)
+            if name in bounds and getattr(cell, library) == AUTO:
+                bounds[name] = getattr(judgement, f"{library}_specifier")
+        return [name + specifier for name, specifier in bounds.items()]
+
+    def _with_indexes(
+        self,
+        request: ResolveRequest,
+        wanted: Sequence[str],
+        kept: Mapping[str, str],
+        places: PinnedPlaces,
+        pinned: project_pins.PinSources,
+    ) -> ResolveRequest:
+        """Place each package on the index that it is named for, locked from, or served by."""
+        versions = {**kept, **wishes.exact_pins(wanted)}
+        stated = (*self._content.dependencies.indexes, *places.indexes)
+        applying = [self._reachable(e) for e in stated if self.stack.system.holds(e.marker)]
+        indexes = wishes.needed_indexes([*applying, *pinned.undeclared], self._framework, versions)
+        ranked = tuple(dict.fromkeys(e for e in indexes if e.role is not IndexRole.EXPLICIT))
+        placed = project_pins.as_explicit(pinned.indexes)
+        for index in reversed(indexes):
+            if index.role is IndexRole.EXPLICIT:
+                placed |= dict.fromkeys(index.packages, index)
+        if ranked:
+            asked = {name_of(line): Requirement(line).specifier for line in wanted}
+            taken = {*placed, *request.direct, *request.excluded}
+            names = [name for name in sorted(asked.keys() - taken) if not self._is_stack(name)]
+            found = run_all(lambda n: self.resolver.index_for(n, ranked, asked[n]), names, _AT_ONCE)
+            for name, own in zip(names, found, strict=True):
+                placed[name] = own or DEFAULT_INDEX
+        for name in [*request.direct, *request.excluded, *filter(self._is_stack, placed)]:
+            placed.pop(name, None)
+        return replace(request, placed=placed, other_indexes=ranked)
+
+    @cached_property
+    def _hashes(self) -> dict[str, set[str]]:
+        allowed: dict[str, set[str]] = {}
+        for pin, sha256 in self._content.dependencies.hashes:
+            if not self._versions.decides(name_of(pin)):
+                allowed.setdefault(name_of(pin), set()).add(sha256)
+        return allowed
+
+    @property
+    def _pinned_hashes(self) -> dict[str, set[str]]:
+        return {name: {file.sha256 for file in pin.files} for name, pin in self._pins.items()}
+
+    def _check_hashes(self, fitted: Fitted, pins: Mapping[str, Pin]) -> None:
+        ours = list(filter(self._versions.decides, pins))
+        if names := project_pins.check_files(pins, fitted.resolution, self.stack.system, ours):
+            self.resolver.notify(
+                f"warning: {self.judgement.cell.id}: the project's lock lists no file of"
+                f" {', '.join(names)} for this image, so the same index gave one of that version."
+            )
+        for name, file in fitted.resolution.items():
+            if file.sha256 not in self._hashes.get(name, [file.sha256]):
+                raise FailedError(
+                    f"{file.filename} has the hash {file.sha256}, which its line does not list.",
+                    "Add the hashes of this platform's files, or find out why the file changed.",
+                )
+
+    def _report_extras(self, fitted: Fitted) -> None:
+        """Warn of each extra that is asked of a package that does not have it."""
+        for name, extra in fitted.unknown_extras:
+            if name not in fitted.resolution:
+                continue
+            file = fitted.resolution[name]
+            # uv is not told which extras a source archive has.
+            if name in fitted.wheels or not self.resolver.metadata(file).may_have(extra):
+                self.resolver.notify(f"warning: {name} {file.version} has no extra named {extra}.")
+
+    def _report_other_sources(self) -> None:
+        """Say which parts of the stack do not come from the place that is named for them."""
+        steering, cell = self._content.dependencies, self.judgement.cell
+        indexes = wishes.needed_indexes(steering.indexes, self._framework, {})
+        named = {
+            name
+            for each in indexes
+            if each.url and each.role is IndexRole.EXPLICIT
+            for name in each.packages
+        }
+        if names := sorted(filter(self._is_stack, named | {r.name for r in steering.references})):
+            self.resolver.notify(
+                f"{cell.id}: the axes choose the build of {', '.join(names)}, so the place that is"
+                " named for it is not read. A mirror goes in the site settings."
+            )
+
+    def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
+        """Say where the image differs from the project's files."""
+        cell, steering = self.judgement.cell, self._content.dependencies
+        versions = {name: file.version for name, file in fitted.resolution.items()}
+        pins = self._applying([*steering.kept_lines, *steering.constraints, *steering.overrides])
+        decided = [line for line in pins if self._versions.decides(name_of(line))]
+        if moved := wishes.overruled(yielding, versions) or wishes.overruled(decided, versions):
+            self.resolver.notify(
+                f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
+                f" framework's build and what that was made with: {moved}."
+            )
+        kept = [line for line in self._applying(steering.kept_lines) if line not in decided]
+        if moved := wishes.overruled(kept, versions):
+            self.resolver.notify(
+                f"warning: {cell.id}: some versions of the project's lock do not fit this image's"
+                f" Python, CUDA or other packages: {moved}."
+            )
+
+    def _unmet_by_trees(self, places: PinnedPlaces, fitted: Fitted) -> list[str]:
+        """Return the trees' requirements that gave way, which verification must not insist on."""
+        return [
+            line
+            for line in places.requirements
+            if self._versions.decides(name := name_of(line))
+            and not (
+                name in fitted.resolution
+                and Requirement(line).specifier.contains(fitted.resolution[name].version, True)
+            )
+        ]
+
+    def _sources(self, places: PinnedPlaces, fitted: Fitted) -> tuple[LockedSource, ...]:
+        trees = dict(places.trees)
+        for name in fitted.resolution.keys() - fitted.wheels.keys():
+            file = fitted.resolution[name]
+            metadata = replace(self.resolver.metadata(file), version=file.version)
+            trees[name] = Tree(SourcePackage(name, cuda=metadata.has_cuda_code), metadata, file)
+        self._report_ready_wheels(trees)
+        # The matrix says how its own sources are compiled, so the lock does not.
+        bare = {each.name: SourcePackage(each.name, cuda=False) for each in self._content.sources}
+
+        def locked(name: str) -> LockedSource:
+            tree = trees[name]
+            tools = self._build_wheels(tree, fitted, places)
+            return LockedSource(
+                bare.get(name, tree.package),
+                tree.metadata.version,
+                tree.archive,
+                tuple(self._for_build(f) for f in by_name(tools) if fitted.wheels.get(f.name) != f),
+                self._seen_by_build(tree, tools, trees, fitted.wheels),
+            )
+
+        return tuple(run_all(locked, sorted(trees), _AT_ONCE))
+
+    def _report_ready_wheels(self, trees: Mapping[str, Tree]) -> None:
+        """Warn of each source package whose build would download a wheel in place of compiling."""
+        stated = {each.name: dict(each.env) for each in self._content.sources}
+        for name, tree in sorted(trees.items()):
+            if (variable := tree.metadata.force_build) and variable not in stated.get(name, ()):
+                self.resolver.notify(
+                    f"warning: The build of {name} first tries to download a ready wheel, which"
+                    " the lock does not cover. To compile it, name it under `packages.source`"
+                    f' with `env: {{{variable}: "TRUE"}}`.'
+                )
+
+    def _build_wheels(self, tree: Tree, fitted: Fitted, places: PinnedPlaces) -> Resolution:
+        """Return the wheels that a source package needs while it compiles.
+
+        It compiles against the image's own framework, whichever one it asks to be built with.
+        """
+        image, wheels, name = fitted.request, fitted.wheels, tree.package.name
+        extra = [line for each, line in self._content.dependencies.build_requires if each == name]
+        own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
+        declared = {each.name for each in self._content.sources}
+        for tool in sorted({*map(name_of, own)} & places.trees.keys() - declared):
+            if path := places.trees[tool].package.path:
+                raise UnsolvableError(
+                    f"{name} is built with {tool}, which is the folder {path}. A build takes only"
+                    f" wheels, so make one of {tool} and name that in the folder's place."
+                )
+        preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
+        request = ResolveRequest(
+            image.system,
+            requirements=(*own, *extra, *_USUAL_BUILD_TOOLS),
+            excluded=(*self._versions.fixed, *image.only_wheels),
+            preferred=tuple(preferred.items()),
+            exclude_newer=image.exclude_newer,
+            placed=image.placed,
+            other_indexes=image.other_indexes,
+            direct={n: file for n, file in image.direct.items() if n in map(name_of, own)},
+            compiles=False,
+        )
+        # The framework's bound on setuptools holds while it compiles extensions, if it can.
+        bounds = [line for line in image.requirements if name_of(line) in _USUAL_BUILD_TOOLS]
+        try:
+            try:
+                _, answer = self.resolver.settle(request.adding(constraints=bounds))
+            except UnsolvableError:
+                _, answer = self.resolver.settle(request)
+        except UnsolvableError as fault:
+            raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
+        return answer.files
+
+    def _for_build(self, wheel: LockedFile) -> LockedFile:
+        """Name a build's wheel as PyPI's or by its address, since its stage reads no other."""
+        if wheel.source == PYPI:
+            return wheel
+        copy = self.resolver.wheel_of(wheel.name, Version(wheel.version), self.stack.system)
+        if copy and copy.sha256 == wheel.sha256:
+            return copy
+        if wheel.address.startswith("file:"):
+            raise UnsolvableError(
+                f"A source package is built with {wheel.filename}, from a folder of wheels. List"
+                f" {wheel.name} under `packages.pip`, so that the image has it."
+            )
+        return replace(wheel, source=DIRECT, address=without_login(self.resolver.url_of(wheel)))
+
+    def _seen_by_build(
+        self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution
+    ) -> tuple[str, ...] | None:
+        """Name the image's wheels that a source package's build may use, or None for all."""
+        if tree.metadata.requires is None:
+            return None
+        lines = [*self.stack.requirements, *tools, *_OFTEN_IMPORTED, *filter(library_of, wheels)]
+        lines += [*tree.metadata.build_requires, *tree.metadata.requires]
+        waiting = list(map(Requirement, self._applying(lines)))
+        seen: set[tuple[str, frozenset[str]]] = set()
+        while waiting:
+            wanted = waiting.pop()
+            name, extras = name_of(wanted.name), frozenset(wanted.extras)
+            if (name, extras) in seen:
+                continue
+            seen.add((name, extras))
+            needs: Sequence[str] = ()
+            if name in trees:
+                needs = trees[name].metadata.requires or ()
+            elif name in wheels and not library_of(name):
+                needs = self._reader.listing(wheels[name]).requires
+            waiting += self.stack.system.needed(needs, extras)
+        return tuple(sorted({name for name, _ in seen if name in wheels}))
+
+
+def _unbounded(line: str) -> str:
+    requirement = Requirement(line)
+    return f"{requirement.name}[{','.join(requirement.extras)}]"

@@ -1,0 +1,308 @@
+"""Resolves a request in rounds, since uv alone may neither read a source archive nor pick an index.
+
+Held to wheels, uv would pass over a release that has none, and settle for one that is years old.
+Each round therefore looks at what uv tried first, and tells it what the archives of those require.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imagebuild.fetch.downloads import fetch_file, remote_size
+from imagebuild.fetch.index import file_url, project_links
+from imagebuild.fetch.names import served_file, version_of
+from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex
+from imagebuild.model.locked import LockedFile
+from imagebuild.model.origins import PYPI
+from imagebuild.model.sizes import human_size
+from imagebuild.probe.nvidia import library_of
+from imagebuild.resolve.request import (
+    Answer,
+    ResolveRequest,
+    TargetSystem,
+    UnsolvableError,
+    name_of,
+)
+from imagebuild.resolve.source_metadata import SourceMetadata, archive_files, read_source_metadata
+from imagebuild.resolve.uv import origins, resolve
+from imagebuild.site.settings import Site
+from imagebuild.util.tasks import run_all
+
+if TYPE_CHECKING:
+    from pypi_simple import DistributionPackage
+
+_MOST_ROUNDS = 40
+_MOST_ARCHIVES = 4  # of one package, to read before giving up on its older releases
+_AT_ONCE = 8
+_SHORT = 500  # characters of an explanation
+_FOR_LINUX = re.compile(r"-(any|[^-]*linux[^-]*)\.whl$")
+_NOT_FOUND = re.compile(
+    r"([\w.-]+) was not found in the package registry|there (?:is|are) no versions? of ([\w.-]+)"
+    r"|only ([\w.-]+)[<>=]"
+)
+_WITHOUT_ARCHIVES = re.compile(r"source distribution is required for `([\w.-]+)`")
+_Releases = dict[Version, list["DistributionPackage"]]
+
+
+@dataclass(frozen=True)
+class Resolver:
+    """Asks uv and the indexes, and remembers their answers for one run."""
+
+    site: Site
+    notify: Callable[[str], None]
+    _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
+    _urls: dict[LockedFile, str] = field(default_factory=dict)
+    _pages: dict[str, list["DistributionPackage"]] = field(default_factory=dict)
+    _releases: dict[tuple[str, str, str], _Releases] = field(default_factory=dict)
+
+    def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Answer]:
+        """Resolve until the request needs no additions, and return it with its answer.
+
+        Raises UnsolvableError.
+        """
+        for _ in range(_MOST_ROUNDS):
+            try:
+                answer = resolve(request, self.site)
+            except UnsolvableError as error:
+                completed = self._after_failure(request, error)
+                if completed == request:
+                    raise
+            else:
+                self._urls.update(answer.urls)
+                completed = self._after_success(request, answer)
+                if completed == request:
+                    return request, answer
+            request = completed
+        raise UnsolvableError(
+            f"None of the newest releases of {', '.join(request.archives)} fits the other packages."
+        )
+
+    def explain(self, request: ResolveRequest, error: UnsolvableError) -> str:
+        """Return why a request fails. Of a package with no release that fits, one is explained."""
+        text, newest = error.explanation, error.first_choices
+        asked = dict.fromkeys(map(name_of, request.requirements))
+        listed = [n for n in asked if n in newest and len(_mentions(n, text)) > 3]
+        if len(text) > _SHORT and listed:
+            try:
+                self.settle(request.adding(constraints=(f"{n}=={newest[n]}" for n in listed)))
+            except UnsolvableError as short:
+                return f"No release of {' or '.join(listed)} fits. Of the newest: {short}"
+        return text
+
+    def url_of(self, file: LockedFile) -> str:
+        """Return a file's address, without asking its index again if uv has told it."""
+        return self._urls.get(file) or file_url(file, self.site)
+
+    def metadata(self, archive: LockedFile, subdirectory: str = "") -> SourceMetadata:
+        """Return a source archive's metadata. The archive is downloaded and read once."""
+        if archive not in self._metadata:
+            self.notify(f"Reading {archive.filename} ({human_size(archive.size)})")
+            path = fetch_file(archive, self.site, url=self.url_of(archive))
+            try:
+                self._metadata[archive] = read_source_metadata(archive_files(path, subdirectory))
+            except ValueError as error:
+                raise UnsolvableError(f"{archive.filename} cannot be used: {error}.") from error
+        return self._metadata[archive]
+
+    def releases(self, name: str, source: str = PYPI, address: str = "") -> _Releases:
+        """Return the files that an index has of a project, by version."""
+        if (name, source, address) not in self._releases:
+            found: _Releases = {}
+            for link in project_links(name, source, self.site, address, self._pages).values():
+                if version := version_of(link.version):
+                    found.setdefault(version, []).append(link)
+            self._releases[name, source, address] = found
+        return self._releases[name, source, address]
+
+    def release_dates(self, name: str) -> dict[Version, datetime]:
+        """Return when each release of a project came out, as far as the index tells."""
+        times = {v: [f.upload_time for f in files] for v, files in self.releases(name).items()}
+        return {v: min(filter(None, each)) for v, each in times.items() if any(each)}
+
+    def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
+        """Return PyPI's wheel of a release for a system, if it has one and states its hash."""
+        links = {link.filename: link for link in self.releases(name).get(version, ())}
+        link = links.get(system.best_wheel(links) or "")
+        if not link or "sha256" not in link.digests or not system.takes(link.requires_python):
+            return None
+        wheel = served_file(
+            name=name,
+            version=str(version),
+            filename=link.filename,
+            sha256=link.digests["sha256"],
+            size=link.size or remote_size(link.url, link.filename, self.site) or 0,
+            source=PYPI,
+        )
+        self._urls[wheel] = link.url
+        return wheel
+
+    def index_for(
+        self, name: str, indexes: Collection[PackageIndex], specifier: SpecifierSet = SpecifierSet()
+    ) -> PackageIndex | None:
+        """Return the index that serves a package, as their roles rank them, or None for PyPI."""
+
+        def having(role: IndexRole) -> Iterator[tuple[PackageIndex, list[Version]]]:
+            for index in indexes:
+                if index.role is role and (found := self.releases(name, index.source, index.url)):
+                    yield index, list(specifier.filter(found))
+
+        for index, _ in having(IndexRole.FIRST):
+            return index
+        newest = {index: max(fitting) for index, fitting in having(IndexRole.BEST) if fitting}
+        if newest:
+            return max(newest, key=lambda index: newest[index])
+        extra = [index for index, fitting in having(IndexRole.EXTRA) if fitting]
+        named = [index for index in extra if name in index.packages]
+        default = [index for index, _ in having(IndexRole.DEFAULT)]
+        # Where PyPI is no source of the project's, a release that does not fit is the answer.
+        unfit = [index for index, _ in having(IndexRole.BEST)]
+        return next(iter([*named, *default, *extra, *unfit]), None)
+
+    def _after_failure(self, request: ResolveRequest, error: UnsolvableError) -> ResolveRequest:
+        text = error.explanation
+        words = {*re.findall(r"[\w-]+", text)}
+        involved = {name: version for name, version in error.first_choices.items() if name in words}
+        lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
+        lacking |= {*error.without_wheels}
+        if (moved := self._with_other_indexes(request, {*lacking, *involved})) != request:
+            return moved
+        if wheels := {*_WITHOUT_ARCHIVES.findall(text)} - {*request.always_compiled}:
+            return _as_wheels(request, wheels & request.archives.keys())
+        # If a package's wheels conflict, its old releases from before it had any are no way out.
+        names = (name for name in error.without_wheels if not _mentions(name, text))
+        unbuilt = (*names, *self._without_wheels(request, involved))
+        if (more := request.with_archives(filter(request.may_compile, unbuilt))) != request:
+            return more
+        return self._with_next_index(request, words)
+
+    def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
+        chosen = {name: Version(file.version) for name, file in answer.files.items()}
+        if (moved := self._with_other_indexes(request, chosen)) != request:
+            return moved
+        if request.reached:  # PyPI's package of some name may have led to others
+            needed = origins(request, self.site)
+            if (reached := tuple(n for n in request.reached if n in needed)) != request.reached:
+                return replace(request, reached=reached)
+        if refused := self._in_gaps(request, chosen):
+            return request.adding(constraints=refused)
+        preferred = {name: Version(v) for name, v in request.preferred if name in chosen}
+        wanted = {**answer.first_choices, **preferred}
+        passed_over = {name: v for name, v in wanted.items() if chosen.get(name) != v}
+        unbuilt = list(filter(request.may_compile, self._without_wheels(request, passed_over)))
+        if {*unbuilt} - request.archives.keys():
+            return request.with_archives(unbuilt)
+        optional = request.archives.keys() & chosen.keys() - {*request.always_compiled}
+        if wheels := {name for name in optional if self._has_wheel(request, name, chosen[name])}:
+            return _as_wheels(request, wheels)
+        return self._with_metadata(request, answer)
+
+    def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
+        """Tell uv what the archives that it chose require."""
+        files = [answer.files[name] for name in sorted(request.archives.keys() & answer.files)]
+        for file, metadata in zip(files, run_all(self.metadata, files, _AT_ONCE), strict=True):
+            known = request.archives[file.name]
+            if metadata.is_stub:
+                raise UnsolvableError(
+                    f"{file.filename} is only a stub, which downloads unpinned files while it is"
+                    f" built. Name the index that has the wheels of {file.name} under"
+                    " `packages.index`."
+                )
+            if metadata.references:
+                raise UnsolvableError(
+                    f"{file.filename} needs {name_of(metadata.references[0])} from an address,"
+                    " which no package on an index may."
+                )
+            if file.version not in known:
+                known = {**known, file.version: metadata.requires or ()}
+                request = replace(request, archives={**request.archives, file.name: known})
+                if len(known) == _MOST_ARCHIVES:
+                    oldest = min(known, key=Version)
+                    request = request.adding(constraints=[f"{file.name}>={oldest}"])
+        return request
+
+    def _with_other_indexes(self, request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
+        """Ask for each of these packages from the index that serves it."""
+        names, moved = sorted(names), {}
+        if request.other_indexes:
+            taken = {*request.placed, *request.timeless, *request.direct, *request.excluded}
+            free = [name for name in names if name not in taken and not library_of(name)]
+            found = run_all(lambda name: self._next_index(request, name), free, _AT_ONCE)
+            moved = {name: index for name, index in zip(free, found, strict=True) if index}
+        request = replace(request, placed={**request.placed, **moved})
+        unasked = {*request.elsewhere} - {*map(name_of, request.requirements), *request.reached}
+        reached = [name for name in names if name in unasked]
+        return _without_archives(request, {*moved, *reached}).adding(reached=reached)
+
+    def _next_index(self, request: ResolveRequest, name: str) -> PackageIndex | None:
+        indexes = [i for i in request.other_indexes if (name, i.source) not in request.declined]
+        return self.index_for(name, indexes)
+
+    def _with_next_index(self, request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+        """Try another index for one of these packages, if the role of its present one allows."""
+        for name in sorted(request.placed.keys() & names):
+            index = request.placed[name]
+            if index.role not in (IndexRole.EXTRA, IndexRole.BEST):
+                continue
+            without = request.adding(declined=[(name, index.source)])
+            other = self._next_index(without, name)
+            has_pypi = index.role is IndexRole.EXTRA and (name, PYPI) not in without.declined
+            if other is None and has_pypi and self.releases(name):
+                other = DEFAULT_INDEX
+            if other and name not in index.packages:
+                without = replace(without, placed={**request.placed, name: other})
+                return _without_archives(without, [name])
+        return request
+
+    def _in_gaps(self, request: ResolveRequest, chosen: Mapping[str, Version]) -> list[str]:
+        """Return constraints against all the releases in each gap that holds a chosen one."""
+        constraints = []
+        for gap in map(Requirement, request.gaps):
+            if gap.name in chosen and gap.specifier.contains(chosen[gap.name], prereleases=True):
+                known = {chosen[gap.name], *self.releases(gap.name, *request.source_of(gap.name))}
+                inside = sorted(gap.specifier.filter(known, prereleases=True))
+                constraints += [f"{gap.name}!={version}" for version in inside]
+        return constraints
+
+    def _without_wheels(
+        self, request: ResolveRequest, versions: Mapping[str, Version]
+    ) -> list[str]:
+        """Return the packages whose given version has a source archive, and no wheel for Linux."""
+        names = [name for name in sorted(versions) if request.may_compile(name)]
+        files = run_all(lambda name: self._files(request, name, versions[name]), names, _AT_ONCE)
+        return [
+            name
+            for name, filenames in zip(names, files, strict=True)
+            if any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
+            and not any(map(_FOR_LINUX.search, filenames))
+        ]
+
+    def _has_wheel(self, request: ResolveRequest, name: str, version: Version) -> bool:
+        return request.system.best_wheel(self._files(request, name, version)) is not None
+
+    def _files(self, request: ResolveRequest, name: str, version: Version) -> list[str]:
+        links = self.releases(name, *request.source_of(name)).get(version, ())
+        return [link.filename for link in links]
+
+
+def _without_archives(request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+    """Forget what is known of these packages' archives, since they come from another index now."""
+    archives = {name: known for name, known in request.archives.items() if name not in names}
+    return replace(request, archives=archives).with_archives(request.always_compiled)
+
+
+def _as_wheels(request: ResolveRequest, names: Collection[str]) -> ResolveRequest:
+    archives = {name: known for name, known in request.archives.items() if name not in names}
+    return replace(request, archives=archives).adding(never_compiled=sorted(names))
+
+
+def _mentions(name: str, explanation: str) -> list[str]:
+    """Return the places where uv says which packages some releases of a package depend on."""
+    versions = r"(?:\[[^\]]*\])?[<>=!~][^ ]*(?: [<>=][^ ]*)?"
+    releases = rf"all versions of {re.escape(name)}|(?<![\w.-]){re.escape(name)}{versions}"
+    return re.findall(rf"(?:{releases}) depend(?!s? on Python\b)", explanation)

@@ -1,0 +1,1 @@
+"""What `init` writes: a first matrix, and the CI files."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of images: files, locks, tasks, programs and YAML."""
