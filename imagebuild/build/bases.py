@@ -99,9 +99,7 @@ class BaseFinder:
             registry = Registry(reference, self.site)
             remote = registry.read_image(reference.version, self.platform)
             if remote is None or remote.architecture not in ("", self.platform.architecture):
-                raise NetworkError(
-                    f"Cannot pull {self._mirrored}: there is none for {self.platform}."
-                )
+                raise NetworkError(f"{reference.registry} has no such image for {self.platform}.")
             return pull_image(registry, remote, self.backends.store)
         except NetworkError:
             # The classic store keeps one platform under a name, so another's must not be replaced.

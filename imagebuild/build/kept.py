@@ -106,19 +106,21 @@ class KeptResults:
 
     @cached_property
     def _in_own_image(self) -> _Published:
+        if self._registry is None:
+            return {}
         image_id = self._cells[0].id
         return self._results_in([image_id, candidate_tag(image_id)])
 
     @cached_property
     def _in_other_images(self) -> _Published:
         """Those of the matrix's other images, and of images that it had under other ids."""
+        if self._registry is None:
+            return {}
         own = self._cells[0]
         stem = own.id.partition("-py")[0]
         tags = [cell.id for cell in self._cells[1:] if cell.platform is own.platform]
         with suppress(NetworkError):
-            if self._registry:
-                listed = self._registry.tags()
-                tags = [tag for tag in listed if tag in tags or _is_id_on(stem, tag)]
+            tags = [tag for tag in self._registry.tags() if tag in tags or _is_id_on(stem, tag)]
         # The nearest come first: an id names the framework, the CUDA and the Python, in that order.
         tags = sorted(set(tags) - {own.id}, key=lambda tag: (-_shared_length(tag, own.id), tag))
         return self._results_in(tags[:_MOST_IMAGES_READ])

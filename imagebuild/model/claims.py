@@ -20,7 +20,6 @@ RECIPE_LABEL: Final = f"{PREFIX}recipe"
 # Set by `build`, not by the Dockerfile: they depend on the host.
 BASE_ORIGIN_LABEL: Final = f"{PREFIX}base.origin"  # PULLED, UNCHECKED or BOOTSTRAPPED
 PROJECT_LABEL: Final = f"{PREFIX}project"  # tells whose image it is
-BELOW_PROJECT_LABEL: Final = f"{RECIPE_LABEL}.below-project"  # the hash of all but the top layer
 MADE_LABEL: Final = f"{PREFIX}made"  # on all that imagebuild makes, so that `clean` can find it
 PULLED: Final = "pulled"
 UNCHECKED: Final = "unchecked"  # a local image with the name of a pin that could not be pulled

@@ -53,7 +53,8 @@ def promised(surface):
         if not path.startswith(ENDED_PATHS)
     }
     values = {path: set(names) - ENDED_ATTRIBUTES for path, names in surface["values"].items()}
-    return surface | {"signatures": signatures, "values": values}
+    returned = {name: set(names) - ENDED_ATTRIBUTES for name, names in surface["returned"].items()}
+    return surface | {"signatures": signatures, "values": values, "returned": returned}
 
 
 def copy_project(release, folder):

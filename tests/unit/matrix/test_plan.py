@@ -78,7 +78,7 @@ def test_init_writes_one_working_cell_and_never_overwrites(tmp_path):
 
 
 def test_the_starters_comments_work_when_they_are_uncommented(write):
-    starter = (ROOT / "imagebuild/matrix/starter.yaml").read_text()
+    starter = (ROOT / "imagebuild/scaffold/starter.yaml").read_text()
     for key in ("repository", "cudnn", "nccl", "targets", "packages", "addons", "tests", "runtime"):
         starter = starter.replace(f"# {key}:", f"{key}:")
     plan = load_plan(write(starter.replace("#   ", "  ")))

@@ -10,7 +10,7 @@ from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import to_labels
 from imagebuild.model.errors import FailedError
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.oci.manifests import RemoteImage, make_index
+from imagebuild.oci.manifests import CONFIG_TYPE, RemoteImage, blob_of, make_manifest
 from imagebuild.oci.reference import Reference
 from imagebuild.oci.registry import Registry
 from imagebuild.publish import publisher as publishing
@@ -18,7 +18,7 @@ from imagebuild.site.settings import Site
 from tests.support.recipes import made_up_recipe
 
 RECIPE = made_up_recipe()
-IMAGE = RemoteImage(make_index([]), "", to_labels(RECIPE.claims), 0)
+IMAGE = RemoteImage(make_manifest(blob_of(b"{}", CONFIG_TYPE), []), "", to_labels(RECIPE.claims), 0)
 REPOSITORY = "localhost/ml"
 
 
