@@ -21,7 +21,8 @@ from imagebuild.model.sizes import human_size
 from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.publisher import Published
 from imagebuild.util.locks import image_lock, lease
-from imagebuild.util.tasks import run_all
+from imagebuild.util.tasks import TaskGroup, run_all
+from imagebuild.verification.container import driver_folder
 from imagebuild.verification.demands import Demands
 from imagebuild.verification.verifier import Verifier
 
@@ -182,7 +183,8 @@ class ImageBuilder:
         session, images = self.session, self.session.backend.images
         if holder := images.find(self.reference):
             session.provenance.require_own(self.reference, holder.labels, [holder.id])
-        with session.uploading_ahead(self.recipe, log):
+        with session.uploading_ahead(self.recipe, log), TaskGroup(1) as background:
+            background.start(driver_folder, self.recipe.cell.platform.architecture, session.site)
             image = session.make_image(self.recipe, log)
             record(image.id, session.plan.file)
             if self.following:  # what is left keeps only one core busy

@@ -34,7 +34,7 @@ from imagebuild.publish.places import find_destination
 from imagebuild.publish.publisher import Publisher
 from imagebuild.render.recipes import labels_of
 from imagebuild.site.settings import Site, load_site
-from imagebuild.util.tasks import TaskGroup
+from imagebuild.util.tasks import TaskGroup, give_way
 from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
 SECONDS_TO_UNWIND: Final = 5
@@ -160,6 +160,7 @@ class BuildSession:
             return
 
         def upload(layer: Layer) -> None:
+            give_way()  # so that the processor's idle moments, as in verification, are used
             publisher.upload_early(self.maker.start(layer, recipe.cell.python).result())
 
         with TaskGroup(_UPLOADS) as uploads:

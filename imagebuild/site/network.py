@@ -2,9 +2,11 @@
 
 import os
 import re
+import ssl
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -150,6 +152,14 @@ class _Session(requests.Session):
         return super().send(request, **options)
 
 
+@cache
+def _tls_context(bundle: str) -> ssl.SSLContext:
+    """Return the context that trusts a bundle. Reading one takes longer than a small download."""
+    context = urllib3.util.create_urllib3_context()
+    context.load_verify_locations(bundle)
+    return context
+
+
 class _Adapter(HTTPAdapter):
     def __init__(
         self, proxies: Mapping[str, str], retries: int, timeout: tuple[float, float]
@@ -166,6 +176,19 @@ class _Adapter(HTTPAdapter):
         super().__init__(max_retries=policy, pool_maxsize=32)
         self._proxies = proxies
         self._timeout = timeout
+
+    def build_connection_pool_key_attributes(
+        self, request: requests.PreparedRequest, verify: Any, cert: Any = None
+    ) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
+        # A proxy's own TLS does not take a context, so then each connection reads the bundle.
+        if host["scheme"] == "https" and not self._proxies and "ca_certs" in pool:
+            pool["ssl_context"] = _tls_context(str(pool.pop("ca_certs")))
+        return host, pool
+
+    def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
+        if conn.conn_kw.get("ssl_context") is None:
+            super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
 
     def send(self, request: requests.PreparedRequest, *_: Any, **options: Any) -> requests.Response:
         address = request.url or ""

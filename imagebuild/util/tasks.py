@@ -5,14 +5,18 @@ they opened. A task notices at its next `checkpoint`, which each long loop calls
 daemons, because an executor's would keep an interrupted process alive until a download had ended.
 """
 
+import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar
 
+_LOWEST_PRIORITY = 19
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -80,6 +84,13 @@ def checkpoint() -> None:
     """Raise CancelledError if the task that calls this has been cancelled."""
     if (group := _group.get()) and group.is_cancelled:
         raise CancelledError
+
+
+def give_way() -> None:
+    """Let the calling task's thread have the processor only when nothing else wants it."""
+    if sys.platform == "linux":  # elsewhere, all threads have one priority
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _LOWEST_PRIORITY)
 
 
 def run_all(
