@@ -2,15 +2,17 @@
 
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Final, Self
 
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 from docker.types import Mount
 
 from imagebuild.engine.abilities import gpu_route, has_bridge, memlock_ceiling
@@ -36,7 +38,7 @@ from imagebuild.oci.streams import coalesced
 from imagebuild.oci.tars import tree_tar
 
 LABEL: Final = f"{MADE_LABEL}=sandbox"
-_NEVER_STARTED_SECONDS: Final = 600
+_ABANDONED_SECONDS: Final = 600
 _NO_GPU: Final = "the engine offers no GPU"
 # It ends when its input does, and so when this process does, however that ends.
 _WAIT_FOR_US: Final = ("/bin/sh", "-c", "read -r line")
@@ -79,7 +81,7 @@ class EngineSandbox:
             for container in list(self._containers):
                 self._engine.remove_container(container)
         # A load that went on would leave its tag behind. After Ctrl-C, exiting ends it.
-        self._staging.remove(at_once=KeyboardInterrupt in error)
+        self._staging.remove(at_once=sys.exc_info()[0] is KeyboardInterrupt)
         self._staging = Staging(self._images)
 
     def intake(self) -> AbstractContextManager[Intake]:
@@ -105,7 +107,8 @@ class EngineSandbox:
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit. Raises NotStartedError."""
-        with self._created(image, command) as container:
+        # Podman may answer 0 for a container that it has removed, whatever its status was.
+        with self._created(image, command, auto_remove=not self._engine.is_podman) as container:
             return container.run(command.seconds)
 
     def run_keeping(
@@ -155,16 +158,22 @@ class EngineSandbox:
 
     @contextmanager
     def _created(
-        self, image: ImageInfo, command: Command, *, confined: bool = True, tty: bool = False
+        self,
+        image: ImageInfo,
+        command: Command,
+        *,
+        confined: bool = True,
+        tty: bool = False,
+        auto_remove: bool = True,
     ) -> Iterator[Container]:
-        """Create a container with its mounts filled. The engine removes it when it ends."""
-        self._remove_never_started()
+        """Create a container with its mounts filled, and remove it and them after the block."""
+        self._remove_abandoned()
         spec = ContainerSpec(
             image.id, command.arguments, ulimits=command.ulimits, environment=command.environment
         )
         with self._engine.created_container(
             spec,
-            self._host_settings(image, command, confined),
+            self._host_settings(image, command, confined) | {"auto_remove": auto_remove},
             user=command.user,
             hostname="localhost",  # with no network no other name resolves, and Java and MPI ask
             labels=dict([LABEL.split("=")]),
@@ -180,14 +189,15 @@ class EngineSandbox:
                     raise CancelledError
                 for folder, source in command.mounts.items():  # the engine may not see our files
                     self._engine.api.put_archive(container, folder, coalesced(tree_tar(source)))
-                yield Container(self._engine, container, command.arguments[0], command.holds_input)
+                yield Container(
+                    self._engine, container, command.arguments[0], command.holds_input, auto_remove
+                )
             finally:
                 self._containers.discard(container)
 
     def _host_settings(self, image: ImageInfo, command: Command, confined: bool) -> dict[str, Any]:
         security = ["no-new-privileges"] if confined else []  # a step may use sudo
         settings: dict[str, Any] = {
-            "auto_remove": True,
             "ipc_mode": "private",
             "shm_size": command.shm_size,
             "log_config": {"type": "none"},
@@ -212,13 +222,17 @@ class EngineSandbox:
                 security.append("label=disable")
         return settings | {"security_opt": security}
 
-    def _remove_never_started(self) -> None:
-        """Remove the containers of runs that were killed between creating and starting them."""
+    def _remove_abandoned(self) -> None:
+        """Remove the containers that killed runs left: never started, or ended long ago."""
         if self._has_swept:
             return
         self._has_swept = True
-        filters = {"label": LABEL, "status": "created"}
+        api = self._engine.api
+        filters = {"label": LABEL, "status": ["created", "exited"]}
         with engine_errors():
-            for each in self._engine.api.containers(all=True, filters=filters):
-                if time.time() - each["Created"] > _NEVER_STARTED_SECONDS:
-                    self._engine.remove_container(each["Id"])
+            for each in api.containers(all=True, filters=filters):
+                with suppress(NotFound):
+                    ended = api.inspect_container(each["Id"])["State"]["FinishedAt"]
+                    since = max(each["Created"], datetime.fromisoformat(ended).timestamp())
+                    if time.time() - since > _ABANDONED_SECONDS:
+                        self._engine.remove_container(each["Id"])

@@ -1,11 +1,12 @@
 """One container of an engine: its start, its streams, and further programs in it."""
 
 import re
+import socket
 import struct
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -29,12 +30,13 @@ _TOOL_VARIABLES: Final = ["PATH=/usr/bin:/bin", "LC_ALL=C", "TZ=UTC0", "TAR_OPTI
 
 @dataclass(frozen=True)
 class Container:
-    """A container that has been created, and that the engine removes when it ends."""
+    """A container that has been created."""
 
     engine: Engine
     id: str
     program: str  # that of its first process
     holds_input: bool
+    is_removed_at_end: bool  # by the engine, even if we have been killed
 
     @contextmanager
     def started(self) -> Iterator[Any]:
@@ -43,7 +45,8 @@ class Container:
         streams = {"stdin": int(self.holds_input), "stdout": 1, "stderr": 1, "stream": 1}
         with ExitStack() as scope:
             try:  # Docker refuses at the start, and Podman already at the connection
-                connection = scope.enter_context(closing(api.attach_socket(self.id, streams)))
+                connection = api.attach_socket(self.id, streams)
+                scope.callback(_hang_up, connection)
                 api.start(self.id)
             except APIError as error:
                 raise _refusal(str(error.explanation), self.program) from error
@@ -52,18 +55,22 @@ class Container:
     def run(self, seconds: float | None) -> Outcome:
         """Start it, and wait for its end or that of its time. Raises NotStartedError."""
         output, errors = bytearray(), bytearray()
-        # Asked first, since the status goes with the container.
-        with self._post(f"containers/{self.id}/wait?condition=removed") as ended:
-            with (
-                self.started() as connection,
-                self.time_limit(seconds) as timed_out,
-                suppress(ConnectionError),  # if the engine has gone, the wait says so
-            ):
+        with ExitStack() as scope:
+            if self.is_removed_at_end:  # its status then goes with it, so this is asked first
+                ended = scope.enter_context(
+                    self._post(f"containers/{self.id}/wait?condition=removed")
+                )
+            connection = scope.enter_context(self.started())
+            timed_out = scope.enter_context(self.time_limit(seconds))
+            with suppress(ConnectionError):  # if the engine has gone, the wait says so
                 for stream, data in frames_iter(connection, tty=False):
                     (output if stream == STDOUT else errors).extend(data)
                     if len(output) + len(errors) > _MOST_OUTPUT:
+                        _hang_up(connection)
                         self._kill()
                         break
+            if not self.is_removed_at_end:
+                ended = scope.enter_context(self._post(f"containers/{self.id}/wait"))
             status = ended.json()["StatusCode"]
         return Outcome(status, _text(output), _text(errors), timed_out.is_set())
 
@@ -165,6 +172,13 @@ def _refusal(reason: str, program: str) -> NotStartedError:
     if is_named and _NOT_FOUND.search(reason):
         return NoSuchProgramError(reason)
     return NotStartedError(reason)
+
+
+def _hang_up(connection: Any) -> None:
+    """Close an attachment. Docker cannot kill a container whose output nobody reads."""
+    with suppress(OSError):  # the SDK gives a socket or a file over one, and keeps the socket open
+        getattr(connection, "_sock", connection).shutdown(socket.SHUT_RDWR)
+    connection.close()
 
 
 def _text(data: bytes | bytearray) -> str:

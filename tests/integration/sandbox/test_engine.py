@@ -374,6 +374,21 @@ def test_a_missing_program_a_failure_and_a_time_limit_are_told_apart(bench):
         sandbox.run(image, sh("true", gpu_ids=()))
 
 
+def test_a_container_that_a_killed_run_left_goes_once_it_is_old(bench, monkeypatch):
+    image, api = bench.images.write(bench.image()), bench.engine.api
+    settings = {"labels": dict([LABEL.split("=")]), "network_disabled": True}
+    api.create_container(image.id, "true", **settings)
+    ended = api.create_container(image.id, "true", **settings)
+    api.start(ended)
+    api.wait(ended)
+
+    assert "flood" in bench.shell(image, "yes flood").stdout  # and is stopped
+    assert len(bench.leftovers()) == 2
+    monkeypatch.setattr("imagebuild.engine.containers._ABANDONED_SECONDS", -1)
+    assert bench.shell(image, "exit 5").status == 5
+    assert bench.leftovers() == []
+
+
 BEFORE = """mkdir -p /d/gone/deep /d/remade /d/to-file /d/moved /d/same; cd /d
 for name in edited swapped source mode owner linked able removed to-folder gone/deep/a remade/old \
     to-file/a moved/a same/a; do printf %-9.9s $name > $name; done"""
