@@ -176,6 +176,8 @@ def _refusal(reason: str, program: str) -> NotStartedError:
 
 def _hang_up(connection: Any) -> None:
     """Close an attachment. Docker cannot kill a container whose output nobody reads."""
+    if getattr(connection, "closed", False):
+        return
     with suppress(OSError):  # the SDK gives a socket or a file over one, and keeps the socket open
         getattr(connection, "_sock", connection).shutdown(socket.SHUT_RDWR)
     connection.close()
