@@ -18,17 +18,17 @@ from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.sizes import GIB, human_size
 from imagebuild.model.stack import Platform
-from imagebuild.site.files import write_atomically
-from imagebuild.site.locks import image_lock, lease, using_cache
 from imagebuild.site.settings import load_site
+from imagebuild.util.files import write_atomically
+from imagebuild.util.locks import image_lock, lease, using_cache
 
 if TYPE_CHECKING:
     from imagebuild.api.inspecting import ListedImage
     from imagebuild.build.builder import BuildResult
     from imagebuild.lock.locking import UnlockedCellsError
-    from imagebuild.publish.ci import CiJob
     from imagebuild.publish.publisher import PushResult
     from imagebuild.publish.retention import Expired
+    from imagebuild.scaffold.ci import CiJob
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Project:
         """
         from imagebuild.build.session import BuildOptions, open_session
         from imagebuild.build.shell import open_shell
-        from imagebuild.run.naming import from_matrix
+        from imagebuild.inventory.naming import from_matrix
 
         plan = self.workable_plan()
         _, cell = from_matrix(image, plan.file)
@@ -216,6 +216,7 @@ class Project:
     ) -> list["PushResult"]:
         """Publish verified images. A failure of the registry raises, and an image's is returned."""
         from imagebuild.backends import Backends
+        from imagebuild.build.cache_limit import using_limited_cache
         from imagebuild.build.provenance import Provenance
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
         from imagebuild.publish.tags import chosen_release
@@ -235,7 +236,7 @@ class Project:
         pusher = Pusher(publisher, plan.repository, backends, site, notify, require_gpu, force)
         results = []
         recipes = self._recipes(self.lock(check=True), *patterns)
-        with using_cache(notify), backends, lease(wheel_hashes(recipes)):
+        with using_limited_cache(site, notify), backends, lease(wheel_hashes(recipes)):
             # amd64 goes last, so that a tag for both platforms gets its index in one write.
             for recipe in sorted(recipes, key=lambda each: each.cell.platform is Platform.AMD64):
                 try:
@@ -252,9 +253,9 @@ class Project:
 
         They come from IMAGEBUILD_REGISTRY_USER and _PASSWORD, and from the CI service's variables.
         """
-        from imagebuild.engine.credentials import find_credentials, write_logins
-        from imagebuild.publish.changes import require_destination
-        from imagebuild.publish.ci import ci_logins
+        from imagebuild.publish.places import require_destination
+        from imagebuild.scaffold.ci import ci_logins
+        from imagebuild.site.credentials import find_credentials, write_logins
 
         host = require_destination(self._plan, load_site()).registry
         logins = ci_logins(host, os.environ)
@@ -269,13 +270,13 @@ class Project:
     def prune(
         self, *, older_than: timedelta = timedelta(days=14), delete: bool = False
     ) -> list["Expired"]:
-        """List the repository's old candidates and pre-releases, and its orphaned evidence.
+        """List the repository's old candidates, pre-releases and leftovers.
 
         With `delete`, they are deleted too. No release is, nor the evidence of an image that stays.
         """
-        from imagebuild.publish.changes import require_destination
+        from imagebuild.oci.registry import Registry
+        from imagebuild.publish.places import require_destination
         from imagebuild.publish.retention import delete_expired, find_expired
-        from imagebuild.registry.repository import Registry
 
         site = load_site()
         registry = Registry(require_destination(self._plan, site), site, to_delete=delete)
@@ -309,7 +310,7 @@ class Project:
 
     def changes(self, pattern: str | None = None) -> dict[str, tuple[str, ...]]:
         """Return the reasons to build each image, by id. One that is up to date has none."""
-        from imagebuild.publish.changes import find_changes
+        from imagebuild.inventory.changes import find_changes
 
         recipes = self._recipes(self.lock(check=True), pattern)
         changes = find_changes(
@@ -321,8 +322,8 @@ class Project:
         self, pattern: str | None = None, *, disk: int = 13 * GIB, changed: bool = False
     ) -> list["CiJob"]:
         """Split all images, or only the `changed` ones, into CI jobs of `disk` bytes."""
-        from imagebuild.publish.changes import unpublished
-        from imagebuild.publish.ci import guess_jobs, plan_jobs
+        from imagebuild.inventory.changes import unpublished
+        from imagebuild.scaffold.ci import guess_jobs, plan_jobs
 
         plan, warn = self.workable_plan(), self.reporter.warning
         try:
@@ -362,10 +363,12 @@ class Project:
         return [recipe for recipe in recipes if recipe.id in chosen], failures
 
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
-        from imagebuild.lock.locking import UnlockedCellsError
+        from imagebuild.lock.locking import UnlockedCellsError, update_lock
 
+        plan, notify = self.workable_plan(), self.reporter.message
         try:
-            return self.lock(), None
+            # A build does not wait for a registry that `lock` could not reach.
+            return update_lock(plan, load_site(), retry_bases=False, notify=notify), None
         except UnlockedCellsError as error:
             if not error.lock.images:
                 raise

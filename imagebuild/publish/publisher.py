@@ -14,13 +14,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.progress import SILENT, Meter
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.report import Report, Tier
-from imagebuild.oci.image import ImageInfo, StoredLayer
-from imagebuild.oci.pushing import RegistryDestination
-from imagebuild.publish.changes import Freshness, published_images, require_destination
-from imagebuild.publish.sbom import list_system_packages, make_sbom
-from imagebuild.publish.scanning import VulnerabilityGate
-from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
-from imagebuild.registry.evidence import (
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
@@ -28,14 +22,21 @@ from imagebuild.registry.evidence import (
     read_attachment,
     read_report,
 )
-from imagebuild.registry.manifests import (
+from imagebuild.oci.image import ImageInfo, StoredLayer
+from imagebuild.oci.manifests import (
     Manifest,
     RemoteImage,
 )
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.pushing import RegistryDestination
+from imagebuild.oci.registry import Registry
+from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.places import published_images, require_destination
+from imagebuild.publish.sbom import list_system_packages, make_sbom
+from imagebuild.publish.scanning import VulnerabilityGate
+from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
 from imagebuild.site.settings import Site
-from imagebuild.verify.demands import Demands
-from imagebuild.verify.verification import Verifier
+from imagebuild.verification.demands import Demands
+from imagebuild.verification.verifier import Verifier
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,6 @@ class Publisher:
                 f"Run `imagebuild build {recipe.id}`.",
             )
         require_pass(recipe, report)
-        self._check_holders(recipe, [recipe.id])
         self._notify(f"{recipe.id}: pushing to {self.repository}")
         image = backend.images.read(info.id)
         # Layers can compress differently elsewhere; the same image keeps its one manifest.
@@ -214,11 +214,13 @@ class Publisher:
         with self._tagging:  # two cells may be due the same full tag
             if self._hold:
                 held = (valid_tag(candidate_tag(recipe.id)),)
-                self._check_holders(recipe, tagger.lacking(manifest, held))
+                self._check_holders(recipe, manifest, tagger.lacking(manifest, held))
                 return Published(manifest.digest, held, uploaded, tagger.apply(manifest, held))
             tags = tagger.tags_for(recipe, manifest.digest)
             lacking = tagger.lacking(manifest, tags)
-            self._check_holders(recipe, [*lacking, *tagger.shared_tags(recipe.cell, lacking)])
+            self._check_holders(
+                recipe, manifest, [*lacking, *tagger.shared_tags(recipe.cell, lacking)]
+            )
             if self._gate and lacking:
                 self._gate.check(
                     recipe.id, read_attachment(self.registry, manifest.digest, SBOM_TYPE)
@@ -226,11 +228,12 @@ class Publisher:
             moved = tagger.apply(manifest, tags, recipe.cell)
             return Published(manifest.digest, tags, uploaded, moved, tagger.index_of(recipe.cell))
 
-    def _check_holders(self, recipe: Recipe, tags: Iterable[str]) -> None:
+    def _check_holders(self, recipe: Recipe, manifest: Manifest, tags: Iterable[str]) -> None:
         """Raise FailedError if one of these tags is on another project's image."""
+        config_digest = manifest.json()["config"]["digest"]  # the same in any compression
         for tag in dict.fromkeys(tags):
             holder = self.registry.read_image(tag, recipe.cell.platform)
-            if holder and self._require_own:
+            if holder and holder.config_digest != config_digest and self._require_own:
                 ids = (holder.config_digest, holder.digest)  # engines use one or the other
                 self._require_own(f"{self.repository}:{tag}", holder.labels, ids)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imagebuild.engine.apptainer import sif_labels
@@ -18,12 +19,12 @@ from imagebuild.model.report import Report
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
 from imagebuild.oci.image import ImageInfo
-from imagebuild.registry.reference import Reference
+from imagebuild.oci.reference import Reference
 from imagebuild.run.host import Host, describe_gpus
 
 if TYPE_CHECKING:
     from imagebuild.compat.gpus import Gpu
-    from imagebuild.registry.repository import Registry
+    from imagebuild.oci.registry import Registry
 
 Notify = Callable[[str], None]
 IMAGE_ID = re.compile(
@@ -47,6 +48,13 @@ class FoundImage:
     needs_zstd: bool = False  # to be pulled
     architecture: str = ""
     local: ImageInfo | None = None
+    is_stored: bool = False  # it was built here with no engine, and the engine lacks it
+    sif: Path | None = None  # the file that Apptainer starts in its place
+
+    @property
+    def is_here(self) -> bool:
+        """Whether it can start with no download."""
+        return self.is_local or self.is_stored
 
     @property
     def is_verified(self) -> bool:
@@ -136,7 +144,7 @@ def remote_images(
 
     Releases are read from the newest down, until one has an image that suits the host.
     """
-    from imagebuild.site.tasks import run_all
+    from imagebuild.util.tasks import run_all
 
     registry = _registry(Reference.parse(repository))
     ids = filter(wanted, ids_among(registry.tags())) if callable(wanted) else wanted
@@ -178,7 +186,7 @@ def _release_of(image_id: str) -> tuple[int, ...]:
 
 
 def _registry(reference: Reference) -> "Registry":
-    from imagebuild.registry.repository import Registry
+    from imagebuild.oci.registry import Registry
     from imagebuild.site.settings import load_site
 
     site = load_site()
@@ -188,7 +196,7 @@ def _registry(reference: Reference) -> "Registry":
 def _remote_image(
     registry: "Registry", reference: str, version: str, platform: Platform
 ) -> FoundImage | None:
-    from imagebuild.registry.evidence import read_report
+    from imagebuild.oci.evidence import read_report
 
     image = registry.read_image(version, platform)
     if image is None:
@@ -239,7 +247,7 @@ class _Judged:
             Cause.GPU_ARCH_UNSUPPORTED not in warnings,
             version,
             -len(warnings),
-            self.image.is_local,
+            self.image.is_here,
             cuda,
             -self.claims.id.count("-"),  # the plainest
             numbers(self.claims.stack.python),
@@ -291,7 +299,7 @@ def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:
     fit = "despite" if errors_among(best.findings) else "that suits"
-    place = "is here already" if best.image.is_local else "is in the registry"
+    place = "is here already" if best.image.is_here else "is in the registry"
     lines = [
         f"Chose {best.image.reference}: the newest verified image of {what} {fit} "
         f"{_hardware(host)}. It {place}."

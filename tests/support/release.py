@@ -53,7 +53,8 @@ def promised(surface):
         if not path.startswith(ENDED_PATHS)
     }
     values = {path: set(names) - ENDED_ATTRIBUTES for path, names in surface["values"].items()}
-    return surface | {"signatures": signatures, "values": values}
+    returned = {name: set(names) - ENDED_ATTRIBUTES for name, names in surface["returned"].items()}
+    return surface | {"signatures": signatures, "values": values, "returned": returned}
 
 
 def copy_project(release, folder):
@@ -61,7 +62,7 @@ def copy_project(release, folder):
 
 
 def public(path):
-    """`engine.client:Engine.connect` is that name in that module, and `:check` is at the top."""
+    """`matrix.plan:load_plan` is that name in that module, and `:check` is at the top."""
     module, _, name = path.partition(":")
     return reduce(getattr, name.split("."), import_module(f"imagebuild.{module}".rstrip(".")))
 

@@ -14,22 +14,23 @@ import pytest
 import yaml
 
 from imagebuild.model.report import Check, Report, Status
-from imagebuild.publish.ci import workflow_files
-from imagebuild.registry.evidence import (
+from imagebuild.oci.evidence import (
     REPORT_TYPE,
     SBOM_TYPE,
     attach,
     read_attachment,
     read_report,
 )
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
+from imagebuild.scaffold.ci import workflow_files
 from imagebuild.site.settings import Site
 from tests.support.cli import ROOT, imagebuild
 from tests.support.gateway import gateway
 from tests.support.processes import output_of
 from tests.support.registry import PASSWORD, USER, docker_login, running_registry
 from tests.support.registry_profiles import PROFILES
+from tests.support.stored import stored
 from tests.support.workspace import TORCH, TORCH_ID, Workspace
 
 pytestmark = pytest.mark.extended
@@ -96,7 +97,9 @@ def project(tmp_path_factory, site_env, engine):
                 patch.setenv("DOCKER_CONFIG", project.login["DOCKER_CONFIG"])
                 project.commit()
                 [images] = project.planned_jobs()
-                project.job("build", IMAGES=images, FREE="", REFRESH="")
+                project.job(
+                    "build", IMAGES=images, FREE="", REFRESH="", ENGINE="docker", AS_ROOT=""
+                )
                 project.tested = engine.image(f"{project.workspace.repository}:{TORCH_ID}")
                 project.workspace.remove_images(engine)  # the next job has another runner
                 project.held = project.tags()
@@ -238,6 +241,7 @@ def test_gitlabs_jobs_publish_too(project, built_workspace, tmp_path):
         job(pipeline["plan"], IMAGEBUILD_DISK="20g")
         planned = json.loads((tmp_path / "planned-jobs.yml").read_text())[f"build {TORCH_ID}"]
         job(kinds[planned["extends"]], PUBLISH="yes", **planned["variables"])
+        assert stored().remove(f"{built_workspace.repository}:{TORCH_ID}"), "an engine built it"
         job(pipeline["tag"], CI_COMMIT_TAG="v1.4.0")
     [pushed] = json.loads((tmp_path / "pushed.json").read_text())["images"]
     assert f"{TORCH_ID}-1.4.0" in pushed["moved"]

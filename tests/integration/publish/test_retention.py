@@ -1,15 +1,16 @@
 import json
 import uuid
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import FailedError
+from imagebuild.oci.evidence import SBOM_TYPE, attach, read_report, referrers
+from imagebuild.oci.manifests import OciImage, make_index
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
 from imagebuild.publish.retention import delete_expired, find_expired
-from imagebuild.registry.evidence import read_report, referrers
-from imagebuild.registry.manifests import make_index
-from imagebuild.registry.reference import Reference
-from imagebuild.registry.repository import Registry
 from imagebuild.site.settings import Site
 from tests.support.cli import imagebuild
 from tests.support.gateway import gateway
@@ -70,6 +71,39 @@ def test_only_what_is_old_and_unreleased_goes_with_its_evidence(server, form, tm
         assert not any(map(fresh.digest, [*(each.digest for each in gone), *evidence]))
         assert not any(e.digest[7:] in tag for e in (*gone, orphan) for tag in fresh.tags())
         assert "nothing" in imagebuild("prune", cwd=tmp_path).stderr
+
+
+def test_a_fresh_candidate_of_an_old_commit_stays(server):
+    registry = client(server)
+    manifest = store(registry, RECIPE, f"candidate-{ID}", created=year(2001))
+    attach(registry, manifest, {SBOM_TYPE: b"{}"})
+    assert find_expired(registry, NOW - timedelta(days=14)) == []
+    assert find_expired(registry, NOW + timedelta(days=1))[0].digest == manifest.digest
+
+
+def test_old_images_of_system_packages_go(server):
+    def push(*tags, created, labels=None):
+        labels = {MADE_LABEL: "system"} if labels is None else labels
+        config = {"architecture": "amd64", "created": created, "config": {"Labels": labels}}
+        manifest, _ = registry.upload_image(OciImage(json.dumps(config).encode(), ()))
+        for tag in tags:
+            registry.put_manifest(manifest, tag)
+
+    registry = client(server)
+    push("system-" + "a" * 12, created="2001-01-01T00:00:00.123456789Z")
+    push("system-" + "b" * 12, created=NOW.isoformat())
+    push("system-" + "c" * 12, "someones-own", created=year(2002))
+    push("system-" + "d" * 12, created=year(2003), labels={})
+    push("system-" + "e" * 12, created=None)
+    before = set(registry.tags())
+
+    [expired] = find_expired(registry, NOW - timedelta(days=14))
+    delete_expired(registry, [expired])
+
+    assert expired.kind == "system"
+    assert before - set(client(server, registry.reference.repository).tags()) == {
+        "system-" + "a" * 12
+    }
 
 
 def test_a_candidate_that_is_published_meanwhile_stays(server):

@@ -1,14 +1,14 @@
-"""These tests need no engine."""
+"""Each test has a cache of its own, and one that needs an engine starts it."""
 
 import pytest
 
 from imagebuild.oci.store import Store
-from imagebuild.site.files import remove_folder
+from imagebuild.util.files import remove_folder
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache():
-    """Replaces the suite's, which starts an engine. Each test has a `store` of its own."""
+    """Replaces the suite's, which starts an engine."""
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from imagebuild.model.errors import InputError
-from imagebuild.render.local_files import LocalFiles
+from imagebuild.projects.local_files import LocalFiles
 from tests.support import trees
 from tests.support.git import commit, git, write_files
 
@@ -139,6 +139,12 @@ def test_what_the_matrix_names_is_copied_though_it_is_ignored(folder, name, patt
     write_files(folder, files | {name: f"**/*.log\n{pattern}"})
     assert chosen(folder, "data") == {"x.bin", "in/y.py"}
     assert chosen(folder, "a.log") == {""}
+
+
+def test_a_named_folder_may_ignore_itself_but_the_matrixs_own_may_not(folder):
+    write_files(folder, empty("weights/a.bin") | {"weights/.gitignore": "*"})
+    assert chosen(folder, "weights") == {"a.bin"}
+    assert chosen(folder / "weights") == set()
 
 
 def test_a_matrix_in_an_ignored_folder_still_has_its_project(tmp_path):
