@@ -13,10 +13,12 @@ from imagebuild.engine import ledger
 from imagebuild.engine.bubblewrap.sandbox import Bubblewrap
 from imagebuild.engine.bubblewrap.trees import remove_tree, trees_folder
 from imagebuild.engine.client import Engine
+from imagebuild.engine.containers import EngineSandbox
 from imagebuild.fetch.downloads import cached_path
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.defaults import DEFAULT_REPOSITORY
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.steps import Layer
 from imagebuild.oci.image import ImageInfo
 from imagebuild.oci.listing import image_named, list_names
 from imagebuild.oci.local import IMAGE_RECORD, StoredImages
@@ -165,6 +167,9 @@ def free_image(backend: Backend, reference: str, recipe: Recipe, others: Iterabl
         _free_stored(backend, backend.images, reference, others)
         return
     backend.images.remove(reference)
+    if isinstance(backend.sandbox, EngineSandbox):
+        large = _diff_ids(backend.store, recipe, stack_order(recipe.layers).below)
+        backend.sandbox.unload(large - _stack_layers(backend.store, others))
     if backend.engine:
         backend.engine.prune_build_cache()
 
@@ -175,17 +180,29 @@ def _free_stored(
     before = _layers_of(stored.listed())
     stored.remove(reference)
     needed = _layers_of(stored.listed()) | _base_layers(backend.store)
-    keys = set()
-    for recipe in others:
-        for layer in stack_order(recipe.layers).layers:
-            keys.add(layer_key(layer, recipe.cell.python))
-    for key in keys:
-        needed.update(name.diff_id for name in list_names(backend.store, key) if name.diff_id)
+    needed |= _stack_layers(backend.store, others)
     sandbox = backend.sandbox
     assert isinstance(sandbox, Bubblewrap)
     # It also holds trees that are in no image, such as those in which a wheel was compiled.
     for diff_id in (before | sandbox.trees.release_all_but(needed)) - needed:
         remove_tree(backend.store, diff_id)
+
+
+def _stack_layers(store: Store, recipes: Iterable[Recipe]) -> set[str]:
+    """Return the diff ids of those layers of the recipes' stacks that have been made."""
+    diff_ids = set()
+    for recipe in recipes:
+        diff_ids |= _diff_ids(store, recipe, stack_order(recipe.layers).layers)
+    return diff_ids
+
+
+def _diff_ids(store: Store, recipe: Recipe, layers: Iterable[Layer]) -> set[str]:
+    diff_ids = set()
+    for layer in layers:
+        for name in list_names(store, layer_key(layer, recipe.cell.python)):
+            if name.diff_id:
+                diff_ids.add(name.diff_id)
+    return diff_ids
 
 
 def _is_in_scope(tag: str, name: str, scope: CleanScope) -> bool:

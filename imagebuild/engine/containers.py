@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -95,6 +95,10 @@ class EngineSandbox:
     def load(self, image: Image) -> ImageInfo:
         """Get an image ready to run. The id is that of a temporary copy. Raises NotLoadedError."""
         return self._staging.load(image)
+
+    def unload(self, diff_ids: Set[str]) -> None:
+        """Remove the temporary images that hold any of these layers, before the block ends."""
+        self._staging.remove_images_with(diff_ids)
 
     def abilities(self, image: ImageInfo) -> Abilities:
         """Find out what a command gets here, by trials in this image."""

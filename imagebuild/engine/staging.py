@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,7 @@ class Staging:
         self._guard = Lock()
         self._queued: set[str] = set()  # the keys of the layers that a step has taken
         self._held: set[str] = set()  # and of those that the engine was seen to have
-        self._tags: list[str] = []
+        self._tags: dict[str, set[str]] = {}  # each with its image's diff ids
         self._loaded: dict[str, ImageInfo] = {}  # by the id of the image in the store
         self._ids: list[str] = []
 
@@ -66,9 +66,16 @@ class Staging:
         self._transfers.cancel(grace=0 if at_once else None)
         with suppress(ImagebuildError):  # an engine that is gone must not hide the first error
             while self._tags:
-                self._images.engine.remove_image(self._tags.pop(), keep_parents=True)
+                self._images.engine.remove_image(self._tags.popitem()[0], keep_parents=True)
         if self._ids:
             self._images.forget(self._ids)
+
+    def remove_images_with(self, diff_ids: Set[str]) -> None:
+        """Remove the images that hold any of these layers, which no later image may need."""
+        for tag, layers in reversed(list(self._tags.items())):
+            if layers & diff_ids:
+                self._images.engine.remove_image(tag, keep_parents=True)
+                del self._tags[tag]
 
     def _load_step(self, step: Image) -> None:
         """Load a step, unless the engine has it. If that fails, the image's own load says so."""
@@ -80,7 +87,7 @@ class Staging:
 
     def _load(self, copy: Image) -> str:
         tag = f"{temporary_repository()}:{secrets.token_hex(8)}"
-        self._tags.append(tag)
+        self._tags[tag] = {layer.diff_id for layer in copy.layers}
         image_id = self._images.load(copy, tag)
         self._ids.append(image_id)
         return image_id

@@ -26,7 +26,8 @@ def test_importing_it_loads_no_step():
 def test_a_start_loads_nothing_that_only_a_build_needs():
     modules = ("command", "host_files", "staleness")
     imports = "".join(f", imagebuild.run.{name}" for name in modules)
-    program = f"import sys, imagebuild.cli.run, imagebuild.api.running, imagebuild.inventory.naming{imports}"
+    imports += ", imagebuild.inventory.naming"
+    program = f"import sys, imagebuild.cli.run, imagebuild.api.running{imports}"
     loaded = python(f"{program}; print(*sys.modules)").split()
     slow = {"docker", "pydantic", "requests", "imagebuild.model.cell", "imagebuild.model.locked"}
     assert not slow & set(loaded)

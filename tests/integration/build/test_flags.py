@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
+import imagebuild
 from tests.support.containers import docker, output_in
 from tests.support.registry import running_registry
 from tests.support.tools import CACHE
@@ -116,3 +117,25 @@ def test_free_removes_the_image_and_its_downloads(project, engine, tmp_path):
     assert engine.find_image(kept["reference"]) is None
     assert engine.find_image(kept["image"]) is None
     assert list(own.glob("downloads/*/*.whl")) == [unrelated]
+
+
+@pytest.mark.slow
+def test_free_leaves_nothing_of_one_python_in_the_engine_when_the_next_starts(
+    workspace, engine, monkeypatch
+):
+    for name, value in workspace.env.items():
+        monkeypatch.setenv(name, value)
+    unique = f"true # {workspace.repository}"  # so that each image is loaded to run it
+    workspace.write({"python": ["3.11", "3.12"]}, steps=[unique])
+    staged = {}
+
+    class Watcher(imagebuild.Reporter):
+        def step(self, image, name):
+            tags = [
+                tag for each in engine.images_labelled("imagebuild.made=stack") for tag in each.tags
+            ]
+            staged.setdefault(name, []).append(len(tags))
+
+    project = imagebuild.Project.load(workspace / "matrix.yaml", reporter=Watcher())
+    assert [result.error for result in project.build(free=True)] == [None, None]
+    assert staged["verify"][0] > staged["starting"][1] == staged["starting"][0]
