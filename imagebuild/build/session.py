@@ -39,6 +39,7 @@ from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
 SECONDS_TO_UNWIND: Final = 5
 _UPLOADS: Final = 2
+_MOST_LAYERS: Final = 125  # Docker's classic store can neither load nor pull more
 
 
 @dataclass(frozen=True)
@@ -217,6 +218,7 @@ class BuildSession:
             )
             try:
                 draft = assembler.plan(recipe.steps)
+                _check_depth(recipe, len(base.image.layers) + len(draft.layers))
                 return draft.image(labels, self.provenance.created, runner.sandbox.prepare)
             except CommandError as error:
                 raise explained(error, self.plan.file, recipe.id) from error
@@ -261,4 +263,12 @@ class BuildSession:
             log.line,
             is_publishing=self.publisher is not None,
             renewed=self._renewed if self.options.refresh else None,
+        )
+
+
+def _check_depth(recipe: Recipe, layers: int) -> None:
+    if layers > _MOST_LAYERS:
+        raise InputError(
+            f"{recipe.id} would have {layers} layers, and Docker's limit is {_MOST_LAYERS}.",
+            "Each of its `steps` is a layer. Join some with `&&`.",
         )
