@@ -7,7 +7,8 @@ made if the package's result is kept.
 import json
 import posixpath
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Final, Generic, Self, TypeVar
@@ -55,7 +56,7 @@ class PlannedLayer:
     get: Callable[[], StoredLayer | None]  # None if it proves to have nothing to add
     # The key of a command's result. The image's history names it, for other machines to find.
     key: Callable[[], str] | None = None
-    start: Callable[[], object] | None = None  # begins to make it in the background
+    start: Callable[[], Future[Any]] | None = None  # begins to make it in the background
 
 
 @dataclass(frozen=True)
@@ -140,11 +141,11 @@ class Draft:
 
         `on_growth` is given the image so far, after each layer that is made in the background.
         """
-        for planned in self.layers:
-            if planned.start:
-                planned.start()
+        started = [planned.start() for planned in self.layers if planned.start]
         layers, history = list(self.base.layers), _history_of(self.base)
         for planned in self.layers:
+            if planned.start:
+                _await(planned.start(), started)
             layer = planned.get()
             if layer is None:
                 continue
@@ -170,6 +171,15 @@ class Draft:
         }
         text = json.dumps(config, separators=(",", ":"), sort_keys=True)
         return Image(text.encode(), tuple(layers))
+
+
+def _await(wanted: Future[Any], started: Iterable[Future[Any]]) -> None:
+    """Wait for one task, but raise at once if any of those that were started fails."""
+    pending = set(started)
+    while not wanted.done():
+        done, pending = wait(pending, return_when=FIRST_COMPLETED)
+        for task in done:
+            task.result()
 
 
 def _history_of(base: Image) -> list[Any]:

@@ -5,9 +5,10 @@ import tarfile
 from collections.abc import Iterable
 from functools import partial
 
+from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile
 from imagebuild.model.steps import AddFiles, CopyFiles, CopyProject, LinkBuiltFiles
-from imagebuild.oci.outline import Outline
+from imagebuild.oci.outline import WHITEOUT, Outline
 from imagebuild.oci.tars import EXECUTABLE_MODE, PLAIN_MODE, Entry
 from imagebuild.projects.copies import checked_chunks, checked_link
 
@@ -26,12 +27,12 @@ def copied_files(step: CopyFiles, context: ContextFiles) -> ContextFiles:
 def copied_entries(step: CopyFiles, context: ContextFiles, below: Outline) -> list[Entry]:
     """Return the entries of the user's files. One whose destination is a folder goes into it."""
     entries = []
-    for source, destination in step.copies:
+    for position, (source, destination) in enumerate(step.copies):
         file = context.get(source)
         if file is None:
             entries += _tree(destination, context, source)
-        elif isinstance(file, CopiedFile) and below.has_folder(destination):
-            entries.append(_file(posixpath.join(destination, file.path.name), file))
+        elif below.has_folder(destination):
+            entries.append(_file(posixpath.join(destination, step.names[position]), file))
         else:
             entries.append(_file(destination, file))
     return entries
@@ -79,6 +80,11 @@ def _tree(destination: str, files: ContextFiles, source: str) -> list[Entry]:
 
 def _file(destination: str, file: ContextFile | CopiedFile, mode: int | None = None) -> Entry:
     path = _from_root(destination)
+    if f"/{WHITEOUT}" in f"/{path}":
+        raise InputError(
+            f"An image cannot hold /{path}: a name that starts with {WHITEOUT} marks a deletion.",
+            "Rename it, or ignore it in .dockerignore.",
+        )
     if isinstance(file, ContextFile):
         mode = mode or (EXECUTABLE_MODE if file.executable else PLAIN_MODE)
         return Entry(path, tarfile.REGTYPE, mode, size=len(file.data), content=lambda: [file.data])

@@ -1,7 +1,7 @@
 """What the builds of one run share, and the two ways in which a recipe becomes an image."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -14,7 +14,7 @@ from imagebuild.build.cache_limit import using_limited_cache
 from imagebuild.build.commands import CommandRunner
 from imagebuild.build.draft import Once
 from imagebuild.build.failures import CommandError, explained
-from imagebuild.build.kept import KeptResults
+from imagebuild.build.kept import KeptResults, PublishedResults
 from imagebuild.build.logs import BuildLog
 from imagebuild.build.order import stack_order
 from imagebuild.build.provenance import Provenance
@@ -91,10 +91,24 @@ def open_session(
                 require_own=provenance.require_own,
             )
             freshness = publisher.freshness
+        published = None
+        if publisher:
+            published = PublishedResults(publisher.registry, notify)
+        elif destination := find_destination(plan, site):
+            published = PublishedResults(Registry(destination, site, may_be_new=True), notify)
         downloads = Meter(reporter, "downloading")
         with LayerMaker(backend.store, backend.sandbox, site, downloads) as maker:
             yield BuildSession(
-                plan, site, options, backends, backend, maker, provenance, freshness, publisher
+                plan,
+                site,
+                options,
+                backends,
+                backend,
+                maker,
+                provenance,
+                freshness,
+                publisher,
+                published,
             )
 
 
@@ -140,6 +154,7 @@ class BuildSession:
     provenance: Provenance
     freshness: Freshness
     publisher: Publisher | None
+    published: PublishedResults | None
     _bases: dict[str, Once[Base]] = field(default_factory=dict)
     _renewed: set[str] = field(default_factory=set)
 
@@ -251,16 +266,12 @@ class BuildSession:
         )()
 
     def _kept_results(self, recipe: Recipe, log: BuildLog) -> KeptResults:
-        registry = self.publisher.registry if self.publisher else None
-        if registry is None and (destination := find_destination(self.plan, self.site)):
-            with suppress(ImagebuildError):  # a build that does not push needs no login
-                registry = Registry(destination, self.site, may_be_new=True)
-        others = [each.cell for each in self.plan.images if each.cell.id != recipe.id]
         return KeptResults(
             self.backend.store,
-            registry,
-            [recipe.cell, *others],
             log.line,
+            recipe.cell,
+            [each.cell for each in self.plan.images],
+            self.published,
             is_publishing=self.publisher is not None,
             renewed=self._renewed if self.options.refresh else None,
         )

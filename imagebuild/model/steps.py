@@ -80,6 +80,7 @@ class CopyFiles:
     """Copy the user's files and folders, each from a source to a destination."""
 
     copies: Pairs
+    names: tuple[str, ...] = ()  # of the sources, which a file keeps if it goes into a folder
 
 
 @dataclass(frozen=True)

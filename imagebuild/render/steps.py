@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from imagebuild.addons import content_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model import layout
-from imagebuild.model.cell import Cell, Pairs
+from imagebuild.model.cell import Cell, FileCopy, Pairs
 from imagebuild.model.locked import LockedImage, LockedSource
 from imagebuild.model.steps import (
     SCRIPT_FOLDER,
@@ -117,7 +117,7 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
     return Parts(
         **prepared,
         compiled=tuple(compiled),
-        files=_copy_steps(user_files.copies),
+        files=_copy_steps(user_files.copies, content.files),
         project=tuple(project),
         steps=tuple(_users_command(text) for text in content.steps),
         scripts=_script_steps(user_files.addon_scripts),
@@ -305,10 +305,11 @@ def _variables(locked: LockedImage, cell: Cell) -> Pairs:
     return tuple(variables.items())
 
 
-def _copy_steps(copies: Pairs) -> tuple[Step, ...]:
+def _copy_steps(copies: Pairs, files: tuple[FileCopy, ...]) -> tuple[Step, ...]:
+    names = tuple(PurePosixPath(file.source).name for file in files)
     if len(copies) > _MOST_COPIES:
-        return (CopyFiles(copies),)
-    return tuple(CopyFiles((copy,)) for copy in copies)
+        return (CopyFiles(copies, names),)
+    return tuple(CopyFiles((copy,), (name,)) for copy, name in zip(copies, names, strict=True))
 
 
 def _project_steps(locked: LockedImage, cell: Cell, packages: list[CompilePackage]) -> list[Step]:

@@ -31,7 +31,7 @@ def verify_image(engine, reference, **wishes):
 
 def obtain_base(backends, name=DEFAULT_BASE, site=None):
     finder = BaseFinder(name, Platform.AMD64, backends, site or load_site(), print)
-    return finder.obtain(KeptResults(backends.store, None, [], print))
+    return finder.obtain(KeptResults(backends.store, print))
 
 
 def base_in(engine, site=None):

@@ -5,6 +5,10 @@ import tarfile
 
 import pytest
 
+from imagebuild.build.files import copied_entries
+from imagebuild.model.errors import InputError
+from imagebuild.model.recipe import ContextFile
+from imagebuild.model.steps import CopyFiles
 from imagebuild.oci.changes import entries_in
 from imagebuild.oci.outline import outline_of
 from imagebuild.oci.store import Store
@@ -82,3 +86,15 @@ def test_two_runs_that_change_the_same_give_the_same_bytes(outline):
             *(("etc", ""), ("etc/a", ""), ("etc/b", "etc/a"))
         ]
         assert archive.extractfile("etc/b").read() == b"hi"
+
+
+def test_a_users_file_goes_into_a_folder_and_is_never_a_deletion(outline):
+    below, context = outline([folder("opt")]), {"files/1": ContextFile(b"text")}
+
+    def paths(destination, name="notes.txt"):
+        step = CopyFiles((("files/1", destination),), (name,))
+        return [entry.path for entry in copied_entries(step, context, below)]
+
+    assert (paths("/opt"), paths("/opt/other")) == (["opt/notes.txt"], ["opt/other"])
+    with pytest.raises(InputError, match="marks a deletion"):
+        paths("/opt", ".wh.python")
