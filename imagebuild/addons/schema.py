@@ -231,17 +231,17 @@ class Packages(Section):
 
     def as_dependencies(self) -> Dependencies:
         """Return all that these keys and their files say, apart from requirements by name."""
+        build_requires = []
+        for name, lines in sorted(self.extra_build_dependencies.items()):
+            for line in lines:
+                build_requires.append((name, line))
         own = Dependencies(
             references=tuple(each for each in self.pip if isinstance(each, DirectReference)),
             indexes=tuple(each.as_index() for each in self.index),
             constraints=self.constraint_dependencies,
             overrides=self.override_dependencies,
             excluded=self.exclude_dependencies,
-            build_requires=tuple(
-                (name, line)
-                for name, lines in sorted(self.extra_build_dependencies.items())
-                for line in lines
-            ),
+            build_requires=tuple(build_requires),
             exclude_newer=(self.exclude_newer,) if self.exclude_newer else (),
             conda=tuple(sorted(self.conda)),
         )

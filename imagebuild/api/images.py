@@ -123,7 +123,7 @@ def write_probe(
 def _demands(
     gpus: Sequence[str], framework: str | None, imports: Sequence[str], excuse: Sequence[str]
 ) -> "Demands":
-    """Check the caller's wishes, so that bad usage is told before the engine is asked anything."""
+    """Check the caller's demands, so that bad usage is told before the engine is asked anything."""
     from imagebuild.projects.values import parse_module, parse_package_name
     from imagebuild.verification.demands import Demands
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +31,28 @@ _RUNTIMES_FOR_FILES = ("apptainer", "slurm", "module")
 _OUR_MARK = b"Written by imagebuild"
 
 
+@dataclass(frozen=True)
+class _LauncherOptions:
+    """The arguments of `launcher` that decide what its files hold."""
+
+    image: str
+    runtime: str
+    needs: NeedOverrides
+    command: tuple[str, ...]
+    mounts: tuple[Mount, ...]
+    variables: tuple[tuple[str, str], ...]
+    ports: tuple[str, ...]
+    name: str | None
+    location: str | None
+    gpu_count: int | None
+    nodes: int
+    torchrun: bool | None
+    srun: str
+    through: Literal["apptainer", "pyxis"]
+    host: str | Path | None
+    file: Path
+
+
 def launcher(
     image: str,
     runtime: str,
@@ -56,52 +78,89 @@ def launcher(
 
     `location` is the image's name, or its SIF file, where it will run.
     """
-    from imagebuild.frameworks import commands_for
-
-    if runtime not in RUNTIMES:
-        raise InputError(
-            f"There is no launcher for {runtime!r}.", f"Choose: {', '.join(RUNTIMES)}."
-        )
-    if runtime != "slurm" and (nodes, torchrun, srun, through) != (1, None, "srun", "apptainer"):
-        raise InputError("--nodes, --torchrun, --srun and --through are for Slurm only.")
-    if runtime in ("module", "spark") and command:
-        raise InputError(f"A launcher for {runtime} holds no command.", "Give it when you run.")
-    if is_image_file(location or image) and runtime not in _RUNTIMES_FOR_FILES:
-        raise InputError(
-            f"A launcher for {runtime} cannot start the file {location or image}.",
-            "Give the image's name in a registry with --image.",
-        )
-    found, stated = _find_for_elsewhere(image, Path(file), host, reporter)
-    name = name or _job_name(found.reference)
-    if torchrun is None:  # for PyTorch images, and third-party images whose framework is unknown
-        id_ = found.claims.id if found.claims else _job_name(found.reference)
-        torchrun = nodes > 1 and ("torchrun" in commands_for(id_) or not IMAGE_ID.fullmatch(id_))
-    launch = Launch(
-        image=location or found.reference,
-        name=name,
-        needs=chosen_needs(needs, stated and stated.needs, found.claims, None, reporter.warning),
+    options = _LauncherOptions(
+        image=image,
+        runtime=runtime,
+        needs=needs,
         command=tuple(command),
         mounts=tuple(mounts),
         variables=tuple(variables),
+        ports=tuple(ports),
+        name=name,
+        location=location,
         gpu_count=gpu_count,
         nodes=nodes,
         torchrun=torchrun,
         srun=srun,
-        pyxis=through == "pyxis",
-        extra_commands=commands_for(name),
-        service=_service_of(image, found, Path(file)),
-        ports=tuple(ports),
-        is_third_party=not stated and is_third_party(found, Path(file)),
+        through=through,
+        host=host,
+        file=Path(file),
     )
-    if stated:
-        launch = launch.with_defaults(stated.run, Path(file).parent)
-    if runtime in (*_RUNTIMES_FOR_FILES, "spark"):
-        for volume in (mount for mount in launch.mounts if mount.is_volume):
-            reporter.warning(f"{runtime} has no named volumes, so {volume.source} is left out.")
-    files = launcher_files(runtime, launch)
+    _check_options(options)
+    files = launcher_files(runtime, _plan_launch(options, reporter))
     if output is not None:
         _write_launcher(files, Path(output), reporter)
     return files
+
+
+def _check_options(options: _LauncherOptions) -> None:
+    """Raise InputError if the runtime is unknown, or cannot do what the other options ask."""
+    runtime = options.runtime
+    if runtime not in RUNTIMES:
+        raise InputError(
+            f"There is no launcher for {runtime!r}.", f"Choose: {', '.join(RUNTIMES)}."
+        )
+    for_slurm = (options.nodes, options.torchrun, options.srun, options.through)
+    if runtime != "slurm" and for_slurm != (1, None, "srun", "apptainer"):
+        raise InputError("--nodes, --torchrun, --srun and --through are for Slurm only.")
+    if runtime in ("module", "spark") and options.command:
+        raise InputError(f"A launcher for {runtime} holds no command.", "Give it when you run.")
+    location = options.location or options.image
+    if is_image_file(location) and runtime not in _RUNTIMES_FOR_FILES:
+        raise InputError(
+            f"A launcher for {runtime} cannot start the file {location}.",
+            "Give the image's name in a registry with --image.",
+        )
+
+
+def _plan_launch(options: _LauncherOptions, reporter: Reporter) -> Launch:
+    """Find the image, and return how to start it, with the matrix's defaults filled in."""
+    from imagebuild.frameworks import commands_for
+
+    found, stated = _find_for_elsewhere(options.image, options.file, options.host, reporter)
+    name = options.name or _job_name(found.reference)
+    torchrun = options.torchrun
+    if torchrun is None:  # for PyTorch images, and third-party images whose framework is unknown
+        id_ = found.claims.id if found.claims else _job_name(found.reference)
+        may_be_pytorch = "torchrun" in commands_for(id_) or not IMAGE_ID.fullmatch(id_)
+        torchrun = options.nodes > 1 and may_be_pytorch
+    stated_needs = stated.needs if stated else None
+    launch = Launch(
+        image=options.location or found.reference,
+        name=name,
+        needs=chosen_needs(options.needs, stated_needs, found.claims, None, reporter.warning),
+        command=options.command,
+        mounts=options.mounts,
+        variables=options.variables,
+        gpu_count=options.gpu_count,
+        nodes=options.nodes,
+        torchrun=torchrun,
+        srun=options.srun,
+        pyxis=options.through == "pyxis",
+        extra_commands=commands_for(name),
+        service=_service_of(options.image, found, options.file),
+        ports=options.ports,
+        is_third_party=not stated and is_third_party(found, options.file),
+    )
+    if stated:
+        launch = launch.with_defaults(stated.run, options.file.parent)
+    if options.runtime in (*_RUNTIMES_FOR_FILES, "spark"):
+        for mount in launch.mounts:
+            if mount.is_volume:
+                reporter.warning(
+                    f"{options.runtime} has no named volumes, so {mount.source} is left out."
+                )
+    return launch
 
 
 def _find_for_elsewhere(

@@ -384,7 +384,10 @@ class Project:
     ) -> list[Path]:
         from imagebuild.render.folders import RenderedFolders, folder_contents
 
-        for note in dict.fromkeys(note for recipe in recipes for note in recipe.notes):
+        notes: list[str] = []
+        for recipe in recipes:
+            notes += recipe.notes
+        for note in dict.fromkeys(notes):
             self.reporter.message(note)
         folders = RenderedFolders(self._plan.file, spared)
         wanted = folder_contents(self._plan, recipes)

@@ -67,7 +67,7 @@ def run_command(
         authorities = program = None
         with suppress(OSError):  # a read-only home
             authorities = None if described else site_authorities()
-        with suppress(EngineError) if described else _offering_other_ways():
+        with suppress(EngineError) if described else _suggesting_engineless_runs():
             program = answer.result()
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
@@ -118,7 +118,7 @@ def run_command(
 
 
 @contextmanager
-def _offering_other_ways() -> Iterator[None]:
+def _suggesting_engineless_runs() -> Iterator[None]:
     """If no engine answers, and images have been built here without one, say how to start them."""
     try:
         yield

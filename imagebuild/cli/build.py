@@ -96,7 +96,9 @@ def render(
     stale = imagebuild.Project.load(file, reporter=TERMINAL).render(check=check)
     if stale and check:
         shown = "".join(f"\n  {path}" for path in stale[:_MOST_STALE_SHOWN])
-        more = f"\n  and {rest} more" if (rest := len(stale) - _MOST_STALE_SHOWN) > 0 else ""
+        more = ""
+        if len(stale) > _MOST_STALE_SHOWN:
+            more = f"\n  and {len(stale) - _MOST_STALE_SHOWN} more"
         raise FailedError(f"These files are stale:{shown}{more}", "Run `imagebuild render`.")
     folder = file.parent / "dockerfiles"
     say(f"Wrote {folder}." if stale else f"{folder} is up to date.")
@@ -198,7 +200,7 @@ def verify(
     from imagebuild.inventory.naming import resolve_image
     from imagebuild.verification.junit import junit_xml
 
-    wishes: dict[str, Any] = {
+    demands: dict[str, Any] = {
         "gpus": gpu or (),
         "gpu_ids": _gpu_ids(gpus, require_gpu),
         "framework": framework,
@@ -207,7 +209,7 @@ def verify(
         "file": file,
     }
     if write_probe:
-        imagebuild.write_probe(write_probe, image, **wishes)
+        imagebuild.write_probe(write_probe, image, **demands)
         say(f"Wrote {write_probe}. Where you want to test, run: python3 {write_probe} > facts.txt")
         say("Then judge the result here: imagebuild verify --facts facts.txt")
         return
@@ -219,7 +221,7 @@ def verify(
         excuse=excuse or (),
         engine=engine,
         reporter=TERMINAL,
-        **wishes,
+        **demands,
     )
     reference = resolve_image(image, file).reference if image else report.image
     if as_json:
@@ -289,7 +291,11 @@ def _gpu_ids(text: str | None, required: bool) -> tuple[str, ...] | None:
 
     if text == "none" and required:
         raise InputError("--require-gpu cannot go with --gpus none.", "Give one of them.")
-    return None if text == "none" else () if text in (None, "all") else parse_gpu_ids(text or "")
+    if text == "none":
+        return None
+    if text is None or text == "all":
+        return ()
+    return parse_gpu_ids(text)
 
 
 def _show_failures(results: Sequence["BuildResult"]) -> None:

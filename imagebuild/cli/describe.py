@@ -175,12 +175,15 @@ def schema() -> None:
     print_json(imagebuild.Project.schema())
 
 
+def _json_lines(judgements: "Sequence[Judgement]") -> str:
+    """Return the items of a JSON list, one on each line. `indent` takes several times as long."""
+    return ",".join(f"\n  {json.dumps(judgement.as_json())}" for judgement in judgements)
+
+
 def _show_plan(plan: "Plan", as_json: bool, everything: bool) -> None:
-    if as_json:  # a line for each cell: `indent` would take several times as long
-        images, dropped = (
-            ",".join(f"\n  {json.dumps(judgement.as_json())}" for judgement in judgements)
-            for judgements in (plan.images, plan.dropped)
-        )
+    if as_json:
+        images = _json_lines(plan.images)
+        dropped = _json_lines(plan.dropped)
         print(f'{{"images": [{images}\n], "dropped": [{dropped}\n]}}')
     elif plan.images or everything:  # otherwise the error says it all
         if plan.images:

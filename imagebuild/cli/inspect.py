@@ -118,8 +118,11 @@ def _rows(image: "ListedImage") -> Iterator[list[str]]:
 
 def _summary(change: "Difference") -> str:
     count, least, most = len(change.packages), change.bytes_to_pull, change.bytes_to_pull_classic
-    classic = f" ({human_size(most)} on Docker's classic store)" * (most != least)
-    return f"{count} package{'s' * (count != 1)} changed, {human_size(least)} to pull{classic}"
+    noun = "package" if count == 1 else "packages"
+    summary = f"{count} {noun} changed, {human_size(least)} to pull"
+    if most != least:
+        summary += f" ({human_size(most)} on Docker's classic store)"
+    return summary
 
 
 def _changes(change: "Difference") -> list[list[str]]:
@@ -128,6 +131,10 @@ def _changes(change: "Difference") -> list[list[str]]:
 
 def _markdown(found: Sequence["Difference"]) -> str:
     summary = "\n".join(f"- `{each.id}`: {_summary(each)}" for each in found)
-    rows = sorted({"| `{}` | `{}` | `{}` |".format(*r) for each in found for r in _changes(each)})
+    distinct = set()
+    for each in found:
+        for change in _changes(each):
+            distinct.add("| `{}` | `{}` | `{}` |".format(*change))
+    rows = sorted(distinct)
     text = "\n".join([summary, "", "| Package | Old | New |", "|---|---|---|", *rows])
     return text if len(text) <= _LONGEST_MARKDOWN else text[:_LONGEST_MARKDOWN].rpartition("\n")[0]

@@ -42,7 +42,9 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print aligned columns. Only the last one wraps, and only on a terminal."""
-    table = [header, *([printable(cell) for cell in row] for row in rows)]
+    table = [header]
+    for row in rows:
+        table.append([printable(cell) for cell in row])
     if sys.stdout.isatty() and len(table) <= _MOST_STYLED_ROWS:
         _print_styled(header, table[1:])
         return

@@ -39,14 +39,14 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
         judgements.append(judgement)
         if judgement.verdict is Verdict.OK and judgement.sweep is SweepStatus.PASSED:
             break
-    answer = min(judgements, key=_shortcomings)
+    answer = min(judgements, key=_judgement_rank)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
     newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
     return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
 
 
-def _shortcomings(judgement: Judgement) -> tuple[int, bool, int, bool]:
+def _judgement_rank(judgement: Judgement) -> tuple[int, bool, int, bool]:
     unproven = judgement.sweep is not SweepStatus.PASSED
     return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
 

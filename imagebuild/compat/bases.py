@@ -219,7 +219,11 @@ def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
     for wanted in capabilities:
         if nearest := max((each for each in known if each <= wanted), default=None):
             needs_ptx[nearest] = needs_ptx.get(nearest, False) or nearest[0] != wanted[0]
-    return [f"{a}.{b}{'+PTX' * needs_ptx[a, b]}" for a, b in sorted(needs_ptx)]
+    targets = []
+    for major, minor in sorted(needs_ptx):
+        suffix = "+PTX" if needs_ptx[major, minor] else ""
+        targets.append(f"{major}.{minor}{suffix}")
+    return targets
 
 
 @lru_cache(maxsize=256)

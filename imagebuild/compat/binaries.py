@@ -112,11 +112,18 @@ def _debian_packages() -> dict[str, dict[str, str]]:
     return packages
 
 
+def _first_unmet(library: NativeLibrary, is_telling: Callable[[str], object]) -> str | None:
+    for soname in library.unmet:
+        if is_telling(soname):
+            return soname
+    return None
+
+
 def _nvidia_misfit(package: str, libraries: Libraries, cuda: str) -> Finding | None:
     # First by the sonames that tell CUDA's major, since some others are the same in two majors.
     for is_telling in (cuda_major_of, library_with):
         users = [each for each in libraries if any(map(is_telling, each.needs))]
-        lacking = [next(filter(is_telling, each.unmet), None) for each in users]
+        lacking = [_first_unmet(each, is_telling) for each in users]
         if not users or not all(lacking):
             continue
         soname = lacking[-1] or ""

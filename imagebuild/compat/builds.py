@@ -63,6 +63,15 @@ def build_of(reading: WheelFacts) -> Build | None:
         return None
     own_nccl = reading.own_nccl or note.get("own_nccl")
     nccl = _library_need(declared.get("nccl", ""), own_nccl or note.get("nccl"), own_nccl)
+    linked_in = list(note.get("linked_in", ()))
+    if own_nccl:
+        linked_in.append("nccl")
+    # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
+    corrected = {}
+    for name, specifier in reading.declared.items():
+        if library := library_of(name):
+            name = library_name(library, cuda)
+        corrected[name] = specifier
     return Build(
         framework=reading.framework,
         version=reading.version,
@@ -74,15 +83,11 @@ def build_of(reading: WheelFacts) -> Build | None:
         cudnn=cudnn,
         nccl=nccl if FRAMEWORKS[reading.framework].uses_nccl else None,
         platform=Platform(reading.platform),
-        linked_in=(*note.get("linked_in", ()), *(["nccl"] if own_nccl else [])),
+        linked_in=tuple(linked_in),
         gpu_code=GpuCode.parse(reading.gpu_code),
         numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
         undeclared=tuple(note.get("requires", ())),
-        # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
-        declared={
-            library_name(library, cuda) if (library := library_of(name)) else name: specifier
-            for name, specifier in reading.declared.items()
-        },
+        declared=corrected,
         unconfirmed=frozenset(note.get("unconfirmed", ())),
     )
 

@@ -80,7 +80,8 @@ def find_gpu(name: str) -> Gpu:
             return Gpu(f"sm_{capability[0]}{capability[1]}", capability)
     words = _words(text)
     matches = [(len(key), gpu) for key, gpu in _products() if key <= words]
-    best = [gpu for size, gpu in matches if size == max(size for size, _ in matches)]
+    longest = max((size for size, _ in matches), default=0)
+    best = [gpu for size, gpu in matches if size == longest]
     if len({gpu.capability for gpu in best}) == 1:
         return best[0]
     raise InputError(f"Cannot tell which GPU {name[:80]!r} is.", _remedy(text, best))
@@ -110,12 +111,13 @@ def _words(name: str) -> frozenset[str]:
 
 @cache
 def _products() -> list[tuple[frozenset[str], Gpu]]:
-    return [
-        (_words(name), Gpu(name, (major, minor), _market(name, row), "unconfirmed" not in row))
-        for row in load_data("gpus.toml")["gpus"]
-        for major, minor in [numbers(row["capability"])]
-        for name in row["names"]
-    ]
+    named = []
+    for row in load_data("gpus.toml")["gpus"]:
+        major, minor = numbers(row["capability"])
+        for name in row["names"]:
+            gpu = Gpu(name, (major, minor), _market(name, row), "unconfirmed" not in row)
+            named.append((_words(name), gpu))
+    return named
 
 
 def _market(name: str, row: dict[str, Any]) -> str:

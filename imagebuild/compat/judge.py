@@ -105,24 +105,25 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     pip = cell.content.pip
     usable = build if choice.usable else None
-    findings = (
+    found = [
         *choice.findings,
         *_hardware_findings(build, cuda, cudnn.used or "", cell.base, cell.targets),
         *cudnn.findings,
         *nccl.findings,
         *rules.python_findings(build, cell.python),
         *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
-        *(
-            rules.known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc)
-            if build
-            else ()
-        ),
-        *sweep_findings(usable),
-        *rules.toolkit_findings(cuda, platform),
-        *(rules.numpy_findings(build, pip, cell.python, platform) if build and pip else ()),
-        *rules.addon_findings(addons_of(cell) if cell.addons else (), cell.framework, cuda, usable),
-        *(bases.compiler_findings(minor_of(cuda), platform, cell.base) if nvcc else ()),
-    )
+    ]
+    if build:
+        found += rules.known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc)
+    found += sweep_findings(usable)
+    found += rules.toolkit_findings(cuda, platform)
+    if build and pip:
+        found += rules.numpy_findings(build, pip, cell.python, platform)
+    addons = addons_of(cell) if cell.addons else ()
+    found += rules.addon_findings(addons, cell.framework, cuda, usable)
+    if nvcc:
+        found += bases.compiler_findings(minor_of(cuda), platform, cell.base)
+    findings = tuple(found)
     if cell.allow:
         # With nothing to install there is nothing to overrule.
         fixed = () if choice.usable else choice.findings

@@ -329,7 +329,12 @@ def _select_newest(
         message = f"No wheel of {library.title} {minor_of(lowest)} is for {build.platform}."
         findings = (error(Cause.NO_SOURCE, message, "Use a newer release."),) if lacking else ()
         return LibrarySelection(AUTO, need.pinned or next(iter(fitting), lowest), findings=findings)
-    specifier = f">={lowest},<{before}" if need.pinned else f"<{before}" if before else ""
+    if need.pinned:
+        specifier = f">={lowest},<{before}"
+    elif before:
+        specifier = f"<{before}"
+    else:
+        specifier = ""
     return LibrarySelection(
         AUTO, usable[-1], specifier, min((wheels[v] for v in usable), key=numbers)
     )

@@ -47,7 +47,10 @@ def read_metadata(
     framework = FRAMEWORKS[name]
     for packaging in framework.packagings(version) if platform in framework.platforms else ():
         wheels = wheels_for(platform, index.filenames(packaging.project, packaging.version))
-        pythons = sorted({python for wheel in wheels for python in _pythons_of(wheel)}, key=numbers)
+        supported: set[str] = set()
+        for wheel in wheels:
+            supported.update(_pythons_of(wheel))
+        pythons = sorted(supported, key=numbers)
         if not pythons:
             continue
         lines = list(index.requirements(packaging.project, wheels[0]))

@@ -57,12 +57,13 @@ class Pattern:
         groups: list[Needs] = []
 
         def read(text: str) -> Needs:
-            return tuple(
-                tuple(
-                    word.encode() or groups[int(group)] for word, group in _NEEDED.findall(choice)
-                )
-                for choice in _OPTIONAL.sub("#", text).split("|")
-            )
+            choices = []
+            for choice in _OPTIONAL.sub("#", text).split("|"):
+                parts: list[bytes | Needs] = []
+                for word, group in _NEEDED.findall(choice):
+                    parts.append(word.encode() or groups[int(group)])
+                choices.append(tuple(parts))
+            return tuple(choices)
 
         def set_aside(group: re.Match[str]) -> str:
             if (group[1] or "").endswith(("!", "=")):  # a lookahead or lookbehind
@@ -133,14 +134,13 @@ class Vocabulary:
             spans.append((start, place + _LONGEST_MESSAGE))
         return spans
 
+    def _satisfies_part(self, part: "bytes | Needs") -> bool:
+        if isinstance(part, bytes):
+            return self._has(part)
+        return self._satisfies(part)
+
     def _satisfies(self, needs: Needs) -> bool:
-        return any(
-            all(
-                self._has(part) if isinstance(part, bytes) else self._satisfies(part)
-                for part in parts
-            )
-            for parts in needs
-        )
+        return any(all(map(self._satisfies_part, parts)) for parts in needs)
 
 
 class Strength(IntEnum):

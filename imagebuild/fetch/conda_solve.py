@@ -69,7 +69,10 @@ async def needs_python(
     """Return whether the newest build of each package that the channel has depends on Python."""
     places = [Channel(channel or "conda-forge")], [Subdir(subdir), Subdir("noarch")]
     found = await gateway(cache).query(*places, names, recursive=False)
-    records = sorted((record for group in found for record in group), key=lambda r: r.version)
+    records = []
+    for group in found:
+        records += group
+    records.sort(key=lambda record: record.version)
     return {r.name.normalized: any(d.split()[0] == "python" for d in r.depends) for r in records}
 
 

@@ -79,11 +79,12 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
         return ("it is on a local image with its base's name, and the pinned one can be had",)
     if before.recipe == now.recipe:
         return ("it is on a bootstrapped base, and the real one can be pulled",)
-    versions = [
-        f"{title} {old} is now {new}"
-        for key, title in _VERSIONS.items()
-        if (old := getattr(before.stack, key)) != (new := getattr(now.stack, key)) and old and new
-    ]
+    versions = []
+    for key, title in _VERSIONS.items():
+        old = getattr(before.stack, key)
+        new = getattr(now.stack, key)
+        if old and new and old != new:
+            versions.append(f"{title} {old} is now {new}")
     parts = [name for name, value in now.inputs.items() if before.inputs.get(name) != value]
     if len(parts) == len(now.inputs):  # not one is equal, so they were hashed in another way
         return (*versions, "another release of imagebuild built it")

@@ -24,11 +24,11 @@ def reasons_for(
     found = [*_chains(wanted, cell, image, requires)][:_MOST_REASONS]
     if not found and wanted in requires:
         found = [_undeclared(wanted, cell, image)]
-    found += (
-        f"{wanted} is left out" + f", for {kept}" * bool(kept) + "."
-        for each, kept in image.left_out
-        if each == wanted
-    )
+    for left_out, kept in image.left_out:
+        if left_out == wanted and kept:
+            found.append(f"{wanted} is left out, for {kept}.")
+        elif left_out == wanted:
+            found.append(f"{wanted} is left out.")
     found += (
         f"{each.needed_by} links to {each.soname}, which is in the system package {name}."
         for each in image.system_libraries
@@ -36,11 +36,9 @@ def reasons_for(
     )
     if name in content_of(cell).apt:
         found.append(f"The matrix lists {name} under `packages.apt`.")
-    found += (
-        f"The add-on {addon.name} installs the system package {name}."
-        for addon in addons_of(cell)
-        if any(name in names for names in addon.system_packages.values())
-    )
+    for addon in addons_of(cell):
+        if any(name in names for names in addon.system_packages.values()):
+            found.append(f"The add-on {addon.name} installs the system package {name}.")
     for files, purpose in ((image.python, "Python and `packages.conda`"), (image.compiler, "nvcc")):
         if wanted in (canonicalize_name(file.name) for file in files):
             found.append(f"{name} is one of conda-forge's packages for {purpose}.")
@@ -72,7 +70,8 @@ def _chains(
     queue = [([origin], each, "") for origin, each in _roots(cell, image)]
     seen, told = set[tuple[str, str]](), set[str]()
     for chain, requirement, extra in queue:  # which grows
-        name = twins.get(asked := canonicalize_name(requirement.name)) or asked
+        asked = canonicalize_name(requirement.name)
+        name = twins.get(asked) or asked
         marker = requirement.marker
         if name not in present or (marker and not marker.evaluate(markers | {"extra": extra})):
             continue

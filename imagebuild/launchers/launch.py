@@ -65,7 +65,10 @@ class Mount:
     @property
     def placement(self) -> str:
         """The fields of that record that follow the source."""
-        return _csv_field(f"destination={self.target}") + ",ro" * self.read_only
+        destination = _csv_field(f"destination={self.target}")
+        if self.read_only:
+            return destination + ",ro"
+        return destination
 
 
 @dataclass(frozen=True)
@@ -225,7 +228,9 @@ def sif_link_name(reference: str) -> str:
 def apptainer_flags(launch: Launch) -> list[str]:
     """Return Apptainer's flags. `--no-eval` stops a shell from expanding the user's text again."""
     gpus = [] if launch.needs.gpus == "none" else ["--nv"]
-    mounts = (word for mount in launch.host_mounts for word in ("--mount", mount.option))
+    mounts = []
+    for mount in launch.host_mounts:
+        mounts += ["--mount", mount.option]
     return ["--no-eval", *gpus, *mounts]
 
 

@@ -149,14 +149,16 @@ def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
     variables |= {name: f"{SHARED_CACHE}/{folder}" for name, folder in CACHE_VARIABLES.items()}
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
-    infiniband = ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
+    run_arguments = memory_flags(needs)
+    if needs.infiniband == "required":
+        run_arguments += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
     cache = replace(_CACHE_MOUNT, source=f"{_cache_volume(launch)}-${{localEnv:USER}}")
     inner_ports = (port.rpartition(":")[2] for port in (*launch.ports, *launch.service.ports))
     document = {
         "name": launch.name,
         "image": launch.image,
         "init": True,
-        "runArgs": memory_flags(needs) + infiniband * (needs.infiniband == "required"),
+        "runArgs": run_arguments,
         "hostRequirements": {"gpu": "optional" if needs.gpus == "auto" else needs.gpus != "none"},
         "workspaceMount": f"type=bind,source=${{localWorkspaceFolder}},target={WORKSPACE}",
         "workspaceFolder": WORKSPACE,
@@ -205,10 +207,12 @@ def _deployment(launch: Launch) -> list[dict[str, object]]:
     # Unlike a Deployment's name, a Service's must start with a letter.
     front = {"name": name if name[0].isalpha() else _dns_label(f"s-{name}")}
     service = {"metadata": front, "spec": {"selector": dict(labels), "ports": ports}}
-    return [
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec},
-        *([{"apiVersion": "v1", "kind": "Service", **service}] if ports else []),
+    documents: list[dict[str, object]] = [
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
     ]
+    if ports:
+        documents.append({"apiVersion": "v1", "kind": "Service", **service})
+    return documents
 
 
 def _ports(launch: Launch) -> list[tuple[int, str]]:
@@ -330,7 +334,9 @@ def _spark_gpus(launch: Launch) -> Settings:
 
 
 def _spark_on_yarn(launch: Launch) -> Settings:
-    mounts = [*_YARN_MOUNTS, *(["/dev/shm:/dev/shm:rw"] if launch.needs.ipc == "host" else [])]
+    mounts = list(_YARN_MOUNTS)
+    if launch.needs.ipc == "host":
+        mounts.append("/dev/shm:/dev/shm:rw")
     for mount in launch.host_mounts:
         if re.search("[,:]", mount.source + mount.target):
             raise InputError(

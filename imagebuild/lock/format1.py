@@ -48,10 +48,12 @@ _LONGEST_MARKER = 800
 _RANKED = (IndexRole.FIRST, IndexRole.BEST)
 
 
-def as_read_then(cell: Cell, folder: Path) -> Cell:
+def as_in_format1(cell: Cell, folder: Path) -> Cell:
     """Return the cell as the checksums of format 1 saw it."""
-    addons = [replace(a, content=_content_then(a.content, folder)) for a in cell.defined_addons]
-    return replace(cell, content=_content_then(cell.content, folder), defined_addons=tuple(addons))
+    addons = [replace(a, content=_format1_content(a.content, folder)) for a in cell.defined_addons]
+    return replace(
+        cell, content=_format1_content(cell.content, folder), defined_addons=tuple(addons)
+    )
 
 
 def misread(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
@@ -112,33 +114,37 @@ def _outside_bounds(
 def _unlike_lock(
     steering: Dependencies, files: Mapping[str, LockedFile], system: TargetSystem, folder: Path
 ) -> Iterator[str]:
-    from imagebuild.resolve import reconcile as wishes
+    from imagebuild.resolve import reconcile
     from imagebuild.resolve.project_pins import applying_pins, is_other_file
 
-    preferred = applying_pins(_pins_then(steering, folder), system, ())
+    preferred = applying_pins(_format1_pins(steering, folder), system, ())
     for name, pin in applying_pins(steering.kept, system, ()).items():
         if not (file := files.get(name)):
             continue
-        index, version = pin.index, wishes.LOCAL.sub("", pin.version)
-        is_of_vendor = bool(index and wishes.vendor_of(index.url))
-        if wishes.LOCAL.sub("", file.version) == version:
+        index, version = pin.index, reconcile.LOCAL.sub("", pin.version)
+        is_of_vendor = bool(index and reconcile.vendor_of(index.url))
+        if reconcile.LOCAL.sub("", file.version) == version:
             # The framework's own helpers, such as Triton, come from where the axes say.
             if is_other_file(pin, file, system) and not is_of_vendor:
                 yield f"has another file of {name} than its project's lock"
         elif name not in preferred or preferred[name].version != pin.version:
             yield f"has {name} {file.version}, and its project's lock has {pin.version}"
-        elif file.source == PYPI and not is_of_vendor and not (index and wishes.is_pypi(index)):
+        elif file.source == PYPI and not is_of_vendor and not (index and reconcile.is_pypi(index)):
             yield f"takes {name} from PyPI, and its project's lock does not"
 
 
 def _from_other_index(
     indexes: list[PackageIndex], files: Mapping[str, LockedFile], system: TargetSystem
 ) -> Iterator[str]:
-    from imagebuild.resolve import reconcile as wishes
+    from imagebuild.resolve import reconcile
 
     from_pypi = {name for name, file in files.items() if file.source == PYPI}
     for index in indexes:
-        if wishes.is_pypi(index) or wishes.vendor_of(index.url) or not system.holds(index.marker):
+        if (
+            reconcile.is_pypi(index)
+            or reconcile.vendor_of(index.url)
+            or not system.holds(index.marker)
+        ):
             continue
         if index.role is IndexRole.EXPLICIT:
             for name in sorted(from_pypi & {*index.packages}):
@@ -147,7 +153,7 @@ def _from_other_index(
             yield f"takes packages from PyPI that the index {index.name} was never asked for"
 
 
-def _content_then(content: Content, folder: Path) -> Content:
+def _format1_content(content: Content, folder: Path) -> Content:
     steering = content.dependencies
     if not steering.files:
         return content
@@ -168,13 +174,13 @@ def _content_then(content: Content, folder: Path) -> Content:
         steering,
         references=tuple(references),
         indexes=tuple(dict.fromkeys(indexes)),
-        kept=tuple(dict.fromkeys(_pins_then(steering, folder))),
+        kept=tuple(dict.fromkeys(_format1_pins(steering, folder))),
         gaps=(),
     )
     return replace(content, pip=tuple(sorted(pip)), dependencies=then)
 
 
-def _pins_then(steering: Dependencies, folder: Path) -> Iterator[Pin]:
+def _format1_pins(steering: Dependencies, folder: Path) -> Iterator[Pin]:
     """Yield every version in a project's lock, whichever extras and groups were chosen."""
     for path in steering.files:
         home, name = posixpath.split(path)

@@ -154,12 +154,13 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
     form = _read_form(data)
     files = {key: _read_file(key, file, folder) for key, file in form.files.items()}
     entries: dict[str, _ImageForm | _DroppedForm] = {**form.images, **form.dropped}
+    images = {id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()}
+    dropped = {}
+    for id_, cell in form.dropped.items():
+        dropped[id_] = tuple(Finding(**dict(finding)) for finding in cell.findings)
     return Lock(
-        images={id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()},
-        dropped={
-            id_: tuple(Finding(**dict(finding)) for finding in cell.findings)
-            for id_, cell in form.dropped.items()
-        },
+        images=images,
+        dropped=dropped,
         inputs={id_: Inputs(**dict(entry.inputs)) for id_, entry in entries.items()},
         bases=form.bases,
     )
@@ -167,20 +168,20 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
 
 def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     """Return the text of the lock file, in which each file is described once, on one line."""
+    images = {}
+    for id_ in sorted(lock.images):
+        images[id_] = _image_json(lock.images[id_], lock.inputs[id_], folder)
+    dropped = {}
+    for id_, findings in sorted(lock.dropped.items()):
+        dropped[id_] = {
+            "inputs": _inputs_json(lock.inputs[id_]),
+            "findings": [finding.as_json() for finding in findings],
+        }
     document = {
         "version": LOCK_FORMAT,
         "bases": dict(sorted(lock.bases.items())),
-        "images": {
-            id_: _image_json(lock.images[id_], lock.inputs[id_], folder)
-            for id_ in sorted(lock.images)
-        },
-        "dropped": {
-            id_: {
-                "inputs": _inputs_json(lock.inputs[id_]),
-                "findings": [f.as_json() for f in findings],
-            }
-            for id_, findings in sorted(lock.dropped.items())
-        },
+        "images": images,
+        "dropped": dropped,
     }
     head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
     lines = [

@@ -33,19 +33,23 @@ class UnlockedCellsError(FailedError):
             own = Finding(Cause.NO_SOURCE, Severity.ERROR, error.message, error.remedy)
             for finding in error.findings or [own]:
                 cells[finding].append(id_)
+        findings = [
+            replace(finding, message=f"{_and_more(ids)}: {finding.message}")
+            for finding, ids in cells.items()
+        ]
         super().__init__(
             f"{_and_more(sorted(failures))} cannot be locked.",
             "The other images are locked." if lock.images else "The lock file is unchanged.",
-            [replace(f, message=f"{_and_more(ids)}: {f.message}") for f, ids in cells.items()][
-                :_MOST_SHOWN
-            ],
+            findings[:_MOST_SHOWN],
         )
         self.failures, self.lock = failures, lock
         self.exit_status = max(error.exit_status for error in failures.values())
 
 
 def _and_more(ids: Sequence[str]) -> str:
-    return ids[0] + f" and {len(ids) - 1} more" * (len(ids) > 1)
+    if len(ids) > 1:
+        return f"{ids[0]} and {len(ids) - 1} more"
+    return ids[0]
 
 
 def lock_path(plan: Plan) -> Path:
@@ -143,7 +147,9 @@ def _images_with(names: Collection[str], lock: Lock) -> set[str]:
     """Return the ids of the images that have one of these packages, each of which must be there."""
     contents = {id_: package_names(image) for id_, image in lock.images.items()}
     known = set[str]().union(*contents.values())
-    for name in sorted({*names} - known) if known else ():
+    unknown = set(names) - known
+    if known and unknown:
+        name = min(unknown)
         raise InputError(f"No image has the package {name}.", suggestion(name, known).capitalize())
     return {id_ for id_, own in contents.items() if own & {*names}}
 

@@ -61,12 +61,12 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
     Every check here must be one that `lock_image` guarantees, or a new lock would be stale.
     """
     cell, build, driver = judgement.cell, judgement.build, image.stack.lowest_driver
-    faults = [
-        *(_build_faults(build, image) if build else ()),
-        *_package_faults(judgement, image),
-        *_cudnn_faults(judgement, image),
-        *_glibc_faults(cell, image),
-    ]
+    faults: list[str] = []
+    if build:
+        faults += _build_faults(build, image)
+    faults += _package_faults(judgement, image)
+    faults += _cudnn_faults(judgement, image)
+    faults += _glibc_faults(cell, image)
     if checksums.compiler_specs(cell) and not image.compiler:
         faults.append("lacks nvcc")
     if driver and judgement.lowest_driver not in ("", driver):
@@ -99,7 +99,7 @@ def _changed_inputs(
     """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
     locked = lock.inputs[judgement.cell.id]
     if locked.format != LOCK_FORMAT:
-        judgement = replace(judgement, cell=format1.as_read_then(judgement.cell, folder))
+        judgement = replace(judgement, cell=format1.as_in_format1(judgement.cell, folder))
     if locked.format != LOCK_FORMAT or wanted is None:
         wanted = checksums.inputs_of(judgement, folder)
     if checksums.same_inputs(locked, wanted, judgement):
@@ -140,7 +140,8 @@ def _named_places(cell: Cell, folder: Path) -> tuple[set[str], set[str]]:
         extras = read_source_metadata(folder_files(folder / home)).extras or ()
         steering += read_sources(home, folder, extras).dependencies
     places = {each.location for each in steering.references}
-    places |= {file.location for pin in steering.kept for file in pin.files}
+    for pin in steering.kept:
+        places.update(file.location for file in pin.files)
     indexes = (*steering.indexes, *(pin.index for pin in steering.kept if pin.index))
     return places, {each.url for each in indexes}
 
@@ -214,7 +215,10 @@ def _glibc_faults(cell: Cell, image: LockedImage) -> Iterator[str]:
     glibc = describe_base(cell.base).glibc
     for wheel in () if Cause.GLIBC_TOO_OLD in cell.allow else image.wheels:
         tags = wheel.filename.removesuffix(".whl").rpartition("-")[2].split(".")
-        minors = [int(m[1]) if (m := re.match(r"manylinux_2_(\d{1,3})_", t)) else 0 for t in tags]
+        minors = []
+        for tag in tags:
+            match = re.match(r"manylinux_2_(\d{1,3})_", tag)
+            minors.append(int(match[1]) if match else 0)
         if min(minors) > max(numbers(glibc)[1], OLDEST_GLIBC_MINOR):
             yield f"has {wheel.name} for glibc 2.{min(minors)}, and its base has {glibc}"
             return

@@ -223,9 +223,9 @@ def _expand(file: MatrixFile) -> _Expansion:
 def _size_faults(file: MatrixFile) -> Iterator[_Message]:
     """Yield a fault if the file has no cells, or too many cells or selectors."""
     sections = [axes for axes in (file.matrix, *file.include) if axes]
-    count = sum(
-        math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields) for axes in sections
-    )
+    count = 0
+    for axes in sections:
+        count += math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields)
     if not sections:
         yield (), "the file names no image; add `matrix` with framework, cuda and python"
     if count > CELL_LIMIT:
@@ -271,12 +271,13 @@ class _Expander:
     def __init__(self, file: MatrixFile) -> None:
         self._file = file
         self._excludes = _Selectors(file.exclude)
-        self._selects = _Selectors([each for entry in file.overrides for each in entry.select])
-        self._places = [
-            (owner, position)
-            for owner, entry in enumerate(file.overrides)
-            for position in range(len(entry.select))
-        ]
+        patterns = []
+        self._places = []
+        for owner, entry in enumerate(file.overrides):
+            for position, pattern in enumerate(entry.select):
+                patterns.append(pattern)
+                self._places.append((owner, position))
+        self._selects = _Selectors(patterns)
         self._top = _CellOptions().updated_by(file)
         self._overridden = cache(self._apply_overrides)
         self._base_for = cache(base_for)
@@ -284,13 +285,13 @@ class _Expander:
         self._used_addons: set[str] = set()
 
     def product(self) -> Iterator[Cell]:
-        for point in _points(self._file.matrix) if self._file.matrix else ():
+        for point in _combinations(self._file.matrix) if self._file.matrix else ():
             if not self._excludes.matching(point):
                 yield self._with_options(point, self._options_for(point))
 
     def included(self, entry: Include) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
-        for bare in _points(entry):
+        for bare in _combinations(entry):
             point = replace(bare, name=entry.name, own_addons=entry.addons, required=True)
             yield self._with_options(point, self._options_for(point).updated_by(own))
 
@@ -329,7 +330,7 @@ class _Expander:
         )
 
 
-def _points(axes: Axes) -> Iterator[Cell]:
+def _combinations(axes: Axes) -> Iterator[Cell]:
     """Yield a cell with default options for each combination of the axes."""
     values = product(axes.framework, axes.cuda, axes.python, axes.cudnn, axes.nccl, axes.platform)
     for (framework, version), cuda, python, cudnn, nccl, platform in values:

@@ -399,13 +399,12 @@ class MatrixFile(Options):
     @model_validator(mode="wrap")
     @classmethod
     def _with_defined_addons(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        names = tuple(
-            name.strip().lower()
-            for key, definitions in (given.items() if isinstance(given, dict) else ())
-            if normalize_key(key) == "define_addons" and isinstance(definitions, dict)
-            for name in definitions
-        )
-        token = _DEFINED_ADDONS.set(names)
+        names = []
+        if isinstance(given, dict):
+            for key, definitions in given.items():
+                if normalize_key(key) == "define_addons" and isinstance(definitions, dict):
+                    names += [name.strip().lower() for name in definitions]
+        token = _DEFINED_ADDONS.set(tuple(names))
         try:
             return validate(given)
         finally:

@@ -217,7 +217,11 @@ class _Reader:
         return "".join(words)
 
     def pairs(self, key: str) -> dict[str, str]:
-        return {name: value for name, _, value in (w.partition("=") for w in self.words(key))}
+        pairs = {}
+        for word in self.words(key):
+            name, _, value = word.partition("=")
+            pairs[name] = value
+        return pairs
 
     def size(self, key: str, default: int) -> int:
         text = self.word(key)

@@ -77,7 +77,10 @@ class Report:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The findings of all the checks, without repeats."""
-        return tuple(dict.fromkeys(finding for check in self.checks for finding in check.findings))
+        findings: list[Finding] = []
+        for check in self.checks:
+            findings += check.findings
+        return tuple(dict.fromkeys(findings))
 
     def as_json(self) -> dict[str, Any]:
         """Return the report as `verify --json` prints it."""

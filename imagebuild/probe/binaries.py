@@ -71,14 +71,11 @@ def with_missing_symbols(
     libraries: Iterable[NativeLibrary], framework: str, defined: Collection[str]
 ) -> list[NativeLibrary]:
     """Return the libraries, each with those symbols of this framework that nothing defines."""
-    return [
-        replace(
-            each,
-            missing_symbols=each.missing_symbols
-            + [name for name in symbols_from(framework, each) if name not in defined],
-        )
-        for each in libraries
-    ]
+    checked = []
+    for library in libraries:
+        missing = [name for name in symbols_from(framework, library) if name not in defined]
+        checked.append(replace(library, missing_symbols=library.missing_symbols + missing))
+    return checked
 
 
 def symbols_from(framework: str, library: NativeLibrary) -> list[str]:

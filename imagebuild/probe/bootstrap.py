@@ -13,14 +13,14 @@ from pathlib import Path
 if __name__ == "__main__":
     archive = Path(tempfile.mkdtemp(), "probe.zip")
     archive.write_bytes(base64.b64decode(os.environ.pop("IMAGEBUILD_PROBE")))
-    pythons = [sys.executable] + [
-        str(python)
-        for folder in os.get_exec_path()
-        for pattern in ("python", "python3", "python3.[0-9]", "python3.[0-9][0-9]")
-        if os.access(folder, os.R_OK)
-        for python in sorted(Path(folder).glob(pattern))
-        if os.access(str(python), os.X_OK)
-    ]
+    pythons = [sys.executable]
+    for folder in os.get_exec_path():
+        if not os.access(folder, os.R_OK):
+            continue
+        for pattern in ("python", "python3", "python3.[0-9]", "python3.[0-9][0-9]"):
+            for path in sorted(Path(folder).glob(pattern)):
+                if os.access(str(path), os.X_OK):
+                    pythons.append(str(path))
     with_framework = (
         python
         for python in pythons

@@ -130,7 +130,9 @@ class _Nvrtc:
         runtime = find_library(facts.CUDART)
         headers = Path(runtime or "/", "../../include").resolve()
         has_header = (headers / "cuda_fp16.h").exists()
-        source = "#include <cuda_fp16.h>\n" * has_header + _CUDA_SOURCE
+        source = _CUDA_SOURCE
+        if has_header:
+            source = "#include <cuda_fp16.h>\n" + source
         options = [f"--gpu-architecture=sm_{target}", f"-I{headers}"]
         ptx = self.compile(source, options, "PTX")
         linker = find_library("nvJitLink")

@@ -33,13 +33,19 @@ def read_gpu_code(stream: BinaryIO) -> tuple[list[str], list[str]]:
     elf = ElfFile(stream)
     section = elf.section(".nv_fatbin")
     fatbins = [set(_read_targets(elf, entries)) for entries in _fatbin_ranges(elf, section)]
-    counts = Counter(target for targets in _without_fast_paths(fatbins) for target in targets)
+    counts: Counter[_Target] = Counter()
+    for targets in _without_fast_paths(fatbins):
+        counts.update(targets)
     commonest = max(counts.values(), default=0)
     throughout = sorted(target for target, count in counts.items() if 2 * count > commonest)
-    sass, ptx = (
-        [f"{target.architecture}{target.suffix}" for target in throughout if target.kind == kind]
-        for kind in (_SASS, _PTX)
-    )
+    sass = []
+    ptx = []
+    for target in throughout:
+        name = f"{target.architecture}{target.suffix}"
+        if target.kind == _SASS:
+            sass.append(name)
+        elif target.kind == _PTX:
+            ptx.append(name)
     return sass, ptx
 
 

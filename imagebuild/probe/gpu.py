@@ -38,14 +38,14 @@ def gpu_tier(channel: HostChannel, request: ProbeRequest, name: str) -> None:
     sound = [
         index
         for index, call in enumerate(calls)
-        if _survived(channel, on_gpu(CRASH, index), call.result)
+        if _run_reporting_crash(channel, on_gpu(CRASH, index), call.result)
     ]
     if sound:
         step = partial(channel.attempt, ALL_REDUCE, partial(_all_reduce, name, sound))
-        _survived(channel, CRASH, partial(run_forked, step))
+        _run_reporting_crash(channel, CRASH, partial(run_forked, step))
 
 
-def _survived(channel: HostChannel, name: str, call: Callable[[], bool]) -> bool:
+def _run_reporting_crash(channel: HostChannel, name: str, call: Callable[[], bool]) -> bool:
     """Return the result of a forked call or, if it died, send how under `name`."""
     try:
         return call()
@@ -82,7 +82,8 @@ def _all_reduce(name: str, indexes: list[int]) -> str:
     _show_only(indexes)
     given, expected = workload.all_reduce_vectors(len(indexes))
     workload.expect(framework_probe(name).all_reduce(given), expected)
-    return f"the right sum over {len(indexes)} GPU{'s' * (len(indexes) > 1)}"
+    noun = "GPUs" if len(indexes) > 1 else "GPU"
+    return f"the right sum over {len(indexes)} {noun}"
 
 
 def _show_only(indexes: list[int]) -> None:

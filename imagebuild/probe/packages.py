@@ -187,7 +187,8 @@ def describe_libraries(
     paths = [path for each in packages.values() for path in each.libraries() if path.exists()]
     paths += [*map(Path, libraries.findable_libraries()), *Path(sys.base_prefix).glob("lib/lib*")]
     available = {path.name for path in paths}
-    available |= {each.soname for group in found.values() for each in group}
+    for group in found.values():
+        available.update(each.soname for each in group)
     for name, group in found.items():
         site = packages[name].folder.parent
         group = binaries.with_unmet_needs(group, available.__contains__)

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from .steps import StepError, WrongResultError
 
 SIDE = 16
-MATRIX = [[float((3 * row + 5 * col) % 7 - 3) for col in range(SIDE)] for row in range(SIDE)]
 FILTER = [[1.0, 0.0, -1.0], [2.0, 1.0, 0.0], [0.0, -2.0, 1.0]]
 
-# MATRIX times itself.
-PRODUCT = [[sum(a * b for a, b in zip(row, column)) for column in zip(*MATRIX)] for row in MATRIX]
-# FILTER slid over MATRIX, with no padding and no flip.
-CONVOLUTION = [
-    [
-        sum(FILTER[i][j] * MATRIX[row + i][col + j] for i in range(3) for j in range(3))
-        for col in range(SIDE - 2)
-    ]
-    for row in range(SIDE - 2)
-]
+
+def _square(side: int, entry: Callable[[int, int], float]) -> list[list[float]]:
+    """Return the square matrix that has `entry(row, column)` in each place."""
+    rows = []
+    for row in range(side):
+        rows.append([entry(row, column) for column in range(side)])
+    return rows
+
+
+def _product_at(row: int, column: int) -> float:
+    """Return one entry of MATRIX times itself."""
+    return sum(MATRIX[row][k] * MATRIX[k][column] for k in range(SIDE))
+
+
+def _convolution_at(row: int, column: int) -> float:
+    """Return one entry of FILTER slid over MATRIX, with no padding and no flip."""
+    total = 0.0
+    for i in range(3):
+        for j in range(3):
+            total += FILTER[i][j] * MATRIX[row + i][column + j]
+    return total
+
+
+MATRIX = _square(SIDE, lambda row, column: float((3 * row + 5 * column) % 7 - 3))
+PRODUCT = _square(SIDE, _product_at)
+CONVOLUTION = _square(SIDE - 2, _convolution_at)
 
 _TOLERANCE = 0.1  # cuDNN may go through a Fourier or Winograd transform
 

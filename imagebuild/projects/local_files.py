@@ -95,7 +95,7 @@ class LocalFiles:
         names = project_ignore.names_to_leave_out(patterns, found, top)
         if (earlier := top / rendered / PROJECT_IGNORE_FILE).is_file():
             text = earlier.read_text(encoding="utf-8", errors="replace")
-            names |= project_ignore.names_from_before(text, found, top)
+            names |= project_ignore.previously_ignored_names(text, found, top)
         return project_ignore.ignore_file(patterns, names, self.own, rendered)
 
     def _is_kept_from(self, target: Path, link: Path) -> bool:

@@ -52,7 +52,7 @@ def names_to_leave_out(patterns: Sequence[str], found: Selection, top: Path) -> 
     return lines
 
 
-def names_from_before(earlier: str, found: Selection, top: Path) -> set[str]:
+def previously_ignored_names(earlier: str, found: Selection, top: Path) -> set[str]:
     """Return the names that another clone left out, unless they are of the project here.
 
     They stay, so that the file is current in every clone.

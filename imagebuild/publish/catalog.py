@@ -127,28 +127,33 @@ class HardwareVerdicts:
 
     def table(self, stack: Stack) -> list[list[int]]:
         """Return a stack's outcomes by GPU, then by driver. Index 0 stands for any."""
-        return [
-            [self._index(host_findings(stack, gpus, d)) for d in (None, *self._drivers)]
-            for gpus in ([], *([kind] for kind in self._kinds))
-        ]
+        rows = []
+        choices: list[list[Gpu]] = [[]]
+        choices += [[kind] for kind in self._kinds]
+        for gpus in choices:
+            row = []
+            for driver in (None, *self._drivers):
+                row.append(self._index(host_findings(stack, gpus, driver)))
+            rows.append(row)
+        return rows
 
     def as_json(self) -> dict[str, Any]:
         """Return the lists that the tables refer to."""
+        gpus = []
+        for gpu in self._gpus:
+            kind = _kind(gpu)
+            row = self._kinds.index(kind) + 1
+            gpus.append({"name": gpu.name, "architecture": kind.name, "row": row})
+        outcomes = []
+        for findings in self._outcomes:
+            works = not any(finding.is_error for finding in findings)
+            indexes = [self._findings[finding] for finding in findings]
+            outcomes.append({"works": works, "findings": indexes})
         return {
-            "gpus": [
-                {"name": gpu.name, "architecture": kind.name, "row": self._kinds.index(kind) + 1}
-                for gpu in self._gpus
-                for kind in [_kind(gpu)]
-            ],
+            "gpus": gpus,
             "drivers": self._drivers,
             "findings": [finding.as_json() for finding in self._findings],
-            "outcomes": [
-                {
-                    "works": all(not finding.is_error for finding in findings),
-                    "findings": [self._findings[finding] for finding in findings],
-                }
-                for findings in self._outcomes
-            ],
+            "outcomes": outcomes,
         }
 
     def _index(self, findings: tuple[Finding, ...]) -> int:
@@ -166,7 +171,8 @@ def _kind(gpu: Gpu) -> Gpu:
 def _driver_branches() -> list[str]:
     releases = cuda_releases().values()
     branches = {int(branch(release.driver)) for release in releases}
-    branches.update(older for release in releases for older in release.let_in or ())
+    for release in releases:
+        branches.update(release.let_in or ())
     return [str(number) for number in sorted(branches, reverse=True)]
 
 
@@ -199,10 +205,15 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
     )
     for judgement in judgements:
         cell = judgement.cell
+        state: Literal["listed", "missing", "dropped"] = "missing"
+        if cell.id in dropped:
+            state = "dropped"
+        elif cell.id in listed:
+            state = "listed"
         square = GridCell(
             id=cell.id,
             label=cell.id.partition(f"cuda{cell.cuda}-")[2],
-            state="dropped" if cell.id in dropped else "listed" if cell.id in listed else "missing",
+            state=state,
             reasons=judgement.errors,
             sweep=judgement.sweep,
         )
@@ -278,11 +289,11 @@ def _commands(entry: CatalogEntry) -> dict[str, str]:
     """Return the commands to show. Their flags come from the matrix, never from a label."""
     needs = entry.cell.needs
     host_ipc = ["--ipc", "host"] if needs.ipc == "host" else []
-    flags = [
-        *([] if needs.gpus == "none" else ["--gpus", "all"]),
-        *memory_flags(needs),
-        *("-e", f"{LAUNCHED_VARIABLE}=1"),
-    ]
+    flags = []
+    if needs.gpus != "none":
+        flags += ["--gpus", "all"]
+    flags += memory_flags(needs)
+    flags += ["-e", f"{LAUNCHED_VARIABLE}=1"]
     commands = {
         "pull": ["docker", "pull", entry.reference] if entry.digest else [],
         "run": ["imagebuild", "run", *host_ipc, entry.reference],

@@ -65,10 +65,8 @@ def delete_expired(registry: Registry, expired: Iterable[Expired]) -> None:
         for image_id in (
             tag.removeprefix(CANDIDATE) for tag in each.tags if tag.startswith(CANDIDATE)
         ):
-            if (public := registry.digest(image_id)) and each.digest in (
-                public,
-                *registry.parts_of(public),
-            ):
+            public = registry.digest(image_id)
+            if public and each.digest in (public, *registry.parts_of(public)):
                 raise FailedError(f"{image_id} has just been published.", "Run the command again.")
         registry.delete_manifest(each.digest)
 

@@ -60,7 +60,9 @@ class VulnerabilityGate:
             scan(sbom, policy.scanner, self._site, self._notify), policy, self._excepted
         )
         if found:
-            lines = [*map(str, found[:_MOST_SHOWN]), *["and more"] * (len(found) > _MOST_SHOWN)]
+            lines = [str(each) for each in found[:_MOST_SHOWN]]
+            if len(found) > _MOST_SHOWN:
+                lines.append("and more")
             raise FailedError(
                 f"{image_id} gets no tags: {policy.scanner} finds {len(found)} vulnerabilities"
                 f" rated {policy.fail_on} or worse:" + "".join(f"\n  {line}" for line in lines),
@@ -110,7 +112,8 @@ def scan(
     program = shutil.which(scanner) or conda_tool(scanner, site, notify) / "bin" / scanner
     arguments, read = _SCANNERS[scanner]
     with scratch_folder() as scratch:
-        (file := scratch / "sbom.cdx.json").write_bytes(sbom)
+        file = scratch / "sbom.cdx.json"
+        file.write_bytes(sbom)
         environment = {"GRYPE_CHECK_FOR_APP_UPDATE": "false", **child_environment(site)}
         done = run_program([program, *arguments, file], environment)
     try:

@@ -100,11 +100,15 @@ def local_repositories(locked: LockedImage) -> dict[str, Path]:
 def local_paths(cell: Cell, locked: LockedImage) -> list[str]:
     """Return the paths beside the matrix that an image takes files from."""
     packages = (s.package for s in locked.sources if not _is_outside(s.package.path or ""))
-    return [
-        *([cell.project.path] if cell.project else []),
-        *(copy.source for copy in content_of(cell).files),
-        *(each.path for each in packages if each.path and path_in_project(each, cell) is None),
-    ]
+    paths = []
+    if cell.project:
+        paths.append(cell.project.path)
+    for copy in content_of(cell).files:
+        paths.append(copy.source)
+    for package in packages:
+        if package.path and path_in_project(package, cell) is None:
+            paths.append(package.path)
+    return paths
 
 
 def path_in_project(package: SourcePackage, cell: Cell) -> str | None:

@@ -43,7 +43,9 @@ def _in_settings(recipe: Recipe, matrix: Path) -> Iterator[str]:
     content = content_of(recipe.cell)
     texts = {name: read_text(matrix.parent / name) for name in (matrix.name, *content.templates)}
     allowed = [line for text in texts.values() for line in credentials.allowing_lines(text)]
-    variables = [*content.env, *(pair for each in content.sources for pair in each.env)]
+    variables = list(content.env)
+    for package in content.sources:
+        variables += package.env
     for name, value in variables:
         is_allowed = any(name in line for line in allowed)
         if credentials.is_secret_variable(name, value) and not is_allowed:

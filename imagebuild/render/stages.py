@@ -77,7 +77,7 @@ def _package_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
         rest = tuple(wheel for wheel in wheels if wheel.source == source and wheel not in alone)
         for start in range(0, len(rest), _MOST_IN_A_LAYER):
             part = rest[start : start + _MOST_IN_A_LAYER]
-            yield Layer(name + f"-{start}" * bool(start), LayerKind.PACKAGES, part)
+            yield Layer(f"{name}-{start}" if start else name, LayerKind.PACKAGES, part)
 
 
 def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, ContextFile]:
@@ -102,19 +102,17 @@ def stack_constraints(locked: LockedImage) -> list[str]:
         FRAMEWORKS[locked.stack.framework],
         {w.name: w.version for w in locked.wheels},
     )
-    libraries = {library for name in versions if (library := library_of(name))}
+    libraries = set(filter(None, map(library_of, versions)))
     own = [name for name in versions if any(fnmatchcase(name, each) for each in framework.parts)]
     held = {name for name in versions if library_of(name)} | {*own, framework.project}
     other_cudas = {library_name(each, major) for each in libraries for major in ("11", "12", "13")}
     twins = {name for name, kept in locked.left_out if kept in held}
     barred = (other_cudas | twins | {*framework.rivals}) - versions.keys()
-    return sorted(
-        [
-            *(f"{name}=={versions[name]}" for name in held & versions.keys()),
-            *(f"{name}<0" for name in barred),
-            *(["numpy<2"] if versions.get("numpy", "").startswith("1.") else []),
-        ]
-    )
+    constraints = [f"{name}=={versions[name]}" for name in held & versions.keys()]
+    constraints += [f"{name}<0" for name in barred]
+    if versions.get("numpy", "").startswith("1."):
+        constraints.append("numpy<2")
+    return sorted(constraints)
 
 
 def is_local(file: LockedFile | None) -> bool:
@@ -123,7 +121,7 @@ def is_local(file: LockedFile | None) -> bool:
 
 
 def _pin_lines(files: Sequence[LockedFile]) -> str:
-    options = "--no-index\n" * files[0].source.startswith(FLAT_INDEX)
+    options = "--no-index\n" if files[0].source.startswith(FLAT_INDEX) else ""
     return options + "".join(f"{_pin_line(file)}\n" for file in files)
 
 
@@ -188,21 +186,21 @@ def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...])
     """Return the system packages that the cell's wheels, add-ons, compilers and user need."""
     base = describe_base(cell.base)
     family = "apt" if base.package_manager == "apt" else "dnf"
-    wanted = (
-        *(name for addon in addons_of(cell) for name in addon.system_packages.get(family, ())),
-        *compilers,
-        *content_of(cell).apt,
-    )
+    wanted = {*compilers, *content_of(cell).apt}
+    for addon in addons_of(cell):
+        wanted.update(addon.system_packages.get(family, ()))
     for_wheels = sorted({library.package for library in locked.system_libraries})
+    if family == "dnf" and for_wheels:
+        # The names for dnf are guesses. Verification reports a library that is still missing.
+        for_wheels.insert(0, "--setopt=strict=0")
     sonames: dict[str, list[str]] = {}
     for library in locked.system_libraries:
         sonames.setdefault(library.needed_by, []).append(library.soname)
     return SystemPackages(
         installer=f"install-{family}.sh",
         shared=SHARED_PACKAGES[family],
-        own=tuple(sorted(set(wanted) - set(SHARED_PACKAGES[family]))),
-        # The names for dnf are guesses. Verification reports a library that is still missing.
-        for_wheels=("--setopt=strict=0",) * bool(family == "dnf" and for_wheels) + (*for_wheels,),
+        own=tuple(sorted(wanted - set(SHARED_PACKAGES[family]))),
+        for_wheels=tuple(for_wheels),
         reasons=tuple(f"{name} links to {', '.join(sonames[name])}." for name in sorted(sonames)),
         may_have_user=cell.base != DEFAULT_BASE,
     )

@@ -61,9 +61,9 @@ class Choices:
                 reason = f"{wheel.name} {wheel.version} is old, and only lets others be newer."
                 yield Proposal(wheel.name, f">={newest}", reason, is_upgrade=True)
         yield from self._later_majors({w.name: w for w in free if w.name not in named})
-        yield from filter(None, map(self._latecomer, free))
+        yield from filter(None, map(self._propose_older_extension, free))
 
-    def refuse_relics(
+    def reject_outdated_fallbacks(
         self, chosen: Resolution, first: Mapping[str, Version], named: Collection[str]
     ) -> None:
         """Raise UnsolvableError if a package fits only because it is too old to name a release.
@@ -110,7 +110,7 @@ class Choices:
         own = dates(file.name).get(Version(file.version))
         return not (own and starts and own + _LEAD >= min(starts))
 
-    def _latecomer(self, wheel: LockedFile) -> Proposal | None:
+    def _propose_older_extension(self, wheel: LockedFile) -> Proposal | None:
         """Propose a release of the framework's own time for an extension from after it.
 
         A framework's C++ classes change between its minors, though their symbols may not. So an
@@ -123,7 +123,9 @@ class Choices:
         libraries = self.reader.libraries(wheel)
         if not any(s[:2] == "_Z" for x in libraries for s in symbols_from(framework.name, x)):
             return None
-        own_time = contemporaries(dates(wheel.name), dates(framework.project), self.cell.version)
+        own_time = releases_of_same_period(
+            dates(wheel.name), dates(framework.project), self.cell.version
+        )
         if not own_time or Version(wheel.version) <= max(own_time):
             return None
         reason = f"{wheel.name} {wheel.version} is from the time of a later {framework.title}."
@@ -155,7 +157,7 @@ def _major(file: LockedFile) -> int:
     return Version(file.version).major
 
 
-def contemporaries(
+def releases_of_same_period(
     package: Mapping[Version, datetime], framework: Mapping[Version, datetime], release: str
 ) -> list[Version]:
     """Return the package's releases from the time when this minor was the framework's newest."""

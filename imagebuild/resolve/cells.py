@@ -54,9 +54,11 @@ def resolve_matrix(
     for judgement in sorted(accepted, key=_resolution_order):
         # These cells can share the layers of NVIDIA's libraries.
         groups[minor_of(judgement.cell.cuda), judgement.cell.platform].append(judgement)
-    for note in dict.fromkeys(
-        n for j in accepted if j.cell.id in stale for n in j.cell.content.notes
-    ):
+    notes: list[str] = []
+    for judgement in accepted:
+        if judgement.cell.id in stale:
+            notes += judgement.cell.content.notes
+    for note in dict.fromkeys(notes):
         notify(note)
     work = _MatrixResolver(plan, previous, images, Resolver(site, notify))
     work.run(list(groups.values()))
@@ -70,19 +72,16 @@ def without_pins(lock: Lock, names: Collection[str]) -> Lock:
     def others(files: Iterable[LockedFile]) -> tuple[LockedFile, ...]:
         return tuple(file for file in files if file.name not in names)
 
-    images = {
-        id_: replace(
-            image,
-            wheels=others(image.wheels),
-            python=image.python if others(image.python) == image.python else (),
-            sources=tuple(
-                replace(source, build_wheels=others(source.build_wheels))
-                for source in image.sources
-                if source.package.name not in names
-            ),
+    images = {}
+    for id_, image in lock.images.items():
+        sources = []
+        for source in image.sources:
+            if source.package.name not in names:
+                sources.append(replace(source, build_wheels=others(source.build_wheels)))
+        python = image.python if others(image.python) == image.python else ()
+        images[id_] = replace(
+            image, wheels=others(image.wheels), python=python, sources=tuple(sources)
         )
-        for id_, image in lock.images.items()
-    }
     return replace(lock, images=images)
 
 

@@ -29,14 +29,16 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     cell, content = judgement.cell, content_of(judgement.cell)
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl, cell.python)
     stated = checksum(axes, cell.platform, cell.base, _stated_in_matrix(cell, folder))
-    effect = checksum(
+    parts: list[object] = [
         (axes, cell.platform, cell.base),
         (judgement.cudnn_specifier, compiler_specs(cell)),
         (sorted(content.pip), source_inputs(content.sources, folder)),
+    ]
+    if content.pip:
         # The wheels of packages are judged against the targets, and the framework is not.
-        *([sorted(cell.targets.gpus), sorted(cell.allow)] if content.pip else []),
-        *_steering_inputs(cell, content, folder),
-    )
+        parts += [sorted(cell.targets.gpus), sorted(cell.allow)]
+    parts += _steering_inputs(cell, content, folder)
+    effect = checksum(*parts)
     return Inputs(
         python=conda_checksum(cell, prefix_specs(cell)),
         compiler=conda_checksum(cell, compiler_specs(cell)),
@@ -63,7 +65,9 @@ def prefix_specs(cell: Cell) -> tuple[str, ...]:
     """Return all that decides the conda packages in the prefix of the cell's Python."""
     steering = content_of(cell).dependencies
     own = (*steering.conda, *steering.environment)
-    return (*python_specs(cell), *((*own, cell.cuda, *steering.excluded) if own else ()))
+    if not own:
+        return python_specs(cell)
+    return (*python_specs(cell), *own, cell.cuda, *steering.excluded)
 
 
 def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
@@ -113,14 +117,17 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
     addons = addons_of(cell)
     own = [addon for addon in addons if not is_built_in(addon)]
     content = sum((addon.content for addon in own), Content()) + cell.content
+    # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
+    commits = []
+    for addon in addons:
+        commits += [each.commit for each in addon.content.sources if each.commit]
     return (
         (sorted(cell.targets.gpus), cell.targets.driver, sorted(cell.allow), cell.required),
         (sorted(content.pip), source_inputs(content.sources, folder)),
         [each.name for each in content.sources if each.cuda],
         [addon.name for addon in own if addon.keeps_nvcc],
         cell.addons,
-        # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
-        [each.commit for addon in addons for each in addon.content.sources if each.commit],
+        commits,
         *_steering_inputs(cell, content, folder),
     )
 

@@ -86,10 +86,17 @@ class Fitter:
             state = self._settled(Fitted(request, {}))
         except UnsolvableError as error:
             raise UnsolvableError(self.resolver.explain(request, error)) from error
-        repairs = (self._without_twin, self._of_one_age, self._without_misfit)
-        while changed := next(filter(None, (repair(state) for repair in repairs)), None):
-            state = changed
+        while repaired := self._repair(state):
+            state = repaired
         return self._with_libraries(state)
+
+    def _repair(self, state: Fitted) -> Fitted | None:
+        """Make the first repair that applies. Return None if none does."""
+        return (
+            self._without_twin(state)
+            or self._align_release_dates(state)
+            or self._without_misfit(state)
+        )
 
     def _settled(self, state: Fitted, **changes: tuple[str, ...]) -> Fitted:
         """Resolve again, with additions to the request's lists."""
@@ -133,13 +140,13 @@ class Fitter:
         is_for_gpu = re.search(r"gpu|cuda|-cu\d\d", wheel.name) is not None
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
-    def _of_one_age(self, state: Fitted) -> Fitted | None:
+    def _align_release_dates(self, state: Fitted) -> Fitted | None:
         """Take the first proposal of a better release that costs no other package its own."""
         wheels = [
             w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
         ]
         choices = Choices(self.cell, state.request, wheels, self.resolver, self.reader)
-        choices.refuse_relics(state.resolution, state.first_choices, self.named)
+        choices.reject_outdated_fallbacks(state.resolution, state.first_choices, self.named)
         for proposal in choices.proposals(state.first_choices, self.named):
             if proposal.constraint not in self._tried:
                 self._tried.add(proposal.constraint)
@@ -158,7 +165,7 @@ class Fitter:
         before, name = state.resolution, proposal.name
         own_needs = self.reader.listing(before[name]).bounds.keys()
         named = {*self.named} - (own_needs if proposal.is_upgrade else set())
-        staying = (named | self._made_to_fit(state)) & before.keys() - {name}
+        staying = (named | self._pinning_framework(state)) & before.keys() - {name}
         floors = tuple(f"{n}>={Version(before[n].version).public}" for n in sorted(staying))
         try:
             after = self._settled(state, constraints=(proposal.constraint, *floors))
@@ -203,7 +210,9 @@ class Fitter:
     def _other_release(self, name: str, misfit: _Misfit | None, state: Fitted) -> Fitted | None:
         """Return the nearest resolution in which this package fits or is gone, if there is one."""
         # Packages that were made for this very framework are not worth trading for old ones.
-        held = (f"{n}=={state.wheels[n].version}" for n in self._made_to_fit(state) if n != name)
+        held = (
+            f"{n}=={state.wheels[n].version}" for n in self._pinning_framework(state) if n != name
+        )
         state = replace(
             state, request=state.request.adding(constraints=held, never_compiled=[name])
         )
@@ -224,7 +233,9 @@ class Fitter:
             through = origins(state.request, self.resolver.site).get(name, [])[:-1]
         path = f" It comes through {' > '.join(through)}." if through else ""
         # The makers of a package for this very framework have tested it with what it requires.
-        trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._made_to_fit(state)
+        trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._pinning_framework(
+            state
+        )
         if trusted:
             self.resolver.notify(f"warning: {self.cell.id}: {finding.message}{path}")
             return replace(state, excused=(*state.excused, name))
@@ -247,7 +258,7 @@ class Fitter:
         found = self._other_release(name, None, replace(state, request=request))
         return found.resolution[name].version if found else None
 
-    def _made_to_fit(self, state: Fitted) -> set[str]:
+    def _pinning_framework(self, state: Fitted) -> set[str]:
         """Return the packages that require exactly this release of the framework."""
         return {
             wheel.name
@@ -341,7 +352,9 @@ class Fitter:
         own_addons = {name_of(line) for line in content_of(self.cell).pip} - {*self.named}
         added = [w for w in self._added(state) if not library_of(w.name)]
         found = {wheel.name: self.reader.libraries(wheel) for wheel in added}
-        present |= {name for group in found.values() for each in group for name in names_of(each)}
+        for group in found.values():
+            for library in group:
+                present.update(names_of(library))
         for name in found.keys() - own_addons:  # an add-on names its own system packages
             libraries = with_unmet_needs(
                 found[name], lambda soname: soname in present or self._provider(soname, state) == ""

@@ -77,8 +77,11 @@ class SharedParts:
                 self._known["python", previous.inputs[id_].python] = image.python
             if image.compiler:
                 self._known["compiler", previous.inputs[id_].compiler] = image.compiler
-        tools = (file for image in previous.images.values() for file in image.clients)
-        self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
+        pins = set()
+        for image in previous.images.values():
+            for file in image.clients:
+                pins.add((file.name, file.version))
+        self._tool_pins = tuple(sorted(pins))
 
     def of(self, cell: Cell) -> CellParts:
         """Return a cell's parts, and resolve those that no other cell has."""
@@ -196,9 +199,10 @@ def _can_have_nvcc(cell: Cell, packages: Sequence[str], notify: Callable[[str], 
     """Say that packages have CUDA code, and return True if the cell can compile that."""
     fact = f"{cell.id}: {' and '.join(packages)} must be compiled, and may have CUDA code."
     findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.base)
-    for finding in (each for each in findings if each.is_error):
-        notify(f"warning: {fact} {finding.message} {finding.remedy}")
-        return False
+    for finding in findings:
+        if finding.is_error:
+            notify(f"warning: {fact} {finding.message} {finding.remedy}")
+            return False
     notify(f"{fact} nvcc is supplied for that.")
     return True
 
@@ -249,13 +253,14 @@ def _resolve_stack(
     """
     cell, framework = judgement.cell, FRAMEWORKS[build.framework]
     cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
-    named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
-    # `==2.26.2.*` also matches 2.26.2.post1, which no package's pin of 2.26.2 accepts.
-    exact = {
-        name: axis
-        for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl))
-        if len(numbers(axis)) > 2
-    }
+    named = []
+    exact = {}
+    for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)):
+        if axis != AUTO:
+            named.append(name)
+        # `==2.26.2.*` also matches 2.26.2.post1, which no package's pin of 2.26.2 accepts.
+        if len(numbers(axis)) > 2:
+            exact[name] = axis
     first = {**pins, **exact}
     request, answer = resolver.settle(
         ResolveRequest(
@@ -267,13 +272,11 @@ def _resolve_stack(
             only_wheels=(*framework.distributions(build), *framework.companions),
         )
     )
-    wanted = (
-        {cudnn: judgement.cudnn_specifier},
-        {nccl: judgement.nccl_specifier},
-        {} if _keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
-    )
+    wanted = [{cudnn: judgement.cudnn_specifier}, {nccl: judgement.nccl_specifier}]
+    if not _keeps_own_cuda(cell, build):
+        wanted.append({name: f"=={version}" for name, version in pins.items()})
     # Enforcing one group can move an earlier one, so each round looks at them all.
-    while wrong := next(filter(None, [_unmet(group, answer.files) for group in wanted]), None):
+    while wrong := _first_unmet(wanted, answer.files):
         request, answer = _enforce(wrong, request, resolver)
     return request, answer.files
 
@@ -283,13 +286,17 @@ def _keeps_own_cuda(cell: Cell, build: Build) -> bool:
     return build.source != PYPI and cell.cuda == build.cuda
 
 
-def _unmet(wanted: Mapping[str, str], resolution: Resolution) -> tuple[str, ...]:
-    return tuple(
-        name + specifier
-        for name, specifier in wanted.items()
-        if name in resolution
-        and not SpecifierSet(specifier).contains(resolution[name].version, prereleases=True)
-    )
+def _first_unmet(groups: Sequence[Mapping[str, str]], resolution: Resolution) -> tuple[str, ...]:
+    """Return the unmet requirements of the first group that has any."""
+    for group in groups:
+        unmet = []
+        for name, specifier in group.items():
+            file = resolution.get(name)
+            if file and not SpecifierSet(specifier).contains(file.version, prereleases=True):
+                unmet.append(name + specifier)
+        if unmet:
+            return tuple(unmet)
+    return ()
 
 
 def _enforce(

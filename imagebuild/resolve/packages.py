@@ -21,8 +21,7 @@ from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
 from imagebuild.projects.packages.listing import without_login
-from imagebuild.resolve import project_pins
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import project_pins, reconcile
 from imagebuild.resolve.checksums import references_of
 from imagebuild.resolve.conda_packages import Environment
 from imagebuild.resolve.fitting import Fitted, Fitter
@@ -66,9 +65,9 @@ class PackageResolver:
         content, system = self._content, self.stack.system
         variant = self.judgement.build.cuda if self.judgement.build else ""
         stated = self._applying(line for line in content.pip if line not in content.from_files)
-        stated = [wishes.without_variant(line, self._versions, variant) for line in stated]
+        stated = [reconcile.without_variant(line, self._versions, variant) for line in stated]
         declared = [source.name for source in content.sources]
-        if findings := list(wishes.replacements(stated, declared, self._versions.fixed)):
+        if findings := list(reconcile.replacements(stated, declared, self._versions.fixed)):
             raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
@@ -116,13 +115,13 @@ class PackageResolver:
         return FRAMEWORKS[self.judgement.cell.framework]
 
     @cached_property
-    def _versions(self) -> wishes.StackVersions:
+    def _versions(self) -> reconcile.StackVersions:
         files, own = self.stack_files, self.stack.only_wheels
         fixed = {name: f.version for name, f in files.items() if library_of(name) or name in own}
         content, wheel = self._content, files.get(self._framework.project)
         has_files = content.from_files or content.dependencies or self.judgement.cell.project
         pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
-        return wishes.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
+        return reconcile.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
 
     @cached_property
     def _pins(self) -> dict[str, Pin]:
@@ -141,7 +140,7 @@ class PackageResolver:
         """Find the pins' sources. The axes choose that of all that is made for the framework."""
         own = {}
         for name, pin in pins.items():
-            is_of_vendor = pin.index is None or wishes.vendor_of(pin.index.url)
+            is_of_vendor = pin.index is None or reconcile.vendor_of(pin.index.url)
             if not (self._is_stack(name) or (self._versions.decides(name) and is_of_vendor)):
                 own[name] = pin
         return project_pins.PinLocator(self.stack.system, self.resolver).locate(own)
@@ -163,10 +162,12 @@ class PackageResolver:
         indexed = [
             s.name + s.specifier for s in self._content.sources if s.name not in places.trees
         ]
-        wanted = [*stated, *indexed, *wishes.loosened(listed, versions, self.cuda_pins)]
+        wanted = [*stated, *indexed, *reconcile.loosened(listed, versions, self.cuda_pins)]
         # A wheel or a repository takes the place of the versions that other lines ask for.
         wanted = [_unbounded(line) if name_of(line) in places.wheels else line for line in wanted]
-        kept = wishes.exact_pins(listed) | {name: pin.version for name, pin in self._pins.items()}
+        kept = reconcile.exact_pins(listed) | {
+            name: pin.version for name, pin in self._pins.items()
+        }
         kept = {name: version for name, version in kept.items() if name not in versions.fixed}
         kept |= {name: Version(v).public for name, v in kept.items() if versions.decides(name)}
         preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
@@ -198,7 +199,7 @@ class PackageResolver:
             hashes=self._pinned_hashes | self._hashes,
             gaps=tuple(ours(self._applying(steering.gaps))),
             exclude_newer=min(steering.exclude_newer, default=""),
-            timeless=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
+            exempt_from_cutoff=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
         )
         return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
 
@@ -224,10 +225,12 @@ class PackageResolver:
         pinned: project_pins.PinSources,
     ) -> ResolveRequest:
         """Place each package on the index that it is named for, locked from, or served by."""
-        versions = {**kept, **wishes.exact_pins(wanted)}
+        versions = {**kept, **reconcile.exact_pins(wanted)}
         stated = (*self._content.dependencies.indexes, *places.indexes)
         applying = [self._reachable(e) for e in stated if self.stack.system.holds(e.marker)]
-        indexes = wishes.needed_indexes([*applying, *pinned.undeclared], self._framework, versions)
+        indexes = reconcile.needed_indexes(
+            [*applying, *pinned.undeclared], self._framework, versions
+        )
         ranked = tuple(dict.fromkeys(e for e in indexes if e.role is not IndexRole.EXPLICIT))
         placed = project_pins.as_explicit(pinned.indexes)
         for index in reversed(indexes):
@@ -283,7 +286,7 @@ class PackageResolver:
     def _report_other_sources(self) -> None:
         """Say which parts of the stack do not come from the place that is named for them."""
         steering, cell = self._content.dependencies, self.judgement.cell
-        indexes = wishes.needed_indexes(steering.indexes, self._framework, {})
+        indexes = reconcile.needed_indexes(steering.indexes, self._framework, {})
         named = {
             name
             for each in indexes
@@ -302,13 +305,15 @@ class PackageResolver:
         versions = {name: file.version for name, file in fitted.resolution.items()}
         pins = self._applying([*steering.kept_lines, *steering.constraints, *steering.overrides])
         decided = [line for line in pins if self._versions.decides(name_of(line))]
-        if moved := wishes.overruled(yielding, versions) or wishes.overruled(decided, versions):
+        if moved := reconcile.overruled(yielding, versions) or reconcile.overruled(
+            decided, versions
+        ):
             self.resolver.notify(
                 f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
                 f" framework's build and what that was made with: {moved}."
             )
         kept = [line for line in self._applying(steering.kept_lines) if line not in decided]
-        if moved := wishes.overruled(kept, versions):
+        if moved := reconcile.overruled(kept, versions):
             self.resolver.notify(
                 f"warning: {cell.id}: some versions of the project's lock do not fit this image's"
                 f" Python, CUDA or other packages: {moved}."
@@ -316,15 +321,15 @@ class PackageResolver:
 
     def _unmet_by_trees(self, places: PinnedPlaces, fitted: Fitted) -> list[str]:
         """Return the trees' requirements that gave way, which verification must not insist on."""
-        return [
-            line
-            for line in places.requirements
-            if self._versions.decides(name := name_of(line))
-            and not (
-                name in fitted.resolution
-                and Requirement(line).specifier.contains(fitted.resolution[name].version, True)
-            )
-        ]
+        unmet = []
+        for line in places.requirements:
+            name = name_of(line)
+            if not self._versions.decides(name):
+                continue
+            chosen = fitted.resolution.get(name)
+            if chosen is None or not Requirement(line).specifier.contains(chosen.version, True):
+                unmet.append(line)
+        return unmet
 
     def _sources(self, places: PinnedPlaces, fitted: Fitted) -> tuple[LockedSource, ...]:
         trees = dict(places.trees)

@@ -18,7 +18,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import PYPI
 from imagebuild.projects.packages.listing import parse_address
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import reconcile
 from imagebuild.resolve.request import Resolution, TargetSystem, UnsolvableError
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.site.addresses import split_login
@@ -63,7 +63,7 @@ class PinLocator:
         if index and self._is_default(index):
             return DEFAULT_INDEX
         # A vendor's index has copies of PyPI's files, and those are better taken from there.
-        if index is None or wishes.vendor_of(index.url):
+        if index is None or reconcile.vendor_of(index.url):
             if self._is_on_pypi(pin) or not (index or pin.files):
                 return DEFAULT_INDEX
         elif any(file.location for file in pin.files):
@@ -76,7 +76,7 @@ class PinLocator:
         """Return True for PyPI, and for this site's mirror of it, which no lock should name."""
         mirror = split_login(self.resolver.site.python_index or "")[0].rstrip("/")
         is_mirror = index.role is not IndexRole.EXPLICIT and index.url.rstrip("/") == mirror
-        return is_mirror or wishes.is_pypi(index)
+        return is_mirror or reconcile.is_pypi(index)
 
     def _is_on_pypi(self, pin: Pin) -> bool:
         """Return True if PyPI has the very file that the lock names."""
@@ -158,7 +158,9 @@ def check_files(
     unlisted = []
     for name in sorted(pins.keys() & resolution.keys()):
         pin, file = pins[name], resolution[name]
-        if name in ours and not (file.source == PYPI and pin.index and wishes.is_pypi(pin.index)):
+        if name in ours and not (
+            file.source == PYPI and pin.index and reconcile.is_pypi(pin.index)
+        ):
             continue
         if is_other_file(pin, file, system):
             raise FailedError(

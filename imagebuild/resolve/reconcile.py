@@ -85,7 +85,9 @@ def overruled(lines: Iterable[str], versions: Mapping[str, str]) -> str:
         if name in versions
         and not any(_without_local(each).contains(versions[name], True) for each in wanted[name])
     ]
-    more = f" and {len(found) - _MOST_SHOWN} more" * (len(found) > _MOST_SHOWN)
+    more = ""
+    if len(found) > _MOST_SHOWN:
+        more = f" and {len(found) - _MOST_SHOWN} more"
     return ", ".join(found[:_MOST_SHOWN]) + more
 
 
@@ -162,5 +164,10 @@ def _without_local(specifier: SpecifierSet) -> SpecifierSet:
 
 def _axis_remedy(name: str) -> str:
     library = library_of(name)
-    axis = library if library in ("cudnn", "nccl") else "cuda" if library else "framework"
+    if library in ("cudnn", "nccl"):
+        axis = library
+    elif library:
+        axis = "cuda"
+    else:
+        axis = "framework"
     return f"Remove it from `packages`, and choose its version on the `{axis}` axis."

@@ -169,7 +169,8 @@ class ReferenceReader:
                 self._commits[key] = find_commit(*key, self._folder, self._resolver.site)
             package = replace(package, git=key[0], revision=key[1], commit=self._commits[key])
             return self._tree(package, detect_cuda=True)
-        ending = match[0] if (match := _ENDING.search(_filename(wanted))) else ".tar.gz"
+        match = _ENDING.search(_filename(wanted))
+        ending = match[0] if match else ".tar.gz"
         archive = self._file(wanted, "archive", "0", f"archive{ending}")
         tree = self._tree(package, archive, detect_cuda=True)
         name, version = tree.package.name, tree.metadata.version

@@ -98,7 +98,9 @@ class TargetSystem:
         platforms = [f"{system}_{self.platform.machine}" for system in (*systems, "linux")]
         version = numbers(self.python)[:2]
         interpreter = f"cp{version[0]}{version[1]}"
-        abi = interpreter + "m" * (version < (3, 8))
+        abi = interpreter
+        if version < (3, 8):
+            abi += "m"
         supported = [
             *tags.cpython_tags(version, [abi], platforms),
             *tags.compatible_tags(version, interpreter, platforms),
@@ -137,7 +139,7 @@ class ResolveRequest:
         default_factory=dict
     )  # the files allowed, by name
     exclude_newer: str = ""
-    timeless: tuple[str, ...] = ()  # packages to which that date does not apply
+    exempt_from_cutoff: tuple[str, ...] = ()  # packages to which that date does not apply
 
     def source_of(self, name: str) -> tuple[str, str]:
         """Return the index that a package must come from, and its address if the user gave one."""

@@ -230,7 +230,12 @@ class Resolver:
         """Ask for each of these packages from the index that serves it."""
         names, moved = sorted(names), {}
         if request.other_indexes:
-            taken = {*request.placed, *request.timeless, *request.direct, *request.excluded}
+            taken = {
+                *request.placed,
+                *request.exempt_from_cutoff,
+                *request.direct,
+                *request.excluded,
+            }
             free = [name for name in names if name not in taken and not library_of(name)]
             found = run_all(lambda name: self._next_index(request, name), free, _AT_ONCE)
             moved = {name: index for name, index in zip(free, found, strict=True) if index}

@@ -129,6 +129,14 @@ def _text(data: bytes) -> str:
         return UNDECODED
 
 
+def _first_version(texts: Iterable[Any]) -> str:
+    """Return the first of the texts that is a valid version, in its normal form."""
+    for text in texts:
+        if version := version_of(text):
+            return str(version)
+    return str(UNKNOWN_VERSION)
+
+
 def _read(files: Mapping[str, str]) -> SourceMetadata:
     pyproject = tomllib.loads(files.get("pyproject.toml", ""))
     project, built = pyproject.get("project", {}), _BuiltMetadata(files)
@@ -148,8 +156,9 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
         *_split(setup.get("setup_requires") or []),
-        *[_WITH_PKG_RESOURCES] * bool(re.search(r"(?m)^(import|from) pkg_resources", script)),
     ]
+    if re.search(r"(?m)^(import|from) pkg_resources", script):
+        build_requires.append(_WITH_PKG_RESOURCES)
     optional = [
         _under_extra(line, extra)
         for extra, lines in (extras or {}).items()
@@ -170,17 +179,21 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         config.get("metadata", "version", fallback=None),
         setup.get("version"),
     ]
+    force_build = ""
+    if "urllib" in script:
+        force_build = next(iter(_FORCE_BUILD.findall(script)), "")
+    has_stub_builder = any(map(_STUB_BUILDERS.match, build_requires))
+    only_points_elsewhere = "--extra-index-url" in script and "PKG-INFO" in files and not needed
     return SourceMetadata(
-        version=str(next(filter(None, map(version_of, versions)), UNKNOWN_VERSION)),
+        version=_first_version(versions),
         requires=None if requires is None else _lines(r for r in needed if not r.url),
         build_requires=_lines(r for r in map(Requirement, build_requires) if not r.url),
         name=canonicalize_name(next(filter(None, names), "")),
         references=_lines(r for r in needed if r.url),
         extras=tuple(map(canonicalize_name, named_extras)) if named_extras is not None else None,
         has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
-        force_build=next(iter(_FORCE_BUILD.findall(script)), "") if "urllib" in script else "",
-        is_stub=any(map(_STUB_BUILDERS.match, build_requires))
-        or ("--extra-index-url" in script and "PKG-INFO" in files and not needed),
+        force_build=force_build,
+        is_stub=has_stub_builder or only_points_elsewhere,
     )
 
 
@@ -270,7 +283,10 @@ def _from_poetry(pyproject: Mapping[str, Any]) -> tuple[list[str], dict[str, lis
         return [each.with_place for each in project.requirements(MAIN_GROUP, extras)]
 
     always = lines()
-    return always, {e: [x for x in lines(e) if x not in always] for e in project.extras}
+    by_extra = {}
+    for extra in project.extras:
+        by_extra[extra] = [line for line in lines(extra) if line not in always]
+    return always, by_extra
 
 
 def _listed_in(paths: str | Iterable[str], files: Mapping[str, str]) -> str | None:

@@ -112,16 +112,17 @@ def _arguments(request: ResolveRequest, site: Site) -> list[str]:
         "--cache-dir": str(cache_folder("uv")),
         "--color": "never",
     }
-    # Other indexes seldom say when a file came.
-    timeless = (*request.timeless, *request.elsewhere)
-    dates = [f"--exclude-newer={request.exclude_newer}"]
-    dates += [f"--exclude-newer-package={name}=false" for name in timeless]
-    return [
-        *("pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"),
-        *(f"{option}={value}" for option, value in options.items()),
-        *(f"--no-binary={name}" for name in request.archives),
-        *(dates if request.exclude_newer else ()),
-    ]
+    arguments = ["pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"]
+    for option, value in options.items():
+        arguments.append(f"{option}={value}")
+    for name in request.archives:
+        arguments.append(f"--no-binary={name}")
+    if request.exclude_newer:
+        arguments.append(f"--exclude-newer={request.exclude_newer}")
+        # Other indexes seldom say when a file came.
+        for name in (*request.exempt_from_cutoff, *request.elsewhere):
+            arguments.append(f"--exclude-newer-package={name}=false")
+    return arguments
 
 
 def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
@@ -140,11 +141,10 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
         sources[name] = {"index": source}
         preferred += [pin | {"index": url} for pin in preferred if pin["name"] == name]
     settings = {"index": list(indexes.values()), "sources": sources}
-    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives] + [
-        {"name": name, "version": version, "requires-dist": requirements}
-        for name, versions in request.archives.items()
-        for version, requirements in versions.items()
-    ]
+    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives]
+    for name, versions in request.archives.items():
+        for version, requirements in versions.items():
+            metadata.append({"name": name, "version": version, "requires-dist": requirements})
     return {
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
         "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
@@ -186,9 +186,9 @@ def _chosen_file(
         return request.direct[name], request.direct[name].address
     offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
     by_filename = {unquote(urlsplit(_url(file)).path.rpartition("/")[2]): file for file in offered}
-    allowed = request.hashes.get(name)
-    if allowed and (listed := {n: f for n, f in by_filename.items() if _sha256(f) in allowed}):
-        by_filename = listed
+    if allowed := request.hashes.get(name):
+        listed = {key: file for key, file in by_filename.items() if _sha256(file) in allowed}
+        by_filename = listed or by_filename
     filename = (
         min(by_filename) if name in request.archives else request.system.best_wheel(by_filename)
     )

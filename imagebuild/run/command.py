@@ -225,23 +225,21 @@ def engine_arguments(
     image_user: str = "",
 ) -> list[str]:
     """Return the arguments for Docker or Podman. `needs` are those that were granted."""
-    return [
-        "run",
-        *_lifetime(options, caller),
-        *([] if engine.init is False else ["--init"]),
-        *memory_flags(needs),
-        *_gpus(needs, options, engine),
-        *(_pairs("--device", *infiniband)),
-        *(["--cap-add", "IPC_LOCK"] if infiniband else []),
-        *_user(options, engine, caller, image_user),
-        *_folders(options),
-        *(["--network", "host"] if shares_network(options, engine) else []),
-        *_pairs("--publish", *options.ports),
-        *_pairs("--env", f"{LAUNCHED_VARIABLE}=1", *_published(options), *options.variables),
-        *options.engine_flags,
-        image,
-        *options.command,
-    ]
+    arguments = ["run", *_lifetime(options, caller)]
+    if engine.init is not False:
+        arguments.append("--init")
+    arguments += memory_flags(needs)
+    arguments += _gpus(needs, options, engine)
+    if infiniband:
+        arguments += _pairs("--device", *infiniband)
+        arguments += ["--cap-add", "IPC_LOCK"]
+    arguments += _user(options, engine, caller, image_user)
+    arguments += _folders(options)
+    if shares_network(options, engine):
+        arguments += ["--network", "host"]
+    arguments += _pairs("--publish", *options.ports)
+    arguments += _pairs("--env", f"{LAUNCHED_VARIABLE}=1", *_published(options), *options.variables)
+    return [*arguments, *options.engine_flags, image, *options.command]
 
 
 def shares_network(options: RunOptions, engine: HostEngine) -> bool:
@@ -257,21 +255,21 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
     if options.gpu_ids:
         variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
     unset = [name for name in HOST_ONLY_VARIABLES if name not in options.variables]
-    if not shutil.which("apptainer") and (fetched := fetched_program("apptainer", "apptainer")):
-        search_path = [f"PATH={os.environ.get('PATH', os.defpath)}:{fetched.parent}"]
-    else:
-        search_path = []
+    command = ["prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"]
+    command += ["env", *_pairs("-u", *unset)]
+    if not shutil.which("apptainer"):
+        fetched = fetched_program("apptainer", "apptainer")
+        if fetched:
+            command.append(f"PATH={os.environ.get('PATH', os.defpath)}:{fetched.parent}")
+    command += [f"APPTAINERENV_{variable}" for variable in variables]
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
-    return [
-        *("prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"),
-        *("env", *_pairs("-u", *unset), *search_path, *(f"APPTAINERENV_{v}" for v in variables)),
-        *("apptainer", "run", *apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))),
-        *(["--no-https"] if plain_http else []),
-        *([] if options.workspace else ["--no-mount", "cwd"]),
-        *options.engine_flags,
-        apptainer_source(image),
-        *options.command,
-    ]
+    command += ["apptainer", "run"]
+    command += apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))
+    if plain_http:
+        command.append("--no-https")
+    if not options.workspace:
+        command += ["--no-mount", "cwd"]
+    return [*command, *options.engine_flags, apptainer_source(image), *options.command]
 
 
 def _published(options: RunOptions) -> Words:

@@ -117,14 +117,12 @@ class HostFiles:
         # Made here, or the engine would make the place of each mount, for root alone.
         places = [PurePosixPath()]
         for mount in self.options.mounts:
-            if (target := PurePosixPath(mount.target)).is_relative_to(
-                CACHE
-            ) and ".." not in target.parts:
+            target = PurePosixPath(mount.target)
+            if target.is_relative_to(CACHE) and ".." not in target.parts:
                 inside = target.relative_to(CACHE)
-                places += [
-                    *reversed(inside.parents),
-                    *[inside] * (not Path(mount.source).is_file()),
-                ]
+                places += reversed(inside.parents)
+                if not Path(mount.source).is_file():
+                    places.append(inside)
         for place in places:
             if not (cache / place).exists():
                 (cache / place).mkdir(exist_ok=True)

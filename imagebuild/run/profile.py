@@ -44,11 +44,8 @@ def _parse_document(text: str) -> dict[str, Any]:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError("it has no `format`")
-    if (found := document.pop("format")) not in (
-        PROFILE_FORMAT,
-        str(PROFILE_FORMAT),
-        f"{PROFILE_FORMAT}.0",
-    ):
+    found = document.pop("format")
+    if found not in (PROFILE_FORMAT, str(PROFILE_FORMAT), f"{PROFILE_FORMAT}.0"):
         raise ValueError(
             f"its format is {str(found)[:20]}, and this imagebuild reads {PROFILE_FORMAT}"
         )
@@ -118,7 +115,13 @@ def parse_profile(text: str) -> Host:
 def _message(error: ErrorDetails) -> str:
     path = [str(step)[:40] for step in error["loc"]]
     if error["type"] == "unexpected_keyword_argument":
-        owner = Host if len(path) == 1 else HostGpu if path[0] == "gpus" else HostEngine
+        owner: type[Host | HostGpu | HostEngine]
+        if len(path) == 1:
+            owner = Host
+        elif path[0] == "gpus":
+            owner = HostGpu
+        else:
+            owner = HostEngine
         close = get_close_matches(path[-1].lower(), [field.name for field in fields(owner)], n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
         return f"it has an unknown key {path[-1]!r}{hint}"

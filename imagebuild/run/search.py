@@ -277,24 +277,25 @@ def choose_image(
     verified.sort(key=lambda each: each.rank, reverse=True)
     best = verified[0]
     if errors_among(best.findings) and not force:
+        findings = []
+        for candidate in verified[:_MOST_EXPLAINED]:
+            for error in errors_among(candidate.findings):
+                findings.append(replace(error, message=f"{candidate.claims.id}: {error.message}"))
         raise FailedError(
             f"No verified image of {what} can run on {_hardware(host)}.",
             "Add --gpus none to run on the CPU, or --force to try anyway.",
-            [
-                replace(finding, message=f"{each.claims.id}: {finding.message}")
-                for each in verified[:_MOST_EXPLAINED]
-                for finding in errors_among(each.findings)
-            ],
+            findings,
         )
     return ImageChoice(best.image, _reason(what, best, verified, host))
 
 
 def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
-    return [
-        _Judged(image, claims, findings_on(host, claims.stack))
-        for image in images
-        if (claims := image.claims) and image.architecture in ("", host.platform.architecture)
-    ]
+    judged = []
+    for image in images:
+        claims = image.claims
+        if claims and image.architecture in ("", host.platform.architecture):
+            judged.append(_Judged(image, claims, findings_on(host, claims.stack)))
+    return judged
 
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:

@@ -30,7 +30,7 @@ from imagebuild.probe.nvidia import library_of
 from imagebuild.projects.packages.conda import parse_spec
 from imagebuild.projects.packages.listing import Listing
 from imagebuild.projects.values import parse_time
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import reconcile
 from imagebuild.resolve.request import ResolveRequest, TargetSystem, UnsolvableError, name_of
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.source_metadata import folder_files, read_source_metadata
@@ -86,7 +86,7 @@ class AxesFinder:
         steering, project = self.listing.dependencies, FRAMEWORKS[cell.framework].project
         if self._offline or steering.kept or steering.exclude_newer:
             return ""
-        lines = [wishes.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
+        lines = [reconcile.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
         lines += [
             spec.requirement for spec in map(parse_spec, steering.environment) if spec.specifier
         ]
@@ -159,7 +159,7 @@ class AxesFinder:
             why = f"The packages cannot be resolved for Python {usual}."
         elif stated:
             why = f"The project asks for Python {' and '.join(stated)}"
-            several = ", and the most packages have wheels for this one" * (len(allowed) > 1)
+            several = ", and the most packages have wheels for this one" if len(allowed) > 1 else ""
             why += f"{several}." if allowed else ", which no image can have."
         else:
             why = "The most packages have wheels for it."
@@ -170,7 +170,7 @@ class AxesFinder:
         system = _system(python)
 
         def lacks(requirement: Requirement) -> bool:
-            specifier = SpecifierSet(wishes.LOCAL.sub("", str(requirement.specifier)))
+            specifier = SpecifierSet(reconcile.LOCAL.sub("", str(requirement.specifier)))
             found = self.resolver.releases(name_of(requirement.name))
             files = [link.filename for v in specifier.filter(found) for link in found[v]]
             return any("linux" in each for each in files) and not system.best_wheel(files)
@@ -188,15 +188,14 @@ class AxesFinder:
         """Return the versions that uv would choose, or nothing. What PyPI lacks is left out."""
         steering = self.listing.dependencies
         own = {*(r.name for r in steering.references), *steering.excluded}
-        own |= {
-            name for index in steering.indexes for name in index.packages if self._is_foreign(name)
-        }
+        for index in steering.indexes:
+            own.update(filter(self._is_foreign, index.packages))
         for pin in steering.kept:
-            is_elsewhere = not (pin.index and wishes.is_pypi(pin.index))
+            is_elsewhere = not (pin.index and reconcile.is_pypi(pin.index))
             if pin.reference or (is_elsewhere and not self._has_release(pin)):
                 own.add(pin.name)
-        lines = [wishes.LOCAL.sub("", str(each)) for each in self._applying(self._lines, python)]
-        kept = wishes.exact_pins(map(str, self._applying(steering.kept_lines, python)))
+        lines = [reconcile.LOCAL.sub("", str(each)) for each in self._applying(self._lines, python)]
+        kept = reconcile.exact_pins(map(str, self._applying(steering.kept_lines, python)))
         request = ResolveRequest(
             _system(python),
             (*(line for line in lines if not library_of(name_of(line))), *more),
@@ -276,11 +275,14 @@ class AxesFinder:
                 )
         # A lock holds NVIDIA's wheels, and so does a second framework.
         others = {_framework_of(name) for name in versions} - {framework, None}
-        pins = wishes.exact_pins(lines)
+        pins = reconcile.exact_pins(lines)
         held = {name: str(v) for name, v in versions.items() if others} | pins
         for name in (name for name in held if library_of(name) == "cuda-runtime"):
             return minor_of(held[name]), f"The packages hold {name} at {held[name]}."
-        for line in (*lines, *([] if framework.project else versions)):
+        candidates = list(lines)
+        if not framework.project:
+            candidates += versions
+        for line in candidates:
             if match := _MAJOR.search(line):
                 return match[1], f"The project has {line.partition(';')[0]}."
         return "", ""
@@ -294,10 +296,10 @@ class AxesFinder:
         lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
         stated = [each for each in lines if _framework_of(each.name) is framework]
         own = [each for each in stated if each.name == framework.project] or stated
-        bounds = SpecifierSet(",".join(wishes.LOCAL.sub("", str(e.specifier)) for e in own))
+        bounds = SpecifierSet(",".join(reconcile.LOCAL.sub("", str(e.specifier)) for e in own))
         free = versions.get(framework.project)
         known = list(reversed(releases(framework.name)))
-        pinned = wishes.exact_pins([f"x{bounds}"]).get("x") or str(free or "")
+        pinned = reconcile.exact_pins([f"x{bounds}"]).get("x") or str(free or "")
         unknown = [pinned] if pinned and Version(pinned) > Version(known[0]) else []
         allowed = [
             v
@@ -311,7 +313,7 @@ class AxesFinder:
             why = f"{why[:-1]}, and this is the nearest release that an image can have."
         newest = {minor_of(version): version for version in reversed(allowed)}
         judged = [self._judged(framework, v, cuda, python) for v in reversed(newest.values())]
-        judged.sort(key=lambda each: _drawbacks(each, cuda, python))
+        judged.sort(key=lambda each: _judgement_rank(each, cuda, python))
         if len(judged) == 1 and bounds:
             return judged[0], why
         working = [each for each in judged if not each.errors]
@@ -382,7 +384,7 @@ def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
     return patches[0] if numbers(later[0])[:2] == wanted[:2] else patches[-1]
 
 
-def _drawbacks(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:
+def _judgement_rank(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:
     cell, build = judgement.cell, judgement.build
     return (
         bool(judgement.errors),

@@ -119,15 +119,17 @@ def _pack(
                 groups[-1].append(cell)
             else:
                 groups.append([cell])
-    return [
-        CiJob(tuple(group), disk(group))
-        if len(group) == 1 or disk(group) <= budget
-        else CiJob(tuple(group), max(disk([cell]) for cell in group), free=True)
-        for group in _at_most(MOST_JOBS, groups)
-    ]
+    jobs = []
+    for group in _merge_jobs_to_limit(MOST_JOBS, groups):
+        if len(group) == 1 or disk(group) <= budget:
+            jobs.append(CiJob(tuple(group), disk(group)))
+        else:
+            largest = max(disk([cell]) for cell in group)
+            jobs.append(CiJob(tuple(group), largest, free=True))
+    return jobs
 
 
-def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
+def _merge_jobs_to_limit(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
     """Join neighbours of one platform until there are few enough."""
     if len(groups) <= limit:
         return groups
@@ -136,7 +138,10 @@ def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
     for _, same_platform in groupby(groups, key=lambda group: group[0].platform):
         run = list(same_platform)
         for start in range(0, len(run), width):
-            joined.append([cell for group in run[start : start + width] for cell in group])
+            merged = []
+            for group in run[start : start + width]:
+                merged += group
+            joined.append(merged)
     return joined
 
 

@@ -78,7 +78,9 @@ def matrix_text(
     wanted: Wanted, cell: Cell, reasons: Mapping[str, str], date: str, folder: Path
 ) -> str:
     """Return a matrix of one cell, with the reason for each axis in a comment."""
-    release = cell.framework + f"=={cell.version}" * (cell.framework != NO_FRAMEWORK)
+    release = cell.framework
+    if cell.framework != NO_FRAMEWORK:
+        release += f"=={cell.version}"
     axes = {"framework": release, "cuda": cell.cuda, "python": cell.python}
     name = index_name(folder.name)[:60].strip("-") if wanted.is_project else DEFAULT_REPOSITORY
     lines = [

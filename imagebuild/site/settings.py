@@ -51,7 +51,10 @@ class Site:
         """The addresses of the mirrors of packages and of Git repositories."""
         single = (self.apt_mirror, self.python_index, self.conda_channel)
         tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors)
-        return (*filter(None, single), *(each for table in tables for each in table.values()))
+        addresses = [address for address in single if address]
+        for table in tables:
+            addresses += table.values()
+        return tuple(addresses)
 
 
 def load_site() -> Site:

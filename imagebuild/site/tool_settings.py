@@ -150,7 +150,10 @@ def _read_docker(origin: str, text: str) -> SettingsSource:
 
 
 def _variable(*names: str) -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            return value
+    return None
 
 
 def _text(value: object) -> str | None:

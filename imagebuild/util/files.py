@@ -45,7 +45,8 @@ def open_input(path: Path) -> Iterator[BufferedReader]:
 @contextmanager
 def noting_inputs() -> Iterator[set[Path]]:
     """Yield a set that gains the path of each of the user's files that the block reads."""
-    token = _opened.set(paths := set[Path]())
+    paths: set[Path] = set()
+    token = _opened.set(paths)
     try:
         yield paths
     finally:
@@ -148,7 +149,10 @@ def sweep_scratch(parent: Path | None = None) -> None:
             is_empty = not any(path.iterdir()) if is_folder else not status.st_size
             is_new = is_empty and time.time() - status.st_mtime < 60  # and not yet locked
             if is_free and not is_new and status.st_uid == os.geteuid():
-                remove_folder(path) if is_folder else path.unlink()
+                if is_folder:
+                    remove_folder(path)
+                else:
+                    path.unlink()
 
 
 def remove_folder(folder: Path) -> None:

@@ -163,7 +163,11 @@ def read_words(reader: Callable[[str], Hashable], *, pairs: bool = False) -> Get
     def as_set(groups: list[list[Hashable]]) -> tuple[Hashable, ...]:
         if not any(groups):
             raise ValueError("expected a value")
-        return tuple(sorted({value for group in groups for value in group}, key=str))
+        values = set()
+        for group in groups:
+            for value in group:
+                values.add(value)
+        return tuple(sorted(values, key=str))
 
     items = core_schema.list_schema(core_schema.no_info_plain_validator_function(read_item))
     schema = core_schema.no_info_before_validator_function(

@@ -251,8 +251,10 @@ class _TreeBuilder:
             )
 
     def _children(self) -> Iterator[yaml.Event]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+        event = next(self._events)
+        while not isinstance(event, yaml.CollectionEndEvent):
             yield event
+            event = next(self._events)
 
     def _items(self, depth: int) -> YamlList:
         items = YamlList()

@@ -31,15 +31,23 @@ class Demands:
     def request(self, seconds: float) -> ProbeRequest:
         """Return the request for the static tier. Raise InputError for a wrong framework."""
         claims = self.claims
-        excused = claims.excused if claims else ()
-        compiled = claims.compiled.items() if claims else ()
+        compiled = {}
+        packages = []
+        modules: list[str] = []
+        if claims:
+            for name, extensions in claims.compiled.items():
+                if name not in claims.excused:
+                    compiled[name] = extensions
+            packages = [name for name in claims.packages if name not in claims.excused]
+            modules += claims.modules
+        modules += self.imports
         return ProbeRequest(
             seconds,
             framework=self._framework(),
             commands=check_commands(claims),
-            compiled={name: modules for name, modules in compiled if name not in excused},
-            packages=[name for name in claims.packages if name not in excused] if claims else [],
-            modules=[*(claims.modules if claims else ()), *self.imports],
+            compiled=compiled,
+            packages=packages,
+            modules=modules,
             targets=list(dict.fromkeys(gpu.target for gpu in self._cards())),
         )
 
@@ -47,12 +55,13 @@ class Demands:
         """Judge both tiers. `on_gpu` is the GPU tier's result, or why it did not run."""
         claims = self.claims
         named = (*claims.packages, *claims.modules) if claims else ()
+        excused = claims.excused if claims else ()
         evidence = replace(
             static,
             claims=claims,
             gpus=self._cards(),
             imports=tuple(dict.fromkeys([*named, *self.imports])),
-            excused=(*(claims.excused if claims else ()), *self.excuse),
+            excused=(*excused, *self.excuse),
         )
         checks = static_checks(evidence)
         if isinstance(on_gpu, str):
@@ -62,7 +71,8 @@ class Demands:
         return Report(image, tuple(checks))
 
     def _cards(self) -> tuple[Gpu, ...]:
-        names = [*(self.claims.target_gpus if self.claims else ()), *self.gpus]
+        targets = self.claims.target_gpus if self.claims else ()
+        names = [*targets, *self.gpus]
         return tuple(map(find_gpu, dict.fromkeys(names)))
 
     def _framework(self) -> str | None:

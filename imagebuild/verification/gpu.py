@@ -84,11 +84,15 @@ def gpu_checks(static: Evidence, answer: ProbeResult, required: bool) -> list[Ch
         return skipped_gpu_checks(static, excuses[0].message, required, excuses)
     if ALL_REDUCE in _steps(static):
         unsuited = [finding for trial in trials for finding in trial.unsuited]
-        trials.append(_blamed(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
+        trials.append(_judge_trial(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
     checks = [_combined(name, trials) for name in _steps(static)]
     # The first check carries what was wrong with the host.
-    faults = [f if required else f.as_warning() for trial in trials for f in trial.host_faults]
-    faults += [finding.as_warning() for trial in trials for finding in trial.unsuited]
+    faults = []
+    for trial in trials:
+        for fault in trial.host_faults:
+            faults.append(fault if required else fault.as_warning())
+    for trial in trials:
+        faults += [finding.as_warning() for finding in trial.unsuited]
     first = make_check(checks[0].name, checks[0].detail, [*checks[0].findings, *faults])
     checks[0] = first
     return _in_gpu_tier(
@@ -151,10 +155,10 @@ def _gpu_trial(evidence: Evidence, driver: DriverInfo, index: int) -> _Trial:
     gpu, claims = Gpu(device.name, device.capability), evidence.claims
     unsuited = errors_among(host_findings(claims.stack, [gpu], driver.version)) if claims else ()
     steps = {name: on_gpu(name, index) for name in GPU_STEPS}
-    return _blamed(evidence, steps, f" on {place}", crash, unsuited)
+    return _judge_trial(evidence, steps, f" on {place}", crash, unsuited)
 
 
-def _blamed(
+def _judge_trial(
     evidence: Evidence, steps: dict[str, str], place: str, crash: str, unsuited: Sequence[Finding]
 ) -> _Trial:
     """Return the checks of these steps, unless their failure is not the image's fault."""
@@ -182,7 +186,10 @@ def _combined(name: str, trials: Sequence[_Trial]) -> Check:
     findings = [finding for check in checks for finding in check.findings]
     if not passed and not findings:
         return skipped_check(name, checks[0].detail if checks else KEPT_FROM_ENDING)
-    count = "" if name == ALL_REDUCE else f", on {len(passed)} GPU{'s' * (len(passed) > 1)}"
+    count = ""
+    if name != ALL_REDUCE:
+        noun = "GPUs" if len(passed) > 1 else "GPU"
+        count = f", on {len(passed)} {noun}"
     return make_check(name, f"{passed[0].detail}{count}" if passed else "", findings)
 
 

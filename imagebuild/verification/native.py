@@ -114,12 +114,12 @@ def _loaded_library_check(evidence: Evidence, rule: _Rule) -> Check:
         return check if failed else skipped_check(rule.check, evidence.skip_reason)
     if not libraries:
         return _not_loaded_check(evidence, rule)
-    findings += [
-        warning(Cause.NATIVE_LIBRARY_PATH, f"{path} is a second copy of {rule.title}.", _REMOVE_IT)
-        for path in facts.copies.get(rule.name, ())
-        # A copy beside a build that has the library linked in is there for other programs.
-        if not _is_locked(path) and all(library.path for library in libraries)
-    ]
+    # A copy beside a build that has the library linked in is there for other programs.
+    if all(library.path for library in libraries):
+        for path in facts.copies.get(rule.name, ()):
+            if not _is_locked(path):
+                message = f"{path} is a second copy of {rule.title}."
+                findings.append(warning(Cause.NATIVE_LIBRARY_PATH, message, _REMOVE_IT))
     return make_check(rule.check, "; ".join(map(_describe_copy, libraries)), findings)
 
 
@@ -237,7 +237,7 @@ def compiler_checks(evidence: Evidence) -> list[Check]:
         refusals = [
             warning(
                 Cause.GPU_ARCH_UNSUPPORTED,
-                f"{_COMPILERS[name]} fails for the {gpu}: {_gist(refused[gpu.target])}",
+                f"{_COMPILERS[name]} fails for the {gpu}: {_error_line(refused[gpu.target])}",
                 "Kernels that are compiled at run time, as by torch.compile or jax.jit, will fail"
                 " on it. Use a release that knows this GPU.",
             )
@@ -248,7 +248,7 @@ def compiler_checks(evidence: Evidence) -> list[Check]:
     return checks
 
 
-def _gist(output: str) -> str:
+def _error_line(output: str) -> str:
     """Return the line of a compiler's output that says why it stopped."""
     lines = [" ".join(line.split()) for line in output.splitlines()] or [""]
     telling = (line for line in lines if re.search(r"(?i)fatal|LLVM ERROR|invalid|support", line))

@@ -64,7 +64,9 @@ def library_checks(evidence: Evidence) -> list[Check]:
         misfits = unless_allowed(evidence, found)
         about_gpus += [each for each in misfits if each.cause is Cause.GPU_ARCH_UNSUPPORTED]
         links = [each for each in misfits if each.cause is not Cause.GPU_ARCH_UNSUPPORTED]
-        broken = [*_deleted(title, libraries), *([] if links else _unloadable(title, libraries))]
+        broken = list(_deleted(title, libraries))
+        if not links:
+            broken += _unloadable(title, libraries)
         # Third-party images often drop files that go unused, and keep packages that nothing uses.
         about_links += links + [each if evidence.claims else each.as_warning() for each in broken]
     # An image with nothing for a check to look at does not get that check.

@@ -75,7 +75,9 @@ def carry_over(
     if facts.system is None or not all(changed.values()):
         return None
     named = (value for name, value in environment.items() if name != "PYTHONPATH")
-    watched = [*_SYSTEM_FOLDERS, *(p for value in named for p in value.split(":") if p[:1] == "/")]
+    watched = list(_SYSTEM_FOLDERS)
+    for value in named:
+        watched += [part for part in value.split(":") if part.startswith("/")]
     modules = set()
     for path in map(PurePosixPath, changed):
         reached = _modules_at(path, facts.system.import_path, watched)

@@ -51,7 +51,10 @@ class CondaSpec:
 
     def __str__(self) -> str:
         specifier = re.sub(r"==([^,]*\*)", r"\1", self.specifier)
-        return f"{self.channel}::" * bool(self.channel) + f"{self.name} {specifier}".strip()
+        spec = f"{self.name} {specifier}".strip()
+        if self.channel:
+            return f"{self.channel}::{spec}"
+        return spec
 
     @property
     def requirement(self) -> str:
@@ -72,7 +75,10 @@ def parse_spec(text: str) -> CondaSpec:
         bare = version.rstrip(".*")
         is_series = operator == "=" or (bare != version and operator in ("", "==", "!="))
         if bare:
-            terms.append(("==" if operator in ("", "=") else operator) + bare + ".*" * is_series)
+            if operator in ("", "="):
+                operator = "=="
+            suffix = ".*" if is_series else ""
+            terms.append(operator + bare + suffix)
     return CondaSpec(match[1].lower(), ",".join(terms), channel.partition("/")[0])
 
 

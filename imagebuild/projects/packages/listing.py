@@ -129,7 +129,8 @@ def parse_package(text: str, folder: Path, home: str = "") -> str | DirectRefere
     details = dict(parse_qsl(fragment))
     place, extras = re.fullmatch(r"(.*?)(\[[\w\s,.-]*\])?", place, re.DOTALL).groups("")  # type: ignore[union-attr]
     title = title or details.get("egg", "")
-    stated = values.parse_requirement(f"{title or 'x'}{extras}" + f";{marker}" * bool(marker))
+    condition = f";{marker}" if marker else ""
+    stated = values.parse_requirement(f"{title or 'x'}{extras}{condition}")
     reference = locate(place, folder, home)
     return replace(
         reference,

@@ -119,9 +119,8 @@ def is_package(folder: Path) -> bool:
         )
         stated = next((each for each in tools if each is not None), None)
         is_named = bool(project.name) or (folder / "setup.cfg").is_file()
-        builds = ("build-system" in project.document and is_named) or (
-            folder / "setup.py"
-        ).is_file()
+        has_build_system = "build-system" in project.document and is_named
+        builds = has_build_system or (folder / "setup.py").is_file()
     return builds if stated is None else bool(stated)
 
 
@@ -206,11 +205,7 @@ class _Pyproject:
             overrides=map(values.normalize_requirement, uv.get("override-dependencies", ())),
             excluded=map(values.parse_package_name, uv.get("exclude-dependencies", ())),
             no_binary=map(values.parse_package_name, uv.get("no-binary-package", ())),
-            build_requires=(
-                (canonicalize_name(name), values.normalize_requirement(line))
-                for name, entries in uv.get("extra-build-dependencies", {}).items()
-                for line in (e if isinstance(e, str) else e["requirement"] for e in entries)
-            ),
+            build_requires=_extra_build_requirements(uv),
             exclude_newer=dates,
             indexes=(each for each in indexes if each.role is not IndexRole.EXPLICIT),
         )
@@ -424,12 +419,13 @@ class _Pyproject:
     def _uv_indexes(self, uv: Table) -> Iterator[PackageIndex]:
         strategy = {**self.root.table("tool.uv"), **self.root.uv_file}.get("index-strategy", "")
         usual = _UV_STRATEGIES.get(strategy, IndexRole.FIRST)
-        entries = [
-            *uv.get("index", ()),
-            *({"url": url} for url in uv.get("extra-index-url", ())),
-            *({"url": url, "format": "flat", "links": True} for url in uv.get("find-links", ())),
-            *([{"url": uv["index-url"], "default": True}] if "index-url" in uv else []),
-        ]
+        entries = list(uv.get("index", ()))
+        for url in uv.get("extra-index-url", ()):
+            entries.append({"url": url})
+        for url in uv.get("find-links", ()):
+            entries.append({"url": url, "format": "flat", "links": True})
+        if "index-url" in uv:
+            entries.append({"url": uv["index-url"], "default": True})
         for entry in entries:
             role = usual
             if entry.get("explicit"):
@@ -466,3 +462,11 @@ def _at_commit(reference: DirectReference, pins: Sequence[Pin]) -> DirectReferen
         if pin.name == reference.name and pin.reference and pin.reference.revision:
             return replace(reference, revision=pin.reference.revision)
     return reference
+
+
+def _extra_build_requirements(uv: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each package of uv's `extra-build-dependencies` with each of its requirements."""
+    for name, entries in uv.get("extra-build-dependencies", {}).items():
+        for entry in entries:
+            line = entry if isinstance(entry, str) else entry["requirement"]
+            yield canonicalize_name(name), values.normalize_requirement(line)

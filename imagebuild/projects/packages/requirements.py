@@ -59,7 +59,9 @@ def read_lines(path: str, lines: Iterable[tuple[int, str]], folder: Path) -> Lis
     reader = _Reader(folder)
     listing = reader.read(path, lines)
     if faults := reader.faults:
-        more = f" (and {len(faults) - _MOST_SHOWN} more)" * (len(faults) > _MOST_SHOWN)
+        more = ""
+        if len(faults) > _MOST_SHOWN:
+            more = f" (and {len(faults) - _MOST_SHOWN} more)"
         raise ValueError(". ".join(faults[:_MOST_SHOWN]) + more)
     return with_own_packages(listing)
 

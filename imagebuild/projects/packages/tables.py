@@ -87,11 +87,13 @@ def with_choices(marker: str, extras: Collection[str], groups: Collection[str] =
 def may_hold(marker: str) -> bool:
     """Return False for a marker that no image meets, such as one for macOS."""
     with suppress(ValueError, KeyError):
-        return not marker or any(
-            Marker(marker).evaluate(platform.markers(f"3.{minor}.0"))
-            for platform in Platform
-            for minor in range(7, 20)
-        )
+        if not marker:
+            return True
+        for platform in Platform:
+            for minor in range(7, 20):
+                if Marker(marker).evaluate(platform.markers(f"3.{minor}.0")):
+                    return True
+        return False
     return True
 
 

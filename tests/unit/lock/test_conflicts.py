@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 
 from imagebuild.model.stack import Platform
-from imagebuild.resolve.ages import contemporaries
+from imagebuild.resolve.ages import releases_of_same_period
 from imagebuild.resolve.fitting import twins
 from imagebuild.resolve.reconcile import replacements
 from imagebuild.resolve.request import TargetSystem
@@ -53,9 +53,11 @@ def test_the_releases_of_a_frameworks_time_end_where_its_next_minor_begins():
 
     torch = dated(v2_8_0=(8, 6), v2_8_1=(11, 1), v2_9_0=(10, 15))
     codec = dated(v0_5=(7, 23), v0_6=(8, 5), v0_7=(9, 8), v0_8=(10, 14), v0_9=(12, 4))
-    assert contemporaries(codec, torch, "2.8.1") == [Version("0.6"), Version("0.7")]
-    assert contemporaries(codec, torch, "2.9.0") == []  # nothing is too late for the newest
-    assert contemporaries(codec, {}, "2.8.0") == []  # a mirror that tells no dates
+    assert releases_of_same_period(codec, torch, "2.8.1") == [Version("0.6"), Version("0.7")]
+    assert (
+        releases_of_same_period(codec, torch, "2.9.0") == []
+    )  # nothing is too late for the newest
+    assert releases_of_same_period(codec, {}, "2.8.0") == []  # a mirror that tells no dates
 
 
 @pytest.mark.parametrize(
