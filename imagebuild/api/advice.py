@@ -111,7 +111,9 @@ def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:
 
     if isinstance(log, str):
         return explain_text(log)
-    return explain_file(log) if isinstance(log, Path) else explain_stream(log)
+    if isinstance(log, Path):
+        return explain_file(log)
+    return explain_stream(log)
 
 
 def _with_host(targets: Targets, file: Path) -> Targets:

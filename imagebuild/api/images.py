@@ -133,7 +133,8 @@ def _demands(
             f"{framework!r} is not a framework.", f"Use one of {', '.join(FRAMEWORKS)}."
         )
     try:
-        modules, excused = [*map(parse_module, imports)], [*map(parse_package_name, excuse)]
+        modules = [*map(parse_module, imports)]
+        excused = [*map(parse_package_name, excuse)]
     except ValueError as error:
         raise InputError(f"{error}.") from error
     cards = [name for name in split_gpus(gpus) if find_gpu(name)]
@@ -164,7 +165,8 @@ def _verify_sif(
     if sif.suffix != ".sif" or not sif.is_file():
         remedy = "Name a SIF. In any other container, run `imagebuild verify --here`."
         raise InputError(f"{sif} is not a SIF file.", remedy)
-    site, notify = load_site(), reporter.message
+    site = load_site()
+    notify = reporter.message
     program = _apptainer(site, notify)
     claims = from_labels(sif_labels(str(sif), program))
     script = local.probe_script(replace(demands, claims=claims), timeout, gpu_ids)
@@ -197,7 +199,8 @@ def export(
     if format == "sif" and not isinstance(output, Path | None):
         raise InputError("A SIF cannot go to standard output.", "Name a file: -o image.sif")
     reference, cell = resolve_image(image, Path(file))
-    site, notify = load_site(), reporter.message
+    site = load_site()
+    notify = reporter.message
     with using_limited_cache(site, notify), image_lock(reference, notify):
         backends = Backends(engine, site, notify)
         backend, found = backends.holding(reference) or _published(
@@ -212,7 +215,9 @@ def export(
         destination.write(backend.images.read(found.id), [name] if name else [])
         if format == "sif" and isinstance(output, Path):
             record_sif(output, reference, found)
-    return output if isinstance(output, Path) else None
+    if isinstance(output, Path):
+        return output
+    return None
 
 
 def _published(
@@ -272,7 +277,8 @@ def clean(
     backends = Backends(engine, site, reporter.message)
     stored = StoredImages(backends.store, site)
     with nullcontext() if dry_run else cleaning_cache(reporter.message):
-        connected, in_engine = None, []
+        connected = None
+        in_engine = []
         try:
             if backends.name != NO_ENGINE:
                 connected = connect_engine(backends.name)

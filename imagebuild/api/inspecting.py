@@ -55,7 +55,8 @@ class ListedImage:
 
 def list_images(plan: Plan, pattern: str | None, reporter: Reporter) -> list[ListedImage]:
     """List a plan's images. A registry that does not answer only warns."""
-    site, cells = load_site(), [each.cell for each in plan.select(pattern)]
+    site = load_site()
+    cells = [each.cell for each in plan.select(pattern)]
     try:
         recipes = {each.id: each for each in recipes_for(plan, current_lock(plan), pattern)}
     except FailedError:
@@ -71,7 +72,8 @@ def list_images(plan: Plan, pattern: str | None, reporter: Reporter) -> list[Lis
         tiers = image.report.tiers_passed if image.report and image.report.passed else ()
         return ImageCopy(f"{name}:{image_id}", image.size, tuple(map(str, tiers)), stale)
 
-    local, remote = existing_images(plan, cells, None, reporter.warning), {}
+    local = existing_images(plan, cells, None, reporter.warning)
+    remote = {}
     if destination := places.find_destination(plan, site):
         try:
             registry = Registry(destination, site, may_be_new=True)
@@ -91,7 +93,8 @@ def list_images(plan: Plan, pattern: str | None, reporter: Reporter) -> list[Lis
 
 def why(plan: Plan, package: str, pattern: str | None, reporter: Reporter) -> dict[str, list[str]]:
     """Return the reasons for a package in each image that has it. Raises InputError if none has."""
-    lock, reader = current_lock(plan), WheelReader(Resolver(load_site(), reporter.message))
+    lock = current_lock(plan)
+    reader = WheelReader(Resolver(load_site(), reporter.message))
     found = {}
     with using_cache(reporter.message):
         for cell in (each.cell for each in plan.select(pattern) if each.cell.id in lock.images):
@@ -129,7 +132,8 @@ def diff(
     if len(set(is_lock)) > 1 or not (new or is_lock[0]):
         raise InputError("Name two locks or two images.", "A lock alone is compared with yours.")
     if is_lock[0]:
-        before, after = _locked(Path(old)), _locked(Path(new or lock_path(load_plan(Path(file)))))
+        before = _locked(Path(old))
+        after = _locked(Path(new or lock_path(load_plan(Path(file)))))
         if len(before) == len(after) == 1:  # then a changed id is the same image, upgraded
             before = dict(zip(after, before.values(), strict=True))
     else:
@@ -166,7 +170,8 @@ def _is_lock(name: str | Path) -> bool:
 
 
 def _locked(path: Path) -> dict[str, Contents]:
-    if (lock := read_lock(path)) is None:
+    lock = read_lock(path)
+    if lock is None:
         raise InputError(f"{path} does not exist.", "Name a lock file.")
     bases = {f"{name} (base)": digest[:19] for name, digest in lock.bases.items()}
     found = {name: contents.locked_contents(image) for name, image in lock.images.items()}
@@ -176,7 +181,8 @@ def _locked(path: Path) -> dict[str, Contents]:
 def _image(name: str, file: Path, reporter: Reporter) -> Contents:
     """Look inside the local image or, failing that, read the registry's."""
     reference, cell = resolve_image(name, file)
-    site, notify = load_site(), reporter.message
+    site = load_site()
+    notify = reporter.message
     with suppress(EngineError), using_cache(notify), Backends(None, site, notify) as backends:
         if local := backends.holding(reference):
             return contents.local_contents(*local)

@@ -186,7 +186,9 @@ def _service_of(image: str, found: FoundImage, file: Path) -> Service:
     if found.claims:
         return found.claims.service
     named = None if ids_of_framework(image) else in_matrix(image, file)
-    return named[1].start if named else Service()
+    if named:
+        return named[1].start
+    return Service()
 
 
 def _job_name(reference: str) -> str:

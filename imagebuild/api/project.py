@@ -65,9 +65,10 @@ class Project:
             raise InputError(
                 f"{file} exists already.", "Edit it, or name a new file with `-f FILE`."
             )
-        text = (
-            "" if exists else first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
-        )
+        if exists:
+            text = ""
+        else:
+            text = first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
         if ci:
             write_workflows(Path(file), ci, reporter)
         if not exists:
@@ -102,7 +103,8 @@ class Project:
         """
         from imagebuild.lock.locking import current_lock, update_lock
 
-        plan, notify = self.workable_plan(), self.reporter.message
+        plan = self.workable_plan()
+        notify = self.reporter.message
         if check:
             return current_lock(plan)
         return update_lock(
@@ -153,7 +155,8 @@ class Project:
 
         if hold and not push:
             raise InputError("--hold only goes with --push.", "Add --push.")
-        plan, reporter = self.workable_plan(), self.reporter
+        plan = self.workable_plan()
+        reporter = self.reporter
         chosen = {j.cell.id: j for pattern in patterns or ["*"] for j in plan.select(pattern)}
         if plan.dropped and not patterns:
             count = len(plan.dropped)
@@ -222,7 +225,8 @@ class Project:
         from imagebuild.publish.tags import chosen_release
 
         plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
-        site, notify = load_site(), self.reporter.message
+        site = load_site()
+        notify = self.reporter.message
         backends = Backends(engine, site, notify)
         publisher = Publisher(
             plan,
@@ -325,7 +329,8 @@ class Project:
         from imagebuild.inventory.changes import unpublished
         from imagebuild.scaffold.ci import guess_jobs, plan_jobs
 
-        plan, warn = self.workable_plan(), self.reporter.warning
+        plan = self.workable_plan()
+        warn = self.reporter.warning
         try:
             lock = self.lock(check=True)
         except FailedError:
@@ -365,7 +370,8 @@ class Project:
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
         from imagebuild.lock.locking import UnlockedCellsError, update_lock
 
-        plan, notify = self.workable_plan(), self.reporter.message
+        plan = self.workable_plan()
+        notify = self.reporter.message
         try:
             # A build does not wait for a registry that `lock` could not reach.
             return update_lock(plan, load_site(), retry_bases=False, notify=notify), None

@@ -184,12 +184,14 @@ def _loaded(found: "FoundImage", program: "EngineProgram", reporter: Reporter) -
     from imagebuild.site.settings import load_site
     from imagebuild.util.locks import image_lock, using_cache
 
-    reference, notify = found.reference, reporter.message
+    reference = found.reference
+    notify = reporter.message
     backends = Backends("podman" if program.is_podman else "docker", load_site(), notify)
     with using_cache(notify), image_lock(reference, notify), backends:
         notify(f"Loading {reference} into the engine")
         image = backends.without_engine.images.read(found.ids[0])
-        images, matrix = backends.default().images, ledger.matrix_of(image.id)
+        images = backends.default().images
+        matrix = ledger.matrix_of(image.id)
         holder = images.find(reference)
         is_free = (
             holder is None

@@ -31,7 +31,8 @@ def first_matrix(
     reporter: Reporter,
 ) -> str:
     """Return the text of a new matrix, and report why it has its axes."""
-    folder, given = file.absolute().parent, parse_targets(gpus, driver)
+    folder = file.absolute().parent
+    given = parse_targets(gpus, driver)
     targets = Targets(tuple(find_gpu(name).name for name in given.gpus), given.driver)
     if from_file or packages:
         wanted = _asked_for(from_file, packages, folder)
@@ -51,7 +52,8 @@ def first_matrix(
         )
     resolver = Resolver(load_site(), reporter.message)
     axes = AxesFinder(wanted.listing, targets, folder, resolver).find()
-    cell, why = axes.cell, axes.reasons
+    cell = axes.cell
+    why = axes.reasons
     reporter.message(f"Framework: {f'{cell.framework} {cell.version}'.strip()}. {why['framework']}")
     reporter.message(f"CUDA: {cell.cuda}. {why['cuda']}")
     reporter.message(f"Python: {cell.python}. {why['python']}")
@@ -79,7 +81,8 @@ def write_workflows(file: Path, service: "CiService", reporter: Reporter) -> Non
     def differs(path: Path, text: str) -> bool:
         return os.path.lexists(path) and path.read_bytes() != text.encode()
 
-    root, source = repository_root(file), own_source()
+    root = repository_root(file)
+    source = own_source()
     matrix = (file.parent.resolve() / file.name).relative_to(root).as_posix()
     files = workflow_files(matrix, source, service)
     if GITLAB_PIPELINE in files and differs(root / GITLAB_PIPELINE, files[GITLAB_PIPELINE]):

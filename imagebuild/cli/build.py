@@ -79,7 +79,8 @@ def lock(
         say(f"Cells that cannot work were left out ({len(dropped)}): see `imagebuild plan`.")
     rows = []
     for image in locked.images.values():
-        stack, files = image.stack, image.wheels + image.python + image.compiler
+        stack = image.stack
+        files = image.wheels + image.python + image.compiler
         size = human_size(sum(each.size for each in files))
         rows.append([image.id, stack.cuda, stack.cudnn, stack.nccl or "none", stack.python, size])
     print_table(["Image", "CUDA", "cuDNN", "NCCL", "Python", "Download"], rows)

@@ -154,7 +154,8 @@ def check(
         addons=addon or (),
         host=host,
     )
-    answer, refused = advice.answer, bool(advice.answer.errors)
+    answer = advice.answer
+    refused = bool(advice.answer.errors)
     if as_json:
         others = [other.as_json() for other in advice.others]
         nearest, newer = (others, []) if refused else ([], others)

@@ -117,7 +117,9 @@ def _rows(image: "ListedImage") -> Iterator[list[str]]:
 
 
 def _summary(change: "Difference") -> str:
-    count, least, most = len(change.packages), change.bytes_to_pull, change.bytes_to_pull_classic
+    count = len(change.packages)
+    least = change.bytes_to_pull
+    most = change.bytes_to_pull_classic
     noun = "package" if count == 1 else "packages"
     summary = f"{count} {noun} changed, {human_size(least)} to pull"
     if most != least:
@@ -137,4 +139,6 @@ def _markdown(found: Sequence["Difference"]) -> str:
             distinct.add("| `{}` | `{}` | `{}` |".format(*change))
     rows = sorted(distinct)
     text = "\n".join([summary, "", "| Package | Old | New |", "|---|---|---|", *rows])
-    return text if len(text) <= _LONGEST_MARKDOWN else text[:_LONGEST_MARKDOWN].rpartition("\n")[0]
+    if len(text) <= _LONGEST_MARKDOWN:
+        return text
+    return text[:_LONGEST_MARKDOWN].rpartition("\n")[0]

@@ -53,7 +53,9 @@ def _judgement_rank(judgement: Judgement) -> tuple[int, bool, int, bool]:
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:
     """Return the judgement if it works, as it does when only the named variant was at fault."""
-    return (judgement,) if judgement.verdict in (Verdict.OK, Verdict.WARN) else ()
+    if judgement.verdict in (Verdict.OK, Verdict.WARN):
+        return (judgement,)
+    return ()
 
 
 def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
@@ -148,7 +150,8 @@ def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
     def cudas(version: str) -> list[str]:
         """List the CUDAs that a release accepts, first those with a build of their own."""
         builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
-        exact, wanted = {build.cuda for build in builds}, cuda_position(cell.cuda)
+        exact = {build.cuda for build in builds}
+        wanted = cuda_position(cell.cuda)
         served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
         return sorted(served, key=lambda c: (c not in exact, abs(cuda_position(c) - wanted), c))
 
@@ -174,11 +177,14 @@ def _repaired(cell: Cell) -> Judgement | None:
         attempt = judge(replace(judgement.cell, **change))  # type: ignore[arg-type]
         if len(attempt.errors) < len(judgement.errors):
             judgement = attempt
-    return judgement if judgement.verdict in (Verdict.OK, Verdict.WARN) else None
+    if judgement.verdict in (Verdict.OK, Verdict.WARN):
+        return judgement
+    return None
 
 
 def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
-    if (python := _nearest_python(build, cell.python)) != minor_of(cell.python):
+    python = _nearest_python(build, cell.python)
+    if python != minor_of(cell.python):
         yield {"python": python}
     yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
     if cell.base != DEFAULT_BASE:

@@ -151,7 +151,8 @@ def forward_compatibility(
 
 def _distribution(name: str) -> dict[str, Any]:
     """Find the data for a name such as `ubuntu:22.04`, `Rocky Linux 9.3` or `python:3-bookworm`."""
-    family, words = _family(name), re.findall(r"[a-z]+", name)
+    family = _family(name)
+    words = re.findall(r"[a-z]+", name)
     spellings = "|".join(load_data("bases.toml")["families"].get(family, ["$^"]))
     match = re.search(rf"(?:{spellings})(?:[ :/_-]|linux|stream|minimal)*(\d+(?:\.\d+)?)", name)
     rows: list[dict[str, Any]] = load_data("bases.toml")["distributions"]
@@ -229,7 +230,9 @@ def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
 @lru_cache(maxsize=256)
 def compiler_findings(cuda: str, platform: Platform, base: str) -> tuple[Finding, ...]:
     """Return what is wrong with the nvcc and the gcc of this CUDA minor on this base."""
-    compiler, release, described = _compiler(cuda, base), cuda_release(cuda), describe_base(base)
+    compiler = _compiler(cuda, base)
+    release = cuda_release(cuda)
+    described = describe_base(base)
     found = []
     seen = load_data("nvidia.json")["conda"][NVCC_PACKAGE][platform.architecture]
     if compiler.nvcc is None:

@@ -90,7 +90,8 @@ def entry_points(libraries: Libraries) -> list[list[NativeLibrary]]:
 
 def system_package_of(soname: str, base_name: str) -> str | None:
     """Return the base's package for a library: "" if every image has it, None if none is known."""
-    base, by_release = describe_base(base_name), _debian_packages().get(soname, {})
+    base = describe_base(base_name)
+    by_release = _debian_packages().get(soname, {})
     if soname.startswith(("ld-linux", "libpython3")):  # the loader, and our own Python's
         return ""
     if base.debian_release in _LIKE_DEBIAN:
@@ -127,7 +128,8 @@ def _nvidia_misfit(package: str, libraries: Libraries, cuda: str) -> Finding | N
         if not users or not all(lacking):
             continue
         soname = lacking[-1] or ""
-        major, needs = cuda_major_of(soname), f"{users[-1].path} needs {soname}"
+        major = cuda_major_of(soname)
+        needs = f"{users[-1].path} needs {soname}"
         if major and (major,) != numbers(cuda)[:1]:
             message = f"{package} was built for CUDA {major}, and the image has {cuda}: {needs}."
             remedy = f"Use its build for CUDA {cuda.partition('.')[0]}, or change the image's CUDA."

@@ -40,13 +40,17 @@ class WheelFacts:
 def lower_bound(specifier: str) -> str | None:
     """Return the version after a specifier's first `==`, `>=` or `~=`, if it has one."""
     match = re.search(r"(?:==|>=|~=)\s*(\d+(?:\.\d+)*)", specifier)
-    return match[1] if match else None
+    if not match:
+        return None
+    return match[1]
 
 
 def exact_pin(specifier: str) -> str | None:
     """Return the version of a specifier that is a single `==`, and None for any other."""
     match = re.fullmatch(r"==(\d+(?:\.\d+)*(?:\.post\d+)?)(?:\.\*)?", specifier)
-    return match[1] if match else None
+    if not match:
+        return None
+    return match[1]
 
 
 def build_of(reading: WheelFacts) -> Build | None:
@@ -108,7 +112,9 @@ def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, s
     lowest = lower_bound(runtime)
     if lowest and not exact_pin(runtime):
         return minor_of(f"{lowest}.0"), major
-    return (f"{major}.0", major) if note.get("any_minor") else (cuda, cuda)
+    if note.get("any_minor"):
+        return (f"{major}.0", major)
+    return (cuda, cuda)
 
 
 @cache
@@ -159,7 +165,9 @@ def _library_need(
     specifier: str, compiled: str | None, own: str | None = None
 ) -> LibraryNeed | None:
     lowest = compiled or lower_bound(specifier)
-    return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
+    if not lowest:
+        return None
+    return LibraryNeed(lowest, exact_pin(specifier), own)
 
 
 def bare_build(framework: str, cuda: str, platform: Platform) -> Build:
@@ -195,7 +203,8 @@ def _vendor_builds(name: str, siblings: Mapping[str, Mapping[str, Any]]) -> Iter
 
 
 def _vendor_build(name: str, version: str, row: Mapping[str, Any]) -> Build:
-    framework, cuda = FRAMEWORKS[name], row["cuda"]
+    framework = FRAMEWORKS[name]
+    cuda = row["cuda"]
     note = notes_on(name, version, cuda)
     linked_in = tuple(row.get("linked_in", ()))
 
@@ -268,7 +277,9 @@ def sweep_results() -> dict[str, SweepResult]:
 @lru_cache(maxsize=1024)
 def sweep_result(build: Build | None) -> SweepResult | None:
     """Return the result of the build's release line, or None if that has not been swept."""
-    return sweep_results().get(release_line(build) or "") if build else None
+    if not build:
+        return None
+    return sweep_results().get(release_line(build) or "")
 
 
 def sweep_findings(build: Build | None) -> tuple[Finding, ...]:

@@ -68,7 +68,9 @@ def lowest_driver(cuda: str) -> str:
     """Return the lowest driver for a CUDA minor, else for its major, or "" if that is unknown."""
     same_major = [r for r in cuda_releases().values() if numbers(r.minor)[:1] == numbers(cuda)[:1]]
     release = cuda_release(cuda) or next(reversed(same_major), None)
-    return release.floor if release else ""
+    if not release:
+        return ""
+    return release.floor
 
 
 def driver_reaches(driver: str, needed: str) -> bool:
@@ -85,7 +87,9 @@ def branch(driver: str) -> str:
 def newest_cuda_for(driver: str) -> str | None:
     """Return the newest CUDA minor that the driver serves, in minor-version mode if need be."""
     served = [r.minor for r in cuda_releases().values() if driver_reaches(driver, r.floor)]
-    return served[-1] if served else None
+    if not served:
+        return None
+    return served[-1]
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,8 @@ def releases_of(minor: str, platform: Platform = Platform.AMD64) -> tuple[str, .
 @lru_cache(maxsize=256)
 def find_toolkit(cuda: str, platform: Platform) -> Toolkit | None:
     """Return a CUDA release, or None. A bare minor is PyTorch's patch release, or the newest."""
-    releases, minor = releases_of(cuda, platform), cuda_release(cuda)
+    releases = releases_of(cuda, platform)
+    minor = cuda_release(cuda)
     if not releases:
         return None
     shared = minor.shared if minor and minor.shared in releases else None
@@ -158,7 +163,8 @@ def cuda_pins(cell: Cell, build: Build, release: Toolkit | None = None) -> dict[
     """
     wheels = dict((release or toolkit_for(cell, build)).wheels)
     for name, specifier in build.declared.items():
-        pinned, lowest = exact_pin(specifier), lower_bound(specifier)
+        pinned = exact_pin(specifier)
+        lowest = lower_bound(specifier)
         if name in wheels and pinned and cell.cuda == build.cuda:
             wheels[name] = pinned
         elif name in wheels and lowest and not pinned and numbers(wheels[name]) < numbers(lowest):

@@ -25,5 +25,6 @@ def within(version: str, first: str, last: str) -> bool:
 
     So 2.2.1 is within 2.0 to 2.2. "" is an open end.
     """
-    parts, top = numbers(version), numbers(last)
+    parts = numbers(version)
+    top = numbers(last)
     return numbers(first) <= (*parts, 0, 0) and parts[: len(top)] <= top

@@ -57,7 +57,9 @@ class Gpu:
         return f"{self.capability[0]}.{self.capability[1]}"
 
     def __str__(self) -> str:
-        return self.name if self.name.startswith("sm_") else f"{self.name} (sm_{self.target})"
+        if self.name.startswith("sm_"):
+            return self.name
+        return f"{self.name} (sm_{self.target})"
 
 
 class Coverage(StrEnum):
@@ -123,7 +125,9 @@ def _products() -> list[tuple[frozenset[str], Gpu]]:
 def _market(name: str, row: dict[str, Any]) -> str:
     if row.get("data_centre"):
         return "data-centre"
-    return "geforce" if re.match(r"GT|TITAN|MX|RTX \d0[5-9]0$", name) else "other"
+    if re.match(r"GT|TITAN|MX|RTX \d0[5-9]0$", name):
+        return "geforce"
+    return "other"
 
 
 def _remedy(text: str, rivals: list[Gpu]) -> str:
@@ -159,7 +163,9 @@ def _ptx_runs(target: str, gpu: Capability) -> bool:
 def _parse_target(target: str) -> tuple[Capability, str]:
     """Return a target's capability and suffix. Other text, as in a bad label, runs on no GPU."""
     match = re.fullmatch(r"(\d{1,2})(\d)([af]?)", target, re.ASCII)
-    return ((int(match[1]), int(match[2])), match[3]) if match else ((0, 0), "a")
+    if match:
+        return ((int(match[1]), int(match[2])), match[3])
+    return ((0, 0), "a")
 
 
 def _is_jetson(capability: Capability) -> bool:
@@ -183,7 +189,8 @@ def hardware_findings(
 
 def driver_findings(stack: Stack, driver: str) -> Iterator[Finding]:
     """Yield a finding if the driver is too old for the stack's CUDA, or serves it only in part."""
-    cuda, release = minor_of(stack.cuda), cuda_release(stack.cuda)
+    cuda = minor_of(stack.cuda)
+    release = cuda_release(stack.cuda)
     floor = stack.lowest_driver or lowest_driver(cuda)
     if not driver_reaches(driver, floor):
         served = newest_cuda_for(driver)
@@ -220,7 +227,8 @@ def _gpu_findings(stack: Stack, gpu: Gpu, driver: str | None, likely: GpuCode) -
 def _code_findings(
     stack: Stack, gpu: Gpu, driver: str | None, likely: GpuCode
 ) -> Iterator[Finding]:
-    build, code = _build_title(stack), stack.gpu_code or likely
+    build = _build_title(stack)
+    code = stack.gpu_code or likely
     architecture = architectures().get(gpu.capability)
     first = architecture.first if architecture else None
     predates = first is not None and _is_later(first, stack.cuda)
@@ -274,7 +282,8 @@ def _ptx_finding(stack: Stack, gpu: Gpu, driver: str | None) -> Finding:
 
 
 def _cudnn_findings(cudnn: str, gpu: Gpu, architecture: Architecture) -> Iterator[Finding]:
-    first, dropped = architecture.cudnn_from, architecture.cudnn_before
+    first = architecture.cudnn_from
+    dropped = architecture.cudnn_before
     if dropped and numbers(cudnn) >= numbers(dropped):
         yield error(
             _ARCH,

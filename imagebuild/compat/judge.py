@@ -61,11 +61,14 @@ class Judgement:
     def sweep(self) -> SweepStatus:
         """Whether an image of this cell's release line has been built and has passed."""
         result = sweep_result(self.build)
-        return SweepStatus(result.status) if result else SweepStatus.UNTESTED
+        if result:
+            return SweepStatus(result.status)
+        return SweepStatus.UNTESTED
 
     def as_json(self) -> dict[str, Any]:
         """Return the judgement as `check` and `plan` print it with `--json`."""
-        cell, build = self.cell, self.build
+        cell = self.cell
+        build = self.build
         return {
             "id": cell.id,
             "framework": cell.framework,
@@ -94,12 +97,15 @@ class Judgement:
 
 def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     """Apply every rule to a cell. `builds`, if given, replace the data's builds of its release."""
-    cuda, platform, gpus = cell.cuda, cell.platform, cell.targets.gpus
+    cuda = cell.cuda
+    platform = cell.platform
+    gpus = cell.targets.gpus
     if builds is None:
         choice = rules.choose_known(cell.framework, cell.version, cuda, platform)
     else:
         choice = rules.choose_among(cell.framework, cell.version, builds, cuda, platform)
-    build, major = choice.build, str(numbers(cuda)[0])
+    build = choice.build
+    major = str(numbers(cuda)[0])
     cudnn = rules.select_library(rules.CUDNN, cell.cudnn, build, major, platform, cudnn_limit(gpus))
     nccl = rules.select_library(rules.NCCL, cell.nccl, build, major, platform, "")
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
@@ -156,18 +162,23 @@ def _verdict(findings: Sequence[Finding]) -> Verdict:
         return Verdict.REFUSED
     if any(isinstance(finding, DataGap) for finding in findings):
         return Verdict.UNKNOWN
-    return Verdict.WARN if findings else Verdict.OK
+    if findings:
+        return Verdict.WARN
+    return Verdict.OK
 
 
 @lru_cache(maxsize=16384)
 def _hardware_findings(
     build: Build | None, cuda: str, cudnn: str, base_name: str, targets: Targets
 ) -> tuple[Finding, ...]:
-    gpus, driver = [find_gpu(name) for name in targets.gpus], targets.driver
-    stack, base = _stack(build, cuda, cudnn), bases.describe_base(base_name)
+    gpus = [find_gpu(name) for name in targets.gpus]
+    driver = targets.driver
+    stack = _stack(build, cuda, cudnn)
+    base = bases.describe_base(base_name)
     forward = bases.forward_compatibility(base, cuda, gpus, driver) if driver else None
     if forward and driver and any(driver_findings(stack, driver)):
-        found, driver = [forward], None
+        found = [forward]
+        driver = None
     else:
         found = list(bases.gate_findings(base_name, base, gpus, driver)) if driver else []
     likely = build.likely_code if build else GpuCode()
@@ -180,7 +191,9 @@ def _stack(build: Build | None, cuda: str, cudnn: str) -> Stack:
     """Return as much of the image's stack as the rules on hardware read."""
     if build is None:
         return Stack("", "", "", cuda, cudnn, None, "")
-    framework, version, code = build.framework, build.version, build.gpu_code
+    framework = build.framework
+    version = build.version
+    code = build.gpu_code
     return Stack(framework, version, build.cuda, cuda, cudnn, None, "", gpu_code=code)
 
 

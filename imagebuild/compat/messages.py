@@ -9,13 +9,17 @@ from imagebuild.model.finding import Cause, Finding, Severity
 
 def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
     """Turn an error into a warning if no source confirms it."""
-    return finding if confirmed else finding.as_warning("No source confirms this.")
+    if confirmed:
+        return finding
+    return finding.as_warning("No source confirms this.")
 
 
 def join_words(items: Iterable[str], last_word: str = "and") -> str:
     """Join words as a sentence does, without repeats: `a, b and c`."""
     *others, last = dict.fromkeys(items)
-    return f"{', '.join(others)} {last_word} {last}" if others else last
+    if others:
+        return f"{', '.join(others)} {last_word} {last}"
+    return last
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def choose_known(framework: str, version: str, cuda: str, platform: Platform) ->
         return BuildChoice((), bare_build(framework, minor_of(cuda), platform), usable=True)
     if version in known:
         return choose_among(framework, version, known[version], cuda, platform)
-    name, minors = release_title(framework, version), list(dict.fromkeys(map(minor_of, known)))
+    name = release_title(framework, version)
+    minors = list(dict.fromkeys(map(minor_of, known)))
     if not within(version, FRAMEWORKS[framework].oldest, ""):
         return BuildChoice(
             (data_gap(f"{name} is older than the data, which starts at {next(iter(known))}."),)
@@ -110,7 +111,8 @@ def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
 @lru_cache(maxsize=8192)
 def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
     """Return a finding if the build, imagebuild or the data does not cover this Python."""
-    minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
+    minor = minor_of(python)
+    newest = load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
     if build and build.version and minor not in build.pythons:
         span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
         name = release_title(build.framework, build.version)
@@ -208,7 +210,8 @@ def host_findings(stack: Stack, gpus: Sequence[Gpu], driver: str | None) -> tupl
 
 
 def _cuda_fit_findings(build: Build, cuda: str) -> Iterator[Finding]:
-    name, (lowest, highest) = release_title(build.framework, build.version), build.cuda_range
+    name = release_title(build.framework, build.version)
+    (lowest, highest) = build.cuda_range
     if not accepts(build, cuda):
         yield error(
             Cause.CUDA_MISMATCH,
@@ -273,7 +276,9 @@ class LibraryAxis:
 
     def need_of(self, build: Build) -> LibraryNeed | None:
         """Return what a build needs of this library, or None if it does not use it."""
-        return build.cudnn if self is CUDNN else build.nccl
+        if self is CUDNN:
+            return build.cudnn
+        return build.nccl
 
 
 CUDNN = LibraryAxis("cudnn", "cuDNN", Cause.CUDNN_MISMATCH, feature_parts=2)
@@ -366,7 +371,9 @@ def _find_wheel(
 ) -> tuple[str, tuple[Finding, ...]]:
     if not wheels or any(starts_with(version, asked) for version in wheels):
         return asked, ()  # with no wheels at all, the rule on CUDA has spoken
-    name, place, known = f"{library.title} {asked}", f"CUDA {cuda}", list(wheels)
+    name = f"{library.title} {asked}"
+    place = f"CUDA {cuda}"
+    known = list(wheels)
     if patches := [version for version in known if minor_of(version) == minor_of(asked)]:
         later = [version for version in patches if numbers(version) > numbers(asked)]
         other = ".".join((later[0] if later else patches[-1]).split(".")[:3])
@@ -396,13 +403,16 @@ def _library_findings(
 def _mismatches(
     library: LibraryAxis, asked: str, version: str, name: str, need: LibraryNeed | None
 ) -> Iterator[Finding]:
-    title, cause, parts = library.title, library.cause, library.feature_parts
+    title = library.title
+    cause = library.cause
+    parts = library.feature_parts
     if need is None or (need.own and not _can_shadow(library, version, need)):
         has = f"uses its own {title} {need.own}" if need else f"uses no {title}"
         message = f"{name} {has}, so {title} {asked} is installed for other programs only."
         yield warning(cause, message, f"Leave {library.name} at {AUTO} unless one needs it.")
     elif not _suits(version, need):
-        lowest, major = minor_of(need.lowest), numbers(need.lowest)[0]
+        lowest = minor_of(need.lowest)
+        major = numbers(need.lowest)[0]
         wanted = f"{lowest} or a later {major}.x" if numbers(lowest)[1] else f"{major}.x"
         remedy = f"Use {title} {wanted}, or leave {library.name} at {AUTO}."
         yield error(cause, f"{name} needs {title} {wanted}, not {asked}.", remedy)
@@ -419,7 +429,8 @@ def _can_shadow(library: LibraryAxis, version: str, need: LibraryNeed) -> bool:
 
 def _suits(version: str, need: LibraryNeed) -> bool:
     """Return True if the version has the needed major and no older minor, at any patch level."""
-    have, lowest = numbers(version), numbers(need.lowest)
+    have = numbers(version)
+    lowest = numbers(need.lowest)
     return not lowest or (have[0] == lowest[0] and have[:2] >= lowest[: min(len(have), 2)])
 
 

@@ -47,7 +47,9 @@ def split_variant(text: str) -> tuple[str, str | None]:
     """Split off the CUDA that a suffix such as `+cu126`, `.post120` or `+cuda12.cudnn89` names."""
     text = text.strip()
     match = _VARIANT.search(text.lower())
-    return (text[: -len(match[0])], parse_cuda_or_major(match[1])) if match else (text, None)
+    if match:
+        return (text[: -len(match[0])], parse_cuda_or_major(match[1]))
+    return (text, None)
 
 
 def parse_release(framework: str, text: str) -> str:
@@ -71,7 +73,9 @@ def parse_cuda(text: str) -> str:
 def parse_cuda_or_major(text: str) -> str:
     """Read a CUDA as `parse_cuda` does, but `12`, `cu12` and `12.x` as 12."""
     match = re.fullmatch(rf"(?:cuda|cu)? ?(1\d){_ANY}", text.strip().lower(), re.ASCII)
-    return match[1] if match else parse_cuda(text)
+    if match:
+        return match[1]
+    return parse_cuda(text)
 
 
 def parse_python(text: str) -> str:
@@ -79,7 +83,9 @@ def parse_python(text: str) -> str:
     pattern = r"(?:c?python|py|cp)?[ =_-]*([23](?:\.\d{1,2}){1,2}|[23]\d{1,2})"
     pattern += rf"{_ANY}(?:-cp\d+m?(?:-[\w.]*linux[\w.]*_x86_64)?)?"  # the rest of a wheel's tag
     version = _match(pattern, text, "a Python release", "3.12")
-    return version if "." in version else f"{version[0]}.{int(version[1:])}"
+    if "." in version:
+        return version
+    return f"{version[0]}.{int(version[1:])}"
 
 
 def parse_cudnn(text: str) -> str:

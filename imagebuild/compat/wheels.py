@@ -80,7 +80,9 @@ def glibc_of(wheel: str) -> str:
 
     def floor(tag: str) -> str:
         match = re.match(r"manylinux_(\d+)_(\d+)", tag)
-        return f"{match[1]}.{match[2]}" if match else _OLD_TAGS.get(tag.partition("_")[0], "2.5")
+        if match:
+            return f"{match[1]}.{match[2]}"
+        return _OLD_TAGS.get(tag.partition("_")[0], "2.5")
 
     return min((floor(tag.platform) for tag in parse_wheel_filename(wheel)[3]), key=numbers)
 

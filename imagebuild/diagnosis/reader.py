@@ -151,7 +151,8 @@ def _is_notice(line: bytes, sign: Sign, table: SignTable) -> bool:
 
 def _line_around(data: bytes, match: re.Match[bytes]) -> tuple[int, int]:
     """Return where the match's line starts and ends. A carriage return ends a line too."""
-    lowest, highest = max(match.start() - _REACH, 0), match.end() + _REACH
+    lowest = max(match.start() - _REACH, 0)
+    highest = match.end() + _REACH
     starts = [data.rfind(mark, lowest, match.start()) + 1 for mark in (b"\n", b"\r")]
     ends = [data.find(mark, match.end(), highest) for mark in (b"\n", b"\r")]
     return max(lowest, *starts), min((end for end in ends if end >= 0), default=highest)
@@ -196,7 +197,8 @@ def _rank_causes(
 
 
 def _finding(match: _SignMatch) -> Finding:
-    diagnosis, sure = match.diagnosis, match.strength >= Strength.LIKELY
+    diagnosis = match.diagnosis
+    sure = match.strength >= Strength.LIKELY
     summary = diagnosis.summary if sure else f"Possibly: {diagnosis.summary}"
     return Finding(
         cause=diagnosis.cause,
@@ -208,7 +210,8 @@ def _finding(match: _SignMatch) -> Finding:
 
 def read_blocks(stream: BufferedIOBase) -> Iterator[Block]:
     """Yield the log in blocks, each of which repeats the end of the one before it."""
-    line, tail = 1, b""
+    line = 1
+    tail = b""
     for piece in _cut_at_lines(_read_pieces(stream)):
         data = tail + _strip_decoration(piece)
         yield Block(data, line)

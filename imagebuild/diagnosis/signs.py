@@ -81,7 +81,8 @@ class Vocabulary:
     """The words of a lower-case text, without those that only its `harmless` lines have."""
 
     def __init__(self, text: bytes, harmless: Pattern) -> None:
-        self._text, self._count = text, cache(text.count)
+        self._text = text
+        self._count = cache(text.count)
         lines = set(text.translate(None, string.digits.encode()).split(b"\n"))
         self._index_words(lines)
         if self.allows(harmless):
@@ -217,14 +218,17 @@ def load_signs() -> SignTable:
         return Pattern(text)
 
     def any_of(texts: list[str] | None) -> Pattern | None:
-        return pattern("|".join(texts)) if texts else None
+        if not texts:
+            return None
+        return pattern("|".join(texts))
 
     def signs_in(table: Mapping[str, Any], diagnosis: Diagnosis | None) -> Iterator[Sign]:
         for strength in Strength:
             for text in table.get(strength.name.lower(), ()):
                 yield Sign(pattern(text), strength, diagnosis)
 
-    diagnoses, signs = [], list(signs_in(common["missing_library"], None))
+    diagnoses = []
+    signs = list(signs_in(common["missing_library"], None))
     for table in (table for name in common["files"] for table in _read_data(name)["diagnosis"]):
         diagnosis = Diagnosis(
             cause=Cause(table["cause"]),

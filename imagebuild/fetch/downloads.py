@@ -42,7 +42,8 @@ def fetch_file(
             os.utime(path.parent)  # for the cache's size limit
             return path
         path.unlink(missing_ok=True)
-        url, partial = url or file_url(file, site), path.parent / ".partial"
+        url = url or file_url(file, site)
+        partial = path.parent / ".partial"
         # What an earlier run left may be what is wrong, so a resumed download gets a second try.
         for _ in range(2 if partial.exists() else 1):
             with network_errors(file.filename), open_session(url, site) as http:
@@ -126,7 +127,9 @@ class _BrokenOffError(Exception):
 
 class _Transfer:
     def __init__(self, stream: BinaryIO, size: int, on_bytes: _OnBytes) -> None:
-        self.stream, self.size, self.on_bytes = stream, size, on_bytes
+        self.stream = stream
+        self.size = size
+        self.on_bytes = on_bytes
         self.digest = hashlib.sha256()
         self.furthest = 0
         stream.seek(0)
@@ -200,7 +203,9 @@ def _first_byte(http: requests.Session, url: str) -> tuple[int | None, bool]:
 
 class _RangeReader(io.RawIOBase):
     def __init__(self, http: requests.Session, url: str, size: int) -> None:
-        self._http, self._url, self._size = http, url, size
+        self._http = http
+        self._url = url
+        self._size = size
         self._position = 0
 
     def readable(self) -> bool:

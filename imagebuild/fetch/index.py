@@ -130,11 +130,13 @@ class _FolderAdapter(BaseAdapter):
 
     def send(self, request: requests.PreparedRequest, *_: Any, **__: Any) -> requests.Response:
         response = requests.Response()
-        response.request, response.url = request, request.url or ""
+        response.request = request
+        response.url = request.url or ""
         path = Path(url2pathname(urlsplit(response.url).path))
         path = path / "index.html" if (path / "index.html").is_file() else path
         status = HTTPStatus.OK if path.exists() else HTTPStatus.NOT_FOUND
-        response.status_code, response.reason = status.value, status.phrase
+        response.status_code = status.value
+        response.reason = status.phrase
         links = (f'<a href="{f.as_uri()}">{escape(f.name)}</a>' for f in sorted(path.glob("*")))
         response.raw = io.BytesIO("".join(links).encode())
         if path.is_file():

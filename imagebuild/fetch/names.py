@@ -61,7 +61,9 @@ def served_file(
 def version_of(text: str | None) -> Version | None:
     """Parse a version, or return None if it is not PEP 440's, as in old files and `setup.py`."""
     try:
-        return Version(text) if isinstance(text, str) else None
+        if isinstance(text, str):
+            return Version(text)
+        return None
     except InvalidVersion:
         return None
 

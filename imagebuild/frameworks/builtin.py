@@ -132,7 +132,9 @@ class Paddle(Framework):
         return {} if numbers(build.version) >= (3,) else super().libraries(build)  # 3.x pins
 
     def vendor_version(self, version: str, cuda: str) -> str:
-        return version if numbers(version) >= (3,) else f"{version}.post{cuda.replace('.', '')}"
+        if numbers(version) >= (3,):
+            return version
+        return f"{version}.post{cuda.replace('.', '')}"
 
 
 class OnnxRuntime(Framework):

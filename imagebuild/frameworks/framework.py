@@ -145,7 +145,9 @@ def _specifier(need: LibraryNeed, declared: str) -> str:
     if need.pinned and declared:
         return declared
     bounds = declared or f">={minor_of(need.lowest)}"
-    return bounds if "<" in bounds else f"{bounds},<{numbers(need.lowest)[0] + 1}"
+    if "<" in bounds:
+        return bounds
+    return f"{bounds},<{numbers(need.lowest)[0] + 1}"
 
 
 def library_name(library: str, cuda: str) -> str:

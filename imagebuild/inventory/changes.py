@@ -43,7 +43,8 @@ def find_changes(
     """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
     earlier: dict[str, Mapping[str, str]] = {}
-    freshness, other = Freshness(site), set[str]()
+    freshness = Freshness(site)
+    other = set[str]()
 
     def consider(found: Mapping[str, Mapping[str, str]]) -> None:
         for image_id, labels in found.items():

@@ -130,7 +130,9 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
 
 def _name(kind: str, name: str) -> str:
     is_python = kind in ("pypi", "generic") or (kind, name) == ("conda", "python")
-    return canonicalize_name(name) if is_python else f"{name} ({kind})"
+    if is_python:
+        return canonicalize_name(name)
+    return f"{name} ({kind})"
 
 
 def _parts(config: bytes, sizes: Iterable[int]) -> list[Part]:

@@ -90,7 +90,8 @@ class ImageFinder:
             if "/" not in reference and (needs or IMAGE_ID.fullmatch(name)):
                 located = self._locate_id(reference, in_matrix=bool(needs))
             found = self._outside_engine(located, None) if located != reference else None
-            platform, warn = self.host.platform, self.reporter.warning
+            platform = self.host.platform
+            warn = self.reporter.warning
             return found or search.look_up(located, self.engine, platform, warn), needs
         except InputError as error:
             raise self._why_not_found(name, reference, beside) or error from None
@@ -297,7 +298,9 @@ def _matrix_repository(file: Path) -> str | None:
     from imagebuild.matrix.expand import load_matrix
 
     repository = load_matrix(file).repository
-    return repository if "/" in repository else None
+    if "/" in repository:
+        return repository
+    return None
 
 
 def _cached_lookup(name: str, matrix: Path) -> tuple[str, Stated]:

@@ -46,7 +46,8 @@ def reasons_for(
 
 
 def _roots(cell: Cell, image: LockedImage) -> Iterator[tuple[str, Requirement]]:
-    framework, content = FRAMEWORKS[cell.framework], cell.content
+    framework = FRAMEWORKS[cell.framework]
+    content = cell.content
     if framework.project:
         yield "the framework", Requirement(f"{framework.project}[{','.join(framework.extras)}]")
     for line in content.pip:
@@ -65,10 +66,12 @@ def _chains(
     wanted: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
     """Yield the shortest chain through each package that requires `wanted`."""
-    markers, twins = cell.platform.markers(image.stack.python), dict(image.left_out)
+    markers = cell.platform.markers(image.stack.python)
+    twins = dict(image.left_out)
     present = {*requires, *(source.package.name for source in image.sources)}
     queue = [([origin], each, "") for origin, each in _roots(cell, image)]
-    seen, told = set[tuple[str, str]](), set[str]()
+    seen = set[tuple[str, str]]()
+    told = set[str]()
     for chain, requirement, extra in queue:  # which grows
         asked = canonicalize_name(requirement.name)
         name = twins.get(asked) or asked

@@ -127,7 +127,9 @@ class Launch:
     @property
     def scheduled_gpus(self) -> int:
         """The number of GPUs to ask a scheduler for, on each node."""
-        return 0 if self.needs.gpus == "none" else self.gpu_count or 1
+        if self.needs.gpus == "none":
+            return 0
+        return self.gpu_count or 1
 
     @property
     def is_server(self) -> bool:
@@ -139,7 +141,9 @@ class Launch:
         """The GPUs to use on a single host: `auto`, `all`, `none`, or indexes such as `0,1`."""
         if self.needs.gpus != "none" and self.gpu_count:
             return ",".join(map(str, range(self.gpu_count)))
-        return "all" if self.needs.gpus == "required" else self.needs.gpus
+        if self.needs.gpus == "required":
+            return "all"
+        return self.needs.gpus
 
 
 def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
@@ -155,7 +159,9 @@ def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
         raise InputError(
             f"A mount takes :ro or :rw, not {options[0]}.", "Write SOURCE:/TARGET[:ro]."
         )
-    source, target, read_only = match["source"], match["target"], match["mode"] == "ro"
+    source = match["source"]
+    target = match["target"]
+    read_only = match["mode"] == "ro"
     if target and _VOLUME_NAME.fullmatch(source) and not (folder and (folder / source).exists()):
         return Mount(source, target, read_only, is_volume=True)
     if folder is None:
@@ -174,7 +180,9 @@ def matrix_mounts(defaults: RunDefaults, folder: Path | None) -> list[Mount]:
 
 def parse_port(text: str) -> str:
     """Complete a port mapping. A lone number is published on loopback only, for safety."""
-    return f"127.0.0.1:{text}:{text}" if text.isdecimal() else text
+    if text.isdecimal():
+        return f"127.0.0.1:{text}:{text}"
+    return text
 
 
 def last_mounts(*mounts: Mount) -> tuple[Mount, ...]:
@@ -207,7 +215,9 @@ def memory_flags(needs: RuntimeNeeds) -> list[str]:
 
 def apptainer_source(image: str) -> str:
     """Return the image as Apptainer names it: a file's path, or a `docker://` reference."""
-    return image if is_image_file(image) else f"docker://{image}"
+    if is_image_file(image):
+        return image
+    return f"docker://{image}"
 
 
 def repository_of(image: str) -> str:
@@ -235,4 +245,6 @@ def apptainer_flags(launch: Launch) -> list[str]:
 
 
 def _csv_field(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]', text) else text
+    if re.search(r'[",\r\n]', text):
+        return '"' + text.replace('"', '""') + '"'
+    return text

@@ -145,7 +145,8 @@ def _for_compose(text: str) -> str:
 
 def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
     """Return `devcontainer.json`. An editor skips the entry point, so this sets what that would."""
-    needs, variables = launch.needs, {LAUNCHED_VARIABLE: "1", "XDG_CACHE_HOME": SHARED_CACHE}
+    needs = launch.needs
+    variables = {LAUNCHED_VARIABLE: "1", "XDG_CACHE_HOME": SHARED_CACHE}
     variables |= {name: f"{SHARED_CACHE}/{folder}" for name, folder in CACHE_VARIABLES.items()}
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
@@ -200,7 +201,8 @@ def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
 def _deployment(launch: Launch) -> list[dict[str, object]]:
     """Return a Deployment and, if the image has ports, the Service in front of it."""
     name = _dns_label(launch.name)
-    labels, pod = {"app.kubernetes.io/name": name}, _pod(launch) | {"restartPolicy": "Always"}
+    labels = {"app.kubernetes.io/name": name}
+    pod = _pod(launch) | {"restartPolicy": "Always"}
     template = {"metadata": {"labels": dict(labels)}, "spec": pod}
     spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
     ports = [{"name": f"{p.lower()}-{n}", "port": n, "protocol": p} for n, p in _ports(launch)]
@@ -222,7 +224,8 @@ def _ports(launch: Launch) -> list[tuple[int, str]]:
 
 def _probes(check: HealthCheck) -> dict[str, object]:
     """Return a health check as probes with Docker's defaults. Kubernetes ignores the image's."""
-    period, retries = check.interval or 30, check.retries or 3
+    period = check.interval or 30
+    retries = check.retries or 3
 
     def probe(failures: int) -> dict[str, object]:
         return {
@@ -256,7 +259,8 @@ def _pod(launch: Launch) -> dict[str, object]:
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
     usable = (mount for mount in launch.mounts if mount.is_volume or mount in launch.host_mounts)
     for number, mount in enumerate(usable, start=1):
-        name, claim = f"mount-{number}", {"claimName": _dns_label(mount.source)}
+        name = f"mount-{number}"
+        claim = {"claimName": _dns_label(mount.source)}
         place = {"hostPath": {"path": mount.source}}
         volumes.append(
             {"name": name, **({"persistentVolumeClaim": claim} if mount.is_volume else place)}

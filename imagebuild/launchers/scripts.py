@@ -39,7 +39,8 @@ def _slurm(launch: Launch) -> dict[str, ContextFile]:
     if not launch.pyxis:
         # Slurm runs a copy of the script, which cannot tell where it came from.
         return {"job.sbatch": _through_apptainer("slurm.sh", launch, '"${SLURM_SUBMIT_DIR:-.}"')}
-    source, mounts = _enroot_name(launch.image), "".join(map(_pyxis_mount, launch.host_mounts))
+    source = _enroot_name(launch.image)
+    mounts = "".join(map(_pyxis_mount, launch.host_mounts))
     return {"job.sbatch": from_template("slurm.sh", launch, source=source, mounts=mounts)}
 
 
@@ -79,7 +80,8 @@ def _pyxis_mount(mount: Mount) -> str:
 def _module(launch: Launch) -> dict[str, ContextFile]:
     """Return the module files, and a script for each command: `srun` cannot start a function."""
     commands = (*_COMMANDS, *launch.extra_commands)
-    module, folder = f"modulefiles/{launch.name}", f"wrappers/{launch.name}"
+    module = f"modulefiles/{launch.name}"
+    folder = f"wrappers/{launch.name}"
     return {
         module: from_template("modulefile.tcl", launch, commands=commands),
         # Lmod reads Tcl too, but not from a path with a space.

@@ -65,7 +65,9 @@ def _shell_path(source: str) -> str:
     """Return a mount's source as a word of a script in `dockerfiles/ID/`."""
     start, _, rest = source.partition("/")
     anchor = {"~": '"$HOME"/', ".": '"$(cd "$(dirname "$0")/../.." && pwd)"/'}.get(start)
-    return anchor + shlex.quote(rest) if anchor else shlex.quote(source)
+    if anchor:
+        return anchor + shlex.quote(rest)
+    return shlex.quote(source)
 
 
 @cache

@@ -59,7 +59,8 @@ def as_in_format1(cell: Cell, folder: Path) -> Cell:
 def misread(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
     """Yield each way in which an image differs from what its project's files mean."""
     steering = content_of(cell).dependencies
-    references, indexes = list(references_of(cell)), list(steering.indexes)
+    references = list(references_of(cell))
+    indexes = list(steering.indexes)
     for reference in references_of(cell):
         if reference.kind is ReferenceKind.FOLDER:
             own = read_sources(reference.location, folder, reference.extras).dependencies
@@ -89,7 +90,8 @@ def _from_other_place(
 ) -> Iterator[str]:
     commits = {each.package.name: each.package.commit for each in image.sources}
     for reference in references:
-        name, revision = reference.name, reference.revision
+        name = reference.name
+        revision = reference.revision
         if file := files.get(name):
             if not file.address or file.sha256 not in (reference.hashes or [file.sha256]):
                 yield f"does not take {name} from the place that its project names"
@@ -119,9 +121,11 @@ def _unlike_lock(
 
     preferred = applying_pins(_format1_pins(steering, folder), system, ())
     for name, pin in applying_pins(steering.kept, system, ()).items():
-        if not (file := files.get(name)):
+        file = files.get(name)
+        if not file:
             continue
-        index, version = pin.index, reconcile.LOCAL.sub("", pin.version)
+        index = pin.index
+        version = reconcile.LOCAL.sub("", pin.version)
         is_of_vendor = bool(index and reconcile.vendor_of(index.url))
         if reconcile.LOCAL.sub("", file.version) == version:
             # The framework's own helpers, such as Triton, come from where the axes say.
@@ -291,7 +295,9 @@ def _poetry_specifier(constraint: str) -> str:
             terms += [f">={version}", "<" + ".".join(map(str, [*parts[:moved], parts[moved] + 1]))]
         else:
             terms.append(("==" if operator in ("", "=") else operator) + version)
-    return "" if "|" in constraint else ",".join(terms)
+    if "|" in constraint:
+        return ""
+    return ",".join(terms)
 
 
 def _marker(line: str) -> str:

@@ -270,7 +270,9 @@ def _read_address(text: str, folder: Path) -> str:
 
 def _address_json(address: str, folder: Path) -> str:
     home = folder.as_uri().rstrip("/")
-    return "." if address == home else address.removeprefix(f"{home}/")
+    if address == home:
+        return "."
+    return address.removeprefix(f"{home}/")
 
 
 def _relative(path: str) -> str:

@@ -42,7 +42,8 @@ class UnlockedCellsError(FailedError):
             "The other images are locked." if lock.images else "The lock file is unchanged.",
             findings[:_MOST_SHOWN],
         )
-        self.failures, self.lock = failures, lock
+        self.failures = failures
+        self.lock = lock
         self.exit_status = max(error.exit_status for error in failures.values())
 
 
@@ -90,7 +91,8 @@ def update_lock(
     If some cells cannot be resolved, the others are written, and UnlockedCellsError is raised.
     With `retry_bases`, the registry of each base that has no digest yet is asked again.
     """
-    path, inputs = lock_path(plan), _inputs(plan)
+    path = lock_path(plan)
+    inputs = _inputs(plan)
     lock = read_lock(path) or Lock()
     unpinned = set()
     if retry_bases:

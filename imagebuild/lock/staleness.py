@@ -60,7 +60,9 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
 
     Every check here must be one that `lock_image` guarantees, or a new lock would be stale.
     """
-    cell, build, driver = judgement.cell, judgement.build, image.stack.lowest_driver
+    cell = judgement.cell
+    build = judgement.build
+    driver = image.stack.lowest_driver
     faults: list[str] = []
     if build:
         faults += _build_faults(build, image)
@@ -81,7 +83,8 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
     if parts := _changed_inputs(judgement, lock, wanted, folder):
         return f"has other inputs for its {' and '.join(parts)}"
     if id_ in lock.images:
-        cell, image = judgement.cell, lock.images[id_]
+        cell = judgement.cell
+        image = lock.images[id_]
         faults = find_faults(judgement, image)
         try:
             faults += _folder_faults(cell, image, folder)
@@ -90,7 +93,9 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
         except ValueError as error:
             faults.append(f"has a source package that cannot be used: {error}")
         return "; ".join(dict.fromkeys(faults))
-    return "was dropped, and the data now accepts it" if judgement.build else None
+    if judgement.build:
+        return "was dropped, and the data now accepts it"
+    return None
 
 
 def _changed_inputs(
@@ -127,7 +132,8 @@ def _folder_faults(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str
     for package in packages:
         files = folder_files(folder / (package.path or "") / package.subdirectory)
         for needed in system.needed(read_source_metadata(files).requires or ()):
-            if (name := name_of(needed.name)) not in present and not library_of(name):
+            name = name_of(needed.name)
+            if name not in present and not library_of(name):
                 yield f"lacks {name}, which {package.name} needs"
 
 
@@ -147,7 +153,8 @@ def _named_places(cell: Cell, folder: Path) -> tuple[set[str], set[str]]:
 
 
 def _build_faults(build: Build, image: LockedImage) -> Iterator[str]:
-    stack, project = image.stack, FRAMEWORKS[build.framework].project
+    stack = image.stack
+    project = FRAMEWORKS[build.framework].project
     source = next((wheel.source for wheel in image.wheels if wheel.name == project), build.source)
     # An image without GPU code may have been judged from metadata, which gives a rough variant.
     parts = 2 if stack.gpu_code else 1
@@ -171,7 +178,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     trees = {source.package.name for source in image.sources if source.archive is None}
     system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
     for requirement in filter(system.needs, map(Requirement, _requirements(judgement, image))):
-        name, specifier = canonicalize_name(requirement.name), requirement.specifier
+        name = canonicalize_name(requirement.name)
+        specifier = requirement.specifier
         if name in dict(image.left_out):
             continue
         if name not in versions:
@@ -187,7 +195,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     """Yield what imagebuild itself asks for. The checksum covers what the user asks for."""
-    cell, build = judgement.cell, judgement.build
+    cell = judgement.cell
+    build = judgement.build
     if build:
         yield from FRAMEWORKS[build.framework].requirements(build)
     else:
@@ -200,7 +209,8 @@ def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 
 def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
-    cell, specifier = judgement.cell, judgement.cudnn_specifier
+    cell = judgement.cell
+    specifier = judgement.cudnn_specifier
     name = library_name("cudnn", cell.cuda)
     if judgement.build is None and cell.cudnn == AUTO:
         # With no build to ask, only a cuDNN that the rules would refuse is surely wrong.

@@ -39,7 +39,8 @@ class Plan:
         """Return the plan with only the cells that match a glob. Raise InputError if none do."""
         if pattern is None:
             return self
-        images, dropped = _matching(self.images, pattern), _matching(self.dropped, pattern)
+        images = _matching(self.images, pattern)
+        dropped = _matching(self.dropped, pattern)
         if not images and not dropped:
             raise InputError(
                 f"No image of {self.file} matches {pattern!r}.", _suggestion(pattern, self.images)
@@ -124,4 +125,6 @@ def _suggestion(pattern: str, images: Sequence[Judgement]) -> str:
     if _matching(images, f"*{pattern}*"):
         return f"A pattern must match the whole id: try '*{pattern}*'."
     close = get_close_matches(pattern[:200], [each.cell.id for each in images[:2000]], n=3)
-    return f"Did you mean {' or '.join(close)}?" if close else "`imagebuild plan` lists the ids."
+    if close:
+        return f"Did you mean {' or '.join(close)}?"
+    return "`imagebuild plan` lists the ids."

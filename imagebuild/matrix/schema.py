@@ -171,7 +171,9 @@ def _size(least: int, if_unlimited: str) -> Callable[[str], int]:
 
 
 def _memlock(text: str) -> int:
-    return UNLIMITED if text.lower() in _NO_LIMIT else _size(64 * KIB, "")(text)
+    if text.lower() in _NO_LIMIT:
+        return UNLIMITED
+    return _size(64 * KIB, "")(text)
 
 
 def _choices(choices: Collection[str]) -> WithJsonSchema:

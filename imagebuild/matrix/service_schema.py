@@ -27,7 +27,9 @@ def _read_command(given: object) -> tuple[str, ...]:
     if isinstance(given, list):
         return tuple(each if isinstance(each, str) else text_of(each) for each in given)
     text = values.parse_command(text_of(given)).replace("\xa0", " ")  # as pasted from a web page
-    return ("sh", "-c", text) if _NEEDS_A_SHELL.search(text) else tuple(shlex.split(text))
+    if _NEEDS_A_SHELL.search(text):
+        return ("sh", "-c", text)
+    return tuple(shlex.split(text))
 
 
 def _read_test(given: object) -> tuple[str, ...]:
@@ -161,9 +163,10 @@ def _read_project(given: object, info: ValidationInfo) -> ProjectCode:
     assert isinstance(info.context, Path)
     entries = given if isinstance(given, dict) else {"path": given}
     project = Project.model_validate(entries, context=info.context)
-    install = (
-        is_package(info.context / project.path) if project.install is None else project.install
-    )
+    if project.install is None:
+        install = is_package(info.context / project.path)
+    else:
+        install = project.install
     return ProjectCode(project.path, project.destination, install)
 
 

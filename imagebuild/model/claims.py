@@ -58,7 +58,8 @@ class Claims:
 
 def to_labels(claims: Claims) -> dict[str, str]:
     """Return the labels that state the claims, leaving out the empty ones."""
-    stack, needs = claims.stack, claims.needs
+    stack = claims.stack
+    needs = claims.needs
     values = {
         "format": str(FORMAT),
         "id": claims.id,
@@ -123,7 +124,9 @@ def readable_claims(labels: Mapping[str, str]) -> Claims | None:
 
 
 def _json(value: tuple[str, ...] | Mapping[str, object]) -> str:
-    return json.dumps(value, ensure_ascii=False) if value else ""
+    if not value:
+        return ""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _pairs(values: Mapping[str, str]) -> str:
@@ -161,7 +164,8 @@ class _Reader:
     def service(self) -> Service:
         given: dict[str, Any] = self.mapping("service")
         user, folder = _texts([given.get("user", ""), given.get("working_dir", "")])
-        ports, check = _texts(given.get("ports", [])), given.get("healthcheck", {})
+        ports = _texts(given.get("ports", []))
+        check = given.get("healthcheck", {})
         if not isinstance(check, dict) or not all(re.fullmatch(PORT, port) for port in ports):
             raise ValueError(f"{PREFIX}service holds a wrong port or health check")
         times = {key: int(str(check[key])) for key in _HEALTH_NUMBERS if key in check}
@@ -225,7 +229,9 @@ class _Reader:
 
     def size(self, key: str, default: int) -> int:
         text = self.word(key)
-        return parse_size(text) if text else default
+        if text:
+            return parse_size(text)
+        return default
 
     def choice(self, key: str, choices: tuple[_Choice, ...]) -> _Choice:
         """Return the choice that the label names, or the first if the label is absent."""

@@ -100,7 +100,9 @@ class Pin:
     def line(self) -> str:
         """The pin as a requirement."""
         line = f"{self.name}=={self.version}" if self.version else self.name
-        return f"{line}; {self.marker}" if self.marker else line
+        if self.marker:
+            return f"{line}; {self.marker}"
+        return line
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,9 @@ class Finding:
     def as_text(self, indent: str = "") -> str:
         """Return the cause and the message on one line, and the remedy on the next."""
         head = f"{indent}{self.cause.value}: {self.message}"
-        return f"{head}\n{indent}  {self.remedy}" if self.remedy else head
+        if self.remedy:
+            return f"{head}\n{indent}  {self.remedy}"
+        return head
 
     def as_json(self) -> dict[str, str]:
         """Return the finding as `--json` prints it."""

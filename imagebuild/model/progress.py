@@ -68,7 +68,9 @@ class Meter:
     def __init__(
         self, reporter: Reporter, name: str, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._reporter, self._name, self._clock = reporter, name, clock
+        self._reporter = reporter
+        self._name = name
+        self._clock = clock
         self._files: dict[str, tuple[int, int]] = {}
         self._started = self._reported = 0.0
         self._guard = threading.Lock()

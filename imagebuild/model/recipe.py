@@ -81,7 +81,9 @@ class Recipe:
 
 def home_of(cell: Cell) -> str:
     """Return the path from a cell's build context to its Dockerfile's folder, with a last slash."""
-    return f"{RENDERED}/{cell.id}/" if cell.project else ""
+    if cell.project:
+        return f"{RENDERED}/{cell.id}/"
+    return ""
 
 
 def wheel_hashes(recipes: Iterable[Recipe]) -> set[str]:

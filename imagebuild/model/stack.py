@@ -21,7 +21,9 @@ class Platform(StrEnum):
     @property
     def machine(self) -> str:
         """The CPU's name in `uname` and in wheel tags: `x86_64` or `aarch64`."""
-        return "x86_64" if self is Platform.AMD64 else "aarch64"
+        if self is Platform.AMD64:
+            return "x86_64"
+        return "aarch64"
 
     def markers(self, python: str) -> dict[str, str]:
         """Return the environment that a requirement's marker sees in an image with this Python."""
@@ -39,7 +41,9 @@ class Platform(StrEnum):
     @property
     def conda_subdir(self) -> str:
         """The platform's folder in a conda channel."""
-        return "linux-64" if self is Platform.AMD64 else "linux-aarch64"
+        if self is Platform.AMD64:
+            return "linux-64"
+        return "linux-aarch64"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from functools import lru_cache
 def numbers(version: str) -> tuple[int, ...]:
     """Return a version's leading numeric parts: `2.8.0+cu126` gives (2, 8, 0)."""
     match = re.match(r"\d{1,9}(\.\d{1,9})*", version, re.ASCII)
-    return tuple(int(part) for part in match[0].split(".")) if match else ()
+    if match:
+        return tuple(int(part) for part in match[0].split("."))
+    return ()
 
 
 def minor_of(version: str) -> str:

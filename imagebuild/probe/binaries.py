@@ -32,7 +32,8 @@ def read_library(stream: BinaryIO, path: str) -> tuple[NativeLibrary, set[str]]:
     try:
         sass, ptx = read_gpu_code(stream)
     except ValueError:  # some packages keep their kernels in a form of their own
-        sass, ptx = [], []
+        sass = []
+        ptx = []
     library = NativeLibrary(
         path,
         soname,

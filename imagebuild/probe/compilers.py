@@ -147,7 +147,8 @@ class _Nvrtc:
 
     def compile(self, source: str, options: list[str], output: str) -> bytes:
         """Return the `PTX` or the `CUBIN` of CUDA source."""
-        nvrtc, program = self._library, ctypes.c_void_p()
+        nvrtc = self._library
+        program = ctypes.c_void_p()
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, None, None)
         status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
         if status:
@@ -192,7 +193,8 @@ def _triton_version() -> tuple[int, ...]:
 def _triton_compiler() -> _Compiler:
     folder = tempfile.mkdtemp()
     os.environ["TRITON_CACHE_DIR"] = folder  # an earlier result would prove nothing
-    triton, version = import_module("triton"), _triton_version()
+    triton = import_module("triton")
+    version = _triton_version()
     if version < (2, 3):
         raise NotApplicableError(f"Triton {triton.__version__} compiles only where there is a GPU")
     _show_driver_to_triton()

@@ -43,7 +43,9 @@ def needing_driver(step: Callable[[], str]) -> str:
 
 def check_card() -> str:
     """Raise StepError unless the first visible GPU takes a context and has memory to spare."""
-    cuda, free, total = DriverApi(), ctypes.c_size_t(), ctypes.c_size_t()
+    cuda = DriverApi()
+    free = ctypes.c_size_t()
+    total = ctypes.c_size_t()
     DeviceBuffer(cuda, 0, [0.0])
     cuda.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
     if free.value < min(_ENOUGH_MEMORY, total.value // 2):
@@ -53,12 +55,15 @@ def check_card() -> str:
 
 def run_kernel(code: bytes, name: bytes, numbers: list[float]) -> list[float]:
     """Run a kernel on the first visible GPU, with a thread for each number, and return them."""
-    cuda, module, function = DriverApi(), ctypes.c_void_p(), ctypes.c_void_p()
+    cuda = DriverApi()
+    module = ctypes.c_void_p()
+    function = ctypes.c_void_p()
     buffer = DeviceBuffer(cuda, 0, numbers)
     cuda.call("cuModuleLoadData", ctypes.byref(module), code)
     cuda.call("cuModuleGetFunction", ctypes.byref(function), module, name)
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(buffer.memory))
-    grid, block = (1, 1, 1), (len(numbers), 1, 1)
+    grid = (1, 1, 1)
+    block = (len(numbers), 1, 1)
     cuda.call("cuLaunchKernel", function, *grid, *block, 0, None, parameters, None)
     return buffer.read()
 
@@ -78,7 +83,8 @@ def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[
     paths = library_files(loaded.files, NCCL)
     if not paths:
         raise StepError("the framework finds no libnccl.so.2")
-    cuda, library = DriverApi(), ctypes.CDLL(paths[0])
+    cuda = DriverApi()
+    library = ctypes.CDLL(paths[0])
     library.ncclGetErrorString.restype = ctypes.c_char_p
 
     def nccl(function: str, *arguments: Any) -> None:
@@ -92,7 +98,8 @@ def nccl_all_reduce(loaded: LoadResult, shares: list[list[float]]) -> list[list[
     nccl("ncclGroupStart")
     for rank, communicator in zip(ranks, communicators):
         rank.select()
-        count, handle = ctypes.c_size_t(len(rank.numbers)), ctypes.c_void_p(communicator)
+        count = ctypes.c_size_t(len(rank.numbers))
+        handle = ctypes.c_void_p(communicator)
         nccl("ncclAllReduce", rank.memory, rank.memory, count, _FLOAT32, _SUM, handle, None)
     nccl("ncclGroupEnd")
     return [rank.read() for rank in ranks]
@@ -130,7 +137,8 @@ class DriverApi:
         """Call one of the driver's functions by its name."""
         status = getattr(self._library, function)(*arguments)
         if status != 0:
-            name, text = ctypes.c_char_p(), ctypes.c_char_p()
+            name = ctypes.c_char_p()
+            text = ctypes.c_char_p()
             self._library.cuGetErrorName(status, ctypes.byref(name))
             self._library.cuGetErrorString(status, ctypes.byref(text))
             words = b": ".join(part for part in (name.value, text.value) if part).decode()

@@ -41,7 +41,8 @@ class ElfFile:
             return
         if count == 0 or names == _EXTENDED:  # too large for the header: see the first section
             first = _Section(*_SECTION.unpack(self.read(table, _SECTION.size)))
-            count, names = count or first.size, first.link if names == _EXTENDED else names
+            count = count or first.size
+            names = first.link if names == _EXTENDED else names
         if step != _SECTION.size or not names < count <= _MAX_SECTIONS:
             raise ValueError("the section table is damaged")
         rows = _SECTION.iter_unpack(self.read(table, count * step))

@@ -55,7 +55,9 @@ def _without_fast_paths(fatbins: list[set[_Target]]) -> list[set[_Target]]:
     Keep them if they are nearly all, since the library was then built for that family.
     """
     general = [targets for targets in fatbins if len({t.architecture // 10 for t in targets}) > 1]
-    return general if 4 * len(general) >= len(fatbins) else fatbins
+    if 4 * len(general) >= len(fatbins):
+        return general
+    return fatbins
 
 
 def _fatbin_ranges(elf: ElfFile, section: range) -> Iterator[range]:

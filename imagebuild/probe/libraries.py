@@ -63,14 +63,17 @@ def identify_library(kind: str, path: str) -> LoadedLibrary:
 
 def ask_version(kind: str, path: str) -> str:
     """Load the CUDA runtime, cuDNN or NCCL, and return the version that it reports, if any."""
-    library, number = ctypes.CDLL(path), ctypes.c_int()
+    library = ctypes.CDLL(path)
+    number = ctypes.c_int()
     if kind == CUDNN:
         return dotted_version(library.cudnnGetVersion())
     if kind == NCCL:
         library.ncclGetVersion(ctypes.byref(number))
         return dotted_version(number.value)
     failed = library.cudaRuntimeGetVersion(ctypes.byref(number))
-    return "" if failed else cuda_release(number.value)
+    if failed:
+        return ""
+    return cuda_release(number.value)
 
 
 def linked_in_nccl(descriptor: int) -> str:
@@ -134,12 +137,18 @@ def _version_from_files(kind: str, library: Path) -> str:
     """Read a version from the name or a header. CUDA 11 and cuDNN 8.5 answer only with a driver."""
     named = re.search(r"\.so\.(\d+\.\d+)(\.\d+)$", library.name)
     if named:
-        return named[1] if kind == CUDART else named[1] + named[2]
+        if kind == CUDART:
+            return named[1]
+        return named[1] + named[2]
     headers = library.parent.parent / "include"
     if kind == CUDART:
         number = header_version(headers / "cuda_runtime_api.h", "CUDART_VERSION")
-        return cuda_release(int(number)) if number.isdecimal() else ""
-    return header_version(headers / "cudnn_version.h", CUDNN_MACROS) if kind == CUDNN else ""
+        if number.isdecimal():
+            return cuda_release(int(number))
+        return ""
+    if kind == CUDNN:
+        return header_version(headers / "cudnn_version.h", CUDNN_MACROS)
+    return ""
 
 
 class LoaderTrace(NamedTuple):
@@ -236,7 +245,8 @@ def describe_links(
     if loaded:
         unopened = (kind for kind in loaded.opens if not library_files(loaded.files, kind))
         unmet += [NativeDependency(name, f"lib{kind}.so") for kind in unopened]
-    deleted, replaced = [], []
+    deleted = []
+    replaced = []
     for installed in packages:
         package = installed.package.name
         for path, size in installed.libraries().items():

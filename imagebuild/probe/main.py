@@ -49,7 +49,9 @@ def _find_framework(names: list[str]) -> tuple[str, Path] | None:
     for name, site in found:
         if any(any(site.glob(pattern)) for pattern in framework_probe(name).KERNEL_LIBRARIES):
             return name, site
-    return found[0] if found else None
+    if not found:
+        return None
+    return found[0]
 
 
 def _exit_with_host(seconds: float) -> None:

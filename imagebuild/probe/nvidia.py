@@ -32,7 +32,9 @@ _DRIVER = re.compile(r"lib(cuda|nvcuvid|nvoptix|nvidia-[\w-]+)\.so(\.\d+)*")
 def library_of(name: str) -> str | None:
     """Return the NVIDIA library that a wheel of this name holds, or None for any other wheel."""
     match = _WHEEL.fullmatch(name)
-    return match[1] if match and match[1] in (*SEPARATE, *COMPONENTS) else None
+    if match and match[1] in (*SEPARATE, *COMPONENTS):
+        return match[1]
+    return None
 
 
 def library_with(soname: str) -> str | None:
@@ -46,7 +48,9 @@ def library_with(soname: str) -> str | None:
 def cuda_major_of(soname: str) -> int | None:
     """Return the CUDA major that a soname belongs to, or None if its name does not tell."""
     match = _SONAME.fullmatch(soname)
-    return int(match[2]) if match and library_with(soname) in _NUMBERED_AS_CUDA else None
+    if match and library_with(soname) in _NUMBERED_AS_CUDA:
+        return int(match[2])
+    return None
 
 
 def is_driver_library(soname: str) -> bool:

@@ -178,7 +178,8 @@ def describe_libraries(
     packages: Mapping[str, Distribution], stack: Collection[str]
 ) -> dict[str, list[NativeLibrary]]:
     """Return the native libraries of each package that is not in `stack`, with what they lack."""
-    found, defined = {}, set()
+    found = {}
+    defined = set()
     for name, installed in packages.items():
         if name not in stack:
             found[name], symbols = _read_libraries(installed.folder.parent, installed.libraries())
@@ -211,7 +212,8 @@ def describe_libraries(
 
 
 def _read_libraries(site: Path, paths: Iterable[Path]) -> tuple[list[NativeLibrary], set[str]]:
-    found, defined = [], set()
+    found = []
+    defined = set()
     for path in paths:
         relative = os.path.relpath(path, site)
         try:

@@ -106,7 +106,8 @@ def _examine_framework(
         installed = packages.get(normalise_name(package))
         kernels = _read_kernels(installed.libraries() if installed else [])
         channel.send(extensions={package: kernels})
-    folders, optional = framework.NATIVE_FOLDERS, framework.OPTIONAL_LIBRARIES
+    folders = framework.NATIVE_FOLDERS
+    optional = framework.OPTIONAL_LIBRARIES
     traced = libraries.trace(libraries.native_libraries(folders, optional, site, packages.values()))
     stack = libraries.stack_packages(folders, site, packages.values())
     channel.send(libraries=describe_libraries(packages, stack))

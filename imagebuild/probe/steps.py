@@ -165,7 +165,9 @@ def run_forked(work: Callable[[], _Result]) -> _Result:
 def describe_exit(code: int) -> str:
     """Say how a process ended, given its return code in the form that `subprocess` uses."""
     names = {-number.value: number.name for number in signal.Signals}
-    return f"killed by {names[code]}" if code in names else f"exit status {code}"
+    if code in names:
+        return f"killed by {names[code]}"
+    return f"exit status {code}"
 
 
 def log_tail(descriptor: int, start: int = 0) -> str:
@@ -188,4 +190,6 @@ def _run_in_child(work: Callable[[], object], log: IO[bytes], answer: IO[bytes])
 
 def _describe_error(error: BaseException) -> str:
     text = str(error).strip()[:_LOG_BYTES]
-    return text if isinstance(error, StepError) else f"{type(error).__name__}: {text}"
+    if isinstance(error, StepError):
+        return text
+    return f"{type(error).__name__}: {text}"

@@ -37,7 +37,8 @@ def describe_system() -> SystemInfo:
         "sys_platform": sys.platform,
     }
     read_only = bool(os.statvfs("/").f_flag & os.ST_RDONLY)
-    glibc, path = platform.libc_ver()[1], [str(Path.cwd()), *sys.path[1:]]
+    glibc = platform.libc_ver()[1]
+    path = [str(Path.cwd()), *sys.path[1:]]
     modules = sorted({name.partition(".")[0] for name in sys.modules})
     return SystemInfo(
         version, sys.executable, os.getuid(), read_only, glibc, markers, path, modules

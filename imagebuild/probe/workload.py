@@ -41,7 +41,8 @@ _TOLERANCE = 0.1  # cuDNN may go through a Fourier or Winograd transform
 
 def expect(result: Any, expected: Any) -> None:
     """Raise WrongResultError unless two lists hold the same numbers, whatever their nesting."""
-    got, wanted = _flatten(result), _flatten(expected)
+    got = _flatten(result)
+    wanted = _flatten(expected)
     if len(got) != len(wanted):
         raise WrongResultError(f"the result has {len(got)} numbers, not {len(wanted)}")
     for position, (number, right) in enumerate(zip(got, wanted)):

@@ -23,7 +23,8 @@ def checked_chunks(file: CopiedFile) -> Iterator[bytes]:
     """Yield a file's `size` bytes. Raise FailedError, at the latest at their end, if it changed."""
     if not file.path.is_file():
         raise _changed(file)
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     with open_input(file.path) as stream:
         while chunk := stream.read(MIB):
             size += len(chunk)

@@ -105,7 +105,9 @@ def is_package_list(path: str) -> bool:
 def as_text(data: bytes) -> str:
     """Return the start of a file as text, or nothing if it is not text."""
     text: str = webencodings.decode(data, webencodings.UTF8)[0]
-    return "" if "\0" in text else text.replace("\r\n", "\n")
+    if "\0" in text:
+        return ""
+    return text.replace("\r\n", "\n")
 
 
 def find_secrets(text: str, *, has_examples: bool = True) -> Iterator[Secret]:

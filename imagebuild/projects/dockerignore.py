@@ -50,7 +50,9 @@ class DockerPattern:
         return cls(glob, line.strip().startswith("!"), regex)
 
     def __str__(self) -> str:
-        return f"!{self.glob}" if self.is_exception else self.glob
+        if self.is_exception:
+            return f"!{self.glob}"
+        return self.glob
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ class DockerIgnore:
         above = self._folders[folder]
         if not self._any_pattern.fullmatch(path):
             return above
-        is_ignored, matched = False, set(above.matched)
+        is_ignored = False
+        matched = set(above.matched)
         for position, pattern in enumerate(self.patterns):
             # BuildKit does not try a pattern that would change nothing, so such a pattern is not
             # handed down to what is in the folder either.

@@ -88,7 +88,8 @@ class GitFiles:
 
         The patterns that ignore it as a whole are dropped. The others still hold inside it.
         """
-        rules, tree = GitIgnore(), git.work_tree(folder)
+        rules = GitIgnore()
+        tree = git.work_tree(folder)
         if tree:
             view = _ask_git(folder, tree)  # it may be in a repository of its own
             if view.kept:
@@ -99,7 +100,8 @@ class GitFiles:
             rules = rules.with_file(each / GITIGNORE)
         own = GitIgnore().with_file(folder / GITIGNORE)
         if folder != self.top:  # the matrix's own `*` is a list of what to keep
-            rules, own = GitIgnore(rules.patterns + own.patterns), GitIgnore()
+            rules = GitIgnore(rules.patterns + own.patterns)
+            own = GitIgnore()
         if not _is_ignored_whole(folder, rules):
             return _NOTHING
         return PatternView(GitIgnore(rules.sparing(folder).patterns + own.patterns))
@@ -111,7 +113,9 @@ class GitFiles:
 
     def _make_view(self, folder: Path) -> GitView:
         if self.top in folder.parents:  # a workspace's other members lie elsewhere
-            return _NOTHING if self.ignores(folder) else self.view(folder.parent).inside(folder)
+            if self.ignores(folder):
+                return _NOTHING
+            return self.view(folder.parent).inside(folder)
         if tree := git.work_tree(folder):
             return _ask_git(folder, tree)
         return PatternView(GitIgnore().with_file(folder / GITIGNORE))
@@ -121,7 +125,8 @@ def _is_ignored_whole(folder: Path, rules: GitIgnore) -> bool:
     """Return True for `data/` and `data/*`, and False for a `*` that lets folders through."""
     if rules.ignores_with_parents(folder, True):
         return True
-    inside, beside = folder / ANY_NAME, folder.parent / ANY_NAME
+    inside = folder / ANY_NAME
+    beside = folder.parent / ANY_NAME
     return rules.ignores(inside, False) and not rules.ignores(beside, False)
 
 

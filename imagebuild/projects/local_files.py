@@ -90,10 +90,12 @@ class LocalFiles:
 
     def dockerignore(self, source: str, rendered: str) -> str:
         """Return an ignore file that leaves a plain build just the project and `rendered`."""
-        found, top = self.select(source), self.git.top
+        found = self.select(source)
+        top = self.git.top
         patterns = project_ignore.project_patterns(path_inside(top, source), found, self.git)
         names = project_ignore.names_to_leave_out(patterns, found, top)
-        if (earlier := top / rendered / PROJECT_IGNORE_FILE).is_file():
+        earlier = top / rendered / PROJECT_IGNORE_FILE
+        if earlier.is_file():
             text = earlier.read_text(encoding="utf-8", errors="replace")
             names |= project_ignore.previously_ignored_names(text, found, top)
         return project_ignore.ignore_file(patterns, names, self.own, rendered)
@@ -123,7 +125,9 @@ class LocalFiles:
 
     def _shown(self, path: Path) -> str:
         name = str(path.relative_to(self.git.top))
-        return f"{name}/" if path.is_dir() else name
+        if path.is_dir():
+            return f"{name}/"
+        return name
 
 
 def path_inside(folder: Path, source: str | Path) -> Path:

@@ -96,7 +96,8 @@ def stream_files() -> set[Path]:
     while pending:
         descriptor = pending.pop()
         with suppress(OSError):  # it may have been closed since
-            kind, target = descriptor.stat().st_mode, descriptor.readlink()
+            kind = descriptor.stat().st_mode
+            target = descriptor.readlink()
             if stat.S_ISREG(kind):
                 files.add(target)
             elif stat.S_ISFIFO(kind) and target not in pipes:

@@ -44,7 +44,8 @@ def project_patterns(root: Path, found: Selection, git: GitFiles) -> list[str]:
 def names_to_leave_out(patterns: Sequence[str], found: Selection, top: Path) -> set[str]:
     """Return lines for what the patterns miss, such as a file in `.git/info/exclude`."""
     kept = {f"!{literal(str(path.relative_to(top)))}" for path in found.files.values()}
-    rules, lines = DockerIgnore.of(line for line in patterns if line not in kept), set()
+    rules = DockerIgnore.of(line for line in patterns if line not in kept)
+    lines = set()
     for path, reason in found.left_out.items():
         if reason is not Reason.OUTPUT and any(files_under(path, rules, top)):
             name = literal(str(path.relative_to(top)))

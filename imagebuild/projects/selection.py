@@ -45,7 +45,8 @@ def select_files(root: Path, git: GitFiles) -> Selection:
 
     Where either keeps nothing of the folder and ignores it as a whole, naming it overrules that.
     """
-    view, rules = git.view(root), {}
+    view = git.view(root)
+    rules = {}
     for home in (git.top, root):
         rules[home] = DockerIgnore.read(home / DOCKERIGNORE)
     walk = _Walk(git.top, root, Outputs.of_this_process())
@@ -99,7 +100,8 @@ class _Walk:
 
     def _visit(self, folder: Path, view: GitView, found: Selection) -> None:
         for entry in sorted(os.scandir(folder), key=lambda each: each.name):
-            path, is_folder = folder / entry.name, entry.is_dir(follow_symlinks=False)
+            path = folder / entry.name
+            is_folder = entry.is_dir(follow_symlinks=False)
             is_special = not (is_folder or entry.is_symlink() or entry.is_file())
             if is_special or entry.name in NEVER or (is_folder and self._is_rendered(path)):
                 continue

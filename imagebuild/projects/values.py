@@ -63,7 +63,9 @@ def parse_image_path(text: str) -> str:
     if not one_line(text).startswith("/") or ".." in text.split("/"):
         raise ValueError(f"{text!r} must be an absolute path without `..`, such as /opt/app")
     path = "/" + posixpath.normpath(text).lstrip("/")
-    return path.rstrip("/") + "/" if text.endswith("/") else path
+    if text.endswith("/"):
+        return path.rstrip("/") + "/"
+    return path
 
 
 def parse_git_address(text: str, folder: Path) -> str:

@@ -93,7 +93,8 @@ def list_entries(
     found = existing_images(plan, cells, registry, notify)
     repository = registry.reference.name if registry else plan.repository
     for cell in cells:
-        if (image := found.get(cell.id)) is None:
+        image = found.get(cell.id)
+        if image is None:
             continue
         claims = readable_claims(image.labels)
         if claims is None:
@@ -226,7 +227,8 @@ def write_catalog(
 ) -> dict[str, Any]:
     """Write `index.html` and `catalog.json`, never over files that are not ours."""
     for name, mark in _MARKS.items():
-        if (path := folder / name).exists() and mark.encode() not in path.read_bytes():
+        path = folder / name
+        if path.exists() and mark.encode() not in path.read_bytes():
             raise InputError(
                 f"{path} exists, and imagebuild did not write it.",
                 "Name another folder with --output.",
@@ -262,7 +264,8 @@ def make_document(plan: Plan, repository: str, entries: Sequence[CatalogEntry]) 
 
 
 def _image(entry: CatalogEntry) -> dict[str, Any]:
-    cell, stack = entry.cell, entry.stack
+    cell = entry.cell
+    stack = entry.stack
     return {
         "id": cell.id,
         "reference": entry.reference,

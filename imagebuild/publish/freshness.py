@@ -39,7 +39,8 @@ class Freshness:
         return not (self._is_here(recipe) or self._can_pull(recipe.base))
 
     def _is_here(self, recipe: Recipe) -> bool:
-        backends, platform = self._backends, recipe.cell.platform
+        backends = self._backends
+        platform = recipe.cell.platform
         if backends is None:
             return False
         if backends.store.find_image(base_record(recipe.base, platform)):

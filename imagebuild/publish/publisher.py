@@ -61,7 +61,8 @@ class PushResult:
 
     def as_json(self) -> dict[str, Any]:
         """Return it as `push --json` prints it."""
-        if (published := self.published) is None:
+        published = self.published
+        if published is None:
             return {"id": self.id, "status": "failed", "error": str(self.error)}
         return {
             "id": self.id,
@@ -93,7 +94,8 @@ class Publisher:
         meter: Meter | None = None,
         require_own: Callable[[str, Mapping[str, str], Iterable[str]], None] | None = None,
     ) -> None:
-        destination, meter = require_destination(plan, site), meter or Meter(SILENT, "uploading")
+        destination = require_destination(plan, site)
+        meter = meter or Meter(SILENT, "uploading")
         self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
         self.repository = self.registry.reference.name
         self.freshness = Freshness(site, backends)
@@ -116,7 +118,9 @@ class Publisher:
         self._destination.note(image)
         if image.compression != self._plan.compression:
             return None
-        return image if self.freshness.is_up_to_date(image.labels, recipe) else None
+        if self.freshness.is_up_to_date(image.labels, recipe):
+            return image
+        return None
 
     def is_published(self, recipe: Recipe, *, passed_on_gpu: bool = False) -> bool:
         """Return True if the recipe's id is on an up-to-date image, tested on a GPU if asked."""
@@ -148,7 +152,8 @@ class Publisher:
             self._destination.note(present)
         is_there = present and present.config_digest == image.id
         if present and is_there and present.compression == self._plan.compression:
-            manifest, sent = present.manifest, 0
+            manifest = present.manifest
+            sent = 0
         else:
             manifest, sent = self._destination.write(image)
         sbom = make_sbom(recipe, manifest.digest, list_system_packages(backend, image, info))
@@ -279,7 +284,9 @@ class Pusher:
         current = [image for image in found if image is not None]
         if len({image.digest for image in current}) > 1:
             return max(current, key=lambda image: published_at(self.publisher.registry, image))
-        return current[0] if current else None
+        if not current:
+            return None
+        return current[0]
 
     def _ensure_report(self, recipe: Recipe, remote: RemoteImage) -> int:
         """Verify an image of the registry unless its report is enough. Return the bytes sent."""

@@ -42,7 +42,9 @@ def kind_of(tag: str, image_id: str) -> Kind | None:
         return "candidate"
     release = tag.removeprefix(f"{image_id}-").replace("_", "+")
     is_release = tag.startswith(f"{image_id}-") and Version.is_valid(release)
-    return "pre-release" if is_release and Version.parse(release).prerelease else None
+    if is_release and Version.parse(release).prerelease:
+        return "pre-release"
+    return None
 
 
 def find_expired(registry: Registry, before: datetime) -> list[Expired]:
@@ -90,7 +92,9 @@ def _expired_kind(
     registry: Registry, digest: str, tags: Sequence[str], before: datetime
 ) -> Kind | None:
     if all(map(_SYSTEM_TAG.fullmatch, tags)):
-        return "system" if _is_old_system_image(registry, digest, before) else None
+        if _is_old_system_image(registry, digest, before):
+            return "system"
+        return None
     if not all(tag.startswith(CANDIDATE) or _MAYBE_PRE_RELEASE.search(tag) for tag in tags):
         return None  # without a read, which Docker Hub would count
     image = registry.read_image(digest)
@@ -99,7 +103,9 @@ def _expired_kind(
     kinds = {kind_of(tag, image.labels[ID_LABEL]) for tag in tags}
     if None in kinds or published_at(registry, image) >= before:
         return None
-    return "pre-release" if "pre-release" in kinds else "candidate"
+    if "pre-release" in kinds:
+        return "pre-release"
+    return "candidate"
 
 
 def _is_old_system_image(registry: Registry, digest: str, before: datetime) -> bool:

@@ -50,7 +50,8 @@ class SystemPackage:
 
 def list_system_packages(backend: Backend, image: Image, info: ImageInfo) -> list[SystemPackage]:
     """Ask an image for its system packages, which the lock does not pin. The answer is kept."""
-    store, layers = backend.store, []
+    store = backend.store
+    layers = []
     for layer in image.layers:
         if _PACKAGE_FOLDERS & layer_outline(layer, store).folders.keys():
             layers.append(layer.diff_id)
@@ -123,14 +124,16 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
 
 def _distribution_component(package: SystemPackage) -> Component:
     """Name the distribution, by which a scanner chooses the advisories for its packages."""
-    name, release = package.system, package.system_version
+    name = package.system
+    release = package.system_version
     return {"type": "operating-system", "bom-ref": name, "name": name, "version": release}
 
 
 def _system_component(package: SystemPackage) -> Component:
     """Describe a package with its source, which grype reads as `upstream`, and trivy as its own."""
     where = {"arch": package.architecture, "distro": f"{package.system}-{package.system_version}"}
-    name, release = package.name, package.version
+    name = package.name
+    release = package.version
     if package.kind == "deb" and package.source:
         name, release = package.source
     elif package.source:
@@ -147,9 +150,11 @@ def _locked_component(file: LockedFile) -> Component:
     if file.source == CONDA_FORGE:
         subdir, _, filename = file.filename.partition("/")
         build = filename.removesuffix(".conda").removesuffix(".tar.bz2").rpartition("-")[2]
-        kind, qualifiers = "conda", {"build": build, "channel": file.source, "subdir": subdir}
+        kind = "conda"
+        qualifiers = {"build": build, "channel": file.source, "subdir": subdir}
     else:
-        kind, qualifiers = "pypi", {"file_name": file.filename}
+        kind = "pypi"
+        qualifiers = {"file_name": file.filename}
     # No database has advisories for conda's packages, so scanners look them up by CPE.
     cpe = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
     return _component(kind, file.name, file.version, qualifiers) | {

@@ -43,7 +43,9 @@ class VulnerabilityGate:
     def __init__(
         self, policy: ScanPolicy, folder: Path, site: Site, notify: Callable[[str], None]
     ) -> None:
-        self._policy, self._site, self._notify = policy, site, notify
+        self._policy = policy
+        self._site = site
+        self._notify = notify
         file = folder / policy.exceptions if policy.exceptions else None
         self._excepted = parse_exceptions(read_text(file), file, date.today()) if file else set()
 
@@ -75,10 +77,12 @@ def parse_exceptions(text: str, file: Path, today: date) -> set[str]:
     """Return the ids that are excepted today. Each line is `ID` or `ID exp:2027-01-31`."""
     excepted = set()
     for number, line in enumerate(text.split("\n"), 1):
-        if not (entry := line.partition("#")[0].strip()):
+        entry = line.partition("#")[0].strip()
+        if not entry:
             continue
         try:
-            if (match := _EXCEPTION.fullmatch(entry)) is None:
+            match = _EXCEPTION.fullmatch(entry)
+            if match is None:
                 raise ValueError(entry)
             if match["until"] is None or today <= date.fromisoformat(match["until"]):
                 excepted.add(match["id"].upper())

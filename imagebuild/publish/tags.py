@@ -113,7 +113,8 @@ class Tagger:
         self, manifest: Manifest, tags: tuple[str, ...], cell: Cell | None = None
     ) -> tuple[str, ...]:
         """Set the tags, and return those that were missing or pointed elsewhere."""
-        moved, pairs = list(self.lacking(manifest, tags)), self.shared_tags(cell, tags)
+        moved = list(self.lacking(manifest, tags))
+        pairs = self.shared_tags(cell, tags)
         for tag in moved:
             index = self._index(manifest, pairs[tag]) if tag in pairs else None
             self.registry.put_manifest(index or manifest, tag)
@@ -130,7 +131,9 @@ class Tagger:
         """Return the digest of the index that serves a cell on both platforms, if there is one."""
         for shared in self.shared_tags(cell, (cell.id,)):
             image = self.registry.read_image(shared, cell.platform)
-            return image.index_digest if image else None
+            if not image:
+                return None
+            return image.index_digest
         return None
 
     def lacking(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
@@ -138,7 +141,8 @@ class Tagger:
         return tuple(tag for tag in tags if not self._leads_to(tag, manifest.digest))
 
     def _leads_to(self, tag: str, digest: str) -> bool:
-        if (found := self.registry.digest(tag)) in (None, digest):
+        found = self.registry.digest(tag)
+        if found in (None, digest):
             return found is not None
         image = self.registry.for_platform(self.registry.manifest(found or ""), Platform.AMD64)
         return image is not None and image.digest == digest

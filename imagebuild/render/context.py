@@ -58,7 +58,9 @@ def our_script_names() -> frozenset[str]:
 def script_code(name: str) -> str:
     """Return as much of one of our scripts as counts in a hash: all but its comments."""
     text = our_script(name).data.decode()
-    return shell_code(text) if name.endswith(".sh") else text
+    if name.endswith(".sh"):
+        return shell_code(text)
+    return text
 
 
 def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str]]:
@@ -118,9 +120,9 @@ def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
     if _is_outside(package.path):
         return None
     path = PurePosixPath(package.path)
-    return (
-        str(path.relative_to(cell.project.path)) if path.is_relative_to(cell.project.path) else None
-    )
+    if path.is_relative_to(cell.project.path):
+        return str(path.relative_to(cell.project.path))
+    return None
 
 
 def write_file(path: Path, file: ContextFile | CopiedFile) -> None:

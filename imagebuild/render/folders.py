@@ -60,7 +60,8 @@ class RenderedFolders:
         """Return the paths that `write` would change, given every image's files by id."""
         stale = []
         for folder, files in self._folders(wanted):
-            compared, private = set(files), _private_names(files)
+            compared = set(files)
+            private = _private_names(files)
             if not any((folder / name).exists() for name in private):  # as in a new clone
                 compared -= private
             stale += [folder / name for name in compared if not _equal(folder / name, files[name])]
@@ -164,7 +165,9 @@ def _git_literal(name: str) -> str:
 
 def _private_names(files: ContextFiles) -> frozenset[str]:
     listing = files.get(GITIGNORE)
-    return listing.names if isinstance(listing, PrivateCopies) else frozenset()
+    if isinstance(listing, PrivateCopies):
+        return listing.names
+    return frozenset()
 
 
 def _refuse_tracked(folder: Path, private: frozenset[str]) -> None:

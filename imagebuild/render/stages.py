@@ -86,7 +86,8 @@ def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, Cont
     groups |= {"clients": locked.clients, "nvcc": locked.compiler}
     for source in locked.sources:
         name = stage_name(source.package.name)
-        archive, inside = source.archive, source.package.subdirectory
+        archive = source.archive
+        inside = source.package.subdirectory
         if archive and inside:
             archive = replace(archive, address=f"{archive.address}#subdirectory={inside}")
         groups[f"source-{name}"] = (archive,) if archive else ()
@@ -98,10 +99,8 @@ def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, Cont
 
 def stack_constraints(locked: LockedImage) -> list[str]:
     """Return pip constraints that hold the GPU stack, and bar what would write over its files."""
-    framework, versions = (
-        FRAMEWORKS[locked.stack.framework],
-        {w.name: w.version for w in locked.wheels},
-    )
+    framework = FRAMEWORKS[locked.stack.framework]
+    versions = {w.name: w.version for w in locked.wheels}
     libraries = set(filter(None, map(library_of, versions)))
     own = [name for name in versions if any(fnmatchcase(name, each) for each in framework.parts)]
     held = {name for name in versions if library_of(name)} | {*own, framework.project}

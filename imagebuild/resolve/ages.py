@@ -57,7 +57,8 @@ class Choices:
         pins = self.request.preferred
         free = [w for w in self.wheels if w.source == PYPI and (w.name, w.version) not in pins]
         for wheel in free:
-            if (newest := first.get(wheel.name)) and self._is_held_back(wheel, newest):
+            newest = first.get(wheel.name)
+            if newest and self._is_held_back(wheel, newest):
                 reason = f"{wheel.name} {wheel.version} is old, and only lets others be newer."
                 yield Proposal(wheel.name, f">={newest}", reason, is_upgrade=True)
         yield from self._later_majors({w.name: w for w in free if w.name not in named})
@@ -105,7 +106,8 @@ class Choices:
 
     def _is_earlier(self, file: LockedFile) -> bool:
         """Return True unless a release is known to be no older than this minor of the framework."""
-        dates, minor = self.resolver.release_dates, numbers(self.cell.version)[:2]
+        dates = self.resolver.release_dates
+        minor = numbers(self.cell.version)[:2]
         starts = [at for v, at in dates(self._framework.project).items() if v.release[:2] == minor]
         own = dates(file.name).get(Version(file.version))
         return not (own and starts and own + _LEAD >= min(starts))
@@ -116,7 +118,8 @@ class Choices:
         A framework's C++ classes change between its minors, though their symbols may not. So an
         extension that takes such symbols, and names no release, is for the newest of its day.
         """
-        framework, dates = self._framework, self.resolver.release_dates
+        framework = self._framework
+        dates = self.resolver.release_dates
         listing = self.reader.listing(wheel)
         if not framework_probe(framework.name).SYMBOLS or listing.caps(framework.project):
             return None
@@ -142,7 +145,8 @@ class Choices:
             if self._framework.project not in listing.pinned:
                 continue
             for name in sorted(listing.bounds.keys() & free.keys() - {"numpy"}):
-                lowest, major = re.match(r">=?(\d+)", listing.bounds[name]), _major(free[name])
+                lowest = re.match(r">=?(\d+)", listing.bounds[name])
+                major = _major(free[name])
                 if not lowest or not int(lowest[1]) < major <= _LARGEST_MAJOR:
                     continue
                 made = dates(held.name).get(Version(held.version))

@@ -98,11 +98,13 @@ def pin_bases(
     changed = {cell.base for cell in cells if cell.id in stale}
     digests = {}
     for base in sorted({cell.base for cell in cells}):
-        digest, reference = before.bases.get(base), Reference.parse(base)
+        digest = before.bases.get(base)
+        reference = Reference.parse(base)
         if reference.digest is None and (refresh or (digest is None and base in changed)):
             try:
                 reference = reference.through(site.registry_mirror)
-                if not (found := Registry(reference, site).digest(reference.version)):
+                found = Registry(reference, site).digest(reference.version)
+                if not found:
                     raise NetworkError(f"{reference.registry} does not have it.")
                 digest = found
             except NetworkError as error:
@@ -157,7 +159,8 @@ class _MatrixResolver:
 
 
 def _has_own_sources(judgement: Judgement) -> bool:
-    content, build = content_of(judgement.cell), judgement.build
+    content = content_of(judgement.cell)
+    build = judgement.build
     return bool(content.dependencies or content.sources or (build and build.source != PYPI))
 
 

@@ -26,7 +26,8 @@ _HALF: Final = 8  # of a checksum's 16 digits
 
 def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     """Return a cell's checksums. Those of Python and nvcc let cells share their conda packages."""
-    cell, content = judgement.cell, content_of(judgement.cell)
+    cell = judgement.cell
+    content = content_of(judgement.cell)
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl, cell.python)
     stated = checksum(axes, cell.platform, cell.base, _stated_in_matrix(cell, folder))
     parts: list[object] = [
@@ -77,7 +78,9 @@ def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
 
 def compiler_specs(cell: Cell) -> tuple[str, ...]:
     """Return the conda specs of the cell's nvcc: none if it needs none, or if its base has it."""
-    return compiler_for(cell).conda_specs if needs_nvcc(cell) else ()
+    if needs_nvcc(cell):
+        return compiler_for(cell).conda_specs
+    return ()
 
 
 def is_built_in(addon: Addon) -> bool:
@@ -95,7 +98,8 @@ def source_inputs(sources: Iterable[SourcePackage], folder: Path) -> list[object
 
 def references_of(cell: Cell) -> tuple[DirectReference, ...]:
     """Return the packages that a cell names by their place, its project among them."""
-    steering, project = content_of(cell).dependencies, cell.project
+    steering = content_of(cell).dependencies
+    project = cell.project
     pinned = [pin.reference for pin in steering.kept if pin.reference]
     hashes = {each.location: each.hashes for each in pinned}
     references = [

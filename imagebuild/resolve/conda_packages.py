@@ -92,7 +92,8 @@ def solve_prefix(
     try:
         return solve([*named, *listed])
     except FailedError:
-        if not (pinned := [spec.name for spec in listed if spec.specifier]):
+        pinned = [spec.name for spec in listed if spec.specifier]
+        if not pinned:
             raise
     files = solve([*named, *(replace(spec, specifier="") for spec in listed)])
     resolver.notify(

@@ -162,7 +162,8 @@ class Fitter:
         An upgrade may lower only what its package needs. Nothing lowers one that is made for this
         release of the framework.
         """
-        before, name = state.resolution, proposal.name
+        before = state.resolution
+        name = proposal.name
         own_needs = self.reader.listing(before[name]).bounds.keys()
         named = {*self.named} - (own_needs if proposal.is_upgrade else set())
         staying = (named | self._pinning_framework(state)) & before.keys() - {name}
@@ -199,7 +200,8 @@ class Fitter:
             )
         for wheel in wheels:
             if misfit := self._misfit(wheel, state):
-                if (better := self._other_release(wheel.name, misfit, state)) is None:
+                better = self._other_release(wheel.name, misfit, state)
+                if better is None:
                     return self._excuse_or_refuse(wheel, misfit, state)
                 if wheel != (chosen := better.resolution.get(wheel.name)):
                     instead = f"{chosen.version} is used" if chosen else "It is not needed"
@@ -222,12 +224,14 @@ class Fitter:
             except UnsolvableError:
                 return None
             wheel = state.wheels.get(name)
-            if not (misfit := self._misfit(wheel, state) if wheel else None):
+            misfit = self._misfit(wheel, state) if wheel else None
+            if not misfit:
                 return state
         return None
 
     def _excuse_or_refuse(self, wheel: LockedFile, misfit: _Misfit, state: Fitted) -> Fitted:
-        finding, name = misfit.finding, wheel.name
+        finding = misfit.finding
+        name = wheel.name
         through = []
         if name not in self.named:
             through = origins(state.request, self.resolver.site).get(name, [])[:-1]
@@ -256,7 +260,9 @@ class Fitter:
             preferred=tuple(pin for pin in request.preferred if pin[0] != name),
         )
         found = self._other_release(name, None, replace(state, request=request))
-        return found.resolution[name].version if found else None
+        if not found:
+            return None
+        return found.resolution[name].version
 
     def _pinning_framework(self, state: Fitted) -> set[str]:
         """Return the packages that require exactly this release of the framework."""
@@ -274,7 +280,8 @@ class Fitter:
         libraries = self._in_image(wheel, state)
         numpy = state.resolution["numpy"].version if "numpy" in state.resolution else ""
         gpus = [find_gpu(name) for name in self.cell.targets.gpus]
-        title, cuda = f"{wheel.name} {wheel.version}", self.cell.cuda
+        title = f"{wheel.name} {wheel.version}"
+        cuda = self.cell.cuda
         for finding in binaries.misfits(title, libraries, cuda, numpy, gpus):
             if not finding.is_error or finding.cause in self.cell.allow:
                 continue
@@ -292,7 +299,8 @@ class Fitter:
 
     def _known_misfit(self, wheel: LockedFile) -> _Misfit | None:
         """Judge a wheel by its name, or by our data on the frameworks."""
-        name, major = wheel.name, numbers(self.cell.cuda)[0]
+        name = wheel.name
+        major = numbers(self.cell.cuda)[0]
         majors = _cuda_majors_in_data(name) if wheel.source == PYPI else {}
         other = majors.get(wheel.version) or _cuda_major_in_name(name, major)
         if other == major or Cause.CUDA_MISMATCH in self.cell.allow:
@@ -344,11 +352,14 @@ class Fitter:
         # If the image has that wheel, the soname is of another version.
         is_of_this_cuda = cuda_major_of(soname) in (None, numbers(self.cell.cuda)[0])
         is_lacking = name in self.cuda_pins and name not in state.resolution
-        return name if is_of_this_cuda and is_lacking else None
+        if is_of_this_cuda and is_lacking:
+            return name
+        return None
 
     def _with_libraries(self, state: Fitted) -> Fitted:
         """Add NVIDIA's wheels and the system packages that the wheels link to."""
-        present, wanted = self._present_libraries(state), set[SystemLibrary]()
+        present = self._present_libraries(state)
+        wanted = set[SystemLibrary]()
         own_addons = {name_of(line) for line in content_of(self.cell).pip} - {*self.named}
         added = [w for w in self._added(state) if not library_of(w.name)]
         found = {wheel.name: self.reader.libraries(wheel) for wheel in added}
@@ -407,4 +418,6 @@ def _cuda_majors_in_data(project: str) -> dict[str, int]:
 def _cuda_major_in_name(name: str, default: int) -> int:
     if match := _MAJOR_IN_NAME.search(name):
         return int(match[1])
-    return max(default, _FIRST_WITHOUT_SUFFIX) if library_of(name) else default
+    if library_of(name):
+        return max(default, _FIRST_WITHOUT_SUFFIX)
+    return default

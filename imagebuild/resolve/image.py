@@ -69,7 +69,8 @@ class SharedParts:
     """Resolves Python, nvcc and the fetch tools once for all the cells that can share them."""
 
     def __init__(self, previous: Lock, resolver: Resolver) -> None:
-        self._resolver, self._site = resolver, resolver.site
+        self._resolver = resolver
+        self._site = resolver.site
         self._guard = threading.Lock()
         self._known: dict[tuple[str, ...], _Files] = {}
         for id_, image in previous.images.items():
@@ -89,7 +90,9 @@ class SharedParts:
 
         def solve(kind: str, specs: tuple[str, ...]) -> _Files:
             solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
-            return self._cached((kind, conda_checksum(cell, specs)), solved) if specs else ()
+            if specs:
+                return self._cached((kind, conda_checksum(cell, specs)), solved)
+            return ()
 
         fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
         tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
@@ -132,7 +135,9 @@ def lock_image(
     references: ReferenceReader,
 ) -> LockedImage:
     """Resolve one cell to exact files. Raise FailedError if that cannot be done."""
-    cell, build, parts = judgement.cell, judgement.build, shared.of(judgement.cell)
+    cell = judgement.cell
+    build = judgement.build
+    parts = shared.of(judgement.cell)
     system = parts.system
     if build is None:
         raise FailedError(
@@ -165,7 +170,8 @@ def lock_image(
             " `packages`, or change the axes to suit the package."
         )
         raise _failed(Cause.PACKAGE_CONFLICT, error.explanation, remedy) from error
-    fitted, sources = packages.fitted, packages.sources
+    fitted = packages.fitted
+    sources = packages.sources
     with_cuda = [source.package.name for source in sources if source.package.cuda]
     if with_cuda and not needs_nvcc(cell):
         if _can_have_nvcc(cell, with_cuda, resolver.notify):
@@ -251,8 +257,10 @@ def _resolve_stack(
 
     A version becomes an override only if a declared range had to give way to it.
     """
-    cell, framework = judgement.cell, FRAMEWORKS[build.framework]
-    cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
+    cell = judgement.cell
+    framework = FRAMEWORKS[build.framework]
+    cudnn = library_name("cudnn", cell.cuda)
+    nccl = library_name("nccl", cell.cuda)
     named = []
     exact = {}
     for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)):
@@ -316,7 +324,8 @@ def _check_variant(
     `==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version.
     """
     framework = FRAMEWORKS[build.framework]
-    wheel, wanted = resolution[framework.project], Version(build.wheel_version)
+    wheel = resolution[framework.project]
+    wanted = Version(build.wheel_version)
     if Version(wheel.version) != wanted:
         raise _wrong_variant(wheel, build)
     for name in resolution.keys() & framework.companions:

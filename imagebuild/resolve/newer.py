@@ -31,7 +31,8 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
 
     The vendor's index is asked only if the default one has no build for the cell's CUDA.
     """
-    cell, framework = unknown.cell, FRAMEWORKS[unknown.cell.framework]
+    cell = unknown.cell
+    framework = FRAMEWORKS[unknown.cell.framework]
     notify(f"Judging {cell.id} from its wheels")
     builds = _builds(cell, _RemoteIndex(PYPI, site))
     variants = [framework.vendor_source(build.cuda) for build in builds]
@@ -74,8 +75,10 @@ def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str,
 
 
 def _vendor_builds(cell: Cell, site: Site) -> tuple[Build, ...]:
-    framework, cuda = FRAMEWORKS[cell.framework], minor_of(cell.cuda)
-    source, version = framework.vendor_source(cuda), framework.vendor_version(cell.version, cuda)
+    framework = FRAMEWORKS[cell.framework]
+    cuda = minor_of(cell.cuda)
+    source = framework.vendor_source(cuda)
+    version = framework.vendor_version(cell.version, cuda)
     builds = _builds(cell, _RemoteIndex(source, site, version))
     return tuple(replace(build, source=source, wheel_version=version) for build in builds)
 

@@ -62,7 +62,8 @@ class PackageResolver:
 
     def resolve(self) -> Packages:
         """Return the image's packages. Raises UnsolvableError or FailedError."""
-        content, system = self._content, self.stack.system
+        content = self._content
+        system = self.stack.system
         variant = self.judgement.build.cuda if self.judgement.build else ""
         stated = self._applying(line for line in content.pip if line not in content.from_files)
         stated = [reconcile.without_variant(line, self._versions, variant) for line in stated]
@@ -86,7 +87,8 @@ class PackageResolver:
         fitted = Fitted(self.stack, self.stack_files)
         if stated or listed or declared:
             named = {*map(name_of, (*self.judgement.cell.content.pip, *listed)), *declared}
-            cell, cuda = self.judgement.cell, self.cuda_pins
+            cell = self.judgement.cell
+            cuda = self.cuda_pins
             fitter = Fitter(cell, self.stack_files, named, cuda, self.resolver, self._reader)
             fitted = fitter.fit(request)
         self._check_hashes(fitted, pins)
@@ -116,9 +118,11 @@ class PackageResolver:
 
     @cached_property
     def _versions(self) -> reconcile.StackVersions:
-        files, own = self.stack_files, self.stack.only_wheels
+        files = self.stack_files
+        own = self.stack.only_wheels
         fixed = {name: f.version for name, f in files.items() if library_of(name) or name in own}
-        content, wheel = self._content, files.get(self._framework.project)
+        content = self._content
+        wheel = files.get(self._framework.project)
         has_files = content.from_files or content.dependencies or self.judgement.cell.project
         pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
         return reconcile.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
@@ -158,7 +162,9 @@ class PackageResolver:
         places: PinnedPlaces,
         pinned: project_pins.PinSources,
     ) -> ResolveRequest:
-        stack, versions, steering = self.stack, self._versions, self._content.dependencies
+        stack = self.stack
+        versions = self._versions
+        steering = self._content.dependencies
         indexed = [
             s.name + s.specifier for s in self._content.sources if s.name not in places.trees
         ]
@@ -205,7 +211,9 @@ class PackageResolver:
 
     def _stack_bounds(self) -> list[str]:
         """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
-        judgement, cell, fixed = self.judgement, self.judgement.cell, self._versions.fixed
+        judgement = self.judgement
+        cell = self.judgement.cell
+        fixed = self._versions.fixed
         bounds = {name: f"=={version}" for name, version in fixed.items()}
         if cell.cuda == minor_of(cell.cuda):  # any earlier patch release will do
             patched = fixed.keys() & self.cuda_pins.keys()
@@ -285,7 +293,8 @@ class PackageResolver:
 
     def _report_other_sources(self) -> None:
         """Say which parts of the stack do not come from the place that is named for them."""
-        steering, cell = self._content.dependencies, self.judgement.cell
+        steering = self._content.dependencies
+        cell = self.judgement.cell
         indexes = reconcile.needed_indexes(steering.indexes, self._framework, {})
         named = {
             name
@@ -301,7 +310,8 @@ class PackageResolver:
 
     def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
         """Say where the image differs from the project's files."""
-        cell, steering = self.judgement.cell, self._content.dependencies
+        cell = self.judgement.cell
+        steering = self._content.dependencies
         versions = {name: file.version for name, file in fitted.resolution.items()}
         pins = self._applying([*steering.kept_lines, *steering.constraints, *steering.overrides])
         decided = [line for line in pins if self._versions.decides(name_of(line))]
@@ -358,7 +368,8 @@ class PackageResolver:
         """Warn of each source package whose build would download a wheel in place of compiling."""
         stated = {each.name: dict(each.env) for each in self._content.sources}
         for name, tree in sorted(trees.items()):
-            if (variable := tree.metadata.force_build) and variable not in stated.get(name, ()):
+            variable = tree.metadata.force_build
+            if variable and variable not in stated.get(name, ()):
                 self.resolver.notify(
                     f"warning: The build of {name} first tries to download a ready wheel, which"
                     " the lock does not cover. To compile it, name it under `packages.source`"
@@ -370,7 +381,9 @@ class PackageResolver:
 
         It compiles against the image's own framework, whichever one it asks to be built with.
         """
-        image, wheels, name = fitted.request, fitted.wheels, tree.package.name
+        image = fitted.request
+        wheels = fitted.wheels
+        name = tree.package.name
         extra = [line for each, line in self._content.dependencies.build_requires if each == name]
         own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
         declared = {each.name for each in self._content.sources}
@@ -429,7 +442,8 @@ class PackageResolver:
         seen: set[tuple[str, frozenset[str]]] = set()
         while waiting:
             wanted = waiting.pop()
-            name, extras = name_of(wanted.name), frozenset(wanted.extras)
+            name = name_of(wanted.name)
+            extras = frozenset(wanted.extras)
             if (name, extras) in seen:
                 continue
             seen.add((name, extras))

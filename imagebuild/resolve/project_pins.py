@@ -96,7 +96,8 @@ class PinLocator:
         if filename := self.system.best_wheel(files):
             kind = ReferenceKind.WHEEL
         elif archives:
-            kind, filename = ReferenceKind.ARCHIVE, archives[0]
+            kind = ReferenceKind.ARCHIVE
+            filename = archives[0]
         else:
             raise UnsolvableError(
                 f"The project's lock has no file of {pin.name} for Python {self.system.python} on"
@@ -157,7 +158,8 @@ def check_files(
     """
     unlisted = []
     for name in sorted(pins.keys() & resolution.keys()):
-        pin, file = pins[name], resolution[name]
+        pin = pins[name]
+        file = resolution[name]
         if name in ours and not (
             file.source == PYPI and pin.index and reconcile.is_pypi(pin.index)
         ):

@@ -56,7 +56,8 @@ class ReferenceReader:
     """Reads references. A branch keeps its commit, and an address its hash, until an upgrade."""
 
     def __init__(self, folder: Path, resolver: Resolver, previous: Iterable[LockedImage]) -> None:
-        self._folder, self._resolver = folder, resolver
+        self._folder = folder
+        self._resolver = resolver
         self._commits: dict[tuple[str, str], str] = {}
         self._files: dict[str, tuple[str, int]] = {}
         for image in previous:
@@ -78,7 +79,8 @@ class ReferenceReader:
 
         `lines` are the requirements by name, which may ask for extras of these.
         """
-        found, waiting = PinnedPlaces(), [r for r in references if system.holds(r.marker)]
+        found = PinnedPlaces()
+        waiting = [r for r in references if system.holds(r.marker)]
         read: set[tuple[str, str]] = set()  # each tree's name, with an extra that is dealt with
 
         def add(tree: Tree, extras: Collection[str] = ()) -> None:
@@ -103,7 +105,8 @@ class ReferenceReader:
         done = 0
         while True:
             if done < len(waiting):
-                wanted, done = waiting[done], done + 1
+                wanted = waiting[done]
+                done = done + 1
                 if wanted.kind is ReferenceKind.WHEEL:
                     found.wheels.setdefault(wanted.name, self._wheel(wanted, system))
                     found.requirements.append(f"{wanted.name}[{','.join(wanted.extras)}]")
@@ -173,17 +176,20 @@ class ReferenceReader:
         ending = match[0] if match else ".tar.gz"
         archive = self._file(wanted, "archive", "0", f"archive{ending}")
         tree = self._tree(package, archive, detect_cuda=True)
-        name, version = tree.package.name, tree.metadata.version
+        name = tree.package.name
+        version = tree.metadata.version
         # Many are called main.zip, and a lock knows a file by its name.
         named = replace(archive, name=name, version=version, filename=f"{name}-{version}{ending}")
-        if not (path := cached_path(named.sha256, named.filename)).exists():
+        path = cached_path(named.sha256, named.filename)
+        if not path.exists():
             cached_path(archive.sha256, archive.filename).replace(path)
         return replace(tree, archive=named)
 
     def _tree(
         self, package: SourcePackage, archive: LockedFile | None = None, detect_cuda: bool = False
     ) -> Tree:
-        site, inside = self._resolver.site, package.subdirectory
+        site = self._resolver.site
+        inside = package.subdirectory
         place = archive.address if archive else package.git or package.path or ""
         try:
             if archive:

@@ -40,7 +40,8 @@ class TargetSystem:
 
     def needs(self, requirement: Requirement, extras: Iterable[str] = ()) -> bool:
         """Return True if the requirement has no marker, or one that holds on this system."""
-        marker, environment = requirement.marker, self.platform.markers(self.python)
+        marker = requirement.marker
+        environment = self.platform.markers(self.python)
         try:
             return not marker or any(
                 marker.evaluate(environment | {"extra": e}) for e in ("", *extras)
@@ -81,7 +82,9 @@ class TargetSystem:
                 continue
             if ranks := [self._ranks[tag] for tag in offered if tag in self._ranks]:
                 ranked.append((-min(ranks), build, filename))
-        return max(ranked)[-1] if ranked else None
+        if not ranked:
+            return None
+        return max(ranked)[-1]
 
     @property
     def _glibc_minor(self) -> int:

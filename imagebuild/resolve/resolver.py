@@ -85,7 +85,8 @@ class Resolver:
 
     def explain(self, request: ResolveRequest, error: UnsolvableError) -> str:
         """Return why a request fails. Of a package with no release that fits, one is explained."""
-        text, newest = error.explanation, error.first_choices
+        text = error.explanation
+        newest = error.first_choices
         asked = dict.fromkeys(map(name_of, request.requirements))
         listed = [n for n in asked if n in newest and len(_mentions(n, text)) > 3]
         if len(text) > _SHORT and listed:
@@ -170,24 +171,28 @@ class Resolver:
         involved = {name: version for name, version in error.first_choices.items() if name in words}
         lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
         lacking |= {*error.without_wheels}
-        if (moved := self._with_other_indexes(request, {*lacking, *involved})) != request:
+        moved = self._with_other_indexes(request, {*lacking, *involved})
+        if moved != request:
             return moved
         if wheels := {*_WITHOUT_ARCHIVES.findall(text)} - {*request.always_compiled}:
             return _as_wheels(request, wheels & request.archives.keys())
         # If a package's wheels conflict, its old releases from before it had any are no way out.
         names = (name for name in error.without_wheels if not _mentions(name, text))
         unbuilt = (*names, *self._without_wheels(request, involved))
-        if (more := request.with_archives(filter(request.may_compile, unbuilt))) != request:
+        more = request.with_archives(filter(request.may_compile, unbuilt))
+        if more != request:
             return more
         return self._with_next_index(request, words)
 
     def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
         chosen = {name: Version(file.version) for name, file in answer.files.items()}
-        if (moved := self._with_other_indexes(request, chosen)) != request:
+        moved = self._with_other_indexes(request, chosen)
+        if moved != request:
             return moved
         if request.reached:  # PyPI's package of some name may have led to others
             needed = origins(request, self.site)
-            if (reached := tuple(n for n in request.reached if n in needed)) != request.reached:
+            reached = tuple(n for n in request.reached if n in needed)
+            if reached != request.reached:
                 return replace(request, reached=reached)
         if refused := self._in_gaps(request, chosen):
             return request.adding(constraints=refused)
@@ -228,7 +233,8 @@ class Resolver:
 
     def _with_other_indexes(self, request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
         """Ask for each of these packages from the index that serves it."""
-        names, moved = sorted(names), {}
+        names = sorted(names)
+        moved = {}
         if request.other_indexes:
             taken = {
                 *request.placed,

@@ -139,7 +139,8 @@ def _first_version(texts: Iterable[Any]) -> str:
 
 def _read(files: Mapping[str, str]) -> SourceMetadata:
     pyproject = tomllib.loads(files.get("pyproject.toml", ""))
-    project, built = pyproject.get("project", {}), _BuiltMetadata(files)
+    project = pyproject.get("project", {})
+    built = _BuiltMetadata(files)
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(files.get("setup.cfg", ""))
     script = files.get("setup.py", "")
@@ -150,7 +151,8 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     named_extras: Iterable[str] | None = extras
     if "PKG-INFO" in files:  # it has the extras among the rest, under markers
         # It was written by running the script, so its silence counts.
-        requires, extras = built.requires or requires or [], {}
+        requires = built.requires or requires or []
+        extras = {}
         named_extras = built.metadata.get_all("Provides-Extra")
     build_requires = [
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
@@ -206,7 +208,9 @@ class _BuiltMetadata(Distribution):
     def read_text(self, filename: str) -> str | None:
         if filename == "requires.txt":
             found = [path for path in self._files if path.endswith(".egg-info/requires.txt")]
-            return self._files[min(found, key=len)] if found else None
+            if not found:
+                return None
+            return self._files[min(found, key=len)]
         return self._files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
@@ -220,9 +224,11 @@ def _declared(
     files: Mapping[str, str],
 ) -> tuple[Any, dict[str, Any] | None]:
     """Return a package's requirements and each extra's, with None for what a build computes."""
-    project, tools = pyproject.get("project", {}), pyproject.get("tool", {})
+    project = pyproject.get("project", {})
+    tools = pyproject.get("tool", {})
     backend = pyproject.get("build-system", {}).get("build-backend", "setuptools")
-    requires, extras = None, None
+    requires = None
+    extras = None
     if backend.startswith("setuptools"):
         requires, extras = _from_setuptools(tools, config, setup, files)
     elif "poetry" in backend and tools.get("poetry", {}).get("dependencies"):
@@ -301,7 +307,9 @@ def _listed_in(paths: str | Iterable[str], files: Mapping[str, str]) -> str | No
             texts[path] = "\n".join(line for _, line in logical_lines(files[path]))
             named = re.findall(r"(?m)^\s*(?:-r|--requirement)[\s=]*(\S+)", texts[path])
             waiting += [posixpath.join(posixpath.dirname(path), each) for each in named]
-    return "\n".join(texts.values()) if texts else None
+    if not texts:
+        return None
+    return "\n".join(texts.values())
 
 
 def _setup_arguments(script: str) -> dict[str, Any]:

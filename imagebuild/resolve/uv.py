@@ -132,7 +132,8 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
     dependencies = [*request.requirements, *request.reached, *direct]
     project = {"name": _PROJECT, "version": "0", "dependencies": dependencies}
     preferred = [{"name": name, "version": version} for name, version in request.preferred]
-    indexes, sources = {}, {}
+    indexes = {}
+    sources = {}
     for name in request.elsewhere:
         source, address = request.source_of(name)
         url = index_url(source, site, address)
@@ -189,20 +190,25 @@ def _chosen_file(
     if allowed := request.hashes.get(name):
         listed = {key: file for key, file in by_filename.items() if _sha256(file) in allowed}
         by_filename = listed or by_filename
-    filename = (
-        min(by_filename) if name in request.archives else request.system.best_wheel(by_filename)
-    )
+    filename: str | None
+    if name in request.archives:
+        filename = min(by_filename)
+    else:
+        filename = request.system.best_wheel(by_filename)
     if not filename or "version" not in package:
         raise UnsolvableError(f"{name} has no wheel on an index for this image.", (name,))
     file = by_filename[filename]
-    sha256, size, url = _sha256(file), file.get("size"), _url(file)
+    sha256 = _sha256(file)
+    size = file.get("size")
+    url = _url(file)
     if sha256 and size is None:
         size = remote_size(url, filename, site)
     if not sha256 or size is None:
         sha256, size = fetch_unpinned(url, filename, site)
     source, address = request.source_of(name)
     if address.startswith("file:"):  # a folder beside the matrix
-        source, address = DIRECT, f"{address}/{quote(filename)}"
+        source = DIRECT
+        address = f"{address}/{quote(filename)}"
     chosen = served_file(
         name=name,
         version=package["version"],

@@ -46,7 +46,9 @@ class WheelListing:
     @property
     def libraries(self) -> list[str]:
         """The paths of its shared libraries."""
-        return [path for path in self.files if is_library(path)] if self.native_size else []
+        if self.native_size:
+            return [path for path in self.files if is_library(path)]
+        return []
 
     @cached_property
     def bounds(self) -> dict[str, str]:
@@ -76,7 +78,8 @@ class WheelReader:
     """Answers questions about the wheels that a resolver has chosen."""
 
     def __init__(self, resolver: Resolver, system: TargetSystem | None = None) -> None:
-        self._resolver, self._system = resolver, system
+        self._resolver = resolver
+        self._system = system
         self._listings: dict[str, WheelListing] = {}
         self._known: dict[str, Any] = {}
 
@@ -114,7 +117,8 @@ class WheelReader:
         size = self.listing(wheel).native_size
         if size >= _WORTH_A_WORD:
             self._resolver.notify(f"Reading {wheel.filename} ({human_size(size)})")
-        rows, symbols = [], set()
+        rows = []
+        symbols = set()
         # If that is most of the wheel, the whole goes in the cache, where the build will find it.
         with self._opened(wheel, whole=2 * size > wheel.size) as archive:
             for member in (each for each in archive.infolist() if is_library(each.filename)):
@@ -130,7 +134,8 @@ class WheelReader:
 
     @contextmanager
     def _opened(self, wheel: LockedFile, *, whole: bool) -> Iterator[zipfile.ZipFile]:
-        site, url = self._resolver.site, self._resolver.url_of(wheel)
+        site = self._resolver.site
+        url = self._resolver.url_of(wheel)
         if not whole and not cached_path(wheel.sha256, wheel.filename).exists():
             with remote_wheel(url, wheel.filename, site) as archive:
                 yield archive
@@ -174,4 +179,6 @@ def _installed_path(name: str) -> str:
     """Return where a wheel's member goes, relative to site-packages."""
     first, _, rest = name.partition("/")
     scheme, _, inside = rest.partition("/")
-    return inside if first.endswith(".data") and scheme in ("purelib", "platlib") else name
+    if first.endswith(".data") and scheme in ("purelib", "platlib"):
+        return inside
+    return name

@@ -49,7 +49,8 @@ def with_chosen_gpus(host: Host, ids: tuple[str, ...]) -> Host:
     """Return the host with only the chosen GPUs. If any is chosen by UUID, all stay."""
     if not host.gpus or not ids or not all(id_[0].isdecimal() for id_ in ids):
         return host
-    wanted, present = {int(id_.partition(":")[0]) for id_ in ids}, [gpu.index for gpu in host.gpus]
+    wanted = {int(id_.partition(":")[0]) for id_ in ids}
+    present = [gpu.index for gpu in host.gpus]
     if missing := wanted - set(present):
         raise InputError(
             f"This host has no GPU {min(missing)}.",
@@ -188,7 +189,8 @@ class RunCommand:
         if available:
             return True
         if self.host.gpus:
-            why, remedy = "The engine cannot give this host's GPUs to a container.", TOOLKIT_REMEDY
+            why = "The engine cannot give this host's GPUs to a container."
+            remedy = TOOLKIT_REMEDY
         else:
             why = f"No GPU was found: {self.host.driver_problem or 'there is no nvidia-smi'}."
             remedy = "`imagebuild doctor` says more."
@@ -207,7 +209,9 @@ class RunCommand:
             self._fail_unless_dry_run(
                 FailedError(message, "Add --infiniband auto to go on without.")
             )
-        return () if self.needs.infiniband == "none" else self.host.infiniband
+        if self.needs.infiniband == "none":
+            return ()
+        return self.host.infiniband
 
     def _fail_unless_dry_run(self, error: FailedError) -> None:
         if not self.dry_run:

@@ -39,8 +39,12 @@ class Topic:
     def status(self) -> str:
         """One of `ok`, `unknown`, `warn` and `failed`."""
         if self.finding is None:
-            return "unknown" if self.summary.startswith("unknown") else "ok"
-        return "failed" if self.finding.is_error else "warn"
+            if self.summary.startswith("unknown"):
+                return "unknown"
+            return "ok"
+        if self.finding.is_error:
+            return "failed"
+        return "warn"
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,11 @@ class HostFit:
     @property
     def verdict(self) -> str:
         """One of `ok`, `warn` and `refused`."""
-        return "refused" if errors_among(self.findings) else "warn" if self.findings else "ok"
+        if errors_among(self.findings):
+            return "refused"
+        if self.findings:
+            return "warn"
+        return "ok"
 
     @property
     def reason(self) -> str:
@@ -126,7 +134,8 @@ def diagnose(host: Host) -> tuple[Topic, ...]:
 
 
 def _engine(host: Host) -> Topic:
-    if (engine := host.engine) is None:
+    engine = host.engine
+    if engine is None:
         if host.has_sandbox:
             summary = "none: images run as SIF files, and `export` fetches Apptainer"
             if host.engine_problem:
@@ -172,11 +181,10 @@ def _gpu_access(host: Host) -> Topic:
 def _driver(host: Host) -> Topic:
     if host.driver_problem is None:
         return Topic("driver", host.driver or "none", _gpus(host).finding)
-    remedy = (
-        "The driver was upgraded while in use: reboot."
-        if "mismatch" in host.driver_problem
-        else "Check that the `nvidia` kernel module is loaded. In a batch job, ask for a GPU."
-    )
+    if "mismatch" in host.driver_problem:
+        remedy = "The driver was upgraded while in use: reboot."
+    else:
+        remedy = "Check that the `nvidia` kernel module is loaded. In a batch job, ask for a GPU."
     message = f"nvidia-smi fails: {host.driver_problem}"
     return Topic("driver", "failing", error(Cause.NO_GPU_ACCESS, message, remedy))
 
@@ -210,9 +218,11 @@ def _shm(host: Host) -> Topic:
 
 
 def _memlock(host: Host) -> Topic:
-    ceiling, place = host.memlock, "for this user"
+    ceiling = host.memlock
+    place = "for this user"
     if host.engine and host.engine.memlock is not None:
-        ceiling, place = host.engine.memlock, "in containers"
+        ceiling = host.engine.memlock
+        place = "in containers"
     elif host.engine and host.engine.name == "docker" and not host.engine.rootless:
         place += " (the engine's ceiling shows once an image is here)"
     summary = f"{_size(ceiling)} {place}"
@@ -246,4 +256,8 @@ def _disk(host: Host) -> Topic:
 
 
 def _size(size: int | None) -> str:
-    return "unknown" if size is None else "unlimited" if size == UNLIMITED else human_size(size)
+    if size is None:
+        return "unknown"
+    if size == UNLIMITED:
+        return "unlimited"
+    return human_size(size)

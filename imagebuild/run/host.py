@@ -216,7 +216,9 @@ def describe_engine(program: EngineProgram, image: str | None, *, gpus: bool) ->
 
 def _fabric_manager(host: Host) -> FabricManager:
     if host.gpus and (states := fabric_states()):
-        return "running" if states == {"Completed"} else "stopped"
+        if states == {"Completed"}:
+            return "running"
+        return "stopped"
     if not any(Path("/proc/driver/nvidia-nvswitch/devices").glob("*")):
         return "not-needed"
     for name in Path("/proc").glob("[0-9]*/comm"):

@@ -101,7 +101,9 @@ class HostFiles:
             return None
         chosen = self.options.user or f"{self.caller.uid}:{self.caller.gid}"
         match = re.fullmatch(r"([1-9][0-9]{0,9})(?::([0-9]{1,10}))?", chosen)
-        return (int(match[1]), int(match[2] or 0)) if match else None
+        if not match:
+            return None
+        return (int(match[1]), int(match[2] or 0))
 
     def _is_mounted(self, *targets: str) -> bool:
         target = rf"[:=]({'|'.join(map(re.escape, targets))})/?([:, ]|$)"

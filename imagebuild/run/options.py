@@ -74,7 +74,8 @@ class Caller:
     @classmethod
     def current(cls) -> "Caller":
         """Return the user of this process."""
-        name, has_terminal = os.environ.get("USER") or "user", os.isatty(0) and os.isatty(1)
+        name = os.environ.get("USER") or "user"
+        has_terminal = os.isatty(0) and os.isatty(1)
         return cls(os.getuid(), os.getgid(), tuple(os.getgroups()), name, has_terminal)
 
 
@@ -97,7 +98,8 @@ def chosen_needs(
 ) -> RuntimeNeeds:
     """Apply the overrides to the needs that the user's matrix `stated` or, if none, the labels'."""
     needs = stated or needs_from_labels(claims, memory)
-    shm_size, memlock = overrides.shm_size, overrides.memlock
+    shm_size = overrides.shm_size
+    memlock = overrides.memlock
     if memlock is not None:
         unlimited = memlock.lower() in ("unlimited", "-1")
         needs = replace(needs, memlock=UNLIMITED if unlimited else _size("--memlock", memlock))
@@ -115,7 +117,9 @@ def chosen_needs(
         warn("The image asks for the host's IPC namespace. To grant it, add --ipc host.")
     if asked.infiniband == "required" and needs.infiniband == "auto":
         warn("The image asks for InfiniBand. To insist on it, add --infiniband required.")
-    return needs if shm_size else sized_to_host(needs, memory)
+    if shm_size:
+        return needs
+    return sized_to_host(needs, memory)
 
 
 def needs_from_labels(claims: "Claims | None", memory: int | None) -> RuntimeNeeds:
@@ -126,7 +130,9 @@ def needs_from_labels(claims: "Claims | None", memory: int | None) -> RuntimeNee
     """
     if claims is None:
         half = (memory or 0) // 2 // MIB * MIB
-        return RuntimeNeeds(shm_size=half) if half else RuntimeNeeds()
+        if half:
+            return RuntimeNeeds(shm_size=half)
+        return RuntimeNeeds()
     asked = claims.needs
     return replace(
         asked,

@@ -182,7 +182,9 @@ def _without_patches(tag: str) -> str:
 
 def _release_of(image_id: str) -> tuple[int, ...]:
     match = IMAGE_ID.fullmatch(image_id)
-    return numbers(match["version"] or "") if match else ()
+    if match:
+        return numbers(match["version"] or "")
+    return ()
 
 
 def _registry(reference: Reference) -> "Registry":

@@ -29,7 +29,8 @@ class _Record:
 
 def record_sif(path: Path, reference: str, image: ImageInfo) -> None:
     """Note that this file now holds the image with this name, and no other."""
-    folder, path = cache_folder("sifs"), path.resolve()
+    folder = cache_folder("sifs")
+    path = path.resolve()
     link = folder / sif_link_name(reference)
     for other in folder.glob("*.sif"):
         if other == link or other.resolve() == path:
@@ -44,11 +45,13 @@ def find_sif(reference: str, beside: Path | None) -> FoundImage | None:
     """Return the newest SIF of an image. `beside` is the folder of the matrix that it is of."""
     if find_apptainer() is None:  # which reads its labels
         return None
-    link, tag = _link(reference), reference.rpartition(":")[2]
+    link = _link(reference)
+    tag = reference.rpartition(":")[2]
     places = [beside / f"{tag}.sif", link] if beside else [link]
     files = [path for path in places if _modified(path)]
     for file in sorted(files, key=_modified, reverse=True):
-        claims, record = from_labels(sif_labels(str(file))), _record_of(file, reference)
+        claims = from_labels(sif_labels(str(file)))
+        record = _record_of(file, reference)
         if not (record or (claims and claims.id == tag)):
             continue  # it has been overwritten, or it cannot be read
         report = find_report(record.image_id) if record else None

@@ -16,7 +16,8 @@ def stored_images() -> dict[str, ImageInfo]:
     from imagebuild.oci.store import offline_store
     from imagebuild.site.settings import Site
 
-    images, recorded = StoredImages(offline_store(), Site()).listed(), ledger.recorded()
+    images = StoredImages(offline_store(), Site()).listed()
+    recorded = ledger.recorded()
     return {tag: image for image in images if image.id in recorded for tag in image.tags}
 
 

@@ -74,7 +74,8 @@ class AxesFinder:
         with suppress(FailedError, NetworkError):
             if date := self._own_time(axes.cell):
                 listing = self.listing + Listing.steering(exclude_newer=[parse_time(date)])
-                if (dated := replace(self, listing=listing)._axes()).resolves:
+                dated = replace(self, listing=listing)._axes()
+                if dated.resolves:
                     return replace(dated, exclude_newer=date)
         return axes
 
@@ -83,7 +84,8 @@ class AxesFinder:
 
         What such a project leaves open has moved on since, and no longer works with what it pins.
         """
-        steering, project = self.listing.dependencies, FRAMEWORKS[cell.framework].project
+        steering = self.listing.dependencies
+        project = FRAMEWORKS[cell.framework].project
         if self._offline or steering.kept or steering.exclude_newer:
             return ""
         lines = [reconcile.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
@@ -94,7 +96,8 @@ class AxesFinder:
             lines.append(f"{project}=={cell.version}")
         bounded = [each for each in map(Requirement, lines) if each.specifier]
         dates = run_all(lambda r: self.resolver.release_dates(name_of(r.name)), bounded, _AT_ONCE)
-        times, held = [], set()
+        times = []
+        held = set()
         for requirement, known in zip(bounded, dates, strict=True):
             if allowed := sorted(requirement.specifier.filter(known)):
                 is_held = allowed[-1] < max(SpecifierSet().filter(known))
@@ -102,7 +105,9 @@ class AxesFinder:
                 held |= {requirement.name} if is_held else set()
         is_old = times and max(times) + 2 * _GRACE < datetime.now(UTC)
         is_pinned = project in held or len(held) >= _FEW_PINS
-        return f"{max(times) + _GRACE:%Y-%m-%d}" if is_old and is_pinned else ""
+        if is_old and is_pinned:
+            return f"{max(times) + _GRACE:%Y-%m-%d}"
+        return ""
 
     def _axes(self) -> Axes:
         python, versions, why_python = self._python()
@@ -129,7 +134,8 @@ class AxesFinder:
     @cached_property
     def _lines(self) -> list[str]:
         """The requirements by name, with those of folders and of a conda environment."""
-        steering, lines = self.listing.dependencies, list(self.listing.requirements)
+        steering = self.listing.dependencies
+        lines = list(self.listing.requirements)
         for reference in steering.references:
             if reference.kind is ReferenceKind.FOLDER:
                 with suppress(ValueError):
@@ -365,11 +371,9 @@ class AxesFinder:
         cells = (Cell(framework.name, version, c, p, targets=self.targets) for c, p in choices)
         answers = (advise(cell).answer for cell in cells)
         first = next(answers)
-        return (
-            next((each for each in (first, *answers) if not each.errors), first)
-            if first.errors
-            else first
-        )
+        if first.errors:
+            return next((each for each in (first, *answers) if not each.errors), first)
+        return first
 
 
 def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
@@ -381,11 +385,14 @@ def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
     if not later:
         return max(known, key=numbers)
     patches = [version for version in later if minor_of(version) == minor_of(later[0])]
-    return patches[0] if numbers(later[0])[:2] == wanted[:2] else patches[-1]
+    if numbers(later[0])[:2] == wanted[:2]:
+        return patches[0]
+    return patches[-1]
 
 
 def _judgement_rank(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:
-    cell, build = judgement.cell, judgement.build
+    cell = judgement.cell
+    build = judgement.build
     return (
         bool(judgement.errors),
         not cell.cuda.startswith(cuda),
@@ -404,7 +411,9 @@ def _framework_of(package: str) -> Framework | None:
     """Return the framework that a package is, with or without its GPU code."""
     framework = find_framework(package)
     is_it = framework and package.removesuffix("-gpu") == framework.project.removesuffix("-gpu")
-    return framework if is_it and package else None
+    if is_it and package:
+        return framework
+    return None
 
 
 def _allows(specifier: str, python: str) -> bool:

@@ -56,7 +56,9 @@ class CiJob:
     def engine(self) -> BuildEngine:
         """The quickest that can build them. With `none`, a runner that forbids it uses Docker."""
         has_templates = any(content_of(cell).templates for cell in self.cells)
-        return "docker" if has_templates else NO_ENGINE
+        if has_templates:
+            return "docker"
+        return NO_ENGINE
 
     def as_json(self) -> dict[str, Any]:
         """Return it as an entry of a GitHub job matrix."""
@@ -152,7 +154,8 @@ def gitlab_jobs(jobs: Sequence[CiJob]) -> dict[str, Any]:
         "stages": ["build", "gpu"],
     }
     for job in jobs:
-        entry, architecture = job.as_json(), job.cells[0].platform.architecture
+        entry = job.as_json()
+        architecture = job.cells[0].platform.architecture
         variables = {"IMAGES": entry["images"], "FREE": "yes" if job.free else ""}
         build = f"build {entry['name']}"
         pipeline[build] = {

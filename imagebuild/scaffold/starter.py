@@ -55,7 +55,8 @@ def find_project(folder: Path, warn: Callable[[str], None]) -> Wanted | None:
 
 def read_wanted(path: str, folder: Path, *, is_project: bool = False) -> Wanted:
     """Read a project's file, with the extra that is meant for a GPU. Raises ValueError."""
-    listing, extras = read_project_file(path, folder), list[str]()
+    listing = read_project_file(path, folder)
+    extras = list[str]()
     pyproject = Path(path).with_name("pyproject.toml")
     if Path(path).name in ("pyproject.toml", "uv.lock", "poetry.lock"):
         names = extras_of(pyproject.as_posix(), folder)
@@ -120,4 +121,6 @@ def _flow(value: str | tuple[str, ...]) -> str:
     """Return a text or a list as YAML, in quotes only where they are needed."""
     if not isinstance(value, str):
         return f"[{', '.join(map(_flow, value))}]"
-    return value if re.fullmatch(r"\w[\w./=-]*", value) else json.dumps(value, ensure_ascii=False)
+    if re.fullmatch(r"\w[\w./=-]*", value):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -165,7 +165,8 @@ def write_netrc(logins: Mapping[str, Login]) -> Path:
     path = scratch_until_exit() / "logins.netrc"
     with atomic_writer(path, mode=0o600) as stream:
         for host, login in logins.items():
-            user, password = _quote_for_netrc(login.user), _quote_for_netrc(login.password)
+            user = _quote_for_netrc(login.user)
+            password = _quote_for_netrc(login.password)
             stream.write(f"machine {host} login {user} password {password}\n".encode())
     return path
 

@@ -36,11 +36,10 @@ def write_logins(folder: Path, logins: Mapping[str, Credentials]) -> None:
     current = _docker_folder()
     source = current / "config.json"
     try:
-        configuration = (
-            dict(json.loads(decode(source.read_bytes()).strip() or "{}"))
-            if source.is_file()
-            else {}
-        )
+        if source.is_file():
+            configuration = dict(json.loads(decode(source.read_bytes()).strip() or "{}"))
+        else:
+            configuration = {}
         for host, login in logins.items():
             key = INDEX_URL if host == INDEX_NAME else host
             pair = b64encode(f"{login.username}:{login.password}".encode()).decode()
@@ -91,4 +90,6 @@ def _read(path: Path, registry: str) -> Credentials | None:
     credentials = Credentials(
         found.get("username", ""), found.get("password", ""), found.get("identitytoken", "")
     )
-    return credentials if credentials.password or credentials.identity_token else None
+    if credentials.password or credentials.identity_token:
+        return credentials
+    return None

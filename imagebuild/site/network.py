@@ -111,7 +111,9 @@ def _diagnose(error: Exception) -> tuple[str, str]:
 
 
 def _logins(site: Site) -> dict[str, Login]:
-    return read_netrc(site.netrc) if site.netrc else {}
+    if site.netrc:
+        return read_netrc(site.netrc)
+    return {}
 
 
 def _basic_authorization(login: Login) -> str:

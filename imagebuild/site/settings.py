@@ -89,7 +89,9 @@ def site_authorities() -> Path:
 def settings_file() -> Path | None:
     """Return the path of imagebuild's settings file, or None if there is none."""
     if named := os.environ.get("IMAGEBUILD_SETTINGS"):
-        return None if named == os.devnull else Path(named)
+        if named == os.devnull:
+            return None
+        return Path(named)
     usual = (user_folder("config") / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
     return next((path for path in usual if os.access(path, os.F_OK)), None)
 
@@ -124,7 +126,8 @@ def _strongest(
 
 
 def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[str, Login]]:
-    proxies, logins = {}, {}
+    proxies = {}
+    logins = {}
     for name in ("http_proxy", "https_proxy"):
         if address := _strongest(sources, name, addresses.proxy):
             proxies[name], login = split_login(address)
@@ -145,7 +148,9 @@ class _Mirrors:
 
     def address(self, name: str, reader: Callable[[str], str]) -> str | None:
         address = _strongest(self._sources, name, reader)
-        return self._take_login(address).rstrip("/") if address else None
+        if not address:
+            return None
+        return self._take_login(address).rstrip("/")
 
     def address_table(self, name: str) -> dict[str, str]:
         given = (pair for source in self._sources for pair in getattr(source, name).items())
@@ -154,13 +159,16 @@ class _Mirrors:
     def netrc(self) -> Path | None:
         """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
-        if (hosts := self._hosts - set(self._logins)) and (own := home_netrc()):
+        hosts = self._hosts - set(self._logins)
+        if hosts and (own := home_netrc()):
             logins = read_netrc(own, hosts)
         for source in reversed(self._sources):
             if source.netrc:
                 logins |= read_netrc(source.netrc)
         logins |= self._logins
-        return write_netrc(logins) if logins else None
+        if not logins:
+            return None
+        return write_netrc(logins)
 
     def _take_login(self, address: str) -> str:
         bare, login = split_login(address)

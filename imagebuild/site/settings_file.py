@@ -66,7 +66,8 @@ class SettingsFile(Section):
 def read_settings(path: Path) -> SettingsSource:
     """Read a settings file. Raise InputError with every problem and its line."""
     settings = read_form(path, SettingsFile).content
-    mirrors, proxies = settings.mirrors, settings.proxies
+    mirrors = settings.mirrors
+    proxies = settings.proxies
     return SettingsSource(
         origin=str(path),
         repository=settings.repository,

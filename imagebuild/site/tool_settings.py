@@ -157,7 +157,9 @@ def _variable(*names: str) -> str | None:
 
 
 def _text(value: object) -> str | None:
-    return value.strip() or None if isinstance(value, str) else None
+    if isinstance(value, str):
+        return value.strip() or None
+    return None
 
 
 def _existing(*names: str | None) -> tuple[Path, ...]:
@@ -169,8 +171,12 @@ def _existing(*names: str | None) -> tuple[Path, ...]:
 def _without_index_name(index: str | None) -> str | None:
     """Return the address of an index that uv lets be written `name=address`."""
     name, _, address = (index or "").partition("=")
-    return address if address and "://" not in name else index
+    if address and "://" not in name:
+        return address
+    return index
 
 
 def _channel_under(parent: str | None) -> str | None:
-    return f"{parent.rstrip('/')}/{_CHANNEL}" if parent else None
+    if not parent:
+        return None
+    return f"{parent.rstrip('/')}/{_CHANNEL}"

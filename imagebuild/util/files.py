@@ -54,7 +54,8 @@ def noting_inputs() -> Iterator[set[Path]]:
 
 
 def _note_input(path: Path) -> None:
-    if (opened := _opened.get()) is not None:
+    opened = _opened.get()
+    if opened is not None:
         opened.add(path.absolute())
 
 
@@ -98,7 +99,8 @@ def check_decoded(value: str, path: Path, line: int | None = None) -> None:
         text = read_text(path)
         start = text.find(value)
         if start < 0:  # the parser has unescaped it
-            start, value = 0, text
+            start = 0
+            value = text
         line = text.count("\n", 0, start) + 1
     line += value.count("\n", 0, value.index(UNDECODED))
     raise InputError(f"{path}:{line}: this line has bytes that are not UTF-8.", HOW_TO_CONVERT)
@@ -145,7 +147,8 @@ def sweep_scratch(parent: Path | None = None) -> None:
     """Remove the scratch files that killed runs left in a folder. Those in use are locked."""
     for path in Path(parent or tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
         with suppress(OSError), _held(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
-            status, is_folder = path.lstat(), path.is_dir()
+            status = path.lstat()
+            is_folder = path.is_dir()
             is_empty = not any(path.iterdir()) if is_folder else not status.st_size
             is_new = is_empty and time.time() - status.st_mtime < 60  # and not yet locked
             if is_free and not is_new and status.st_uid == os.geteuid():

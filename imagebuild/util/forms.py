@@ -201,7 +201,9 @@ def _pairs_as_words(pairs: Mapping[str, object]) -> list[str]:
 
 
 def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 class _OneOrMany:
@@ -244,12 +246,14 @@ def _line_of(value: YamlValue, place: KeyPath) -> int:
     line = 1
     for step in place:
         if isinstance(value, YamlList) and isinstance(step, int) and step < len(value):
-            line, value = value.lines[step], value[step]
+            line = value.lines[step]
+            value = value[step]
         elif isinstance(value, YamlMapping) and isinstance(step, str):
             key = step if step in value else _key_as_written(value, step)
             if key is None:
                 break
-            line, value = value.lines[key], value[key]
+            line = value.lines[key]
+            value = value[key]
     return line
 
 

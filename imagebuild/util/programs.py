@@ -20,7 +20,9 @@ _POLL_SECONDS = 0.1
 def fetched_program(package: str, name: str) -> Path | None:
     """Return a program of a conda package, if imagebuild has fetched that into its cache."""
     program = cache_path("tools", package, "bin", name)
-    return program if os.access(program, os.X_OK) else None
+    if os.access(program, os.X_OK):
+        return program
+    return None
 
 
 def capture(command: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:

@@ -78,7 +78,8 @@ class TaskGroup:
 
 def checkpoint() -> None:
     """Raise CancelledError if the task that calls this has been cancelled."""
-    if (group := _group.get()) and group.is_cancelled:
+    group = _group.get()
+    if group and group.is_cancelled:
         raise CancelledError
 
 

@@ -114,7 +114,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """Return the advice for an unknown word: the closest known one, or else all of them."""
     choices = list(known)
     close = get_close_matches(word[:100], choices, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"use one of: {', '.join(choices)}"
+    if close:
+        return f"did you mean {close[0]!r}?"
+    return f"use one of: {', '.join(choices)}"
 
 
 def typo_in(line: str) -> str | None:
@@ -205,7 +207,8 @@ class _TreeBuilder:
             raise YamlSyntaxError(
                 _line(event), f"the tag {tag!r} has no meaning here; quote text that starts with !"
             )
-        values, characters = self._values, self._characters
+        values = self._values
+        characters = self._characters
         value: YamlValue
         if isinstance(event, yaml.ScalarEvent):
             self._count(event, 1, len(event.value))
@@ -259,15 +262,18 @@ class _TreeBuilder:
     def _items(self, depth: int) -> YamlList:
         items = YamlList()
         for event in self._children():
-            if (value := self._value(event, depth)) is not None:  # a bare `-` lists nothing
+            value = self._value(event, depth)
+            if value is not None:  # a bare `-` lists nothing
                 items.append(value)
                 items.lines.append(_line(event))
         return items
 
     def _entries(self, depth: int) -> YamlMapping:
-        entries, merged = YamlMapping(), list[YamlMapping]()
+        entries = YamlMapping()
+        merged = list[YamlMapping]()
         for event in self._children():
-            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            key = self._value(event, depth)
+            value = self._value(next(self._events), depth)
             if key == "<<":
                 merged += self._merge_sources(value, _line(event))
             elif not isinstance(key, str):
@@ -277,10 +283,12 @@ class _TreeBuilder:
                 message = f"{key!r} is already set on line {entries.lines[key]}; keep one of them"
                 self._problems.append(Problem(_line(event), message))
             else:
-                entries[key], entries.lines[key] = value, _line(event)
+                entries[key] = value
+                entries.lines[key] = _line(event)
         for source in merged:
             for key in [key for key in source if key not in entries]:
-                entries[key], entries.lines[key] = source[key], source.lines[key]
+                entries[key] = source[key]
+                entries.lines[key] = source.lines[key]
         return entries
 
     def _merge_sources(self, value: YamlValue, line: int) -> list[YamlMapping]:
@@ -291,4 +299,6 @@ class _TreeBuilder:
 
 
 def _line(event: yaml.Event) -> int:
-    return event.start_mark.line + 1 if event.start_mark else 1
+    if event.start_mark:
+        return event.start_mark.line + 1
+    return 1

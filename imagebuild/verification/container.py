@@ -83,7 +83,8 @@ class ProbeContainer:
 
 def run_probe(sandbox: Sandbox, container: ProbeContainer, request: ProbeRequest) -> ProbeResult:
     """Run the probe on the image's Python, and return its facts. Raises NotStartedError."""
-    image, needs = container.image, container.needs
+    image = container.image
+    needs = container.needs
     variables = {LAUNCHED_VARIABLE: "1", **container.environment, **probe_environment(request)}
     mounts = {}
     if container.driver:  # last on the path, as a host's driver is
@@ -182,7 +183,8 @@ def driver_folder(architecture: str, site: Site) -> Path:
 
 def _unpack_driver(package: LockedFile, folder: Path, site: Site) -> None:
     with scratch_folder(folder.parent) as scratch:
-        prefix, libraries = scratch / "prefix", scratch / "libraries"
+        prefix = scratch / "prefix"
+        libraries = scratch / "libraries"
         conda.install([package], prefix, DRIVER_FOLDER, site)
         libraries.mkdir()
         for path in next(prefix.rglob(DRIVER_LIBRARY)).parent.glob("libcuda.so*"):

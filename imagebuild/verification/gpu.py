@@ -132,7 +132,9 @@ def _steps(static: Evidence) -> list[str]:
     has_nccl = static.facts.loaded.get(NCCL) or (static.claims and static.claims.stack.nccl)
     framework = FRAMEWORKS.get(static.facts.framework or "")
     uses_nccl = has_nccl and (framework is None or framework.uses_nccl)
-    return [*GPU_STEPS, ALL_REDUCE] if uses_nccl else [*GPU_STEPS]
+    if uses_nccl:
+        return [*GPU_STEPS, ALL_REDUCE]
+    return [*GPU_STEPS]
 
 
 def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> list[Check]:
@@ -147,12 +149,14 @@ def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> li
 
 
 def _gpu_trial(evidence: Evidence, driver: DriverInfo, index: int) -> _Trial:
-    device, crash = driver.devices[index], on_gpu(CRASH, index)
+    device = driver.devices[index]
+    crash = on_gpu(CRASH, index)
     place = f"GPU {index} ({device.name})"
     ready = step_check(evidence, GPU_READY, f"Using {place}", on_gpu(GPU_READY, index), crash)
     if ready.status is not Status.PASSED:
         return _Trial((), [error(Cause.NO_GPU_ACCESS, ready.detail, _HOST_REMEDY)])
-    gpu, claims = Gpu(device.name, device.capability), evidence.claims
+    gpu = Gpu(device.name, device.capability)
+    claims = evidence.claims
     unsuited = errors_among(host_findings(claims.stack, [gpu], driver.version)) if claims else ()
     steps = {name: on_gpu(name, index) for name in GPU_STEPS}
     return _judge_trial(evidence, steps, f" on {place}", crash, unsuited)

@@ -95,7 +95,8 @@ def judge_output(output: str, name: str, demands: Demands) -> Report:
     try:
         runs = [json.loads(line) for line in lines]
         results = {run["request"]["gpu"]: _result(run["output"], run["timed_out"]) for run in runs}
-        static, asked = results[False], runs[0]["request"]
+        static = results[False]
+        asked = runs[0]["request"]
         demands = replace(
             demands,
             claims=from_labels(asked["labels"]),

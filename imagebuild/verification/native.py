@@ -77,7 +77,8 @@ _RULES: Final = (
 
 def native_libraries_check(evidence: Evidence) -> Check:
     """Check that the native libraries find what they link to, and that none was altered."""
-    links, system = evidence.facts.links, evidence.facts.system
+    links = evidence.facts.links
+    system = evidence.facts.system
     if links is None or system is None:
         return skipped_check(_LINKS_CHECK, evidence.skip_reason)
     unmet = [_unmet_error(need, count, system.glibc) for need, count in _group_needs(links.unmet)]
@@ -111,7 +112,9 @@ def _loaded_library_check(evidence: Evidence, rule: _Rule) -> Check:
         # These are only what the loader would choose: enough to fail the check, not to pass it.
         check = make_check(rule.check, "", findings)
         failed = check.status is Status.FAILED
-        return check if failed else skipped_check(rule.check, evidence.skip_reason)
+        if failed:
+            return check
+        return skipped_check(rule.check, evidence.skip_reason)
     if not libraries:
         return _not_loaded_check(evidence, rule)
     # A copy beside a build that has the library linked in is there for other programs.
@@ -138,14 +141,16 @@ def _unmet_error(need: NativeDependency, users: int, glibc: str) -> Finding:
         return error(cause, f"{who} {need.library}, which cannot be found.", REMEDIES[cause])
     message = f"{who} {need.symbol_version}, which {need.library} lacks"
     if need.symbol_version.startswith(_SYSTEM_VERSIONS):
-        cause, message = Cause.GLIBC_TOO_OLD, f"{message}: the image has glibc {glibc}"
+        cause = Cause.GLIBC_TOO_OLD
+        message = f"{message}: the image has glibc {glibc}"
     else:
         cause = _library_cause(_name(need.library), missing=False)
     return error(cause, f"{message}.", REMEDIES[cause])
 
 
 def _altered_error(file: NativeDependency, *, deleted: bool) -> Finding:
-    name, fate = _name(file.library), "deleted" if deleted else "replaced"
+    name = _name(file.library)
+    fate = "deleted" if deleted else "replaced"
     cause = _library_cause(name, missing=deleted)
     return error(cause, f"{name} of {file.user} has been {fate}.", REMEDIES[cause])
 
@@ -162,7 +167,8 @@ def _library_cause(name: str, *, missing: bool = True) -> Cause:
 
 
 def _not_loaded_check(evidence: Evidence, rule: _Rule) -> Check:
-    framework, claims = evidence.facts.framework, evidence.claims
+    framework = evidence.facts.framework
+    claims = evidence.claims
     if rule.name == NCCL and not (claims and claims.stack.nccl):
         return skipped_check(rule.check, f"{framework} loads no NCCL")
     # One missing link keeps all the others from loading. `native-libraries` fails for that one.
@@ -175,7 +181,8 @@ def _not_loaded_check(evidence: Evidence, rule: _Rule) -> Check:
 
 
 def _faults_of(evidence: Evidence, rule: _Rule, library: LoadedLibrary) -> Iterator[Finding]:
-    framework, build = evidence.facts.framework, evidence.facts.build
+    framework = evidence.facts.framework
+    build = evidence.facts.build
     if evidence.claims:
         yield from _label_mismatches(evidence.claims.stack, rule, library)
     if build is None:
@@ -216,7 +223,9 @@ def _is_locked(path: str | None) -> bool:
 
 def _describe_copy(library: LoadedLibrary) -> str:
     version = library.version or "of an unknown version"
-    return f"{version} from {library.path}" if library.path else f"{version} (linked in)"
+    if library.path:
+        return f"{version} from {library.path}"
+    return f"{version} (linked in)"
 
 
 def _name(path: str) -> str:
@@ -257,7 +266,8 @@ def _error_line(output: str) -> str:
 
 def architectures_check(evidence: Evidence) -> Check:
     """Check that the framework has code for the target GPUs, and the code that its labels list."""
-    kernels, claims = evidence.facts.kernels, evidence.claims
+    kernels = evidence.facts.kernels
+    claims = evidence.claims
     if kernels is None:
         return skipped_check(_GPU_CODE_CHECK, evidence.skip_reason)
     code = _gpu_code(kernels)
@@ -269,11 +279,10 @@ def architectures_check(evidence: Evidence) -> Check:
         detail = "CUDA and cuDNN serve the targets"
         return make_check(_GPU_CODE_CHECK, detail, unless_allowed(evidence, findings))
     if not code:
-        reason = (
-            f"{_name(kernels.library)}: {kernels.error}"
-            if kernels.error
-            else "no GPU code was found"
-        )
+        if kernels.error:
+            reason = f"{_name(kernels.library)}: {kernels.error}"
+        else:
+            reason = "no GPU code was found"
         if evidence.cpu_build or not (claims or evidence.gpus):
             return skipped_check(_GPU_CODE_CHECK, reason)
         message = f"The GPU architectures cannot be read: {reason}."

@@ -58,7 +58,8 @@ def library_checks(evidence: Evidence) -> list[Check]:
     }
     loaded = (library.version for library in facts.loaded.get(CUDART, ()))
     cuda = evidence.claims.stack.cuda if evidence.claims else next(loaded, "")
-    about_links, about_gpus = [], []
+    about_links = []
+    about_gpus = []
     for title, libraries in judged.items():
         found = binaries.misfits(title, libraries, cuda, versions.get("numpy", ""), evidence.gpus)
         misfits = unless_allowed(evidence, found)
@@ -110,7 +111,8 @@ def _unloadable(title: str, libraries: Sequence[NativeLibrary]) -> Iterator[Find
 
 def requirements_check(evidence: Evidence) -> Check:
     """Check that every installed package's requirements are met, as `pip check` does."""
-    facts, claims = evidence.facts, evidence.claims
+    facts = evidence.facts
+    claims = evidence.claims
     if facts.packages is None or facts.system is None:
         return skipped_check(_REQUIREMENTS_CHECK, evidence.skip_reason)
     installed = {package.name: package for package in facts.packages}

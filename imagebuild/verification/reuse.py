@@ -55,7 +55,9 @@ class CarriedFacts:
 
         def mark(check: Check) -> Check:
             is_carried = check.tier is Tier.STATIC and check.name not in fresh
-            return replace(check, carried_from=self.image) if is_carried else check
+            if is_carried:
+                return replace(check, carried_from=self.image)
+            return check
 
         return replace(report, checks=tuple(map(mark, report.checks)))
 
@@ -102,7 +104,9 @@ def _modules_at(
     if is_library(path.name) or path.suffix in (".pth", ".egg-link"):
         return None
     if any(part.endswith((".dist-info", ".egg-info")) for part in path.parts):
-        return set() if path.name in _INSTALLERS_NOTES else None
+        if path.name in _INSTALLERS_NOTES:
+            return set()
+        return None
     roots = [root for root in import_path if path.is_relative_to(root)]
     if str(path) in roots:
         return None
@@ -138,7 +142,9 @@ def find_facts(image_id: str, key: str) -> Facts | None:
     """Return an image's facts, if they were gathered under these conditions."""
     try:
         saved = json.loads(_path(image_id).read_bytes())
-        return facts_from(saved["facts"]) if saved["conditions"] == key else None
+        if saved["conditions"] == key:
+            return facts_from(saved["facts"])
+        return None
     except (FileNotFoundError, LookupError, ValueError):
         return None
 

@@ -67,7 +67,8 @@ def check_commands(claims: Claims | None) -> dict[str, str]:
 
 
 def _python_check(evidence: Evidence) -> Check:
-    system, claims = evidence.facts.system, evidence.claims
+    system = evidence.facts.system
+    claims = evidence.claims
     if system is None:
         return skipped_check("python", evidence.skip_reason)
     findings = []
@@ -78,7 +79,8 @@ def _python_check(evidence: Evidence) -> Check:
 
 
 def _framework_check(evidence: Evidence) -> Check:
-    facts, claims = evidence.facts, evidence.claims
+    facts = evidence.facts
+    claims = evidence.claims
     if facts.system and facts.framework is None:
         importable = (name for name in FRAMEWORK_NAMES if name != NO_FRAMEWORK)
         sought = claims.stack.framework if claims else f"framework ({', '.join(importable)})"
@@ -101,7 +103,8 @@ def _framework_check(evidence: Evidence) -> Check:
 
 def _cuda_build_check(evidence: Evidence) -> Check:
     """Check that this is a GPU build, for the labelled CUDA, and that its libraries load."""
-    facts, claims = evidence.facts, evidence.claims
+    facts = evidence.facts
+    claims = evidence.claims
     if facts.build is None:
         return skipped_check("cuda-build", evidence.skip_reason)
     cuda = facts.build.cuda
@@ -124,7 +127,9 @@ def _cuda_build_check(evidence: Evidence) -> Check:
     )
     if loading.status is Status.SKIPPED and check.status is Status.FAILED:
         return check
-    return check if loading.status is Status.PASSED else loading
+    if loading.status is Status.PASSED:
+        return check
+    return loading
 
 
 def _numpy_check(evidence: Evidence) -> Check:
@@ -152,7 +157,8 @@ def _extra_step_checks(evidence: Evidence) -> list[Check]:
 def _any_user_check(evidence: Evidence) -> Check:
     """Check that the framework works as an arbitrary user on a read-only root."""
     proof = LOAD if evidence.facts.framework == NO_FRAMEWORK else COMPUTATION
-    system, computed = evidence.facts.system, evidence.facts.outcomes.get(proof)
+    system = evidence.facts.system
+    computed = evidence.facts.outcomes.get(proof)
     if not evidence.is_sandboxed:
         return skipped_check("any-user", "the tests ran as the caller")
     if system is None or computed is None:
@@ -205,7 +211,8 @@ def _memlock_check(evidence: Evidence) -> Check:
 
 
 def _command_checks(evidence: Evidence) -> list[Check]:
-    checks, commands = [], check_commands(evidence.claims)
+    checks = []
+    commands = check_commands(evidence.claims)
     for name, command in commands.items():
         kind, _, which = name.partition(":")
         what = f"`{' '.join(command.split())}`" if kind == "test" else f"The check of {which}"
@@ -230,4 +237,6 @@ def _is_below(granted: int, wanted: int) -> bool:
 
 
 def _size(size: int) -> str:
-    return "unlimited" if size == UNLIMITED else human_size(size)
+    if size == UNLIMITED:
+        return "unlimited"
+    return human_size(size)

@@ -74,7 +74,8 @@ def product(gpu: int | None) -> Any:
 def convolution(gpu: int | None) -> Any:
     import jax
 
-    image, weights = _array([[workload.MATRIX]], gpu), _array([[workload.FILTER]], gpu)
+    image = _array([[workload.MATRIX]], gpu)
+    weights = _array([[workload.FILTER]], gpu)
     return _to_list(jax.lax.conv(image, weights, (1, 1), "VALID"), gpu)
 
 

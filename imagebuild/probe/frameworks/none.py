@@ -38,12 +38,16 @@ def round_trip(array: Any) -> Any:
 def product(gpu: int | None) -> Any:
     if gpu is None:
         raise NotApplicableError(_NO_FRAMEWORK)
-    cuda, side = DriverApi(), workload.SIDE
+    cuda = DriverApi()
+    side = workload.SIDE
     numbers = [number for row in workload.MATRIX for number in row]
-    matrix, result = DeviceBuffer(cuda, gpu, numbers), DeviceBuffer(cuda, gpu, numbers)
-    one, zero = ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
+    matrix = DeviceBuffer(cuda, gpu, numbers)
+    result = DeviceBuffer(cuda, gpu, numbers)
+    one = ctypes.byref(ctypes.c_float(1))
+    zero = ctypes.byref(ctypes.c_float(0))
     # cuBLAS reads and writes the transpose, whose square is the transpose of the square.
-    factor, shape = (matrix.memory, side), (0, 0, side, side, side)
+    factor = (matrix.memory, side)
+    shape = (0, 0, side, side, side)
     handle = _create_handle("cublas", "cublasCreate_v2")
     arguments = (handle, *shape, one, *factor, *factor, zero, result.memory, side)
     _call("cublas", "cublasSgemm_v2", *arguments)

@@ -74,7 +74,8 @@ def product(gpu: int | None) -> Any:
 def convolution(gpu: int | None) -> Any:
     import paddle
 
-    image, weights = _tensor([[workload.MATRIX]], gpu), _tensor([[workload.FILTER]], gpu)
+    image = _tensor([[workload.MATRIX]], gpu)
+    weights = _tensor([[workload.FILTER]], gpu)
     return _to_list(paddle.nn.functional.conv2d(image, weights), gpu)
 
 

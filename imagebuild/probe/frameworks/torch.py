@@ -27,7 +27,8 @@ def build_info() -> BuildInfo:
     version = str(torch.__version__)
     if not torch.version.cuda or not torch.backends.cuda.is_built():
         return BuildInfo(version, cuda=None)
-    has_cudnn, has_nccl = hasattr(torch._C, "_cudnn"), hasattr(torch._C, "_nccl_version")
+    has_cudnn = hasattr(torch._C, "_cudnn")
+    has_nccl = hasattr(torch._C, "_nccl_version")
     nccl = torch.cuda.nccl.version() if has_nccl else ()
     return BuildInfo(
         version,
@@ -61,7 +62,8 @@ def product(gpu: int | None) -> Any:
 def convolution(gpu: int | None) -> Any:
     import torch
 
-    image, weights = _tensor([[workload.MATRIX]], gpu), _tensor([[workload.FILTER]], gpu)
+    image = _tensor([[workload.MATRIX]], gpu)
+    weights = _tensor([[workload.FILTER]], gpu)
     if gpu is not None and not torch.backends.cudnn.is_acceptable(image):
         raise StepError("PyTorch would not use cuDNN for it")
     return _to_list(torch.nn.functional.conv2d(image, weights), gpu)

@@ -97,7 +97,8 @@ def read_environment(path: str, folder: Path) -> Listing:
     entries = root.get("dependencies") if isinstance(root, YamlMapping) else None
     if not isinstance(entries, YamlList):
         raise ValueError(f"{path} has no list of `dependencies`, as a conda environment has")
-    found, rows = [], text.split("\n")
+    found = []
+    rows = text.split("\n")
     for number, entry in zip(entries.lines, entries, strict=True):
         if isinstance(entry, YamlMapping) and isinstance(pip := entry.get("pip"), YamlList):
             lines = [

@@ -99,7 +99,9 @@ def joined(listings: Iterable[Listing]) -> Listing:
 def text_in(folder: Path, path: str, limit: int | None = None) -> str:
     """Return the text of a project's file."""
     try:
-        return read_text(folder / path, limit) if limit else read_text(folder / path)
+        if limit:
+            return read_text(folder / path, limit)
+        return read_text(folder / path)
     except InputError as error:
         raise as_fault(error) from None
 
@@ -204,7 +206,9 @@ def parse_subdirectory(text: str) -> str:
     path = text.strip("/")
     if not re.fullmatch(r"[\w./-]*", path, re.ASCII) or ".." in path.split("/"):
         raise ValueError(f"{text[:80]!r} is not a folder inside the package's files")
-    return "" if path == "." else path
+    if path == ".":
+        return ""
+    return path
 
 
 def parse_index_place(text: str, folder: Path, home: str = "") -> str:
@@ -217,7 +221,8 @@ def parse_index_place(text: str, folder: Path, home: str = "") -> str:
 def _local_path(place: str, folder: Path, home: str, kind: values.PathKind) -> str:
     path = unquote(urlsplit(place).path) if place.startswith("file:") else place
     if Path(path).is_relative_to(folder):
-        path, home = str(Path(path).relative_to(folder)), ""
+        path = str(Path(path).relative_to(folder))
+        home = ""
     return values.parse_local_path(posixpath.join(home, path), folder, kind)
 
 

@@ -98,7 +98,8 @@ class PinReader:
         return Pin(name, str(Version(package["version"])), all_of(marker), index, tuple(files))
 
     def _from_poetry(self, package: Table, listed: Iterable[Table], marker: str) -> Pin:
-        name, source = values.parse_package_name(package["name"]), package.get("source", {})
+        name = values.parse_package_name(package["name"])
+        source = package.get("source", {})
         files = []
         for file in listed:
             kind, _, digest = file["hash"].partition(":")
@@ -118,7 +119,8 @@ class PinReader:
         """Return a marker for each way in which the chosen groups install a package."""
         if "groups" not in package:  # Poetry 1 records neither groups nor markers
             return [_python_marker(package) if has_other_versions else ""]
-        given, markers = package.get("markers", ""), []
+        given = package.get("markers", "")
+        markers = []
         for group in package["groups"]:
             if canonicalize_name(group) in ("main", *self.groups):
                 marker = given.get(group, "") if isinstance(given, dict) else given
@@ -190,9 +192,11 @@ def _reachable(packages: Sequence[Table], wanted: Iterable[str]) -> Collection[s
     for package in packages:
         own = needs.setdefault(canonicalize_name(package["name"]), [])
         own += map(canonicalize_name, package.get("dependencies", ()))
-    found, waiting = set(), list(wanted)
+    found = set()
+    waiting = list(wanted)
     while waiting:
-        if (name := waiting.pop()) not in found:
+        name = waiting.pop()
+        if name not in found:
             found.add(name)
             waiting += needs.get(name, ())
     return found
@@ -213,4 +217,6 @@ def _is_for_linux(filename: str) -> bool:
 
 
 def _sha256(digest: str) -> str:
-    return "" if digest == NO_HASH else digest.lower()
+    if digest == NO_HASH:
+        return ""
+    return digest.lower()

@@ -45,7 +45,8 @@ class PoetryRequirement:
         if inside := self.source["subdirectory"]:
             place += f"#subdirectory={inside}"
         requirement = Requirement(self.line)
-        requirement.specifier, requirement.url = SpecifierSet(), place
+        requirement.specifier = SpecifierSet()
+        requirement.url = place
         return str(requirement)
 
 
@@ -125,7 +126,9 @@ def _split_gaps(constraint: VersionConstraint) -> tuple[str, list[str]]:
 
 def _specifier(versions: VersionConstraint) -> str:
     text = str(versions)
-    return f"=={text}" if text[0].isdigit() else text
+    if text[0].isdigit():
+        return f"=={text}"
+    return text
 
 
 def _source_of(dependency: Dependency) -> Table:

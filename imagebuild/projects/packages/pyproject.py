@@ -121,7 +121,9 @@ def is_package(folder: Path) -> bool:
         is_named = bool(project.name) or (folder / "setup.cfg").is_file()
         has_build_system = "build-system" in project.document and is_named
         builds = has_build_system or (folder / "setup.py").is_file()
-    return builds if stated is None else bool(stated)
+    if stated is None:
+        return builds
+    return bool(stated)
 
 
 def extras_of(path: str, folder: Path) -> list[str]:
@@ -144,7 +146,8 @@ class _Pyproject:
     @classmethod
     def open(cls, path: str, folder: Path) -> "_Pyproject":
         """Read a project with its workspace. The result's folder holds all of that."""
-        document, folder = read_toml(path, folder), folder.resolve()
+        document = read_toml(path, folder)
+        folder = folder.resolve()
         file = Path(os.path.normpath(folder / path))
         workspace = find_workspace(file.parent) if file.name == "pyproject.toml" else None
         if workspace:
@@ -171,7 +174,9 @@ class _Pyproject:
     def uv_file(self) -> Table:
         """The settings in a `uv.toml` beside it."""
         path = self.beside("uv.toml")
-        return read_toml(path, self.folder) if (self.folder / path).is_file() else {}
+        if (self.folder / path).is_file():
+            return read_toml(path, self.folder)
+        return {}
 
     def beside(self, name: str) -> str:
         return posixpath.join(self.home, name)
@@ -191,7 +196,8 @@ class _Pyproject:
 
     def settings(self) -> Listing:
         """Return what steers the whole resolution. In a workspace, the root decides that."""
-        root, uv = self.root, self.root.table("tool.uv")
+        root = self.root
+        uv = self.root.table("tool.uv")
         notes = login_notes(self.path, text_in(self.folder, self.path))
         dates = []
         if date := uv.get("exclude-newer"):
@@ -214,7 +220,8 @@ class _Pyproject:
         self, extras: Sequence[str], groups: Sequence[str], above: tuple[str, ...] = ()
     ) -> Listing:
         """Return the packages, each from the source that this project or its workspace names."""
-        chosen, named = self._with_own_extras(extras), [canonicalize_name(g) for g in groups]
+        chosen = self._with_own_extras(extras)
+        named = [canonicalize_name(g) for g in groups]
         tables = self.table("tool.poetry")
         if tables.keys() & {"dependencies", "dev-dependencies", "group"}:
             listed = self._read_by_poetry(chosen, named)
@@ -233,7 +240,8 @@ class _Pyproject:
         self, listing: Listing, path: str, extras: Sequence[str], groups: Sequence[str]
     ) -> Listing:
         """Add a lock's pins to what this project asks for, and hold each repository's commit."""
-        steering, home = listing.dependencies, posixpath.dirname(path)
+        steering = listing.dependencies
+        home = posixpath.dirname(path)
         declared = (*steering.indexes, *self.root._indexes(), *self._indexes())
         reader = PinReader(self.folder, home, declared, self._with_own_extras(extras), groups)
         with well_formed(path):
@@ -288,7 +296,8 @@ class _Pyproject:
     def _read_by_poetry(self, extras: Sequence[str], groups: Sequence[str]) -> Listing:
         from imagebuild.projects.packages.poetry import MAIN_GROUP
 
-        project, found = self._poetry(), []
+        project = self._poetry()
+        found = []
         for group in groups:
             self._check_group(group, project.groups)
         for group in (MAIN_GROUP, *groups):
@@ -407,7 +416,8 @@ class _Pyproject:
 
     def _member_folder(self, name: str) -> str:
         for home in self.workspace.members if self.workspace else ():
-            if (member := self._in_workspace(home)).name == name:
+            member = self._in_workspace(home)
+            if member.name == name:
                 return member.home or "."
         raise ValueError(f"{self.path}: no member of the workspace is named {name}")
 

@@ -173,7 +173,8 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
         if word.startswith("--"):
             option, _, value = word.partition("=")
         else:
-            option, value = _LONG_NAMES.get(word[:2], word), word[2:]
+            option = _LONG_NAMES.get(word[:2], word)
+            value = word[2:]
         if option not in _WITH_VALUE and option not in _HARMLESS:
             raise ValueError(f"{option[:60]!r} is not an option of a requirements file")
         takes_rest = option in ("--editable", "--requirement", "--constraint")  # it may have spaces

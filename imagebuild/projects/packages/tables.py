@@ -77,7 +77,9 @@ def with_choices(marker: str, extras: Collection[str], groups: Collection[str] =
 
     def outcome(name: str, kind: str, is_negated: bool) -> str:
         is_chosen = canonicalize_name(name) in map(canonicalize_name, chosen[kind])
-        return "os_name != ''" if is_chosen != is_negated else "os_name == ''"
+        if is_chosen != is_negated:
+            return "os_name != ''"
+        return "os_name == ''"
 
     marker = _AMONG.sub(lambda match: outcome(match[1], match[3], bool(match[2])), marker)
     return _EXTRA_IS.sub(lambda match: outcome(match[2], "extras", match[1] == "!"), marker)
