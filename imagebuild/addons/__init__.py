@@ -5,8 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final
 
-from imagebuild.model.cell import Addon as Addon
-from imagebuild.model.cell import Cell, Content
+from imagebuild.model.cell import Addon, Cell, Content
 
 
 class _BuiltinAddons(Mapping[str, Addon]):

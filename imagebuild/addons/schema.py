@@ -73,7 +73,8 @@ def as_variables(given: object) -> object:
     if isinstance(given, dict):
         pairs = list(given.items())
     else:
-        pairs = [_assignment(item) for item in (given if isinstance(given, list) else [given])]
+        items = given if isinstance(given, list) else [given]
+        pairs = [_assignment(item) for item in items]
     variables = {name.strip(): value for name, value in pairs}
     if any(variables[name.strip()] != value for name, value in pairs):
         raise ValueError("a variable is set twice; keep one value")

@@ -108,7 +108,9 @@ def why(plan: Plan, package: str, pattern: str | None, reporter: Reporter) -> di
             if reasons:
                 found[cell.id] = reasons
     if not found:
-        known = {name for image in lock.images.values() for name in versions_in(image)}
+        known: set[str] = set()
+        for locked in lock.images.values():
+            known.update(versions_in(locked))
         raise InputError(
             f"The lock has no package {package}. The base and apt may bring others.",
             suggestion(package, known).capitalize(),
@@ -155,7 +157,8 @@ def size(
     For an image of the matrix that is not built, the list is of its locked files.
     """
     reference, cell = resolve_image(image or "*", Path(file))
-    if cell and not places.local_images(plan := load_plan(Path(file)), [cell], load_site()):
+    plan = load_plan(Path(file)) if cell else None
+    if cell and plan and not places.local_images(plan, [cell], load_site()):
         reporter.message(f"{cell.id} is not built here, so these are its locked downloads.")
         locked = current_lock(plan).images.get(cell.id)
         files = (*locked.wheels, *locked.python) if locked else ()

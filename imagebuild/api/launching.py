@@ -167,15 +167,17 @@ def _find_for_elsewhere(
     image: str, file: Path, profile: str | Path | None, reporter: Reporter
 ) -> tuple[FoundImage, Stated | None]:
     """Find an image for the host in the profile. This host's own GPUs play no part."""
-    if not ids_of_framework(image) and (named := in_matrix(image, file)):
-        reference, cell = named
-        if profile:
-            from imagebuild.api.advice import doctor
+    if not ids_of_framework(image):
+        named = in_matrix(image, file)
+        if named:
+            reference, cell = named
+            if profile:
+                from imagebuild.api.advice import doctor
 
-            for fit in doctor(host=profile, file=file).images:
-                if fit.id == cell.id and fit.verdict != "ok":
-                    reporter.warning(fit.reason)
-        return FoundImage(reference), Stated(cell.needs, cell.run)
+                for fit in doctor(host=profile, file=file).images:
+                    if fit.id == cell.id and fit.verdict != "ok":
+                        reporter.warning(fit.reason)
+            return FoundImage(reference), Stated(cell.needs, cell.run)
     host = read_profile(Path(profile)) if profile else replace(read_hardware(), gpus=())
     found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
     check_hardware(found, host, reporter.warning, force=True)
@@ -194,7 +196,8 @@ def _service_of(image: str, found: FoundImage, file: Path) -> Service:
 def _job_name(reference: str) -> str:
     """Return the image's tag if that is an id, and else the last part of its name with the tag."""
     last = reference.partition("@")[0].rpartition("/")[2].removesuffix(".sif")
-    if IMAGE_ID.fullmatch(tag := last.rpartition(":")[2]):
+    tag = last.rpartition(":")[2]
+    if IMAGE_ID.fullmatch(tag):
         return tag
     return re.sub("[^A-Za-z0-9_.]+", "-", last).strip(".-")[:100] or "job"
 

@@ -21,7 +21,12 @@ def parse_targets(gpus: Sequence[str], driver: str | None) -> Targets:
 def split_gpus(gpus: Sequence[str]) -> tuple[str, ...]:
     """Return the names of GPUs one by one, where a text may hold several with commas."""
     texts = [gpus] if isinstance(gpus, str) else gpus
-    return tuple(name for text in texts for name in text.split(",") if name.strip())
+    names = []
+    for text in texts:
+        for name in text.split(","):
+            if name.strip():
+                names.append(name)
+    return tuple(names)
 
 
 def parse_option(option: str, parse: Callable[[str], _Value], text: str) -> _Value:

@@ -13,6 +13,7 @@ from imagebuild.matrix.plan import Plan, judge_matrix, require_workable
 from imagebuild.matrix.schema import json_schema
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError
+from imagebuild.model.finding import Finding
 from imagebuild.model.locked import Lock
 from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
@@ -157,7 +158,10 @@ class Project:
             raise InputError("--hold only goes with --push.", "Add --push.")
         plan = self.workable_plan()
         reporter = self.reporter
-        chosen = {j.cell.id: j for pattern in patterns or ["*"] for j in plan.select(pattern)}
+        chosen = {}
+        for pattern in patterns or ["*"]:
+            for selected in plan.select(pattern):
+                chosen[selected.cell.id] = selected
         if plan.dropped and not patterns:
             count = len(plan.dropped)
             reporter.warning(f"{count} of the matrix's cells cannot work: see `imagebuild plan`.")
@@ -359,7 +363,9 @@ class Project:
         if not chosen & lock.images.keys():
             if unlocked and chosen & failures.keys():
                 raise unlocked
-            findings = [finding for name in chosen for finding in lock.dropped[name]]
+            findings: list[Finding] = []
+            for dropped_id in chosen:
+                findings.extend(lock.dropped[dropped_id])
             raise FailedError("The wheels of every chosen cell refuse it.", findings=findings)
         for name in sorted(chosen & lock.dropped.keys()):
             self.reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")

@@ -119,7 +119,7 @@ def run_command(
 
 @contextmanager
 def _suggesting_engineless_runs() -> Iterator[None]:
-    """If no engine answers, and images have been built here without one, say how to start them."""
+    """Extend an engine's error with how to start the images that were built without one."""
     try:
         yield
     except EngineError as error:
@@ -155,8 +155,10 @@ def _warn_if_stale(
     elif found.sif:
         local = stored_images().get(found.reference)
         # Unless Apptainer was asked for, no other engine has answered.
-        if local is None and engine and (other := engine_if_any()):
-            local = other.find_image(found.reference)
+        if local is None and engine:
+            other = engine_if_any()
+            if other:
+                local = other.find_image(found.reference)
         if local and is_behind(found, local):
             reporter.warning(
                 f"{found.sif} is stale: it does not hold the {found.reference} that was last built"

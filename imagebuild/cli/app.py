@@ -78,7 +78,10 @@ def create_app(arguments: Sequence[str] = ()) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    panels = {name: panel for panel, names in COMMANDS.items() for name in names}
+    panels = {}
+    for panel, names in COMMANDS.items():
+        for command_name in names:
+            panels[command_name] = panel
     for name in [name for name in arguments[:1] if name in panels] or panels:
         module = import_module(f"imagebuild.cli.{panels[name].lower()}")
         app.command(name, rich_help_panel=panels[name])(getattr(module, _FUNCTIONS.get(name, name)))

@@ -303,7 +303,10 @@ def _show_failures(results: Sequence["BuildResult"]) -> None:
     """Show each distinct error once: a dead network, say, fails many images alike."""
     shown: set[object] = set()
     for result in results:
-        if result.error and (fault := (result.error.message, result.error.findings)) not in shown:
+        if not result.error:
+            continue
+        fault = (result.error.message, result.error.findings)
+        if fault not in shown:
             shown.add(fault)
             say(f"\n{result.id}" + (f" (log: {result.log})" if result.log else ""))
             show_error(result.error)

@@ -196,11 +196,10 @@ def _show_plan(plan: "Plan", as_json: bool, everything: bool) -> None:
 def _show_changes(reasons: dict[str, tuple[str, ...]], plan: "Plan", as_json: bool) -> None:
     changed = {name: why for name, why in reasons.items() if why}
     if as_json:
-        images = [
-            j.as_json() | {"reasons": changed[j.cell.id]}
-            for j in plan.images
-            if j.cell.id in changed
-        ]
+        images = []
+        for judgement in plan.images:
+            if judgement.cell.id in changed:
+                images.append(judgement.as_json() | {"reasons": changed[judgement.cell.id]})
         print_json({"images": images, "dropped": [each.as_json() for each in plan.dropped]})
         return
     if changed:
@@ -266,7 +265,8 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
     shown = ordered if everything else ordered[:MOST_REASONS]
     for finding in shown:
         members = groups[finding]
-        ids = [member.cell.id for member in (members if everything else members[:MOST_IDS])]
+        shown_members = members if everything else members[:MOST_IDS]
+        ids = [member.cell.id for member in shown_members]
         more = f" and {len(members) - len(ids)} more" if len(members) > len(ids) else ""
         print(finding_lines(finding, "  "))
         print(printable(f"    {', '.join(ids)}{more}"))
@@ -274,7 +274,9 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
             of = " to the first" if len(members) > 1 else ""
             print(printable(f"    Nearest{of}: {describe_alternative(members[0].cell, other)}"))
     if rest := ordered[len(shown) :]:
-        cells = {member.cell.id for finding in rest for member in groups[finding]}
+        cells: set[str] = set()
+        for hidden in rest:
+            cells.update(member.cell.id for member in groups[hidden])
         causes = ", ".join(sorted({finding.cause for finding in rest}))
         print(f"  {len(rest)} more reasons, for {_cells(len(cells))}: {causes}. --all shows them.")
 

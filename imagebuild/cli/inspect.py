@@ -29,7 +29,9 @@ def list_images(pattern: str | None = _PATTERN, file: Path = FILE, as_json: bool
     if as_json:
         print_json({"images": [asdict(image) for image in images]})
     else:
-        rows = (row for image in images for row in _rows(image))
+        rows: list[Sequence[str]] = []
+        for image in images:
+            rows += _rows(image)
         print_table(["IMAGE", "WHERE", "SIZE", "PASSED", "STATE"], rows)
 
 
@@ -95,7 +97,8 @@ def size(
     if as_json:
         print_json({"size": total, "parts": [{"name": p.name, "size": p.size} for p in parts]})
         return
-    rows = [(part.size, part.name) for part in (parts if everything else parts[:_MOST_LAYERS])]
+    shown = parts if everything else parts[:_MOST_LAYERS]
+    rows = [(part.size, part.name) for part in shown]
     if rest := parts[len(rows) :]:
         rows.append((sum(part.size for part in rest), f"{len(rest)} more"))
     print_table(

@@ -48,7 +48,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if sys.stdout.isatty() and len(table) <= _MOST_STYLED_ROWS:
         _print_styled(header, table[1:])
         return
-    widths = [max(len(row[column]) for row in table) for column in range(len(header) - 1)]
+    widths = []
+    for column in range(len(header) - 1):
+        widths.append(max(len(row[column]) for row in table))
     margin = "\n" + " " * sum(width + 2 for width in widths)
     lines = ("  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in table)
     print("\n".join(line.replace("\n", margin) for line in lines))

@@ -101,7 +101,10 @@ def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
                 found[changes] = working
             if changes == moved and not any(_doubts(working)):
                 break
-    minimal = [changes for changes in found if not any(other < changes for other in found)]
+    minimal = []
+    for candidate in found:
+        if not any(other < candidate for other in found):
+            minimal.append(candidate)
     minimal.sort(key=lambda changes: (len(changes), _doubts(found[changes])))
     return tuple(found[changes] for changes in minimal[:limit])
 
@@ -114,11 +117,12 @@ def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
 def describe_alternative(cell: Cell, other: Judgement) -> str:
     """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
     changed = changed_axes(cell, other.cell)
-    changes = ", ".join(
-        f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
-        for axis in _AXES
-        if axis in changed
-    )
+    settings = []
+    for axis in _AXES:
+        if axis in changed:
+            label = cell.framework if axis == "version" else axis
+            settings.append(f"{label} {getattr(other.cell, axis)}")
+    changes = ", ".join(settings)
     return f"{other.cell.id} ({changes or 'on the build that this CUDA chooses'})"
 
 
@@ -152,7 +156,10 @@ def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
         builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
         exact = {build.cuda for build in builds}
         wanted = cuda_position(cell.cuda)
-        served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
+        served = []
+        for minor in minors:
+            if any(accepts(build, minor) for build in builds):
+                served.append(minor)
         return sorted(served, key=lambda c: (c not in exact, abs(cuda_position(c) - wanted), c))
 
     def cells(versions: list[str], move_cuda: bool) -> Iterator[Cell]:

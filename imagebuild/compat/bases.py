@@ -198,7 +198,7 @@ def compiler_for(cell: Cell) -> Compiler:
 
 
 def header_wheels(cell: Cell) -> tuple[str, ...]:
-    """Name the wheels with headers that extensions include, and that conda's nvcc comes without."""
+    """Return the wheels with the headers that extensions include and conda's nvcc lacks."""
     if needs_nvcc(cell) and compiler_for(cell).conda_specs:
         return tuple(library_name(component, cell.cuda) for component in HEADERS_ONLY)
     return ()
@@ -210,12 +210,11 @@ def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
     A GPU that is newer than the nvcc gets the nearest older target: its machine code within
     one major, and `+PTX` across majors.
     """
-    known = [
-        capability
-        for capability, architecture in architectures().items()
-        if within(cuda, architecture.first, architecture.last or "")
-        and (capability in capabilities or not architecture.jetson)
-    ]
+    known = []
+    for capability, architecture in architectures().items():
+        is_supported = within(cuda, architecture.first, architecture.last or "")
+        if is_supported and (capability in capabilities or not architecture.jetson):
+            known.append(capability)
     needs_ptx: dict[tuple[int, ...], bool] = {}
     for wanted in capabilities:
         if nearest := max((each for each in known if each <= wanted), default=None):

@@ -41,13 +41,15 @@ def misfits(
             f" {library.missing_symbols[0]}, which this one lacks.",
             "Use the release that was made for this framework, or compile it: `packages.source`.",
         )
-    if numbers(numpy) >= (2,) and (group := next(_failing(libraries, _needs_numpy_1), None)):
-        yield error(
-            Cause.NUMPY_ABI,
-            f"{package} was built for NumPy 1, and the image has NumPy {numpy}: {group[0].path}"
-            " cannot load.",
-            "Use a later release of it, or name numpy<2 under `packages`.",
-        )
+    if numbers(numpy) >= (2,):
+        group = next(_failing(libraries, _needs_numpy_1), None)
+        if group:
+            yield error(
+                Cause.NUMPY_ABI,
+                f"{package} was built for NumPy 1, and the image has NumPy {numpy}: {group[0].path}"
+                " cannot load.",
+                "Use a later release of it, or name numpy<2 under `packages`.",
+            )
     yield from coverage_gaps(package, gpu_codes(libraries), gpus)
 
 
@@ -78,7 +80,9 @@ def entry_points(libraries: Libraries) -> list[list[NativeLibrary]]:
 
     Plug-ins are left out, and so are libraries that are only there for others to link to.
     """
-    linked = {name for library in libraries for name in library.needs}
+    linked = set()
+    for library in libraries:
+        linked.update(library.needs)
     return _alternatives(
         [
             each

@@ -124,18 +124,21 @@ def releases(framework: str) -> dict[str, tuple[Build, ...]]:
         return {"": tuple(_builds_without_framework(framework))}
     readings = (WheelFacts(**row) for row in load_data(f"{framework}.json")["wheels"])
     builds = list(filter(None, map(build_of, readings)))
-    siblings = {
-        build.version: {"pythons": build.pythons, "glibc": build.glibc, "numpy": build.numpy}
-        for build in builds
-        if build.platform is Platform.AMD64
-    }
+    siblings = {}
+    for build in builds:
+        if build.platform is Platform.AMD64:
+            siblings[build.version] = {
+                "pythons": build.pythons,
+                "glibc": build.glibc,
+                "numpy": build.numpy,
+            }
     for row in load_data("vendor_builds.toml")["only_here"].get(framework, ()):
         siblings |= {version: {"pythons": row["pythons"]} for version in row["versions"]}
     builds += _vendor_builds(framework, siblings)
-    return {
-        version: tuple(build for build in builds if build.version == version)
-        for version in sorted(siblings, key=numbers)
-    }
+    by_version = {}
+    for version in sorted(siblings, key=numbers):
+        by_version[version] = tuple(build for build in builds if build.version == version)
+    return by_version
 
 
 def accepts(build: Build, cuda: str) -> bool:
@@ -258,7 +261,7 @@ class SweepResult:
 
 
 def release_line(build: Build) -> str | None:
-    """Name a build's minor release and CUDA major, as in `torch 2.8, CUDA 12`.
+    """Return a build's minor release and CUDA major, as in `torch 2.8, CUDA 12`.
 
     Returns None for a build that the sweep does not cover: a vendor's, or one for Arm.
     """

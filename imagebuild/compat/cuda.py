@@ -105,11 +105,11 @@ class Toolkit:
 def toolkits(platform: Platform) -> dict[str, Toolkit]:
     """Return every release that has wheels for the platform, oldest first."""
     rows = load_data("nvidia.json")["toolkits"] | load_data("cuda.toml")["toolkits"]
-    return {
-        release: Toolkit(release, rows[release]["wheels"], glibc)
-        for release in sorted(rows, key=numbers)
-        if (glibc := rows[release]["glibc"].get(platform.architecture))
-    }
+    by_release = {}
+    for release in sorted(rows, key=numbers):
+        if glibc := rows[release]["glibc"].get(platform.architecture):
+            by_release[release] = Toolkit(release, rows[release]["wheels"], glibc)
+    return by_release
 
 
 def releases_of(minor: str, platform: Platform = Platform.AMD64) -> tuple[str, ...]:

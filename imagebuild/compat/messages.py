@@ -34,7 +34,7 @@ def data_gap(message: str) -> Finding:
 
 
 def release_title(framework: str, version: str, cuda: str = "") -> str:
-    """Name a release for a message: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
+    """Return a release's title: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
     title = FRAMEWORKS[framework].title if framework in FRAMEWORKS else framework
     return (f"{title} {version}" if version else "The image") + (
         f" for CUDA {cuda}" if cuda else ""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from imagebuild.addons import Addon
 from imagebuild.compat.bases import describe_base
 from imagebuild.compat.builds import accepts, bare_build, choose_build, lower_bound, releases
 from imagebuild.compat.cuda import find_toolkit, library_releases, releases_of, toolkits
@@ -15,7 +14,7 @@ from imagebuild.compat.gpus import Gpu, find_gpu, hardware_findings
 from imagebuild.compat.messages import data_gap, join_words, release_title, unless_confirmed
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
-from imagebuild.model.cell import AUTO
+from imagebuild.model.cell import AUTO, Addon
 from imagebuild.model.finding import Cause, Finding, Severity, error, warning
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import minor_of, numbers, starts_with
@@ -198,14 +197,13 @@ def known_failure_findings(
 def host_findings(stack: Stack, gpus: Sequence[Gpu], driver: str | None) -> tuple[Finding, ...]:
     """Return what speaks against a built image on these GPUs, the reported failures included."""
     values = {"version": stack.version, "build": stack.variant, "cuda": stack.cuda}
-    reported = (
-        unless_confirmed(_failure_finding(report), gpu.confirmed)
-        for report in _reports_on(stack.framework)
-        if report.keys() & {"capability", "gpu"}
-        if all(_holds(report, key, value) for key, value in values.items())
-        for gpu in gpus
-        if _affects_gpu(report, gpu)
-    )
+    reported = []
+    for report in _reports_on(stack.framework):
+        is_about_gpus = report.keys() & {"capability", "gpu"}
+        if is_about_gpus and all(_holds(report, key, value) for key, value in values.items()):
+            for gpu in gpus:
+                if _affects_gpu(report, gpu):
+                    reported.append(unless_confirmed(_failure_finding(report), gpu.confirmed))
     return tuple(dict.fromkeys([*hardware_findings(stack, gpus, driver), *reported]))
 
 
@@ -237,7 +235,10 @@ def _can_meet(specifier: str) -> bool:
     """Return True if some NumPy fits, or if the specifier is invalid, which uv explains better."""
     from packaging.specifiers import SpecifierSet  # most cells never get here
 
-    releases = [f"{minor}.{patch}" for minor in _NUMPY_MINORS for patch in range(10)]
+    releases = []
+    for minor in _NUMPY_MINORS:
+        for patch in range(10):
+            releases.append(f"{minor}.{patch}")
     try:
         named = re.findall(r"\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?", specifier)
         return any(SpecifierSet(specifier).filter([*releases, *named], prereleases=True))

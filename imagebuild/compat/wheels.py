@@ -103,12 +103,12 @@ def applicable(
 
 def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
     """Return the CUDA and cuDNN that the wheel says it was compiled with, from small files only."""
-    return {
-        stamp.library: ".".join(match.groups())
-        for stamp in FRAMEWORKS[framework].stamps
-        for name in matching(wheel.namelist(), stamp.file)
-        if (match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")))
-    }
+    versions = {}
+    for stamp in FRAMEWORKS[framework].stamps:
+        for name in matching(wheel.namelist(), stamp.file):
+            if match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")):
+                versions[stamp.library] = ".".join(match.groups())
+    return versions
 
 
 def _pythons_of(wheel: str) -> set[str]:

@@ -178,13 +178,14 @@ def _rank_causes(
 ) -> tuple[Finding, ...]:
     """Return one finding for each cause: the strongest sign first, and of equals the earliest."""
     failed_otherwise = not seen.isdisjoint(table.other_failures)
-    supported = [
-        match
-        for match in matches
-        if (not match.diagnosis.needs or not seen.isdisjoint(match.diagnosis.needs))
-        and seen.isdisjoint(match.diagnosis.refuted_by)
-        and not (failed_otherwise and match.strength is Strength.NOTICE)
-    ]
+    supported = []
+    for candidate in matches:
+        needs = candidate.diagnosis.needs
+        lacks_support = needs and seen.isdisjoint(needs)
+        is_refuted = not seen.isdisjoint(candidate.diagnosis.refuted_by)
+        is_outweighed = failed_otherwise and candidate.strength is Strength.NOTICE
+        if not (lacks_support or is_refuted or is_outweighed):
+            supported.append(candidate)
     order = {diagnosis: position for position, diagnosis in enumerate(table.diagnoses)}
     supported.sort(key=lambda each: (-each.strength, each.line, order[each.diagnosis]))
     findings: dict[Cause, Finding] = {}

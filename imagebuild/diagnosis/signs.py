@@ -127,7 +127,9 @@ class Vocabulary:
         if self._frequency(words) * _LONGEST_MESSAGE > len(self._text):
             return [(0, len(self._text))]
         spans: list[tuple[int, int]] = []
-        places = (each.start() for word in words for each in re.finditer(word, self._text))
+        places = []
+        for word in words:
+            places += [match.start() for match in re.finditer(word, self._text)]
         for place in sorted(places):
             start = max(place - _LONGEST_MESSAGE, 0)
             if spans and start <= spans[-1][1]:
@@ -191,9 +193,9 @@ class SignTable:
     @cached_property
     def circumstances(self) -> frozenset[Pattern]:
         """The patterns that are searched for only to support or refute a diagnosis."""
-        own = (
-            each for diagnosis in self.diagnoses for each in diagnosis.needs + diagnosis.refuted_by
-        )
+        own: list[Pattern] = []
+        for diagnosis in self.diagnoses:
+            own += diagnosis.needs + diagnosis.refuted_by
         return frozenset((*own, *self.other_failures))
 
     def diagnosis_for(self, library: bytes) -> Diagnosis | None:
@@ -229,7 +231,10 @@ def load_signs() -> SignTable:
 
     diagnoses = []
     signs = list(signs_in(common["missing_library"], None))
-    for table in (table for name in common["files"] for table in _read_data(name)["diagnosis"]):
+    tables = []
+    for name in common["files"]:
+        tables += _read_data(name)["diagnosis"]
+    for table in tables:
         diagnosis = Diagnosis(
             cause=Cause(table["cause"]),
             summary=table["summary"],

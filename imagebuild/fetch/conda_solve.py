@@ -73,7 +73,10 @@ async def needs_python(
     for group in found:
         records += group
     records.sort(key=lambda record: record.version)
-    return {r.name.normalized: any(d.split()[0] == "python" for d in r.depends) for r in records}
+    needs = {}
+    for record in records:
+        needs[record.name.normalized] = any(spec.split()[0] == "python" for spec in record.depends)
+    return needs
 
 
 def gateway(cache: str) -> Gateway:

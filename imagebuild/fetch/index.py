@@ -91,7 +91,7 @@ def _read_page(url: str, name: str, source: str, site: Site) -> "list[Distributi
 
 
 def _named_by_address(link: "DistributionPackage", name: str) -> "DistributionPackage":
-    """Name a file by the end of its address, as pip and uv do. A link's text may be anything."""
+    """Take a file's name from its address, as pip and uv do. A link's text may be anything."""
     from pypi_simple import UnparsableFilenameError, parse_filename
 
     for filename in (unquote(urlsplit(link.url).path), link.filename):

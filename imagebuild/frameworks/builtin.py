@@ -89,21 +89,23 @@ class Jax(Framework):
         return ("jax", "jaxlib", f"{plugin}-plugin", f"{plugin}-pjrt")
 
     def own_requirements(self, build: Build) -> tuple[str, ...]:
-        """Name each wheel, since the extras of old releases name wheels that PyPI lacks."""
+        """List each wheel, since the extras of old releases name wheels that PyPI lacks."""
         version = _JAX_PLUGINS.get(build.version, build.version)
         _, *native = self.distributions(build)
         return (f"jax=={build.version}", *(f"{name}=={version}" for name in native))
 
     def packagings(self, version: str) -> tuple[Packaging, ...]:
-        return tuple(
-            Packaging(
-                f"jax-cuda{major}-plugin",
-                _JAX_PLUGINS.get(version, version),
-                extras=("with-cuda", "cuda11-pip" if major == 11 else f"cuda{major}"),
-                kernels=f"jax-cuda{major}-pjrt",
+        packagings = []
+        for major in (11, 12, 13):
+            packagings.append(
+                Packaging(
+                    f"jax-cuda{major}-plugin",
+                    _JAX_PLUGINS.get(version, version),
+                    extras=("with-cuda", "cuda11-pip" if major == 11 else f"cuda{major}"),
+                    kernels=f"jax-cuda{major}-pjrt",
+                )
             )
-            for major in (11, 12, 13)
-        )
+        return tuple(packagings)
 
 
 class Paddle(Framework):

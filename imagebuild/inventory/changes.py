@@ -61,16 +61,17 @@ def find_changes(
         remote = published_images(Registry(destination, site, may_be_new=True), cells, warn)
         other = {id_ for id_, image in remote.items() if image.compression != plan.compression}
         consider({id_: image.labels for id_, image in remote.items() if id_ not in other})
-    return {
-        name: (f"it is not published with {plan.compression}",)
-        if name in other
-        else reasons(recipe.claims, earlier.get(name))
-        for name, recipe in pending.items()
-    }
+    changes: dict[str, tuple[str, ...]] = {}
+    for name, recipe in pending.items():
+        if name in other:
+            changes[name] = (f"it is not published with {plan.compression}",)
+        else:
+            changes[name] = reasons(recipe.claims, earlier.get(name))
+    return changes
 
 
 def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
-    """Say why the image with these labels is out of date. No labels means that there is none."""
+    """Return why the image with these labels is out of date. No labels means no image."""
     if labels is None:
         return ("new",)
     before = readable_claims(labels)

@@ -74,7 +74,9 @@ NOTHING = Contents({}, ())
 def compare(name: str, old: Contents, new: Contents) -> Difference:
     """Return what has changed from one image to another."""
     # Our images keep no list of their conda packages: only a lock and an SBOM have one.
-    knows_conda = all(any(n.endswith(_OF_CONDA) for n in each.packages) for each in (old, new))
+    old_has_conda = any(name.endswith(_OF_CONDA) for name in old.packages)
+    new_has_conda = any(name.endswith(_OF_CONDA) for name in new.packages)
+    knows_conda = old_has_conda and new_has_conda
     names = (n for n in {*old.packages, *new.packages} if knows_conda or not n.endswith(_OF_CONDA))
     versions = {each: (old.packages.get(each), new.packages.get(each)) for each in sorted(names)}
     had = {layer.key for layer in old.layers}
@@ -90,14 +92,11 @@ def compare(name: str, old: Contents, new: Contents) -> Difference:
 
 def locked_contents(image: LockedImage) -> Contents:
     """Return what a lock says of an image. It knows the sizes of downloads, and no others."""
-    layers = [
-        Part(
-            layer.name.removeprefix("wheel-"),
-            sum(file.size for file in layer.files),
-            " ".join(file.sha256 for file in layer.files),
-        )
-        for layer in stack_order(plan_layers(image)).layers
-    ]
+    layers = []
+    for layer in stack_order(plan_layers(image)).layers:
+        size = sum(file.size for file in layer.files)
+        hashes = " ".join(file.sha256 for file in layer.files)
+        layers.append(Part(layer.name.removeprefix("wheel-"), size, hashes))
     system = {f"{each.package} (system)": "any" for each in image.system_libraries}
     conda = {_name("conda", each.name): each.version for each in (*image.compiler, *image.python)}
     others = versions_in(replace(image, python=(), compiler=(), clients=()))

@@ -118,11 +118,13 @@ class ImageFinder:
                 f"{reference} has been built, but Apptainer starts it only from a SIF.",
                 f"Make one: imagebuild export {name} --format sif",
             )
-        if self.engine and (found := find_sif(reference, beside)):
-            return InputError(
-                f"The engine has no {reference}, but {found.sif} holds it.",
-                "Add --engine apptainer.",
-            )
+        if self.engine:
+            found = find_sif(reference, beside)
+            if found:
+                return InputError(
+                    f"The engine has no {reference}, but {found.sif} holds it.",
+                    "Add --engine apptainer.",
+                )
         return None
 
     def _images_here(self, of_matrix: Collection[str] = ()) -> list[FoundImage]:
@@ -181,8 +183,10 @@ class ImageFinder:
         if not images and self.engine is None:
             for reference in stored_images():
                 id_ = reference.rpartition(":")[2]
-                if accepts(id_) and (unstartable := self._why_not_found(id_, reference, None)):
-                    raise unstartable
+                if accepts(id_):
+                    unstartable = self._why_not_found(id_, reference, None)
+                    if unstartable:
+                        raise unstartable
         choice = choose_image(what, images, self.host, force=self.force)
         self.reporter.message(choice.reason)
         return choice.image

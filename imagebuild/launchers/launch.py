@@ -175,7 +175,10 @@ def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
 def matrix_mounts(defaults: RunDefaults, folder: Path | None) -> list[Mount]:
     """Return a matrix's mounts. As in Compose, a bare name there always means a volume."""
     typed = ((text, parse_mount(text, None)) for text in defaults.volumes)
-    return [mount if mount.is_volume else parse_mount(text, folder) for text, mount in typed]
+    mounts = []
+    for text, mount in typed:
+        mounts.append(mount if mount.is_volume else parse_mount(text, folder))
+    return mounts
 
 
 def parse_port(text: str) -> str:
@@ -193,12 +196,11 @@ def last_mounts(*mounts: Mount) -> tuple[Mount, ...]:
 def parents_in_home(mounts: Iterable[Mount]) -> list[str]:
     """List the folders in HOME that an engine would make for these mounts, for root alone."""
     targets = {PurePosixPath(mount.target) for mount in mounts}
-    parents = {
-        str(parent)
-        for target in targets
-        for parent in target.parents
-        if PurePosixPath(HOME) in parent.parents and not targets & {parent, *parent.parents}
-    }
+    parents = set()
+    for target in targets:
+        for parent in target.parents:
+            if PurePosixPath(HOME) in parent.parents and not targets & {parent, *parent.parents}:
+                parents.add(str(parent))
     return sorted(parents)
 
 

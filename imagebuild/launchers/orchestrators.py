@@ -311,10 +311,11 @@ def _spark(launch: Launch) -> dict[str, ContextFile]:
         "yarn": _spark_on_yarn,
         "kubernetes": _spark_on_kubernetes,
     }
-    texts = {
-        name: "\n".join(f"{key}={_property_value(value)}" for key, value in settings(launch))
-        for name, settings in sections.items()
-    }
+    texts = {}
+    for name, settings in sections.items():
+        texts[name] = "\n".join(
+            f"{key}={_property_value(value)}" for key, value in settings(launch)
+        )
     return {"spark.conf": from_template("spark.conf", launch, **texts)}
 
 

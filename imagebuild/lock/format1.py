@@ -162,9 +162,9 @@ def _format1_content(content: Content, folder: Path) -> Content:
     if not steering.files:
         return content
     spellings = {now: str(then) for now, then in _spellings(content, folder).items()}
-    pip = {
-        spellings.get(line, line) if line in content.from_files else line for line in content.pip
-    }
+    pip = set()
+    for line in content.pip:
+        pip.add(spellings.get(line, line) if line in content.from_files else line)
     markers = {_marker(now): _marker(then) for now, then in spellings.items() if _marker(now)}
     references = [replace(e, marker=markers.get(e.marker, e.marker)) for e in steering.references]
     enriched = _enriched_names(steering, folder)
@@ -218,7 +218,7 @@ def _poetry_projects(steering: Dependencies, folder: Path) -> Iterator[tuple[Tab
 
 
 def _enriched_names(steering: Dependencies, folder: Path) -> set[str]:
-    """Name the packages that Poetry's table only adds a source to. That table was not read."""
+    """Return the packages that Poetry's table only adds a source to. Format 1 did not read it."""
     names: set[str] = set()
     for document, _ in _poetry_projects(steering, folder):
         if "dependencies" in document.get("project", ()):

@@ -240,7 +240,7 @@ def _read_form(data: bytes) -> _LockForm:
 
 
 def _migrate(document: dict[str, Any]) -> None:
-    """Bring a lock of format 1 to today's. Each cell notes the format of its checksums."""
+    """Convert a lock of format 1 to today's. Each cell notes the format of its checksums."""
     document["version"] = LOCK_FORMAT
     for part in ("images", "dropped"):
         with suppress(AttributeError, KeyError, TypeError):  # the schema names the damage
@@ -301,24 +301,20 @@ def _read_image(
     python = listed(form.python, ".conda", ".tar.bz2")
     if ("python", form.stack.python) not in {(file.name, file.version) for file in python}:
         raise ValueError(f"{id_[:200]} lacks its Python {form.stack.python}")
-    sources = (
-        LockedSource(
-            package=SourcePackage(
-                name,
-                git=source.git and _read_address(source.git, folder),
-                commit=source.commit,
-                path=source.path and _relative(source.path),
-                cuda=source.cuda,
-                revision=source.revision,
-                subdirectory=_inside(source.subdirectory),
-            ),
-            version=source.version,
-            archive=listed([source.archive], "")[0] if source.archive else None,
-            build_wheels=listed(source.build_wheels, ".whl"),
-            sees=source.sees,
+    sources = []
+    for name, source in form.sources.items():
+        package = SourcePackage(
+            name,
+            git=source.git and _read_address(source.git, folder),
+            commit=source.commit,
+            path=source.path and _relative(source.path),
+            cuda=source.cuda,
+            revision=source.revision,
+            subdirectory=_inside(source.subdirectory),
         )
-        for name, source in form.sources.items()
-    )
+        archive = listed([source.archive], "")[0] if source.archive else None
+        build_wheels = listed(source.build_wheels, ".whl")
+        sources.append(LockedSource(package, source.version, archive, build_wheels, source.sees))
     return LockedImage(
         id=id_,
         stack=replace(Stack(**dict(form.stack)), gpu_code=GpuCode.parse(form.stack.gpu_code)),

@@ -101,7 +101,7 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
 def _changed_inputs(
     judgement: Judgement, lock: Lock, wanted: Inputs | None, folder: Path
 ) -> list[str]:
-    """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
+    """Return the names of the checksums that an edit of the matrix has changed."""
     locked = lock.inputs[judgement.cell.id]
     if locked.format != LOCK_FORMAT:
         judgement = replace(judgement, cell=format1.as_in_format1(judgement.cell, folder))

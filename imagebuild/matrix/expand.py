@@ -186,11 +186,11 @@ class _Selectors:
 
         @cache
         def accepting(value: Any) -> frozenset[int]:
-            return frozenset(
-                position
-                for position, wanted in enumerate(choices)
-                if not wanted or any(same(value, each) for each in wanted)
-            )
+            positions = []
+            for position, wanted in enumerate(choices):
+                if not wanted or any(same(value, each) for each in wanted):
+                    positions.append(position)
+            return frozenset(positions)
 
         return accepting
 

@@ -104,11 +104,10 @@ def require_workable(plan: Plan) -> None:
 def _refusal(message: str, refused: Sequence[Judgement]) -> FailedError:
     """Return an error that explains the refused cells that are closest to working."""
     shown = sorted(refused, key=lambda each: len(each.errors))[:_MOST_EXPLAINED]
-    findings = [
-        replace(finding, message=f"{each.cell.id}: {finding.message}")
-        for each in shown
-        for finding in each.errors
-    ]
+    findings = []
+    for judgement in shown:
+        for finding in judgement.errors:
+            findings.append(replace(finding, message=f"{judgement.cell.id}: {finding.message}"))
     lines = [f"And {len(refused) - len(shown)} more."] if len(refused) > len(shown) else []
     for each in shown:
         if working := [describe_alternative(each.cell, near) for near in nearest(each.cell)]:

@@ -25,7 +25,10 @@ _NEEDS_A_SHELL = re.compile(r"[$|&;<>*?`()~\n]|^\w+=")
 def _read_command(given: object) -> tuple[str, ...]:
     """Return a command's words. A list is taken as it is, and a text as a shell would take it."""
     if isinstance(given, list):
-        return tuple(each if isinstance(each, str) else text_of(each) for each in given)
+        words = []
+        for word in given:
+            words.append(word if isinstance(word, str) else text_of(word))
+        return tuple(words)
     text = values.parse_command(text_of(given)).replace("\xa0", " ")  # as pasted from a web page
     if _NEEDS_A_SHELL.search(text):
         return ("sh", "-c", text)
@@ -128,9 +131,12 @@ def _check_published_port(text: str) -> str:
 def _read_environment(given: object) -> tuple[str, ...]:
     """Return variables as Compose reads them: a name with no value passes the caller's."""
     if isinstance(given, dict):
-        entries = [k if v is None else f"{k}={variable_value(v)}" for k, v in given.items()]
+        entries = []
+        for key, setting in given.items():
+            entries.append(key if setting is None else f"{key}={variable_value(setting)}")
     else:
-        entries = [text_of(each) for each in (given if isinstance(given, list) else [given])]
+        items = given if isinstance(given, list) else [given]
+        entries = [text_of(item) for item in items]
     for entry in entries:
         if not re.fullmatch(r"[A-Za-z_]\w*(=.*)?", entry, re.ASCII):
             raise ValueError(f"{entry.partition('=')[0]!r} is not the name of a variable")

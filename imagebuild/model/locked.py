@@ -7,7 +7,7 @@ from typing import Final
 from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.finding import Finding
 from imagebuild.model.origins import PYPI
-from imagebuild.model.stack import Stack as Stack
+from imagebuild.model.stack import Stack
 
 LOCK_FORMAT: Final = 2
 
@@ -52,7 +52,7 @@ class LockedImage:
 
     id: str
     stack: Stack
-    base_digest: str | None
+    base_digest: str | None  # from `Lock.bases`, since only the matrix names the base
     python: tuple[LockedFile, ...]  # conda packages
     wheels: tuple[LockedFile, ...]
     clients: tuple[LockedFile, ...]  # uv and py-rattler, for the Dockerfile's fetch stage

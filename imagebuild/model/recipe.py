@@ -88,4 +88,8 @@ def home_of(cell: Cell) -> str:
 
 def wheel_hashes(recipes: Iterable[Recipe]) -> set[str]:
     """Return the hashes of all the wheels of some recipes."""
-    return {file.sha256 for recipe in recipes for file in recipe.locked.wheels}
+    hashes = set()
+    for recipe in recipes:
+        for file in recipe.locked.wheels:
+            hashes.add(file.sha256)
+    return hashes

@@ -56,7 +56,10 @@ def with_unmet_needs(
     libraries: Sequence[NativeLibrary], is_available: Callable[[str], bool]
 ) -> list[NativeLibrary]:
     """Return one package's libraries, each with the needs that nothing meets."""
-    own = {name: each for each in libraries if not each.is_deleted for name in names_of(each)}
+    own = {}
+    for binary in libraries:
+        if not binary.is_deleted:
+            own.update(dict.fromkeys(names_of(binary), binary))
 
     def unmet(library: NativeLibrary) -> list[str]:
         needs = list(library.needs)

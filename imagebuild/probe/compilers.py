@@ -217,7 +217,7 @@ def _triton_compiler() -> _Compiler:
 
 
 def _show_driver_to_triton() -> None:
-    """Name the lent driver's folder, since older releases ask only the loader's cache."""
+    """Point Triton at the lent driver's folder. Older releases ask only the loader's cache."""
     for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
         if Path(folder, facts.DRIVER_LIBRARY).exists():
             os.environ.setdefault("TRITON_LIBCUDA_PATH", folder)

@@ -54,7 +54,10 @@ def _without_fast_paths(fatbins: list[set[_Target]]) -> list[set[_Target]]:
 
     Keep them if they are nearly all, since the library was then built for that family.
     """
-    general = [targets for targets in fatbins if len({t.architecture // 10 for t in targets}) > 1]
+    general = []
+    for targets in fatbins:
+        if len({t.architecture // 10 for t in targets}) > 1:
+            general.append(targets)
     if 4 * len(general) >= len(fatbins):
         return general
     return fatbins

@@ -35,11 +35,10 @@ def gpu_tier(channel: HostChannel, request: ProbeRequest, name: str) -> None:
         ForkedCall(partial(_test_gpu, channel, name, index, device.capability, seconds))
         for index, device in enumerate(driver.devices)
     ]
-    sound = [
-        index
-        for index, call in enumerate(calls)
-        if _run_reporting_crash(channel, on_gpu(CRASH, index), call.result)
-    ]
+    sound = []
+    for index, call in enumerate(calls):
+        if _run_reporting_crash(channel, on_gpu(CRASH, index), call.result):
+            sound.append(index)
     if sound:
         step = partial(channel.attempt, ALL_REDUCE, partial(_all_reduce, name, sound))
         _run_reporting_crash(channel, CRASH, partial(run_forked, step))

@@ -119,7 +119,10 @@ def open_by_name(kinds: Iterable[str]) -> None:
 def findable_libraries() -> list[str]:
     """Return the libraries in LD_LIBRARY_PATH, then those in the loader's cache."""
     folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    paths = [str(path) for folder in folders for path in sorted(Path(folder).glob("lib*.so*"))]
+    paths = []
+    for folder in folders:
+        for path in sorted(Path(folder).glob("lib*.so*")):
+            paths.append(str(path))
     with contextlib.suppress(OSError):
         cache = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True).stdout
         paths += re.findall(r"=> (/.*)", os.fsdecode(cache))
@@ -128,8 +131,10 @@ def findable_libraries() -> list[str]:
 
 def find_library(kind: str) -> str | None:
     """Return the path of an NVIDIA library: in its wheel, or else on the loader's path."""
-    wheels = (path for site in sys.path for path in sorted(Path(site).glob("nvidia/*/lib/lib*")))
-    paths = library_files([*map(str, wheels), *findable_libraries()], kind)
+    in_wheels = []
+    for site in sys.path:
+        in_wheels += sorted(Path(site).glob("nvidia/*/lib/lib*"))
+    paths = library_files([*map(str, in_wheels), *findable_libraries()], kind)
     return next((path for path in paths if "/stubs/" not in path), None)
 
 
@@ -164,17 +169,22 @@ class LoaderTrace(NamedTuple):
         return list(dict.fromkeys(map(os.path.realpath, self.linked)))
 
 
+def _has_library_in(installed: Distribution, folders: set[Path]) -> bool:
+    return any(not folders.isdisjoint(path.parents) for path in installed.libraries())
+
+
 def stack_packages(
     native_folders: Iterable[str], site: Path, packages: Iterable[Distribution]
 ) -> dict[str, Distribution]:
     """Return NVIDIA's libraries, and the packages that hold the framework's native code."""
-    folders = {path for pattern in native_folders for path in site.glob(pattern)}
-    return {
-        installed.package.name: installed
-        for installed in packages
-        if library_of(installed.package.name)
-        or any(not folders.isdisjoint(path.parents) for path in installed.libraries())
-    }
+    folders: set[Path] = set()
+    for pattern in native_folders:
+        folders.update(site.glob(pattern))
+    stack = {}
+    for installed in packages:
+        if library_of(installed.package.name) or _has_library_in(installed, folders):
+            stack[installed.package.name] = installed
+    return stack
 
 
 def native_libraries(
@@ -184,19 +194,23 @@ def native_libraries(
     packages: Collection[Distribution],
 ) -> list[Path]:
     """List the framework's own libraries, then those of NVIDIA's wheels, less `optional` ones."""
-    folders = [path for pattern in native_folders for path in site.glob(pattern)]
+    folders: list[Path] = []
+    for pattern in native_folders:
+        folders.extend(site.glob(pattern))
     folders += _nvidia_folders(site, packages)
     optional = (*optional, *_NVIDIA_OPTIONAL)
     # Other packages, such as DALI, share the `nvidia` folder.
     stack = stack_packages(native_folders, site, packages)
-    others = {p for each in packages if each.package.name not in stack for p in each.libraries()}
-    paths = (
-        Path(parent, name)
-        for folder in folders
-        for parent, _, names in os.walk(folder)
-        for name in sorted(names)
-        if is_library(name) and not _matches(name, optional)
-    )
+    others: set[Path] = set()
+    for installed in packages:
+        if installed.package.name not in stack:
+            others.update(installed.libraries())
+    paths = []
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for name in sorted(names):
+                if is_library(name) and not _matches(name, optional):
+                    paths.append(Path(parent, name))
     return [p for p in paths if p not in others and not p.is_symlink() and _is_elf(p)]
 
 
@@ -233,15 +247,16 @@ def describe_links(
 
     A need that the loader cannot resolve is still met if the framework loads that library first.
     """
-    available = {Path(path).name for path in (loaded.files if loaded else traced.found)}
+    files = loaded.files if loaded else traced.found
+    available = {Path(file).name for file in files}
     nvidia_roots = set(_nvidia_folders(site, packages) if loaded else ())
     available |= {path.name for path in traced.examined if nvidia_roots.isdisjoint(path.parents)}
-    unmet = [
-        need
-        for need in traced.unmet
-        if not is_driver_library(Path(need.library).name)
-        and (need.symbol_version or not any(_provides(file, need.library) for file in available))
-    ]
+    unmet = []
+    for need in traced.unmet:
+        if is_driver_library(Path(need.library).name):
+            continue
+        if need.symbol_version or not any(_provides(file, need.library) for file in available):
+            unmet.append(need)
     if loaded:
         unopened = (kind for kind in loaded.opens if not library_files(loaded.files, kind))
         unmet += [NativeDependency(name, f"lib{kind}.so") for kind in unopened]
@@ -259,12 +274,11 @@ def describe_links(
 
 def _nvidia_folders(site: Path, packages: Iterable[Distribution]) -> list[Path]:
     """List the folders of site-packages in which NVIDIA's wheels have libraries."""
-    names = {
-        Path(os.path.relpath(path, site)).parts[0]
-        for installed in packages
-        if library_of(installed.package.name)
-        for path in installed.libraries()
-    }
+    names = set()
+    for installed in packages:
+        if library_of(installed.package.name):
+            for path in installed.libraries():
+                names.add(Path(os.path.relpath(path, site)).parts[0])
     return [site / name for name in sorted({"nvidia", *names} - {".."})]
 
 

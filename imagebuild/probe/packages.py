@@ -174,6 +174,15 @@ def _import_extension(module: str) -> None:
             raise StepError(f"import {module}: {error}") from error
 
 
+def _without_symbols(found: dict[str, list[NativeLibrary]]) -> dict[str, list[NativeLibrary]]:
+    """Drop the libraries' lists of symbols, and the packages that have no library."""
+    kept = {}
+    for name, group in found.items():
+        if group:
+            kept[name] = [replace(each, symbols=[]) for each in group]
+    return kept
+
+
 def describe_libraries(
     packages: Mapping[str, Distribution], stack: Collection[str]
 ) -> dict[str, list[NativeLibrary]]:
@@ -185,7 +194,9 @@ def describe_libraries(
             found[name], symbols = _read_libraries(installed.folder.parent, installed.libraries())
             defined |= symbols
     # A library of another package counts, since that package loads it when it is imported.
-    paths = [path for each in packages.values() for path in each.libraries() if path.exists()]
+    paths = []
+    for package in packages.values():
+        paths += [path for path in package.libraries() if path.exists()]
     paths += [*map(Path, libraries.findable_libraries()), *Path(sys.base_prefix).glob("lib/lib*")]
     available = {path.name for path in paths}
     for group in found.values():
@@ -194,7 +205,9 @@ def describe_libraries(
         site = packages[name].folder.parent
         group = binaries.with_unmet_needs(group, available.__contains__)
         found[name] = [_confirmed_by_loader(site, each) if each.unmet else each for each in group]
-    everything = [each for group in found.values() for each in group]
+    everything = []
+    for group in found.values():
+        everything += group
     for framework, folder in _installed_frameworks().items():
         if any(binaries.symbols_from(framework, each) for each in everything):
             own = (path for path in folder.rglob("*.so*") if is_library(path.name))
@@ -204,11 +217,7 @@ def describe_libraries(
                 for name, group in found.items()
             }
     # The host needs only the symbols that are missing, and the others are many.
-    return {
-        name: [replace(each, symbols=[]) for each in group]
-        for name, group in found.items()
-        if group
-    }
+    return _without_symbols(found)
 
 
 def _read_libraries(site: Path, paths: Iterable[Path]) -> tuple[list[NativeLibrary], set[str]]:

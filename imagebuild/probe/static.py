@@ -100,7 +100,9 @@ def _examine_framework(
     saved = Path(tempfile.mkdtemp(), "loaded")
     child = steps.ForkedCall(partial(_run_framework_steps, channel, request, name, packages, saved))
 
-    paths = (path for glob in framework.KERNEL_LIBRARIES for path in sorted(site.glob(glob)))
+    paths = []
+    for pattern in framework.KERNEL_LIBRARIES:
+        paths += sorted(site.glob(pattern))
     channel.send(kernels=next(iter(_read_kernels(paths)), KernelTargets("")))
     for package in request.compiled:
         installed = packages.get(normalise_name(package))

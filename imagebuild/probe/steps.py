@@ -163,7 +163,7 @@ def run_forked(work: Callable[[], _Result]) -> _Result:
 
 
 def describe_exit(code: int) -> str:
-    """Say how a process ended, given its return code in the form that `subprocess` uses."""
+    """Describe how a process ended, given its return code in the form that `subprocess` uses."""
     names = {-number.value: number.name for number in signal.Signals}
     if code in names:
         return f"killed by {names[code]}"

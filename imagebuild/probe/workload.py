@@ -58,11 +58,17 @@ def expect_device(on_gpu: bool, gpu: int | None) -> None:
 
 def all_reduce_vectors(count: int) -> tuple[list[list[float]], list[list[float]]]:
     """Return each GPU's input to an all-reduce, and what each must hold after it."""
-    given = [[float(rank + position) for position in range(SIDE)] for rank in range(1, count + 1)]
-    return given, [[sum(column) for column in zip(*given)]] * count
+    given = []
+    for rank in range(1, count + 1):
+        given.append([float(rank + position) for position in range(SIDE)])
+    sums = [sum(column) for column in zip(*given)]
+    return given, [sums] * count
 
 
 def _flatten(value: Any) -> list[float]:
     if isinstance(value, (list, tuple)):
-        return [number for item in value for number in _flatten(item)]
+        numbers = []
+        for item in value:
+            numbers.extend(_flatten(item))
+        return numbers
     return [float(value)]

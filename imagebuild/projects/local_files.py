@@ -35,7 +35,7 @@ class LocalFiles:
 
     @cached_property
     def git(self) -> GitFiles:
-        """Git's answers for the matrix's folder."""
+        """Git's view of the matrix's folder."""
         return GitFiles(self.folder.resolve())
 
     def select(self, source: str) -> Selection:
@@ -55,10 +55,13 @@ class LocalFiles:
         return self._selections[source]
 
     def notes_on(self, sources: Sequence[str]) -> tuple[str, ...]:
-        """Say what was left out of some paths, unless another of them names it."""
+        """Return notes on what was left out of some paths, unless another of them names it."""
         named = {path_inside(self.folder, source) for source in sources}
         named |= {self.git.top / name for name in self.own}
-        return tuple(note for each in sources for note in self._notes(self.select(each), named))
+        notes = []
+        for source in sources:
+            notes.extend(self._notes(self.select(source), named))
+        return tuple(notes)
 
     def project(self, source: str) -> dict[str, CopiedFile]:
         """Return a project's files by their path from the matrix's folder. Links stay links."""

@@ -36,7 +36,8 @@ def project_patterns(root: Path, found: Selection, git: GitFiles) -> list[str]:
     lines = [*lines, *FILE_PATTERNS]
     stricter = DockerIgnore.of(lines)
     for path in found.files.values():
-        if stricter.ignores(name := str(path.relative_to(git.top))):
+        name = str(path.relative_to(git.top))
+        if stricter.ignores(name):
             lines.append(f"!{literal(name)}")
     return lines
 

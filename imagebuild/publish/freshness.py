@@ -23,7 +23,7 @@ class Freshness:
     """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
 
     def __init__(self, site: Site, backends: Backends | None = None) -> None:
-        """With `backends`, a base also counts as found if it is on this machine."""
+        """Look for bases in their registries and, with `backends`, on this machine too."""
         self._site = site
         self._backends = backends
         self._can_pull = cache(lambda base: can_pull(base, site))

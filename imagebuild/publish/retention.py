@@ -81,7 +81,9 @@ def _expired_images(
     if not any(kinds.values()):
         return []
     kept = [digest for digest, kind in kinds.items() if kind is None]
-    held = {part for parts in run_all(registry.parts_of, kept, PARALLEL_READS) for part in parts}
+    held = set()
+    for parts in run_all(registry.parts_of, kept, PARALLEL_READS):
+        held.update(parts)
     found = [
         Expired(d, kind, tuple(tags[d])) for d, kind in kinds.items() if kind and d not in held
     ]

@@ -82,11 +82,15 @@ def parse_packages(output: str) -> list[SystemPackage]:
     """Parse what the listing script printed: the distribution, then a package on each line."""
     head, *rows = (line.split() for line in output.split("\n"))
     system, system_version, *_ = [*head, "linux", "unknown"]
-    return sorted(
-        SystemPackage(row[1], row[2], row[3], row[4], system, system_version, tuple(row[5:]))
-        for row in rows
-        if len(row) >= 5 and row[0] == "installed"
-    )
+    packages = []
+    for row in rows:
+        if len(row) >= 5 and row[0] == "installed":
+            packages.append(
+                SystemPackage(
+                    row[1], row[2], row[3], row[4], system, system_version, tuple(row[5:])
+                )
+            )
+    return sorted(packages)
 
 
 def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> bytes:
@@ -123,7 +127,7 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
 
 
 def _distribution_component(package: SystemPackage) -> Component:
-    """Name the distribution, by which a scanner chooses the advisories for its packages."""
+    """Return the distribution's component, by which a scanner chooses its advisories."""
     name = package.system
     release = package.system_version
     return {"type": "operating-system", "bom-ref": name, "name": name, "version": release}

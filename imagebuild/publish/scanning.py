@@ -99,13 +99,12 @@ def blocking(
 ) -> list[Vulnerability]:
     """Return the findings that the policy does not allow, the worst first."""
     barred = _RATINGS[_RATINGS.index(policy.fail_on) :]
-    kept = (
-        each
-        for each in dict.fromkeys(found)
-        if each.rating in barred
-        and (each.fixed_in or not policy.only_fixed)
-        and not any(name.upper() in excepted for name in each.names)
-    )
+    kept = []
+    for vulnerability in dict.fromkeys(found):
+        counts = vulnerability.fixed_in or not policy.only_fixed
+        is_excepted = any(name.upper() in excepted for name in vulnerability.names)
+        if vulnerability.rating in barred and counts and not is_excepted:
+            kept.append(vulnerability)
     return sorted(kept, key=lambda each: (-_RATINGS.index(each.rating), each.package, each.names))
 
 

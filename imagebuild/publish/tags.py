@@ -48,11 +48,11 @@ def moving_tags(image_id: str, release: str, existing: Iterable[str]) -> tuple[s
         return ()
     later = [other for other in _releases(image_id, existing) if other > version]
     families = [(version.major, version.minor), (version.major,)]
-    return tuple(
-        f"{image_id}-{'.'.join(map(str, family))}"
-        for family in families
-        if not any(other.to_tuple()[: len(family)] == family for other in later)
-    )
+    tags = []
+    for family in families:
+        if not any(other.to_tuple()[: len(family)] == family for other in later):
+            tags.append(f"{image_id}-{'.'.join(map(str, family))}")
+    return tuple(tags)
 
 
 def chosen_release(stated: str | None, asked: str | None) -> str | None:
@@ -101,7 +101,8 @@ class Tagger:
         comes before the moving tags, which rely on it never to go backwards.
         """
         tags = [recipe.id]
-        if not self._is_taken(full := full_tag(recipe.cell, recipe.locked.stack), recipe):
+        full = full_tag(recipe.cell, recipe.locked.stack)
+        if not self._is_taken(full, recipe):
             tags.append(full)
         if self.release:
             existing = self._existing_tags(recipe, self.release)

@@ -171,11 +171,15 @@ def _read_commit(address: str, commit: str, context_path: str) -> dict[str, Cont
         raise InputError(f"Cannot read {commit} in {repository}: {reason}", "Check the matrix.")
     _check_size(repository, len(done.stdout))
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        return {
-            f"{context_path}/{member.name}": ContextFile(stream.read(), bool(member.mode & 0o100))
-            for member in archive
-            if member.isfile() and (stream := archive.extractfile(member))
-        }
+        files = {}
+        for member in archive:
+            if member.isfile():
+                stream = archive.extractfile(member)
+                if stream:
+                    files[f"{context_path}/{member.name}"] = ContextFile(
+                        stream.read(), bool(member.mode & 0o100)
+                    )
+        return files
 
 
 def _check_size(source: str, size: int) -> None:

@@ -111,11 +111,13 @@ class RenderedFolders:
 
     def _listed(self, folder: Path) -> set[str]:
         names = _read_listing(folder).get("files")
-        return {
-            name
-            for name in (names if isinstance(names, list) else ())
-            if isinstance(name, str) and (folder / name).resolve().is_relative_to(folder.resolve())
-        }
+        if not isinstance(names, list):
+            return set()
+        listed = set()
+        for name in names:
+            if isinstance(name, str) and (folder / name).resolve().is_relative_to(folder.resolve()):
+                listed.add(name)
+        return listed
 
     def _write_listing(self, folder: Path, names: set[str]) -> None:
         listing = {"format": _FORMAT, "matrix": self.matrix.name, "files": sorted(names)}
@@ -193,11 +195,10 @@ def _launchers(plan: Plan, recipe: Recipe) -> ContextFiles:
         # The project's hash is left out, or each edit of the code would change the launchers.
         inputs=" ".join(f"{k}={v}" for k, v in recipe.claims.inputs.items() if k != "project"),
     ).with_defaults(recipe.cell.run, None)
-    return {
-        path: file
-        for runtime in plan.launchers
-        for path, file in launcher_files(runtime, launch).items()
-    }
+    files: dict[str, ContextFile] = {}
+    for runtime in plan.launchers:
+        files.update(launcher_files(runtime, launch))
+    return files
 
 
 def _read_listing(folder: Path) -> Mapping[str, object]:

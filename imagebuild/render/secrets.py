@@ -29,7 +29,9 @@ def refuse_secrets(recipes: Sequence[Recipe], matrix: Path) -> None:
     for recipe in recipes:
         in_matrix += _in_settings(recipe, matrix)
         files |= dict.fromkeys(_files_to_scan(recipe, top))
-    in_files = [place for file in files for place in _in_file(file, top)]
+    in_files: list[str] = []
+    for file in files:
+        in_files.extend(_in_file(file, top))
     places = list(dict.fromkeys(in_matrix + in_files))
     if len(places) > _MOST_SHOWN:
         places[_MOST_SHOWN:] = [f"and {len(places) - _MOST_SHOWN} more"]
@@ -42,7 +44,9 @@ def _in_settings(recipe: Recipe, matrix: Path) -> Iterator[str]:
     """Yield the secrets in variables, and in whatever else reaches a Dockerfile or a script."""
     content = content_of(recipe.cell)
     texts = {name: read_text(matrix.parent / name) for name in (matrix.name, *content.templates)}
-    allowed = [line for text in texts.values() for line in credentials.allowing_lines(text)]
+    allowed = []
+    for text in texts.values():
+        allowed.extend(credentials.allowing_lines(text))
     variables = list(content.env)
     for package in content.sources:
         variables += package.env

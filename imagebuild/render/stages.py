@@ -102,9 +102,15 @@ def stack_constraints(locked: LockedImage) -> list[str]:
     framework = FRAMEWORKS[locked.stack.framework]
     versions = {w.name: w.version for w in locked.wheels}
     libraries = set(filter(None, map(library_of, versions)))
-    own = [name for name in versions if any(fnmatchcase(name, each) for each in framework.parts)]
+    own = []
+    for name in versions:
+        if any(fnmatchcase(name, each) for each in framework.parts):
+            own.append(name)
     held = {name for name in versions if library_of(name)} | {*own, framework.project}
-    other_cudas = {library_name(each, major) for each in libraries for major in ("11", "12", "13")}
+    other_cudas = set()
+    for library in libraries:
+        for major in ("11", "12", "13"):
+            other_cudas.add(library_name(library, major))
     twins = {name for name, kept in locked.left_out if kept in held}
     barred = (other_cudas | twins | {*framework.rivals}) - versions.keys()
     constraints = [f"{name}=={versions[name]}" for name in held & versions.keys()]
@@ -148,15 +154,15 @@ class VendorIndex:
 def vendor_indexes(locked: LockedImage) -> dict[str, VendorIndex]:
     """Return the indexes beside PyPI that the image's files come from, by source name."""
     files = (*locked.wheels, *(source.archive for source in locked.sources if source.archive))
-    return {
-        file.source: VendorIndex(
-            index_argument(file.source),
-            file.address or index_address(file.source),
-            "FIND_LINKS" if file.source.startswith(FLAT_INDEX) else "PYTHON_INDEX",
-        )
-        for file in files
-        if file.source not in (PYPI, DIRECT)
-    }
+    indexes = {}
+    for file in files:
+        if file.source not in (PYPI, DIRECT):
+            indexes[file.source] = VendorIndex(
+                index_argument(file.source),
+                file.address or index_address(file.source),
+                "FIND_LINKS" if file.source.startswith(FLAT_INDEX) else "PYTHON_INDEX",
+            )
+    return indexes
 
 
 def index_argument(source: str) -> str:

@@ -124,7 +124,10 @@ class Choices:
         if not framework_probe(framework.name).SYMBOLS or listing.caps(framework.project):
             return None
         libraries = self.reader.libraries(wheel)
-        if not any(s[:2] == "_Z" for x in libraries for s in symbols_from(framework.name, x)):
+        symbols = []
+        for library in libraries:
+            symbols += symbols_from(framework.name, library)
+        if not any(symbol.startswith("_Z") for symbol in symbols):
             return None
         own_time = releases_of_same_period(
             dates(wheel.name), dates(framework.project), self.cell.version

@@ -39,12 +39,11 @@ def resolve_matrix(
     Cells that are not in `stale` keep their previous images.
     """
     images = {id_: image for id_, image in previous.images.items() if id_ not in stale}
-    judgements = [
-        judge_from_wheels(each, site, notify)
-        if each.build is None and each.cell.id not in images
-        else each
-        for each in plan.images
-    ]
+    judgements = []
+    for judgement in plan.images:
+        if judgement.build is None and judgement.cell.id not in images:
+            judgement = judge_from_wheels(judgement, site, notify)
+        judgements.append(judgement)
     refused = tuple(each for each in judgements if each.verdict is Verdict.REFUSED)
     accepted = tuple(each for each in judgements if each.verdict is not Verdict.REFUSED)
     require_workable(replace(plan, images=accepted, dropped=refused + plan.dropped))
@@ -183,17 +182,18 @@ def _preferred_versions(
         relatives = [image for image in previous.values() if _is_relative(image, cell)]
         own = _versions(relatives[0]) if relatives else {}
         own = {name: version for name, version in own.items() if not library_of(name)}
-    shared = {
-        (file.name, file.version)
-        for neighbour, image in neighbours
-        for file in image.wheels
-        if file.name not in own and _is_shared(library_of(file.name), neighbour, cell)
-    }
+    shared = set()
+    for neighbour, image in neighbours:
+        for file in image.wheels:
+            if file.name not in own and _is_shared(library_of(file.name), neighbour, cell):
+                shared.add((file.name, file.version))
     return (*own.items(), *sorted(shared))
 
 
 def _versions(image: LockedImage) -> dict[str, str]:
-    tools = [file for source in image.sources for file in source.build_wheels]
+    tools: list[LockedFile] = []
+    for source in image.sources:
+        tools.extend(source.build_wheels)
     archives = [source.archive for source in image.sources if source.archive]
     return {file.name: file.version for file in (*tools, *archives, *image.wheels)}
 

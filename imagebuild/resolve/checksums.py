@@ -12,10 +12,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Final
 
-from imagebuild.addons import ADDONS, Addon, addons_of, content_of, needs_nvcc
+from imagebuild.addons import ADDONS, addons_of, content_of, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base
 from imagebuild.compat.judge import Judgement
-from imagebuild.model.cell import Cell, Content, SourcePackage
+from imagebuild.model.cell import Addon, Cell, Content, SourcePackage
 from imagebuild.model.dependencies import DirectReference, PackageIndex, Pin, ReferenceKind
 from imagebuild.model.locked import Inputs
 from imagebuild.resolve.source_metadata import folder_files
@@ -90,10 +90,11 @@ def is_built_in(addon: Addon) -> bool:
 
 def source_inputs(sources: Iterable[SourcePackage], folder: Path) -> list[object]:
     """Return what the pins of source packages depend on: not a Git address, nor a folder's code."""
-    return [
-        (s.name, s.specifier, s.commit, folder_files(folder / s.path) if s.path else None)
-        for s in sources
-    ]
+    inputs: list[object] = []
+    for source in sources:
+        files = folder_files(folder / source.path) if source.path else None
+        inputs.append((source.name, source.specifier, source.commit, files))
+    return inputs
 
 
 def references_of(cell: Cell) -> tuple[DirectReference, ...]:

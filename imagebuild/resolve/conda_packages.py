@@ -53,9 +53,10 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
         if not for_python.get(spec.name, spec.channel not in ("bioconda", "nvidia")):
             return False
         releases = resolver.releases(name_of(spec.requirement))
-        files = [
-            f.filename for v in SpecifierSet(spec.specifier).filter(releases) for f in releases[v]
-        ]
+        files = []
+        for version in SpecifierSet(spec.specifier).filter(releases):
+            for file in releases[version]:
+                files.append(file.filename)
         # conda-forge's build spares the compiling of a source archive.
         return bool(system.best_wheel(files) if spec.name in for_python else files)
 
@@ -105,9 +106,10 @@ def solve_prefix(
 
 def without_shadows(files: Iterable[LockedFile], wheels: Collection[str]) -> tuple[LockedFile, ...]:
     """Leave out the conda packages that would hide a wheel, or the image's own CUDA."""
-    return tuple(
-        file
-        for file in files
-        if name_of(PYPI_NAMES.get(file.name, file.name)) not in wheels
-        and (file.name.startswith(("_", "python_abi")) or not is_for_the_axes(file.name))
-    )
+    kept = []
+    for file in files:
+        hides_wheel = name_of(PYPI_NAMES.get(file.name, file.name)) in wheels
+        is_marker = file.name.startswith(("_", "python_abi"))
+        if not hides_wheel and (is_marker or not is_for_the_axes(file.name)):
+            kept.append(file)
+    return tuple(kept)

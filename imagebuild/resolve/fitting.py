@@ -141,7 +141,7 @@ class Fitter:
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
     def _align_release_dates(self, state: Fitted) -> Fitted | None:
-        """Take the first proposal of a better release that costs no other package its own."""
+        """Apply the first proposed change of release that lowers no other package."""
         wheels = [
             w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
         ]
@@ -175,11 +175,10 @@ class Fitter:
         wheel = after.wheels.get(name)
         if wheel is None or self._known_misfit(wheel):
             return None
-        lowered = {
-            each
-            for each, file in after.resolution.items()
-            if Version(file.version) < Version(before.get(each, file).version)
-        }
+        lowered = set()
+        for package, file in after.resolution.items():
+            if Version(file.version) < Version(before.get(package, file).version):
+                lowered.add(package)
         may_fall = self.reader.listing(wheel).bounds.keys() - dict(state.request.preferred).keys()
         if proposal.is_upgrade and not lowered <= may_fall:
             return None
@@ -203,7 +202,8 @@ class Fitter:
                 better = self._other_release(wheel.name, misfit, state)
                 if better is None:
                     return self._excuse_or_refuse(wheel, misfit, state)
-                if wheel != (chosen := better.resolution.get(wheel.name)):
+                chosen = better.resolution.get(wheel.name)
+                if wheel != chosen:
                     instead = f"{chosen.version} is used" if chosen else "It is not needed"
                     self.resolver.notify(f"{self.cell.id}: {misfit.finding.message} {instead}.")
                 return better
@@ -244,8 +244,10 @@ class Fitter:
             self.resolver.notify(f"warning: {self.cell.id}: {finding.message}{path}")
             return replace(state, excused=(*state.excused, name))
         remedy = finding.remedy
-        if name in self.named and (release := self._release_that_fits(name, state)):
-            remedy = f"{name}=={release} fits this image."
+        if name in self.named:
+            release = self._release_that_fits(name, state)
+            if release:
+                remedy = f"{name}=={release} fits this image."
         finding = replace(finding, message=finding.message + path, remedy=f"{remedy} {_EXCUSE}")
         raise FailedError("Its packages conflict with its GPU stack.", findings=[finding])
 
@@ -266,11 +268,11 @@ class Fitter:
 
     def _pinning_framework(self, state: Fitted) -> set[str]:
         """Return the packages that require exactly this release of the framework."""
-        return {
-            wheel.name
-            for wheel in self._added(state)
-            if FRAMEWORKS[self.cell.framework].project in self.reader.listing(wheel).pinned
-        }
+        names = set()
+        for wheel in self._added(state):
+            if FRAMEWORKS[self.cell.framework].project in self.reader.listing(wheel).pinned:
+                names.add(wheel.name)
+        return names
 
     def _misfit(self, wheel: LockedFile, state: Fitted) -> _Misfit | None:
         if known := self._known_misfit(wheel):
@@ -288,8 +290,14 @@ class Fitter:
             if finding.cause is Cause.NUMPY_ABI:
                 return _Misfit(finding, ("numpy<2",))
             # An earlier release will not know a later CUDA or a later GPU.
-            majors = [cuda_major_of(name) or 0 for each in libraries for name in each.unmet]
-            targets = [numbers(target)[0] for each in libraries for target in each.sass]
+            majors = []
+            for library in libraries:
+                for name in library.unmet:
+                    majors.append(cuda_major_of(name) or 0)
+            targets = []
+            for binary in libraries:
+                for target in binary.sass:
+                    targets.append(numbers(target)[0])
             is_too_old = {
                 Cause.CUDA_MISMATCH: max(majors, default=0) < numbers(cuda)[0],
                 Cause.GPU_ARCH_UNSUPPORTED: all(int(g.target) > min(targets or [0]) for g in gpus),
@@ -328,9 +336,13 @@ class Fitter:
                 continue
             if host and any(symbols_from(framework.name, each) for each in libraries):
                 sources = (host, *self._added(state))
-                needed = {name for each in libraries for name in each.needs}
+                needed = set()
+                for library in libraries:
+                    needed.update(library.needs)
                 linked = [w for w in sources if w in (host, wheel) or needed & self._names_in(w)]
-                defined = {name for each in linked for name in self.reader.symbols(each)}
+                defined = set()
+                for dependency in linked:
+                    defined.update(self.reader.symbols(dependency))
                 libraries = with_missing_symbols(libraries, framework.name, defined)
         return libraries
 
@@ -341,7 +353,10 @@ class Fitter:
         return names | {f"{name.partition('.so')[0]}.so" for name in names if library_with(name)}
 
     def _present_libraries(self, state: Fitted) -> set[str]:
-        return {name for wheel in state.wheels.values() for name in self._names_in(wheel)}
+        names = set()
+        for wheel in state.wheels.values():
+            names.update(self._names_in(wheel))
+        return names
 
     def _provider(self, soname: str, state: Fitted) -> str | None:
         """Return the NVIDIA wheel or system package to add for a library, or "" if none need be."""
@@ -371,7 +386,9 @@ class Fitter:
                 found[name], lambda soname: soname in present or self._provider(soname, state) == ""
             )
             for group in binaries.entry_points(libraries):
-                needs = [{n: self._provider(n, state) for n in each.unmet} for each in group]
+                needs = []
+                for binary in group:
+                    needs.append({n: self._provider(n, state) for n in binary.unmet})
                 # The last of the alternatives is the newest, unless one needs nothing.
                 usable = [each for each in reversed(needs) if all(each.values())]
                 best = min(usable, key=bool, default={})

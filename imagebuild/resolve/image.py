@@ -202,7 +202,7 @@ def lock_image(
 
 
 def _can_have_nvcc(cell: Cell, packages: Sequence[str], notify: Callable[[str], None]) -> bool:
-    """Say that packages have CUDA code, and return True if the cell can compile that."""
+    """Return True if the cell can compile these packages' CUDA code, and tell the user."""
     fact = f"{cell.id}: {' and '.join(packages)} must be compiled, and may have CUDA code."
     findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.base)
     for finding in findings:

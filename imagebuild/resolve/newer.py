@@ -56,21 +56,21 @@ def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str,
     if find_toolkit(wanted, cell.platform):
         return toolkit_for(cell, build).release, cuda_pins(cell, build)
 
-    offered = {
-        version: filename
-        for filename, link in project_links(TOOLKIT, PYPI, site).items()
-        if filename.endswith(".whl") and (version := version_of(link.version))
-        if starts_with(str(version), wanted) and not version.is_prerelease
-    }
+    offered = {}
+    for filename, link in project_links(TOOLKIT, PYPI, site).items():
+        if not filename.endswith(".whl"):
+            continue
+        version = version_of(link.version)
+        if version and starts_with(str(version), wanted) and not version.is_prerelease:
+            offered[version] = filename
     if not offered:
         raise FailedError(f"NVIDIA has no wheels of a CUDA {wanted}.", "Choose another CUDA.")
     newest = max(offered)
     requirements = map(Requirement, _RemoteIndex(PYPI, site).requirements(TOOLKIT, offered[newest]))
-    pins = {
-        str(canonicalize_name(each.name)): lowest
-        for each in requirements
-        if (lowest := lower_bound(str(each.specifier)))
-    }
+    pins = {}
+    for requirement in requirements:
+        if lowest := lower_bound(str(requirement.specifier)):
+            pins[str(canonicalize_name(requirement.name))] = lowest
     return ".".join(map(str, (*newest.release, 0)[:3])), pins
 
 

@@ -210,7 +210,7 @@ class PackageResolver:
         return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
 
     def _stack_bounds(self) -> list[str]:
-        """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
+        """Return the bounds on the stack. What the axes leave open may move for others' pins."""
         judgement = self.judgement
         cell = self.judgement.cell
         fixed = self._versions.fixed
@@ -265,7 +265,10 @@ class PackageResolver:
 
     @property
     def _pinned_hashes(self) -> dict[str, set[str]]:
-        return {name: {file.sha256 for file in pin.files} for name, pin in self._pins.items()}
+        hashes = {}
+        for name, pin in self._pins.items():
+            hashes[name] = {file.sha256 for file in pin.files}
+        return hashes
 
     def _check_hashes(self, fitted: Fitted, pins: Mapping[str, Pin]) -> None:
         ours = list(filter(self._versions.decides, pins))
@@ -292,16 +295,14 @@ class PackageResolver:
                 self.resolver.notify(f"warning: {name} {file.version} has no extra named {extra}.")
 
     def _report_other_sources(self) -> None:
-        """Say which parts of the stack do not come from the place that is named for them."""
+        """Report which parts of the stack do not come from the place that is named for them."""
         steering = self._content.dependencies
         cell = self.judgement.cell
         indexes = reconcile.needed_indexes(steering.indexes, self._framework, {})
-        named = {
-            name
-            for each in indexes
-            if each.url and each.role is IndexRole.EXPLICIT
-            for name in each.packages
-        }
+        named: set[str] = set()
+        for index in indexes:
+            if index.url and index.role is IndexRole.EXPLICIT:
+                named.update(index.packages)
         if names := sorted(filter(self._is_stack, named | {r.name for r in steering.references})):
             self.resolver.notify(
                 f"{cell.id}: the axes choose the build of {', '.join(names)}, so the place that is"
@@ -309,7 +310,7 @@ class PackageResolver:
             )
 
     def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
-        """Say where the image differs from the project's files."""
+        """Report where the image differs from the project's files."""
         cell = self.judgement.cell
         steering = self._content.dependencies
         versions = {name: file.version for name, file in fitted.resolution.items()}
@@ -417,7 +418,7 @@ class PackageResolver:
         return answer.files
 
     def _for_build(self, wheel: LockedFile) -> LockedFile:
-        """Name a build's wheel as PyPI's or by its address, since its stage reads no other."""
+        """Return a build's wheel with PyPI or an address as its source. Its stage needs that."""
         if wheel.source == PYPI:
             return wheel
         copy = self.resolver.wheel_of(wheel.name, Version(wheel.version), self.stack.system)
@@ -433,7 +434,7 @@ class PackageResolver:
     def _seen_by_build(
         self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution
     ) -> tuple[str, ...] | None:
-        """Name the image's wheels that a source package's build may use, or None for all."""
+        """Return the image's wheels that a source package's build may use, or None for all."""
         if tree.metadata.requires is None:
             return None
         lines = [*self.stack.requirements, *tools, *_OFTEN_IMPORTED, *filter(library_of, wheels)]

@@ -127,7 +127,7 @@ def applying_pins(
 
 
 def only_as_archives(pins: Mapping[str, Pin]) -> list[str]:
-    """Name the packages of which the lock has a source archive, and no wheel for Linux."""
+    """Return the packages of which the lock has a source archive, and no wheel for Linux."""
     names = []
     for name, pin in pins.items():
         if pin.files and not any(file.filename.endswith(".whl") for file in pin.files):

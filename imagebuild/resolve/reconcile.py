@@ -48,11 +48,10 @@ def loosened(lines: Sequence[str], stack: StackVersions, cuda_names: Collection[
     kept = []
     # A file that pins this very release of the framework is right about its companions' ranges.
     pins = exact_pins(lines)
-    agrees = [
-        _public(v) == _public(stack.fixed[n])
-        for n, v in pins.items()
-        if n in stack.following and n in stack.fixed and not library_of(n)
-    ]
+    agrees = []
+    for package, pinned_version in pins.items():
+        if package in stack.following and package in stack.fixed and not library_of(package):
+            agrees.append(_public(pinned_version) == _public(stack.fixed[package]))
     for requirement in map(Requirement, lines):
         name = name_of(requirement.name)
         if stack.decides(name):
@@ -66,12 +65,12 @@ def loosened(lines: Sequence[str], stack: StackVersions, cuda_names: Collection[
 
 def exact_pins(lines: Iterable[str]) -> dict[str, str]:
     """Return the versions that these requirements name outright, by package."""
-    return {
-        name_of(requirement.name): each.version
-        for requirement in map(Requirement, lines)
-        for each in requirement.specifier
-        if each.operator == "==" and "*" not in each.version
-    }
+    pins = {}
+    for requirement in map(Requirement, lines):
+        for clause in requirement.specifier:
+            if clause.operator == "==" and "*" not in clause.version:
+                pins[name_of(requirement.name)] = clause.version
+    return pins
 
 
 def overruled(lines: Iterable[str], versions: Mapping[str, str]) -> str:
@@ -79,12 +78,12 @@ def overruled(lines: Iterable[str], versions: Mapping[str, str]) -> str:
     wanted: dict[str, list[SpecifierSet]] = {}
     for requirement in map(Requirement, lines):
         wanted.setdefault(name_of(requirement.name), []).append(requirement.specifier)
-    found = [
-        f"{name} {versions[name]} (not {wanted[name][0]})"
-        for name in wanted
-        if name in versions
-        and not any(_without_local(each).contains(versions[name], True) for each in wanted[name])
-    ]
+    found = []
+    for name, pins in wanted.items():
+        if name not in versions:
+            continue
+        if not any(_without_local(pin).contains(versions[name], True) for pin in pins):
+            found.append(f"{name} {versions[name]} (not {pins[0]})")
     more = ""
     if len(found) > _MOST_SHOWN:
         more = f" and {len(found) - _MOST_SHOWN} more"

@@ -254,7 +254,10 @@ def _requirements(tree: Tree, extras: tuple[str, ...], system: TargetSystem) -> 
     """Return what a tree needs on this system, with these extras and those that they name."""
     needed = [r for r in map(Requirement, tree.metadata.requires or ()) if system.needs(r, extras)]
     own = [each for each in needed if name_of(each.name) == tree.package.name]
-    if more := {extra for each in own for extra in each.extras} - {*extras}:
+    asked: set[str] = set()
+    for requirement in own:
+        asked.update(requirement.extras)
+    if more := asked - set(extras):
         return _requirements(tree, (*extras, *more), system)
     for each in needed:
         each.marker = None

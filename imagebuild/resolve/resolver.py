@@ -123,7 +123,9 @@ class Resolver:
 
     def release_dates(self, name: str) -> dict[Version, datetime]:
         """Return when each release of a project came out, as far as the index tells."""
-        times = {v: [f.upload_time for f in files] for v, files in self.releases(name).items()}
+        times = {}
+        for version, files in self.releases(name).items():
+            times[version] = [f.upload_time for f in files]
         return {v: min(filter(None, each)) for v, each in times.items() if any(each)}
 
     def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
@@ -150,8 +152,10 @@ class Resolver:
 
         def having(role: IndexRole) -> Iterator[tuple[PackageIndex, list[Version]]]:
             for index in indexes:
-                if index.role is role and (found := self.releases(name, index.source, index.url)):
-                    yield index, list(specifier.filter(found))
+                if index.role is role:
+                    found = self.releases(name, index.source, index.url)
+                    if found:
+                        yield index, list(specifier.filter(found))
 
         for index, _ in having(IndexRole.FIRST):
             return index
@@ -208,7 +212,7 @@ class Resolver:
         return self._with_metadata(request, answer)
 
     def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
-        """Tell uv what the archives that it chose require."""
+        """Add to the request what the source archives that uv chose require."""
         files = [answer.files[name] for name in sorted(request.archives.keys() & answer.files)]
         for file, metadata in zip(files, run_all(self.metadata, files, _AT_ONCE), strict=True):
             known = request.archives[file.name]
@@ -286,12 +290,12 @@ class Resolver:
         """Return the packages whose given version has a source archive, and no wheel for Linux."""
         names = [name for name in sorted(versions) if request.may_compile(name)]
         files = run_all(lambda name: self._files(request, name, versions[name]), names, _AT_ONCE)
-        return [
-            name
-            for name, filenames in zip(names, files, strict=True)
-            if any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
-            and not any(map(_FOR_LINUX.search, filenames))
-        ]
+        lacking = []
+        for package, filenames in zip(names, files, strict=True):
+            has_archive = any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
+            if has_archive and not any(map(_FOR_LINUX.search, filenames)):
+                lacking.append(package)
+        return lacking
 
     def _has_wheel(self, request: ResolveRequest, name: str, version: Version) -> bool:
         return request.system.best_wheel(self._files(request, name, version)) is not None

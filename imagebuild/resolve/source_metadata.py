@@ -82,12 +82,15 @@ def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
 
 def folder_files(folder: Path) -> dict[str, str]:
     """Return the text of a folder's metadata files, less its egg-info, which may be out of date."""
-    paths = sorted(path for pattern in _IN_A_FOLDER for path in folder.glob(pattern))
-    return {
-        path.relative_to(folder).as_posix(): _text(path.read_bytes())
-        for path in paths
-        if path.is_file() and path.stat().st_size <= _LARGEST
-    }
+    paths: list[Path] = []
+    for pattern in _IN_A_FOLDER:
+        paths += folder.glob(pattern)
+    paths.sort()
+    texts = {}
+    for path in paths:
+        if path.is_file() and path.stat().st_size <= _LARGEST:
+            texts[path.relative_to(folder).as_posix()] = _text(path.read_bytes())
+    return texts
 
 
 def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
@@ -108,18 +111,20 @@ def _tar_files(archive: Path) -> dict[str, str]:
     with tarfile.open(archive, "r|*", bufsize=MIB // 16) as members:
         for member in members:
             wanted = _IN_AN_ARCHIVE.search(member.name) and member.size <= _LARGEST
-            if wanted and member.isfile() and (stream := members.extractfile(member)):
-                files[member.name.removeprefix("./")] = _text(stream.read())
+            if wanted and member.isfile():
+                stream = members.extractfile(member)
+                if stream:
+                    files[member.name.removeprefix("./")] = _text(stream.read())
     return files
 
 
 def _zip_files(archive: Path) -> dict[str, str]:
     with zipfile.ZipFile(archive) as members:
-        return {
-            member.filename: _text(members.read(member))
-            for member in members.infolist()
-            if _IN_AN_ARCHIVE.search(member.filename) and member.file_size <= _LARGEST
-        }
+        texts = {}
+        for member in members.infolist():
+            if _IN_AN_ARCHIVE.search(member.filename) and member.file_size <= _LARGEST:
+                texts[member.filename] = _text(members.read(member))
+        return texts
 
 
 def _text(data: bytes) -> str:
@@ -161,11 +166,10 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     ]
     if re.search(r"(?m)^(import|from) pkg_resources", script):
         build_requires.append(_WITH_PKG_RESOURCES)
-    optional = [
-        _under_extra(line, extra)
-        for extra, lines in (extras or {}).items()
-        for line in _split(lines or ())
-    ]
+    optional = []
+    for extra, lines in (extras or {}).items():
+        for line in _split(lines or ()):
+            optional.append(_under_extra(line, extra))
     needed = list(map(Requirement, _split(requires or ()))) + list(filter(None, optional))
     names = [
         built.name if "PKG-INFO" in files else None,
@@ -321,13 +325,12 @@ def _setup_arguments(script: str) -> dict[str, Any]:
         return {"install_requires": None}
     mentions = [node.id for node in nodes if isinstance(node, ast.Name)]
     # A name that is set once and used once cannot have changed in between.
-    constants = {
-        target.id: node.value
-        for node in nodes
-        if isinstance(node, ast.Assign)
-        for target in node.targets
-        if isinstance(target, ast.Name) and mentions.count(target.id) == 2
-    }
+    constants = {}
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                if isinstance(target, ast.Name) and mentions.count(target.id) == 2:
+                    constants[target.id] = node.value
     arguments: dict[str, Any] = {}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if getattr(call.func, "id", getattr(call.func, "attr", None)) == "setup":

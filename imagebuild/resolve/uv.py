@@ -75,11 +75,10 @@ def origins(request: ResolveRequest, site: Site) -> dict[str, list[str]]:
 def _compile(
     request: ResolveRequest, site: Site, output: str, *options: str
 ) -> tuple[str, str, dict[str, Version]]:
-    environment = {
-        name: value
-        for name, value in child_environment(site).items()
-        if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
-    }
+    environment = {}
+    for variable, value in child_environment(site).items():
+        if not variable.startswith("UV_") or _KEPT_VARIABLES.match(variable):
+            environment[variable] = value
     with scratch_folder() as folder:
         for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
@@ -87,11 +86,10 @@ def _compile(
         result = run_program(
             command, environment | {"RUST_LOG": _TRACE, "UV_NO_WRAP": "1"}, folder=Path(folder)
         )
-    first_choices = {
-        found or kept: version
-        for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr))
-        if (version := version_of(newest or preferred))
-    }
+    first_choices = {}
+    for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr)):
+        if version := version_of(newest or preferred):
+            first_choices[found or kept] = version
     if result.returncode:
         said = re.sub(r"(?m)^TRACE .*\n?", "", result.stderr)
         raise _failure(hide_mirror_paths(said, site), first_choices)

@@ -103,7 +103,10 @@ def list_gpus() -> Host:
 def parse_listing(text: str) -> Host:
     """Parse the output of `nvidia-smi`. If no line names a GPU, the first is the problem."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    rows = [row for line in lines if (row := _ROW.fullmatch(line))]
+    rows = []
+    for line in lines:
+        if row := _ROW.fullmatch(line):
+            rows.append(row)
     if not rows:
         return Host((), driver_problem=lines[0][:300] if lines else "nvidia-smi printed nothing")
     gpus = (HostGpu(int(row["index"]), row["name"], row["capability"]) for row in rows)
@@ -215,10 +218,12 @@ def describe_engine(program: EngineProgram, image: str | None, *, gpus: bool) ->
 
 
 def _fabric_manager(host: Host) -> FabricManager:
-    if host.gpus and (states := fabric_states()):
-        if states == {"Completed"}:
-            return "running"
-        return "stopped"
+    if host.gpus:
+        states = fabric_states()
+        if states:
+            if states == {"Completed"}:
+                return "running"
+            return "stopped"
     if not any(Path("/proc/driver/nvidia-nvswitch/devices").glob("*")):
         return "not-needed"
     for name in Path("/proc").glob("[0-9]*/comm"):

@@ -90,9 +90,11 @@ class HostFiles:
     def give_new_volumes(self) -> None:
         """Make the container's user the owner of each volume that is new. Podman does so itself."""
         for mount in self.options.mounts:
-            if mount.is_volume and self.image and (ids := self._ids):
-                owner = f"{ids[0]}:{ids[1]}"
-                self.engine.create_volume(mount.source, mount.target, self.image.id, owner)
+            if mount.is_volume and self.image:
+                ids = self._ids
+                if ids:
+                    owner = f"{ids[0]}:{ids[1]}"
+                    self.engine.create_volume(mount.source, mount.target, self.image.id, owner)
 
     @property
     def _ids(self) -> tuple[int, int] | None:
@@ -133,9 +135,11 @@ class HostFiles:
 
     def _account(self, known: Path, accounts: str) -> Iterator[Mount]:
         ids = None if self._is_mounted(_PASSWD) else self._ids
-        if ids and (text := passwd_with(accounts, *ids, self.caller.name)):
-            path = _written(known.with_suffix(f".passwd-{ids[0]}"), text)
-            yield Mount(str(path), _PASSWD, read_only=True)
+        if ids:
+            text = passwd_with(accounts, *ids, self.caller.name)
+            if text:
+                path = _written(known.with_suffix(f".passwd-{ids[0]}"), text)
+                yield Mount(str(path), _PASSWD, read_only=True)
 
 
 def _written(path: Path, text: str) -> Path:

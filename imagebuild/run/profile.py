@@ -60,7 +60,7 @@ def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _matching(pattern: str, expected: str) -> AfterValidator:
-    """Like `Field(pattern=...)`, but its message gives an example and not the pattern."""
+    """Return a check against a pattern. Its message gives an example and not the pattern."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):

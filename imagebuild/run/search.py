@@ -92,8 +92,10 @@ def look_up(
     """Find one named image in the engine or, failing that, in its registry."""
     if is_image_file(reference):
         return FoundImage(reference, from_labels(sif_labels(reference)), is_local=True)
-    if engine and (image := engine.find_image(reference)):
-        return from_local_image(reference, image)
+    if engine:
+        image = engine.find_image(reference)
+        if image:
+            return from_local_image(reference, image)
     parsed = Reference.parse(reference)
     try:
         registry = _registry(parsed)
@@ -167,11 +169,10 @@ def remote_images(
 def ids_among(tags: Collection[str]) -> list[str]:
     """Return the tags that are ids, by their names alone: no release, and no full tag."""
     known = set(tags)
-    plain = [
-        tag
-        for tag in tags
-        if not any(tag[: each.start()] in known for each in _RELEASE_SUFFIX.finditer(tag))
-    ]
+    plain = []
+    for tag in tags:
+        if not any(tag[: each.start()] in known for each in _RELEASE_SUFFIX.finditer(tag)):
+            plain.append(tag)
     short = {_without_patches(tag) for tag in plain if not _FULL_TAG.search(tag)}
     return [t for t in plain if not (_FULL_TAG.search(t) and _without_patches(t) in short)]
 

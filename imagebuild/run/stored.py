@@ -18,7 +18,12 @@ def stored_images() -> dict[str, ImageInfo]:
 
     images = StoredImages(offline_store(), Site()).listed()
     recorded = ledger.recorded()
-    return {tag: image for image in images if image.id in recorded for tag in image.tags}
+    by_tag = {}
+    for image in images:
+        if image.id in recorded:
+            for tag in image.tags:
+                by_tag[tag] = image
+    return by_tag
 
 
 def from_stored_image(reference: str, image: ImageInfo) -> FoundImage:

@@ -153,7 +153,10 @@ class AxesFinder:
     def _python(self) -> tuple[str, _Versions, str]:
         """Return the Python, what the packages resolve to on it, and the reason for it."""
         stated = [each for each in self.listing.python if each]
-        allowed = [python for python in _PYTHONS if all(_allows(s, python) for s in stated)]
+        allowed = []
+        for candidate in _PYTHONS:
+            if all(_allows(s, candidate) for s in stated):
+                allowed.append(candidate)
         lacking = {python: self._without_wheels(python) for python in allowed or _PYTHONS}
         ordered = sorted(lacking, key=lambda python: len(lacking[python]))
         resolved = ((python, self._resolve(python)) for python in ordered[:4])
@@ -178,7 +181,10 @@ class AxesFinder:
         def lacks(requirement: Requirement) -> bool:
             specifier = SpecifierSet(reconcile.LOCAL.sub("", str(requirement.specifier)))
             found = self.resolver.releases(name_of(requirement.name))
-            files = [link.filename for v in specifier.filter(found) for link in found[v]]
+            files = []
+            for version in specifier.filter(found):
+                for link in found[version]:
+                    files.append(link.filename)
             return any("linux" in each for each in files) and not system.best_wheel(files)
 
         lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
@@ -307,11 +313,10 @@ class AxesFinder:
         known = list(reversed(releases(framework.name)))
         pinned = reconcile.exact_pins([f"x{bounds}"]).get("x") or str(free or "")
         unknown = [pinned] if pinned and Version(pinned) > Version(known[0]) else []
-        allowed = [
-            v
-            for v in (*unknown, *known)
-            if bounds.contains(v) and Version(v) <= (free or Version(v))
-        ]
+        allowed = []
+        for release in (*unknown, *known):
+            if bounds.contains(release) and Version(release) <= (free or Version(release)):
+                allowed.append(release)
         why = f"The project asks for {framework.project}{bounds}."
         if not allowed:
             near = numbers(pinned or re.sub(r"^\D*|,.*", "", str(bounds)))
@@ -337,17 +342,17 @@ class AxesFinder:
     ) -> Iterator[Judgement]:
         """Yield the cells that the packages resolve on: first one that holds none of them back."""
         own = {framework.project, *framework.companions}
-        named = [
-            n
-            for n in map(name_of, self._lines)
-            if n in free and n not in own and not _framework_of(n)
-        ]
-        as_resolved = [
-            each
-            for each in judged
-            if each.cell.version == str(free.get(framework.project))
-            and (each.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(each))
-        ]
+        named = []
+        for package in map(name_of, self._lines):
+            if package in free and package not in own and not _framework_of(package):
+                named.append(package)
+        as_resolved = []
+        for candidate in judged:
+            if candidate.cell.version != str(free.get(framework.project)):
+                continue
+            has_cuda = candidate.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(candidate)
+            if has_cuda:
+                as_resolved.append(candidate)
         for each in judged[:_MOST_TRIED] if free else ():
             if each in as_resolved:
                 yield each

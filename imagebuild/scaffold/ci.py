@@ -54,7 +54,7 @@ class CiJob:
 
     @property
     def engine(self) -> BuildEngine:
-        """The quickest that can build them. With `none`, a runner that forbids it uses Docker."""
+        """The quickest engine for them. With `none`, a runner that forbids it uses Docker."""
         has_templates = any(content_of(cell).templates for cell in self.cells)
         if has_templates:
             return "docker"
@@ -80,7 +80,9 @@ def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
 
     def layers(cell: Cell) -> Sequence[str]:
         recipe = by_id[cell.id]
-        contents = (" ".join(file.sha256 for file in layer.files) for layer in recipe.layers)
+        contents = []
+        for layer in recipe.layers:
+            contents.append(" ".join(file.sha256 for file in layer.files))
         return [recipe.system_hash, *contents]
 
     def disk(cells: Sequence[Cell]) -> int:
@@ -132,7 +134,7 @@ def _pack(
 
 
 def _merge_jobs_to_limit(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
-    """Join neighbours of one platform until there are few enough."""
+    """Merge neighbouring groups of one platform until at most `limit` remain."""
     if len(groups) <= limit:
         return groups
     width = -(-len(groups) // (limit - len(Platform)))  # each platform may leave a short run
@@ -179,11 +181,11 @@ def ci_logins(registry: str, environment: Mapping[str, str]) -> dict[str, Creden
         (environment.get("CI_REGISTRY"), "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD"),
         (registry, "IMAGEBUILD_REGISTRY_USER", "IMAGEBUILD_REGISTRY_PASSWORD"),
     ]
-    return {
-        host: Credentials(environment[user].strip(), environment[password].strip())
-        for host, user, password in sources
-        if host and environment.get(user) and environment.get(password)
-    }
+    logins = {}
+    for host, user, password in sources:
+        if host and environment.get(user) and environment.get(password):
+            logins[host] = Credentials(environment[user].strip(), environment[password].strip())
+    return logins
 
 
 def workflow_files(

@@ -112,7 +112,9 @@ def matrix_text(
 
 
 def _candidates(folder: Path) -> Iterator[str]:
-    found = (path for pattern in _USUAL_FILES for path in sorted(folder.glob(pattern)))
+    found = []
+    for pattern in _USUAL_FILES:
+        found += sorted(folder.glob(pattern))
     names = dict.fromkeys(path.relative_to(folder).as_posix() for path in found if path.is_file())
     return (name for name in names if not _FOR_OTHER_USES.search(name))
 

@@ -26,8 +26,10 @@ class Credentials:
 def find_credentials(registry: str) -> Credentials | None:
     """Return the login that `docker login` or `podman login` stored for a registry."""
     for path in _configuration_files():
-        if os.access(path, os.R_OK) and (credentials := _read(path, registry)):
-            return credentials
+        if os.access(path, os.R_OK):
+            credentials = _read(path, registry)
+            if credentials:
+                return credentials
     return None
 
 

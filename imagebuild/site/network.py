@@ -135,8 +135,10 @@ def _git_settings(site: Site, repository: str) -> Iterator[tuple[str, str]]:
     logins = _logins(site)
     addresses = map(urlsplit, (*site.git_mirrors.values(), repository))
     for server in dict.fromkeys(f"{each.scheme}://{each.netloc}" for each in addresses):
-        if server.startswith("http") and (login := logins.get(host_of(server))):
-            yield f"http.{server}.extraHeader", f"Authorization: {_basic_authorization(login)}"
+        if server.startswith("http"):
+            login = logins.get(host_of(server))
+            if login:
+                yield f"http.{server}.extraHeader", f"Authorization: {_basic_authorization(login)}"
 
 
 class _Session(requests.Session):

@@ -73,17 +73,22 @@ def load_site() -> Site:
         git_mirrors=mirrors.address_table("git_mirrors"),
         system_mirrors=mirrors.address_table("system_mirrors"),
         proxies=proxies,
-        ca_bundle=temporary_bundle(path for source in sources for path in source.authorities),
+        ca_bundle=temporary_bundle(_authorities(sources)),
         netrc=mirrors.netrc(),
         proxy_logins=proxy_logins,
         cache_limit=_CACHE_LIMIT if cache_limit is None else cache_limit,
     )
 
 
+def _authorities(sources: Sequence[SettingsSource]) -> Iterator[Path]:
+    for source in sources:
+        yield from source.authorities
+
+
 def site_authorities() -> Path:
     """Return the site's CA bundle alone, in a file that outlasts this process."""
     sources = (*_own_sources(), *tool_sources())
-    return kept_bundle(path for source in sources for path in source.authorities)
+    return kept_bundle(_authorities(sources))
 
 
 def settings_file() -> Path | None:
@@ -133,8 +138,10 @@ def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[st
             proxies[name], login = split_login(address)
             if login:
                 logins[name] = login
-    if proxies and (exempt := _strongest(sources, "no_proxy", str)):
-        proxies["no_proxy"] = exempt
+    if proxies:
+        exempt = _strongest(sources, "no_proxy", str)
+        if exempt:
+            proxies["no_proxy"] = exempt
     return proxies, logins
 
 
@@ -153,15 +160,19 @@ class _Mirrors:
         return self._take_login(address).rstrip("/")
 
     def address_table(self, name: str) -> dict[str, str]:
-        given = (pair for source in self._sources for pair in getattr(source, name).items())
+        given = []
+        for source in self._sources:
+            given += getattr(source, name).items()
         return {key: self._take_login(address) for key, address in given}
 
     def netrc(self) -> Path | None:
         """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
         hosts = self._hosts - set(self._logins)
-        if hosts and (own := home_netrc()):
-            logins = read_netrc(own, hosts)
+        if hosts:
+            own = home_netrc()
+            if own:
+                logins = read_netrc(own, hosts)
         for source in reversed(self._sources):
             if source.netrc:
                 logins |= read_netrc(source.netrc)

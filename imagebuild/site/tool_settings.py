@@ -104,12 +104,11 @@ def _read_pip(origin: str, text: str) -> SettingsSource:
         parser.read_string(text)
     except configparser.Error as error:
         raise ValueError from error
-    settings = {
-        key.replace("_", "-"): value or None
-        for section in ("global", "install")
-        if parser.has_section(section)
-        for key, value in parser.items(section)
-    }
+    settings = {}
+    for section in ("global", "install"):
+        if parser.has_section(section):
+            for key, value in parser.items(section):
+                settings[key.replace("_", "-")] = value or None
     return SettingsSource(
         origin,
         python_index=settings.get("index-url"),

@@ -157,7 +157,9 @@ def read_words(reader: Callable[[str], Hashable], *, pairs: bool = False) -> Get
 
     def read_item(item: object) -> list[Hashable]:
         texts = _pairs_as_words(item) if pairs and isinstance(item, dict) else _texts_of(item)
-        words = (word.strip() for text in texts for word in _COMMA.split(normalize("NFKC", text)))
+        words = []
+        for text in texts:
+            words += [word.strip() for word in _COMMA.split(normalize("NFKC", text))]
         return [reader(word) for word in words if word]
 
     def as_set(groups: list[list[Hashable]]) -> tuple[Hashable, ...]:
@@ -197,7 +199,11 @@ def _texts_of(item: object) -> list[str]:
 
 
 def _pairs_as_words(pairs: Mapping[str, object]) -> list[str]:
-    return [f"{key} {text}" for key, value in pairs.items() for text in _texts_of(value or "")]
+    words = []
+    for key, value in pairs.items():
+        for text in _texts_of(value or ""):
+            words.append(f"{key} {text}")
+    return words
 
 
 def _as_list(value: object) -> list[object]:

@@ -85,7 +85,7 @@ def _activity(how: int, before_waiting: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def lease(hashes: Iterable[str]) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Tell other runs which downloads this one needs. Yield a function that replaces the list."""
+    """Record, for other runs, the downloads that this one needs. Yield the list's setter."""
     with scratch_folder(cache_folder("locks", "leases")) as folder:
 
         def renew(needed: Iterable[str]) -> None:

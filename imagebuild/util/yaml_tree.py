@@ -134,7 +134,7 @@ def _safe_to_show(message: str) -> str:
 
 
 def _clean_pasted_text(text: str) -> str:
-    """Mend what pasting leaves behind, where it has one meaning. Every line keeps its number."""
+    """Replace the stray characters of pasted text that have one meaning. Line numbers stay."""
     text = _BLANK_LINE.sub("", text).removesuffix("\x1a")
     if "\xa0" in text:  # a web page's indentation
         text = _INDENT.sub(lambda indent: " " * len(indent[0]), text).replace(":\xa0", ": ")

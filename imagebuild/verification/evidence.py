@@ -105,7 +105,10 @@ class Evidence:
 def unless_allowed(evidence: Evidence, findings: Iterable[Finding]) -> list[Finding]:
     """Return the findings, with those whose cause the matrix allows lowered to warnings."""
     allowed = evidence.claims.allowed if evidence.claims else ()
-    return [finding.as_warning() if finding.cause in allowed else finding for finding in findings]
+    judged = []
+    for finding in findings:
+        judged.append(finding.as_warning() if finding.cause in allowed else finding)
+    return judged
 
 
 def make_check(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:

@@ -7,6 +7,7 @@ always counts against the image.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Final
 
 from imagebuild.compat.gpus import Gpu
@@ -80,10 +81,12 @@ def gpu_checks(static: Evidence, answer: ProbeResult, required: bool) -> list[Ch
     evidence = replace(static, answer=answer)
     trials = [_gpu_trial(evidence, driver, index) for index in range(len(driver.devices))]
     if not any(trial.checks for trial in trials):
-        excuses = [finding for t in trials for finding in (*t.host_faults, *t.unsuited)]
+        excuses: list[Finding] = []
+        for trial in trials:
+            excuses += (*trial.host_faults, *trial.unsuited)
         return skipped_gpu_checks(static, excuses[0].message, required, excuses)
     if ALL_REDUCE in _steps(static):
-        unsuited = [finding for trial in trials for finding in trial.unsuited]
+        unsuited = list(chain.from_iterable(trial.unsuited for trial in trials))
         trials.append(_judge_trial(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
     checks = [_combined(name, trials) for name in _steps(static)]
     # The first check carries what was wrong with the host.
@@ -168,7 +171,9 @@ def _judge_trial(
     """Return the checks of these steps, unless their failure is not the image's fault."""
     outcomes = evidence.facts.outcomes
     checks = [step_check(evidence, n, _TITLES[n] + place, key, crash) for n, key in steps.items()]
-    failures = [finding for check in checks for finding in errors_among(check.findings)]
+    failures: list[Finding] = []
+    for check in checks:
+        failures.extend(errors_among(check.findings))
     if any(outcomes[key].state == WRONG for key in steps.values() if key in outcomes):
         return _Trial(checks)
     if failures and unsuited:
@@ -185,9 +190,15 @@ def _judge_trial(
 
 def _combined(name: str, trials: Sequence[_Trial]) -> Check:
     """Return one check for a step, from its results on all the GPUs that count."""
-    checks = [check for trial in trials for check in trial.checks if check.name == name]
+    checks = []
+    for trial in trials:
+        for check in trial.checks:
+            if check.name == name:
+                checks.append(check)
     passed = [check for check in checks if check.status is Status.PASSED]
-    findings = [finding for check in checks for finding in check.findings]
+    findings: list[Finding] = []
+    for check in checks:
+        findings += check.findings
     if not passed and not findings:
         return skipped_check(name, checks[0].detail if checks else KEPT_FROM_ENDING)
     count = ""

@@ -49,15 +49,18 @@ def probe_script(demands: Demands, timeout: float, gpu_ids: Sequence[str] | None
         "gpus": list(demands.gpus),
         "imports": list(demands.imports),
     }
-    runs = [
-        {
-            "arguments": probe_arguments(),
-            "variables": variables | probe_environment(each),
-            "seconds": timeout,
-            "request": asked | asdict(each),
-        }
-        for each, variables in tiers[: 1 if gpu_ids is None else 2]
-    ]
+    runs = []
+    if gpu_ids is None:
+        tiers = tiers[:1]
+    for tier, variables in tiers:
+        runs.append(
+            {
+                "arguments": probe_arguments(),
+                "variables": variables | probe_environment(tier),
+                "seconds": timeout,
+                "request": asked | asdict(tier),
+            }
+        )
     text = Path(standalone.__file__).read_text(encoding="utf-8")
     return text.replace('RUNS_JSON = "[]"', f"RUNS_JSON = {json.dumps(runs)!a}")
 

@@ -107,7 +107,9 @@ def _loaded_library_check(evidence: Evidence, rule: _Rule) -> Check:
     libraries = facts.loaded.get(rule.name)
     if libraries is None:
         return skipped_check(rule.check, evidence.skip_reason)
-    findings = [finding for library in libraries for finding in _faults_of(evidence, rule, library)]
+    findings: list[Finding] = []
+    for library in libraries:
+        findings += _faults_of(evidence, rule, library)
     if LOAD not in facts.outcomes or facts.outcomes[LOAD].state != DONE:
         # These are only what the loader would choose: enough to fail the check, not to pass it.
         check = make_check(rule.check, "", findings)
@@ -243,16 +245,17 @@ def compiler_checks(evidence: Evidence) -> list[Check]:
         if check.status is Status.FAILED and evidence.claims is None:  # it never promised this
             check = skipped_check(name, check.detail, map(Finding.as_warning, check.findings))
         refused = evidence.facts.refused.get(name, {})
-        refusals = [
-            warning(
-                Cause.GPU_ARCH_UNSUPPORTED,
-                f"{_COMPILERS[name]} fails for the {gpu}: {_error_line(refused[gpu.target])}",
-                "Kernels that are compiled at run time, as by torch.compile or jax.jit, will fail"
-                " on it. Use a release that knows this GPU.",
-            )
-            for gpu in evidence.gpus
-            if gpu.target in refused
-        ]
+        refusals = []
+        for gpu in evidence.gpus:
+            if gpu.target in refused:
+                message = (
+                    f"{_COMPILERS[name]} fails for the {gpu}: {_error_line(refused[gpu.target])}"
+                )
+                remedy = (
+                    "Kernels that are compiled at run time, as by torch.compile or jax.jit, will"
+                    " fail on it. Use a release that knows this GPU."
+                )
+                refusals.append(warning(Cause.GPU_ARCH_UNSUPPORTED, message, remedy))
         checks.append(replace(check, findings=(*check.findings, *refusals)))
     return checks
 
@@ -326,15 +329,11 @@ def _compiled_package_check(evidence: Evidence, package: str) -> Check:
     name = COMPILED + package
     imported = step_check(evidence, name, f"Importing the extensions of {package}")
     libraries = evidence.facts.extensions.get(package, [])
-    findings = [
-        error(
-            Cause.CHECK_FAILED,
-            f"{_name(library.library)} cannot be read: {library.error}.",
-            REBUILD,
-        )
-        for library in libraries
-        if library.error
-    ]
+    findings = []
+    for library in libraries:
+        if library.error:
+            message = f"{_name(library.library)} cannot be read: {library.error}."
+            findings.append(error(Cause.CHECK_FAILED, message, REBUILD))
     if codes := list(dict.fromkeys(filter(None, map(_gpu_code, libraries)))):
         findings += unless_allowed(evidence, coverage_gaps(package, codes, evidence.gpus))
     has = f"it has {'; '.join(map(str, codes)) or 'no GPU code'}"

@@ -51,11 +51,10 @@ def library_checks(evidence: Evidence) -> list[Check]:
     if facts.libraries is None:
         return [skipped_check(n, evidence.skip_reason) for n in (_LIBRARIES_CHECK, _GPU_CODE_CHECK)]
     versions = {package.name: package.version for package in facts.packages or ()}
-    judged = {
-        f"{name} {versions.get(name, '')}".strip(): libraries
-        for name, libraries in sorted(facts.libraries.items())
-        if name not in evidence.excused
-    }
+    judged = {}
+    for name, own in sorted(facts.libraries.items()):
+        if name not in evidence.excused:
+            judged[f"{name} {versions.get(name, '')}".strip()] = own
     loaded = (library.version for library in facts.loaded.get(CUDART, ()))
     cuda = evidence.claims.stack.cuda if evidence.claims else next(loaded, "")
     about_links = []
@@ -69,7 +68,9 @@ def library_checks(evidence: Evidence) -> list[Check]:
         if not links:
             broken += _unloadable(title, libraries)
         # Third-party images often drop files that go unused, and keep packages that nothing uses.
-        about_links += links + [each if evidence.claims else each.as_warning() for each in broken]
+        if not evidence.claims:
+            broken = [finding.as_warning() for finding in broken]
+        about_links += links + broken
     # An image with nothing for a check to look at does not get that check.
     checks = [_links_check(judged, about_links)] if judged else []
     with_code = [title for title, libraries in judged.items() if binaries.gpu_codes(libraries)]
@@ -80,7 +81,9 @@ def library_checks(evidence: Evidence) -> list[Check]:
 
 
 def _links_check(judged: Mapping[str, Sequence[NativeLibrary]], findings: list[Finding]) -> Check:
-    libraries = [each for group in judged.values() for each in group]
+    libraries: list[NativeLibrary] = []
+    for group in judged.values():
+        libraries.extend(group)
     optional = sum(bool(each.unmet or each.missing_symbols) for each in libraries)
     detail = f"{len(libraries) - optional} libraries of {len(judged)} packages find what they need"
     detail += f", and {optional} optional ones do not" if optional else ""
@@ -96,7 +99,10 @@ def _deleted(title: str, libraries: Sequence[NativeLibrary]) -> Iterator[Finding
 def _unloadable(title: str, libraries: Sequence[NativeLibrary]) -> Iterator[Finding]:
     """Yield an error if nothing of a package loads, and a warning if an extension does not."""
     groups = binaries.entry_points([each for each in libraries if not each.is_deleted])
-    broken = [group[-1] for group in groups if all(each.unmet for each in group)]
+    broken = []
+    for group in groups:
+        if all(each.unmet for each in group):
+            broken.append(group[-1])
     remedy = (
         "Name the system package that has it under `packages.apt`. For a lock that an earlier"
         f" imagebuild wrote, run `imagebuild lock --upgrade`. {_EXCUSE}"

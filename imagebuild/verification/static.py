@@ -146,12 +146,13 @@ def _extra_step_checks(evidence: Evidence) -> list[Check]:
     name = evidence.facts.framework
     steps = framework_probe(name).EXTRA_STEPS if name in FRAMEWORK_NAMES else ()
     checks = [step_check(evidence, step, step) for step in steps]
-    return [
-        skipped_check(check.name, check.detail, map(Finding.as_warning, check.findings))
-        if evidence.claims is None and "no C++ compiler" in check.detail
-        else check
-        for check in checks
-    ]
+    judged = []
+    for check in checks:
+        if evidence.claims is None and "no C++ compiler" in check.detail:
+            warnings = map(Finding.as_warning, check.findings)
+            check = skipped_check(check.name, check.detail, warnings)
+        judged.append(check)
+    return judged
 
 
 def _any_user_check(evidence: Evidence) -> Check:

@@ -40,7 +40,9 @@ def product(gpu: int | None) -> Any:
         raise NotApplicableError(_NO_FRAMEWORK)
     cuda = DriverApi()
     side = workload.SIDE
-    numbers = [number for row in workload.MATRIX for number in row]
+    numbers = []
+    for row in workload.MATRIX:
+        numbers.extend(row)
     matrix = DeviceBuffer(cuda, gpu, numbers)
     result = DeviceBuffer(cuda, gpu, numbers)
     one = ctypes.byref(ctypes.c_float(1))

@@ -47,7 +47,11 @@ def build_info() -> BuildInfo:
 def load_libraries() -> LoadResult:
     cores = [path for path in mapped_files() if re.search(r"/libtensorflow_\w+\.so", path)]
     handles = [ctypes.CDLL(path) for path in cores]
-    openers = [getattr(h, name) for h in handles for name in _TRY_TO_OPEN if hasattr(h, name)]
+    openers = []
+    for handle in handles:
+        for name in _TRY_TO_OPEN:
+            if hasattr(handle, name):
+                openers.append(getattr(handle, name))
     if openers:
         status = ctypes.create_string_buffer(64)  # room for the C++ object that it returns
         openers[0](status)

@@ -58,7 +58,7 @@ class CondaSpec:
 
     @property
     def requirement(self) -> str:
-        """The same as a requirement for PyPI."""
+        """The spec, written as a requirement for PyPI."""
         return values.normalize_requirement(PYPI_NAMES.get(self.name, self.name) + self.specifier)
 
 
@@ -100,12 +100,12 @@ def read_environment(path: str, folder: Path) -> Listing:
     found = []
     rows = text.split("\n")
     for number, entry in zip(entries.lines, entries, strict=True):
-        if isinstance(entry, YamlMapping) and isinstance(pip := entry.get("pip"), YamlList):
-            lines = [
-                (at, line)
-                for at, item in zip(pip.lines, pip, strict=True)
-                for _, line in logical_lines(str(item or ""))
-            ]
+        pip = entry.get("pip") if isinstance(entry, YamlMapping) else None
+        if isinstance(pip, YamlList):
+            lines = []
+            for at, item in zip(pip.lines, pip, strict=True):
+                for _, line in logical_lines(str(item or "")):
+                    lines.append((at, line))
             found.append(read_lines(path, lines, folder))
         elif isinstance(entry, str) and not _OTHER_SYSTEM.search(rows[number - 1]):
             try:

@@ -192,7 +192,11 @@ class _Pyproject:
             dynamic,
             self.table("project.optional-dependencies"),
         )
-        return {canonicalize_name(name): each for table in tables for name, each in table.items()}
+        extras: dict[str, Any] = {}
+        for table in tables:
+            for name, entries in table.items():
+                extras[canonicalize_name(name)] = entries
+        return extras
 
     def settings(self) -> Listing:
         """Return what steers the whole resolution. In a workspace, the root decides that."""
@@ -264,10 +268,12 @@ class _Pyproject:
 
     def _python(self) -> str:
         stated: str = self.table("project").get("requires-python", "")
-        if not stated and (python := self.table("tool.poetry.dependencies").get("python")):
-            from imagebuild.projects.packages.poetry import as_specifier
+        if not stated:
+            python = self.table("tool.poetry.dependencies").get("python")
+            if python:
+                from imagebuild.projects.packages.poetry import as_specifier
 
-            return as_specifier(python)
+                return as_specifier(python)
         return stated
 
     def _with_own_extras(self, extras: Sequence[str]) -> list[str]:
@@ -367,13 +373,12 @@ class _Pyproject:
         for owner in (self, self.root):
             for name, entries in owner.table("tool.uv.sources").items():
                 if canonicalize_name(name) == package_name(line):
-                    sources = [
-                        each
-                        for each in (entries if isinstance(entries, list) else [entries])
-                        if canonicalize_name(each.get("extra") or each.get("group") or "")
-                        in ("", *choices)
-                        and may_hold(each.get("marker", ""))
-                    ]
+                    sources = []
+                    candidates = entries if isinstance(entries, list) else [entries]
+                    for source in candidates:
+                        choice = canonicalize_name(source.get("extra") or source.get("group") or "")
+                        if choice in ("", *choices) and may_hold(source.get("marker", "")):
+                            sources.append(source)
                     placed = joined(owner._placed(line, each) for each in sources)
                     has_gaps = all("marker" in each for each in sources)
                     return placed + (Listing.of(line) if has_gaps else Listing())

@@ -67,15 +67,14 @@ def read_lines(path: str, lines: Iterable[tuple[int, str]], folder: Path) -> Lis
 
 
 def with_own_packages(listing: Listing) -> Listing:
-    """Name a file's packages for each extra index that it names, as its author did."""
+    """Assign a file's packages to each extra index that it names, as its author meant."""
     names = tuple(sorted(set(map(package_name, listing.requirements))))
-    indexes = tuple(
-        each
-        if each.role in (IndexRole.EXPLICIT, IndexRole.DEFAULT)
-        else replace(each, packages=names)
-        for each in listing.dependencies.indexes
-    )
-    return replace(listing, dependencies=replace(listing.dependencies, indexes=indexes))
+    indexes = []
+    for index in listing.dependencies.indexes:
+        if index.role not in (IndexRole.EXPLICIT, IndexRole.DEFAULT):
+            index = replace(index, packages=names)
+        indexes.append(index)
+    return replace(listing, dependencies=replace(listing.dependencies, indexes=tuple(indexes)))
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
