@@ -252,7 +252,8 @@ class Packages(Section):
     @classmethod
     def _each_once(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
         by_name: dict[str, SourcePackage] = {}
-        for package in (source.as_package() for source in sources):
+        for source in sources:
+            package = source.as_package()
             if by_name.setdefault(package.name, package) != package:
                 raise ValueError(f"{package.name} is listed twice, in different ways; keep one")
         return sources

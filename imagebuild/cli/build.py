@@ -314,8 +314,10 @@ def _show_failures(results: Sequence["BuildResult"]) -> None:
 
 def _show_warnings(results: Sequence["BuildResult"]) -> None:
     """Show what verification warned of in images that passed, apart from this host's memlock."""
-    for result in (each for each in results if not each.error):
-        for finding in result.report.findings if result.report else ():
+    for result in results:
+        if result.error or not result.report:
+            continue
+        for finding in result.report.findings:
             if finding.cause is not Cause.MEMLOCK_TOO_LOW:
                 warn(f"{result.id}: {finding_lines(finding)}")
 

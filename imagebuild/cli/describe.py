@@ -298,4 +298,6 @@ def _finding(finding: Finding, indent: str) -> str:
 
 
 def _cells(count: int) -> str:
-    return f"{count} cell{'' if count == 1 else 's'}"
+    if count == 1:
+        return "1 cell"
+    return f"{count} cells"

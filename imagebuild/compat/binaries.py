@@ -65,7 +65,9 @@ def coverage_gaps(package: str, codes: Sequence[GpuCode], gpus: Sequence[Gpu]) -
     One library is enough, since a package may keep each generation's kernels in its own.
     """
     remedy = "Use a build that has code for it, or compile one with that GPU in `targets.gpus`."
-    for gpu in gpus if codes else ():
+    if not codes:
+        return
+    for gpu in gpus:
         kinds = {coverage(code, gpu) for code in codes}
         if kinds == {Coverage.NONE}:
             message = f"{package} has no code for the {gpu}: it has {'; '.join(map(str, codes))}."
@@ -83,13 +85,12 @@ def entry_points(libraries: Libraries) -> list[list[NativeLibrary]]:
     linked = set()
     for library in libraries:
         linked.update(library.needs)
-    return _alternatives(
-        [
-            each
-            for each in libraries
-            if each.is_extension or (linked.isdisjoint(names_of(each)) and not _is_plugin(each))
-        ]
-    )
+    entries = []
+    for library in libraries:
+        is_unlinked = linked.isdisjoint(names_of(library))
+        if library.is_extension or (is_unlinked and not _is_plugin(library)):
+            entries.append(library)
+    return _alternatives(entries)
 
 
 def system_package_of(soname: str, base_name: str) -> str | None:

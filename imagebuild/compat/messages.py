@@ -36,6 +36,7 @@ def data_gap(message: str) -> Finding:
 def release_title(framework: str, version: str, cuda: str = "") -> str:
     """Return a release's title: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
     title = FRAMEWORKS[framework].title if framework in FRAMEWORKS else framework
-    return (f"{title} {version}" if version else "The image") + (
-        f" for CUDA {cuda}" if cuda else ""
-    )
+    release = f"{title} {version}" if version else "The image"
+    if cuda:
+        return f"{release} for CUDA {cuda}"
+    return release

@@ -45,7 +45,9 @@ def read_metadata(
 ) -> Iterator[tuple[WheelFacts, Packaging]]:
     """Yield the facts about each build of a release, with where its wheels are."""
     framework = FRAMEWORKS[name]
-    for packaging in framework.packagings(version) if platform in framework.platforms else ():
+    if platform not in framework.platforms:
+        return
+    for packaging in framework.packagings(version):
         wheels = wheels_for(platform, index.filenames(packaging.project, packaging.version))
         supported: set[str] = set()
         for wheel in wheels:

@@ -120,7 +120,9 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
     packages = {}
     with parsing("an SBOM", registry.reference.registry):
         sbom = json.loads(read_attachment(registry, image.digest, SBOM_TYPE) or "{}")
-        for each in (each for each in sbom.get("components", ()) if "purl" in each):
+        for each in sbom.get("components", ()):
+            if "purl" not in each:
+                continue
             kind = each["purl"].removeprefix("pkg:").partition("/")[0]
             packages[_name(kind, each["name"])] = str(each["version"])
         sizes = (int(layer["size"]) for layer in image.manifest.json()["layers"])

@@ -16,6 +16,16 @@ from imagebuild.probe.nvidia import library_of
 _MOST_REASONS = 8
 
 
+def _linked_libraries(image: LockedImage, package: str) -> Iterator[str]:
+    """Yield a sentence for each link from a wheel to a library of this system package."""
+    for library in image.system_libraries:
+        if library.package == package:
+            yield (
+                f"{library.needed_by} links to {library.soname}, which is in the system package"
+                f" {package}."
+            )
+
+
 def reasons_for(
     name: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> list[str]:
@@ -29,11 +39,7 @@ def reasons_for(
             found.append(f"{wanted} is left out, for {kept}.")
         elif left_out == wanted:
             found.append(f"{wanted} is left out.")
-    found += (
-        f"{each.needed_by} links to {each.soname}, which is in the system package {name}."
-        for each in image.system_libraries
-        if each.package == name
-    )
+    found += _linked_libraries(image, name)
     if name in content_of(cell).apt:
         found.append(f"The matrix lists {name} under `packages.apt`.")
     for addon in addons_of(cell):

@@ -108,15 +108,16 @@ class Launch:
     def with_defaults(self, defaults: RunDefaults, folder: Path | None) -> "Launch":
         """Add what a matrix in `folder` gives each start. With None, its paths stay relative."""
         pairs = (each.partition("=") for each in defaults.environment)
+        variables = {name: value for name, equals, value in pairs if equals}
+        variables.update(self.variables)
+        passed = [name for name in defaults.environment if "=" not in name]
         return replace(
             self,
             matrix_folder=str(folder.absolute()) if folder else ".",
             mounts=last_mounts(*matrix_mounts(defaults, folder), *self.mounts),
             ports=(*map(parse_port, defaults.ports), *self.ports),
-            variables=tuple(
-                dict([*((k, v) for k, equals, v in pairs if equals), *self.variables]).items()
-            ),
-            passed=(*(each for each in defaults.environment if "=" not in each), *self.passed),
+            variables=tuple(variables.items()),
+            passed=(*passed, *self.passed),
         )
 
     @property

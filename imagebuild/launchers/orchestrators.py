@@ -28,7 +28,7 @@ from imagebuild.model.layout import (
     SCRIPTS,
     SHARED_CACHE,
 )
-from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import HealthCheck
 from imagebuild.model.sizes import flag_size
@@ -91,6 +91,14 @@ def _cache_volume(launch: Launch) -> str:
     return f"{_CACHE_VOLUME}-{hashlib.sha256(repository).hexdigest()[:16]}"
 
 
+def _compose_memory(needs: RuntimeNeeds) -> dict[str, object]:
+    """Return a service's settings for shared memory, locked memory and the stack."""
+    ulimits = {"memlock": needs.memlock, "stack": needs.stack}
+    if needs.ipc == "host":
+        return {"ipc": "host", "ulimits": ulimits}
+    return {"shm_size": flag_size(needs.shm_size), "ulimits": ulimits}
+
+
 def _compose_service(launch: Launch) -> dict[str, object]:
     needs = launch.needs
     variables = {"HOME": HOME, "USER": "user", LAUNCHED_VARIABLE: "1"}
@@ -111,11 +119,12 @@ def _compose_service(launch: Launch) -> dict[str, object]:
         "working_dir": WORKSPACE,
         "environment": variables | dict.fromkeys(launch.passed),
         "volumes": [{"type": "bind", "source": "${PWD:-.}", "target": WORKSPACE}, *mounts],
-        **({"ports": list(ports)} if ports else {}),
-        **({"tmpfs": writable} if writable else {}),
-        **({"ipc": "host"} if needs.ipc == "host" else {"shm_size": flag_size(needs.shm_size)}),
-        "ulimits": {"memlock": needs.memlock, "stack": needs.stack},
     }
+    if ports:
+        service["ports"] = list(ports)
+    if writable:
+        service["tmpfs"] = writable
+    service |= _compose_memory(needs)
     if launch.service.command and not launch.command:
         service["working_dir"] = _for_compose(launch.service.working_dir or WORKSPACE)
     if launch.is_server:  # it has its own user and code, and its health check is in the image
@@ -260,11 +269,11 @@ def _pod(launch: Launch) -> dict[str, object]:
     usable = (mount for mount in launch.mounts if mount.is_volume or mount in launch.host_mounts)
     for number, mount in enumerate(usable, start=1):
         name = f"mount-{number}"
-        claim = {"claimName": _dns_label(mount.source)}
-        place = {"hostPath": {"path": mount.source}}
-        volumes.append(
-            {"name": name, **({"persistentVolumeClaim": claim} if mount.is_volume else place)}
-        )
+        if mount.is_volume:
+            claim = {"claimName": _dns_label(mount.source)}
+            volumes.append({"name": name, "persistentVolumeClaim": claim})
+        else:
+            volumes.append({"name": name, "hostPath": {"path": mount.source}})
         mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
     if launch.scheduled_gpus:
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
@@ -348,7 +357,8 @@ def _spark_on_yarn(launch: Launch) -> Settings:
                 f"YARN cannot mount {mount.source!r}: it has no way to quote a comma or a colon.",
                 "Mount a folder with a plainer name.",
             )
-        mounts.append(f"{mount.source}:{mount.target}:{'ro' if mount.read_only else 'rw'}")
+        mode = "ro" if mount.read_only else "rw"
+        mounts.append(f"{mount.source}:{mount.target}:{mode}")
     for role in ("yarn.appMasterEnv", "executorEnv"):
         prefix = f"spark.{role}.YARN_CONTAINER_RUNTIME"
         yield f"{prefix}_TYPE", "docker"

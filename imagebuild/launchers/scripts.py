@@ -74,7 +74,8 @@ def _pyxis_mount(mount: Mount) -> str:
                 f"Pyxis cannot mount {path!r}: it has no way to quote a comma, a colon or a space.",
                 "Mount a link with a plainer name, or use Apptainer.",
             )
-    return f",{mount.source}:{mount.target}{':ro' if mount.read_only else ''}"
+    mode = ":ro" if mount.read_only else ""
+    return f",{mount.source}:{mount.target}{mode}"
 
 
 def _module(launch: Launch) -> dict[str, ContextFile]:

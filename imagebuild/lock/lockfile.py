@@ -425,12 +425,12 @@ def versions_in(image: LockedImage) -> dict[str, str]:
 
 
 def _version_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [
-        *(
-            f"{name} {old[name]} -> {new[name]}"
-            for name in sorted(old.keys() & new.keys())
-            if old[name] != new[name]
-        ),
-        *(f"+{name} {new[name]}" for name in sorted(new.keys() - old.keys())),
-        *(f"-{name}" for name in sorted(old.keys() - new.keys())),
-    ]
+    changes = []
+    for name in sorted(old.keys() & new.keys()):
+        if old[name] != new[name]:
+            changes.append(f"{name} {old[name]} -> {new[name]}")
+    for name in sorted(new.keys() - old.keys()):
+        changes.append(f"+{name} {new[name]}")
+    for name in sorted(old.keys() - new.keys()):
+        changes.append(f"-{name}")
+    return changes

@@ -44,7 +44,9 @@ def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[st
     """Return the reason for each stale cell, by id. `inputs` are those of the plan's images."""
     refused = {each.cell.id: each for each in plan.dropped}
     reasons: dict[str, str | None] = {}
-    for id_ in (id_ for id_ in lock.inputs if id_ not in inputs):
+    for id_ in lock.inputs:
+        if id_ in inputs:
+            continue
         each = refused.get(id_)
         if each is None or _changed_inputs(each, lock, None, plan.folder):
             reasons[id_] = "is no longer in the matrix"
@@ -223,7 +225,9 @@ def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 def _glibc_faults(cell: Cell, image: LockedImage) -> Iterator[str]:
     glibc = describe_base(cell.base).glibc
-    for wheel in () if Cause.GLIBC_TOO_OLD in cell.allow else image.wheels:
+    if Cause.GLIBC_TOO_OLD in cell.allow:
+        return
+    for wheel in image.wheels:
         tags = wheel.filename.removesuffix(".whl").rpartition("-")[2].split(".")
         minors = []
         for tag in tags:

@@ -285,9 +285,10 @@ class _Expander:
         self._used_addons: set[str] = set()
 
     def product(self) -> Iterator[Cell]:
-        for point in _combinations(self._file.matrix) if self._file.matrix else ():
-            if not self._excludes.matching(point):
-                yield self._with_options(point, self._options_for(point))
+        if self._file.matrix:
+            for point in _combinations(self._file.matrix):
+                if not self._excludes.matching(point):
+                    yield self._with_options(point, self._options_for(point))
 
     def included(self, entry: Include) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
@@ -300,8 +301,12 @@ class _Expander:
             yield ("exclude", position), "this `exclude` entry matches no cell of `matrix`"
         for owner, position in (self._places[each] for each in self._selects.unused()):
             yield ("overrides", owner, "select", position), "this selector matches no cell"
-        for name in (name for name in self._defined if name not in self._used_addons):
-            yield ("define_addons", name), f"no cell has the add-on {name}; name it under `addons`"
+        for name in self._defined:
+            if name not in self._used_addons:
+                yield (
+                    ("define_addons", name),
+                    f"no cell has the add-on {name}; name it under `addons`",
+                )
 
     def _options_for(self, point: Cell) -> _CellOptions:
         return self._overridden(self._selects.matching(point))

@@ -65,7 +65,8 @@ class PackageIndex:
         """Its name in a lock and in the site settings."""
         if not self.url:
             return PYPI
-        return f"{FLAT_INDEX if self.is_flat else NAMED_INDEX}{self.name}"
+        prefix = FLAT_INDEX if self.is_flat else NAMED_INDEX
+        return f"{prefix}{self.name}"
 
     @property
     def is_local(self) -> bool:

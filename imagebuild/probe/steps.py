@@ -61,9 +61,10 @@ class ImportLog:
     @classmethod
     def note(cls, names: Iterable[str]) -> None:
         """Add what another interpreter looked for to the current step's log."""
-        for log in (finder for finder in sys.meta_path if isinstance(finder, cls)):
-            for name in names:
-                log.find_spec(name)
+        for log in sys.meta_path:
+            if isinstance(log, cls):
+                for name in names:
+                    log.find_spec(name)
 
 
 class HostChannel:

@@ -159,13 +159,13 @@ def _locked_component(file: LockedFile) -> Component:
     else:
         kind = "pypi"
         qualifiers = {"file_name": file.filename}
-    # No database has advisories for conda's packages, so scanners look them up by CPE.
-    cpe = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
-    return _component(kind, file.name, file.version, qualifiers) | {
-        **({"cpe": cpe} if kind == "conda" else {}),
-        "hashes": [{"alg": "SHA-256", "content": file.sha256}],
-        "properties": [{"name": "imagebuild:source", "value": file.source}],
-    }
+    component = _component(kind, file.name, file.version, qualifiers)
+    if kind == "conda":
+        # No database has advisories for conda's packages, so scanners look them up by CPE.
+        component["cpe"] = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
+    component["hashes"] = [{"alg": "SHA-256", "content": file.sha256}]
+    component["properties"] = [{"name": "imagebuild:source", "value": file.source}]
+    return component
 
 
 def _source_component(source: LockedSource) -> Component:

@@ -75,7 +75,8 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
     places = copies_of(local.folder, copies)
     for copy, (path, _) in zip(copies, places, strict=True):
         found |= _read_local(local, copy.source, path)
-    for package in (source.package for source in locked.sources):
+    for source in locked.sources:
+        package = source.package
         path = f"sources/{stage_name(package.name)}"
         if package.path and path_in_project(package, cell) is None:
             found |= _read_local(local, package.path, path)
@@ -93,7 +94,8 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
 def local_repositories(locked: LockedImage) -> dict[str, Path]:
     """Return this machine's Git repositories that packages come from, by path in the context."""
     found = {}
-    for package in (source.package for source in locked.sources):
+    for source in locked.sources:
+        package = source.package
         if package.git and not package.remote_git:
             found[f"sources/{stage_name(package.name)}"] = _local_path(package.git).resolve()
     return found
@@ -217,8 +219,9 @@ def part_hashes(
         "content": [_without_git(cell.content), cell.addons, defined, copies],
         "runtime": cell.needs,
         "targets": cell.targets.gpus,
-        **({"service": cell.service} if cell.service != Service() else {}),
     }
+    if cell.service != Service():
+        parts["service"] = cell.service
     return {name: digest(value)[:8] for name, value in parts.items()}
 
 

@@ -73,7 +73,8 @@ class Choices:
         came out before this one did.
         """
         project = self._framework.project
-        for file in (chosen[name] for name in sorted(chosen.keys() & named & first.keys())):
+        for name in sorted(chosen.keys() & named & first.keys()):
+            file = chosen[name]
             newest = first[file.name]
             if not project or file.source != PYPI or newest <= Version(file.version):
                 continue
@@ -143,7 +144,9 @@ class Choices:
         The axes hold such a package at an old release, while all that it needs moves on.
         """
         dates = self.resolver.release_dates
-        for held in (wheel for wheel in self.wheels if wheel.source == PYPI):
+        for held in self.wheels:
+            if held.source != PYPI:
+                continue
             listing = self.reader.listing(held)
             if self._framework.project not in listing.pinned:
                 continue

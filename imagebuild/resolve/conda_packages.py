@@ -62,12 +62,11 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
 
     on_pypi = dict(zip(specs, run_all(is_on_pypi, specs, _AT_ONCE), strict=True))
     rest = [spec for spec in specs if not on_pypi[spec]]
-    return Environment(
-        tuple(spec.requirement for spec in specs if on_pypi[spec]),
-        tuple(replace(spec, channel="") for spec in rest if spec.name in for_python),
-        tuple(spec.name for spec in rest if spec.name not in for_python),
-        tuple(name_of(spec.name) for spec in rest if for_python.get(spec.name)),
-    )
+    from_pypi = tuple(spec.requirement for spec in specs if on_pypi[spec])
+    from_conda = tuple(replace(spec, channel="") for spec in rest if spec.name in for_python)
+    lacking = tuple(spec.name for spec in rest if spec.name not in for_python)
+    python_packages = tuple(name_of(spec.name) for spec in rest if for_python.get(spec.name))
+    return Environment(from_pypi, from_conda, lacking, python_packages)
 
 
 def solve_prefix(

@@ -302,7 +302,8 @@ class Fitter:
                 Cause.CUDA_MISMATCH: max(majors, default=0) < numbers(cuda)[0],
                 Cause.GPU_ARCH_UNSUPPORTED: all(int(g.target) > min(targets or [0]) for g in gpus),
             }.get(finding.cause)
-            return _Misfit(finding, (f"{wheel.name}{'>' if is_too_old else '!='}{wheel.version}",))
+            operator = ">" if is_too_old else "!="
+            return _Misfit(finding, (f"{wheel.name}{operator}{wheel.version}",))
         return None
 
     def _known_misfit(self, wheel: LockedFile) -> _Misfit | None:
@@ -411,9 +412,10 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
             owners.setdefault(path, []).append(name)
             sizes[name] += 1
     shared: dict[tuple[str, str], int] = {}
-    for names in (names for names in owners.values() if len(names) > 1):
-        for pair in combinations(names, 2):
-            shared[pair] = shared.get(pair, 0) + 1
+    for names in owners.values():
+        if len(names) > 1:
+            for pair in combinations(names, 2):
+                shared[pair] = shared.get(pair, 0) + 1
     for (one, other), count in shared.items():
         is_most = 2 * count > min(sizes[one], sizes[other])
         if is_most and not (other in listings[one].bounds or one in listings[other].bounds):
@@ -423,10 +425,13 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
 def _cuda_majors_in_data(project: str) -> dict[str, int]:
     """Return the CUDA major of each release on PyPI, if this project is one of the frameworks."""
     majors: dict[str, set[int]] = {}
-    for framework in (each for each in FRAMEWORKS.values() if each.project == project):
+    for framework in FRAMEWORKS.values():
+        if framework.project != project:
+            continue
         for builds in releases(framework.name).values():
-            for build in (each for each in builds if each.source == PYPI):
-                majors.setdefault(build.version, set()).add(numbers(build.cuda)[0])
+            for build in builds:
+                if build.source == PYPI:
+                    majors.setdefault(build.version, set()).add(numbers(build.cuda)[0])
         if not framework.declares_cuda_minor:  # its GPU code is in plug-ins
             return {}
     return {version: min(found) for version, found in majors.items() if len(found) == 1}

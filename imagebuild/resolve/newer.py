@@ -44,8 +44,9 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
                 raise
             notify(f"warning: {cell.id} is judged without its vendor's builds. {error.message}")
     judgement = judge(cell, builds=builds)
-    for finding in () if judgement.errors else judgement.warnings:
-        notify(f"warning: {cell.id}: {finding.message}")
+    if not judgement.errors:
+        for finding in judgement.warnings:
+            notify(f"warning: {cell.id}: {finding.message}")
     return replace(judgement, cell=cell)  # the lock knows it by the id that the plan gave it
 
 

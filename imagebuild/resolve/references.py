@@ -61,7 +61,8 @@ class ReferenceReader:
         self._commits: dict[tuple[str, str], str] = {}
         self._files: dict[str, tuple[str, int]] = {}
         for image in previous:
-            for package in (source.package for source in image.sources):
+            for source in image.sources:
+                package = source.package
                 if package.git and package.commit:
                     self._commits[package.git, package.revision] = package.commit
             for file in (*image.wheels, *(source.archive for source in image.sources)):

@@ -101,7 +101,9 @@ def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
         raise ValueError(f"{archive.name} cannot be unpacked ({error})") from error
     # Most archives have one folder at their top, and some have none.
     is_bare = files.keys() & {posixpath.join(subdirectory, name) for name in _BUILD_FILES}
-    home = ("" if is_bare else "[^/]+/") + (re.escape(f"{subdirectory}/") if subdirectory else "")
+    home = "" if is_bare else "[^/]+/"
+    if subdirectory:
+        home += re.escape(f"{subdirectory}/")
     matches = {path: re.fullmatch(f"{home}({_METADATA})", path) for path in files}
     return {match[1]: files[path] for path, match in matches.items() if match}
 

@@ -121,7 +121,9 @@ class WheelReader:
         symbols = set()
         # If that is most of the wheel, the whole goes in the cache, where the build will find it.
         with self._opened(wheel, whole=2 * size > wheel.size) as archive:
-            for member in (each for each in archive.infolist() if is_library(each.filename)):
+            for member in archive.infolist():
+                if not is_library(member.filename):
+                    continue
                 checkpoint()
                 with tempfile.TemporaryFile(dir=cache_folder()) as copy, suppress(ValueError):
                     shutil.copyfileobj(archive.open(member), copy, MIB)

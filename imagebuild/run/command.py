@@ -149,11 +149,12 @@ class RunCommand:
                 "Apptainer has no --detach, --name, --restart or --user.",
                 "Leave them out, and submit a batch job: imagebuild launcher IMAGE --for slurm",
             )
-        for volume in (mount for mount in options.mounts if mount.is_volume):
-            raise InputError(
-                f"There is no {volume.source} to mount, and Apptainer has no named volumes.",
-                "Mount a folder.",
-            )
+        for volume in options.mounts:
+            if volume.is_volume:
+                raise InputError(
+                    f"There is no {volume.source} to mount, and Apptainer has no named volumes.",
+                    "Mount a folder.",
+                )
         if self.host.shm_size is not None and self.host.shm_size < needs.shm_size:
             self.warn(
                 f"Apptainer uses the host's /dev/shm, which has {human_size(self.host.shm_size)}; "

@@ -34,7 +34,8 @@ def passwd_with(accounts: str, uid: int, gid: int, name: str) -> str | None:
     if "root" not in names or str(uid) in (row[2] for row in rows):
         return None
     name = name if re.fullmatch(r"[\w.-]+", name, re.ASCII) else "user"
-    own = f"{name}{uid if name in names else ''}:x:{uid}:{gid}::{HOME}:/bin/sh"
+    login = f"{name}{uid}" if name in names else name
+    own = f"{login}:x:{uid}:{gid}::{HOME}:/bin/sh"
     return "".join(f"{line}\n" for line in (*map(":".join, rows), own))
 
 

@@ -17,11 +17,14 @@ class NeedsContainer(DockerContainer):
         limits = {"memlock": needs.memlock, "stack": needs.stack}
         route = None if needs.gpus == "none" else start.engine.gpu_route
         self._needs: dict[str, Any] = {
-            **({"ipc_mode": "host"} if needs.ipc == "host" else {"shm_size": needs.shm_size}),
             "ulimits": [{"name": name, "soft": n, "hard": n} for name, n in limits.items()],
             "init": start.engine.init is not False,
             "stdin_open": True,  # so that the image's shell waits, where no command is given
         }
+        if needs.ipc == "host":
+            self._needs["ipc_mode"] = "host"
+        else:
+            self._needs["shm_size"] = needs.shm_size
         if route:
             self._needs["device_requests"] = [route.device_request()]
         if infiniband:

@@ -289,8 +289,9 @@ class AxesFinder:
         others = {_framework_of(name) for name in versions} - {framework, None}
         pins = reconcile.exact_pins(lines)
         held = {name: str(v) for name, v in versions.items() if others} | pins
-        for name in (name for name in held if library_of(name) == "cuda-runtime"):
-            return minor_of(held[name]), f"The packages hold {name} at {held[name]}."
+        for name in held:
+            if library_of(name) == "cuda-runtime":
+                return minor_of(held[name]), f"The packages hold {name} at {held[name]}."
         candidates = list(lines)
         if not framework.project:
             candidates += versions
@@ -353,14 +354,15 @@ class AxesFinder:
             has_cuda = candidate.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(candidate)
             if has_cuda:
                 as_resolved.append(candidate)
-        for each in judged[:_MOST_TRIED] if free else ():
-            if each in as_resolved:
-                yield each
-            elif found := self._resolve(
-                each.cell.python, f"{framework.project}=={each.cell.version}"
-            ):
-                is_held_back = any(found.get(name, free[name]) < free[name] for name in named)
-                yield as_resolved[0] if is_held_back and as_resolved else each
+        if free:
+            for each in judged[:_MOST_TRIED]:
+                if each in as_resolved:
+                    yield each
+                elif found := self._resolve(
+                    each.cell.python, f"{framework.project}=={each.cell.version}"
+                ):
+                    is_held_back = any(found.get(name, free[name]) < free[name] for name in named)
+                    yield as_resolved[0] if is_held_back and as_resolved else each
         yield from as_resolved
 
     def _judged(self, framework: Framework, version: str, cuda: str, python: str) -> Judgement:

@@ -122,11 +122,12 @@ def _read_conda(origin: str, text: str) -> SettingsSource:
     from imagebuild.util.yaml_tree import parse_yaml
 
     settings: Any = parse_yaml(text).root
-    mirrors = (settings.get("mirrored_channels") or {}).get(_CHANNEL) or [
-        channel
-        for channel in settings.get("channels") or ()
-        if "://" in channel and channel.rstrip("/").endswith(f"/{_CHANNEL}")
-    ]
+    mirrors = (settings.get("mirrored_channels") or {}).get(_CHANNEL)
+    if not mirrors:
+        mirrors = []
+        for channel in settings.get("channels") or ():
+            if "://" in channel and channel.rstrip("/").endswith(f"/{_CHANNEL}"):
+                mirrors.append(channel)
     parent = (settings.get("custom_channels") or {}).get(_CHANNEL) or settings.get("channel_alias")
     proxies = settings.get("proxy_servers") or {}
     return SettingsSource(

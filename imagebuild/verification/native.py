@@ -240,7 +240,9 @@ def compiler_checks(evidence: Evidence) -> list[Check]:
     A target that a sound compiler refuses only warns, since compiled kernels still run on it.
     """
     checks = []
-    for name in (name for name in _COMPILERS if name in evidence.facts.outcomes):
+    for name in _COMPILERS:
+        if name not in evidence.facts.outcomes:
+            continue
         check = step_check(evidence, name, _COMPILERS[name])
         if check.status is Status.FAILED and evidence.claims is None:  # it never promised this
             check = skipped_check(name, check.detail, map(Finding.as_warning, check.findings))

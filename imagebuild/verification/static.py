@@ -84,7 +84,8 @@ def _framework_check(evidence: Evidence) -> Check:
     if facts.system and facts.framework is None:
         importable = (name for name in FRAMEWORK_NAMES if name != NO_FRAMEWORK)
         sought = claims.stack.framework if claims else f"framework ({', '.join(importable)})"
-        message = f"No Python on the image's PATH has {'' if claims else 'a '}{sought}."
+        article = "" if claims else "a "
+        message = f"No Python on the image's PATH has {article}{sought}."
         remedy = REBUILD if claims else "Put the framework's environment on the PATH with ENV."
         return make_check("framework", "", [error(Cause.CHECK_FAILED, message, remedy)])
     if facts.build is None:

@@ -420,10 +420,11 @@ class _Pyproject:
         return _Pyproject.read(path, self.folder, self.workspace)
 
     def _member_folder(self, name: str) -> str:
-        for home in self.workspace.members if self.workspace else ():
-            member = self._in_workspace(home)
-            if member.name == name:
-                return member.home or "."
+        if self.workspace:
+            for home in self.workspace.members:
+                member = self._in_workspace(home)
+                if member.name == name:
+                    return member.home or "."
         raise ValueError(f"{self.path}: no member of the workspace is named {name}")
 
     def _indexes(self) -> Iterator[PackageIndex]:
