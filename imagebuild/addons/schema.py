@@ -73,7 +73,8 @@ def as_variables(given: object) -> object:
     if isinstance(given, dict):
         pairs = list(given.items())
     else:
-        pairs = [_assignment(item) for item in (given if isinstance(given, list) else [given])]
+        items = given if isinstance(given, list) else [given]
+        pairs = [_assignment(item) for item in items]
     variables = {name.strip(): value for name, value in pairs}
     if any(variables[name.strip()] != value for name, value in pairs):
         raise ValueError("a variable is set twice; keep one value")
@@ -231,17 +232,17 @@ class Packages(Section):
 
     def as_dependencies(self) -> Dependencies:
         """Return all that these keys and their files say, apart from requirements by name."""
+        build_requires = []
+        for name, lines in sorted(self.extra_build_dependencies.items()):
+            for line in lines:
+                build_requires.append((name, line))
         own = Dependencies(
             references=tuple(each for each in self.pip if isinstance(each, DirectReference)),
             indexes=tuple(each.as_index() for each in self.index),
             constraints=self.constraint_dependencies,
             overrides=self.override_dependencies,
             excluded=self.exclude_dependencies,
-            build_requires=tuple(
-                (name, line)
-                for name, lines in sorted(self.extra_build_dependencies.items())
-                for line in lines
-            ),
+            build_requires=tuple(build_requires),
             exclude_newer=(self.exclude_newer,) if self.exclude_newer else (),
             conda=tuple(sorted(self.conda)),
         )
@@ -251,7 +252,8 @@ class Packages(Section):
     @classmethod
     def _each_once(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
         by_name: dict[str, SourcePackage] = {}
-        for package in (source.as_package() for source in sources):
+        for source in sources:
+            package = source.as_package()
             if by_name.setdefault(package.name, package) != package:
                 raise ValueError(f"{package.name} is listed twice, in different ways; keep one")
         return sources

@@ -13,6 +13,7 @@ from imagebuild.matrix.plan import Plan, judge_matrix, require_workable
 from imagebuild.matrix.schema import json_schema
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError
+from imagebuild.model.finding import Finding
 from imagebuild.model.locked import Lock
 from imagebuild.model.progress import SILENT, Meter, Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
@@ -65,9 +66,10 @@ class Project:
             raise InputError(
                 f"{file} exists already.", "Edit it, or name a new file with `-f FILE`."
             )
-        text = (
-            "" if exists else first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
-        )
+        if exists:
+            text = ""
+        else:
+            text = first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
         if ci:
             write_workflows(Path(file), ci, reporter)
         if not exists:
@@ -102,7 +104,8 @@ class Project:
         """
         from imagebuild.lock.locking import current_lock, update_lock
 
-        plan, notify = self.workable_plan(), self.reporter.message
+        plan = self.workable_plan()
+        notify = self.reporter.message
         if check:
             return current_lock(plan)
         return update_lock(
@@ -153,8 +156,12 @@ class Project:
 
         if hold and not push:
             raise InputError("--hold only goes with --push.", "Add --push.")
-        plan, reporter = self.workable_plan(), self.reporter
-        chosen = {j.cell.id: j for pattern in patterns or ["*"] for j in plan.select(pattern)}
+        plan = self.workable_plan()
+        reporter = self.reporter
+        chosen = {}
+        for pattern in patterns or ["*"]:
+            for selected in plan.select(pattern):
+                chosen[selected.cell.id] = selected
         if plan.dropped and not patterns:
             count = len(plan.dropped)
             reporter.warning(f"{count} of the matrix's cells cannot work: see `imagebuild plan`.")
@@ -222,7 +229,8 @@ class Project:
         from imagebuild.publish.tags import chosen_release
 
         plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
-        site, notify = load_site(), self.reporter.message
+        site = load_site()
+        notify = self.reporter.message
         backends = Backends(engine, site, notify)
         publisher = Publisher(
             plan,
@@ -325,7 +333,8 @@ class Project:
         from imagebuild.inventory.changes import unpublished
         from imagebuild.scaffold.ci import guess_jobs, plan_jobs
 
-        plan, warn = self.workable_plan(), self.reporter.warning
+        plan = self.workable_plan()
+        warn = self.reporter.warning
         try:
             lock = self.lock(check=True)
         except FailedError:
@@ -354,7 +363,9 @@ class Project:
         if not chosen & lock.images.keys():
             if unlocked and chosen & failures.keys():
                 raise unlocked
-            findings = [finding for name in chosen for finding in lock.dropped[name]]
+            findings: list[Finding] = []
+            for dropped_id in chosen:
+                findings.extend(lock.dropped[dropped_id])
             raise FailedError("The wheels of every chosen cell refuse it.", findings=findings)
         for name in sorted(chosen & lock.dropped.keys()):
             self.reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
@@ -365,7 +376,8 @@ class Project:
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
         from imagebuild.lock.locking import UnlockedCellsError, update_lock
 
-        plan, notify = self.workable_plan(), self.reporter.message
+        plan = self.workable_plan()
+        notify = self.reporter.message
         try:
             # A build does not wait for a registry that `lock` could not reach.
             return update_lock(plan, load_site(), retry_bases=False, notify=notify), None
@@ -384,7 +396,10 @@ class Project:
     ) -> list[Path]:
         from imagebuild.render.folders import RenderedFolders, folder_contents
 
-        for note in dict.fromkeys(note for recipe in recipes for note in recipe.notes):
+        notes: list[str] = []
+        for recipe in recipes:
+            notes += recipe.notes
+        for note in dict.fromkeys(notes):
             self.reporter.message(note)
         folders = RenderedFolders(self._plan.file, spared)
         wanted = folder_contents(self._plan, recipes)

@@ -67,7 +67,7 @@ def run_command(
         authorities = program = None
         with suppress(OSError):  # a read-only home
             authorities = None if described else site_authorities()
-        with suppress(EngineError) if described else _offering_other_ways():
+        with suppress(EngineError) if described else _suggesting_engineless_runs():
             program = answer.result()
     visible = replace(machine, gpus=()) if needs.gpus == "none" else machine
 
@@ -118,8 +118,8 @@ def run_command(
 
 
 @contextmanager
-def _offering_other_ways() -> Iterator[None]:
-    """If no engine answers, and images have been built here without one, say how to start them."""
+def _suggesting_engineless_runs() -> Iterator[None]:
+    """Extend an engine's error with how to start the images that were built without one."""
     try:
         yield
     except EngineError as error:
@@ -155,8 +155,10 @@ def _warn_if_stale(
     elif found.sif:
         local = stored_images().get(found.reference)
         # Unless Apptainer was asked for, no other engine has answered.
-        if local is None and engine and (other := engine_if_any()):
-            local = other.find_image(found.reference)
+        if local is None and engine:
+            other = engine_if_any()
+            if other:
+                local = other.find_image(found.reference)
         if local and is_behind(found, local):
             reporter.warning(
                 f"{found.sif} is stale: it does not hold the {found.reference} that was last built"
@@ -184,12 +186,14 @@ def _loaded(found: "FoundImage", program: "EngineProgram", reporter: Reporter) -
     from imagebuild.site.settings import load_site
     from imagebuild.util.locks import image_lock, using_cache
 
-    reference, notify = found.reference, reporter.message
+    reference = found.reference
+    notify = reporter.message
     backends = Backends("podman" if program.is_podman else "docker", load_site(), notify)
     with using_cache(notify), image_lock(reference, notify), backends:
         notify(f"Loading {reference} into the engine")
         image = backends.without_engine.images.read(found.ids[0])
-        images, matrix = backends.default().images, ledger.matrix_of(image.id)
+        images = backends.default().images
+        matrix = ledger.matrix_of(image.id)
         holder = images.find(reference)
         is_free = (
             holder is None

@@ -79,7 +79,8 @@ def lock(
         say(f"Cells that cannot work were left out ({len(dropped)}): see `imagebuild plan`.")
     rows = []
     for image in locked.images.values():
-        stack, files = image.stack, image.wheels + image.python + image.compiler
+        stack = image.stack
+        files = image.wheels + image.python + image.compiler
         size = human_size(sum(each.size for each in files))
         rows.append([image.id, stack.cuda, stack.cudnn, stack.nccl or "none", stack.python, size])
     print_table(["Image", "CUDA", "cuDNN", "NCCL", "Python", "Download"], rows)
@@ -96,7 +97,9 @@ def render(
     stale = imagebuild.Project.load(file, reporter=TERMINAL).render(check=check)
     if stale and check:
         shown = "".join(f"\n  {path}" for path in stale[:_MOST_STALE_SHOWN])
-        more = f"\n  and {rest} more" if (rest := len(stale) - _MOST_STALE_SHOWN) > 0 else ""
+        more = ""
+        if len(stale) > _MOST_STALE_SHOWN:
+            more = f"\n  and {len(stale) - _MOST_STALE_SHOWN} more"
         raise FailedError(f"These files are stale:{shown}{more}", "Run `imagebuild render`.")
     folder = file.parent / "dockerfiles"
     say(f"Wrote {folder}." if stale else f"{folder} is up to date.")
@@ -198,7 +201,7 @@ def verify(
     from imagebuild.inventory.naming import resolve_image
     from imagebuild.verification.junit import junit_xml
 
-    wishes: dict[str, Any] = {
+    demands: dict[str, Any] = {
         "gpus": gpu or (),
         "gpu_ids": _gpu_ids(gpus, require_gpu),
         "framework": framework,
@@ -207,7 +210,7 @@ def verify(
         "file": file,
     }
     if write_probe:
-        imagebuild.write_probe(write_probe, image, **wishes)
+        imagebuild.write_probe(write_probe, image, **demands)
         say(f"Wrote {write_probe}. Where you want to test, run: python3 {write_probe} > facts.txt")
         say("Then judge the result here: imagebuild verify --facts facts.txt")
         return
@@ -219,7 +222,7 @@ def verify(
         excuse=excuse or (),
         engine=engine,
         reporter=TERMINAL,
-        **wishes,
+        **demands,
     )
     reference = resolve_image(image, file).reference if image else report.image
     if as_json:
@@ -289,14 +292,21 @@ def _gpu_ids(text: str | None, required: bool) -> tuple[str, ...] | None:
 
     if text == "none" and required:
         raise InputError("--require-gpu cannot go with --gpus none.", "Give one of them.")
-    return None if text == "none" else () if text in (None, "all") else parse_gpu_ids(text or "")
+    if text == "none":
+        return None
+    if text is None or text == "all":
+        return ()
+    return parse_gpu_ids(text)
 
 
 def _show_failures(results: Sequence["BuildResult"]) -> None:
     """Show each distinct error once: a dead network, say, fails many images alike."""
     shown: set[object] = set()
     for result in results:
-        if result.error and (fault := (result.error.message, result.error.findings)) not in shown:
+        if not result.error:
+            continue
+        fault = (result.error.message, result.error.findings)
+        if fault not in shown:
             shown.add(fault)
             say(f"\n{result.id}" + (f" (log: {result.log})" if result.log else ""))
             show_error(result.error)
@@ -304,8 +314,10 @@ def _show_failures(results: Sequence["BuildResult"]) -> None:
 
 def _show_warnings(results: Sequence["BuildResult"]) -> None:
     """Show what verification warned of in images that passed, apart from this host's memlock."""
-    for result in (each for each in results if not each.error):
-        for finding in result.report.findings if result.report else ():
+    for result in results:
+        if result.error or not result.report:
+            continue
+        for finding in result.report.findings:
             if finding.cause is not Cause.MEMLOCK_TOO_LOW:
                 warn(f"{result.id}: {finding_lines(finding)}")
 

@@ -154,7 +154,8 @@ def check(
         addons=addon or (),
         host=host,
     )
-    answer, refused = advice.answer, bool(advice.answer.errors)
+    answer = advice.answer
+    refused = bool(advice.answer.errors)
     if as_json:
         others = [other.as_json() for other in advice.others]
         nearest, newer = (others, []) if refused else ([], others)
@@ -175,12 +176,15 @@ def schema() -> None:
     print_json(imagebuild.Project.schema())
 
 
+def _json_lines(judgements: "Sequence[Judgement]") -> str:
+    """Return the items of a JSON list, one on each line. `indent` takes several times as long."""
+    return ",".join(f"\n  {json.dumps(judgement.as_json())}" for judgement in judgements)
+
+
 def _show_plan(plan: "Plan", as_json: bool, everything: bool) -> None:
-    if as_json:  # a line for each cell: `indent` would take several times as long
-        images, dropped = (
-            ",".join(f"\n  {json.dumps(judgement.as_json())}" for judgement in judgements)
-            for judgements in (plan.images, plan.dropped)
-        )
+    if as_json:
+        images = _json_lines(plan.images)
+        dropped = _json_lines(plan.dropped)
         print(f'{{"images": [{images}\n], "dropped": [{dropped}\n]}}')
     elif plan.images or everything:  # otherwise the error says it all
         if plan.images:
@@ -192,11 +196,10 @@ def _show_plan(plan: "Plan", as_json: bool, everything: bool) -> None:
 def _show_changes(reasons: dict[str, tuple[str, ...]], plan: "Plan", as_json: bool) -> None:
     changed = {name: why for name, why in reasons.items() if why}
     if as_json:
-        images = [
-            j.as_json() | {"reasons": changed[j.cell.id]}
-            for j in plan.images
-            if j.cell.id in changed
-        ]
+        images = []
+        for judgement in plan.images:
+            if judgement.cell.id in changed:
+                images.append(judgement.as_json() | {"reasons": changed[judgement.cell.id]})
         print_json({"images": images, "dropped": [each.as_json() for each in plan.dropped]})
         return
     if changed:
@@ -262,7 +265,8 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
     shown = ordered if everything else ordered[:MOST_REASONS]
     for finding in shown:
         members = groups[finding]
-        ids = [member.cell.id for member in (members if everything else members[:MOST_IDS])]
+        shown_members = members if everything else members[:MOST_IDS]
+        ids = [member.cell.id for member in shown_members]
         more = f" and {len(members) - len(ids)} more" if len(members) > len(ids) else ""
         print(finding_lines(finding, "  "))
         print(printable(f"    {', '.join(ids)}{more}"))
@@ -270,7 +274,9 @@ def _show_groups(title: str, groups: dict[Finding, list[Judgement]], everything:
             of = " to the first" if len(members) > 1 else ""
             print(printable(f"    Nearest{of}: {describe_alternative(members[0].cell, other)}"))
     if rest := ordered[len(shown) :]:
-        cells = {member.cell.id for finding in rest for member in groups[finding]}
+        cells: set[str] = set()
+        for hidden in rest:
+            cells.update(member.cell.id for member in groups[hidden])
         causes = ", ".join(sorted({finding.cause for finding in rest}))
         print(f"  {len(rest)} more reasons, for {_cells(len(cells))}: {causes}. --all shows them.")
 
@@ -292,4 +298,6 @@ def _finding(finding: Finding, indent: str) -> str:
 
 
 def _cells(count: int) -> str:
-    return f"{count} cell{'' if count == 1 else 's'}"
+    if count == 1:
+        return "1 cell"
+    return f"{count} cells"

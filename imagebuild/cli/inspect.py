@@ -29,7 +29,9 @@ def list_images(pattern: str | None = _PATTERN, file: Path = FILE, as_json: bool
     if as_json:
         print_json({"images": [asdict(image) for image in images]})
     else:
-        rows = (row for image in images for row in _rows(image))
+        rows: list[Sequence[str]] = []
+        for image in images:
+            rows += _rows(image)
         print_table(["IMAGE", "WHERE", "SIZE", "PASSED", "STATE"], rows)
 
 
@@ -95,7 +97,8 @@ def size(
     if as_json:
         print_json({"size": total, "parts": [{"name": p.name, "size": p.size} for p in parts]})
         return
-    rows = [(part.size, part.name) for part in (parts if everything else parts[:_MOST_LAYERS])]
+    shown = parts if everything else parts[:_MOST_LAYERS]
+    rows = [(part.size, part.name) for part in shown]
     if rest := parts[len(rows) :]:
         rows.append((sum(part.size for part in rest), f"{len(rest)} more"))
     print_table(
@@ -117,9 +120,14 @@ def _rows(image: "ListedImage") -> Iterator[list[str]]:
 
 
 def _summary(change: "Difference") -> str:
-    count, least, most = len(change.packages), change.bytes_to_pull, change.bytes_to_pull_classic
-    classic = f" ({human_size(most)} on Docker's classic store)" * (most != least)
-    return f"{count} package{'s' * (count != 1)} changed, {human_size(least)} to pull{classic}"
+    count = len(change.packages)
+    least = change.bytes_to_pull
+    most = change.bytes_to_pull_classic
+    noun = "package" if count == 1 else "packages"
+    summary = f"{count} {noun} changed, {human_size(least)} to pull"
+    if most != least:
+        summary += f" ({human_size(most)} on Docker's classic store)"
+    return summary
 
 
 def _changes(change: "Difference") -> list[list[str]]:
@@ -128,6 +136,12 @@ def _changes(change: "Difference") -> list[list[str]]:
 
 def _markdown(found: Sequence["Difference"]) -> str:
     summary = "\n".join(f"- `{each.id}`: {_summary(each)}" for each in found)
-    rows = sorted({"| `{}` | `{}` | `{}` |".format(*r) for each in found for r in _changes(each)})
+    distinct = set()
+    for each in found:
+        for change in _changes(each):
+            distinct.add("| `{}` | `{}` | `{}` |".format(*change))
+    rows = sorted(distinct)
     text = "\n".join([summary, "", "| Package | Old | New |", "|---|---|---|", *rows])
-    return text if len(text) <= _LONGEST_MARKDOWN else text[:_LONGEST_MARKDOWN].rpartition("\n")[0]
+    if len(text) <= _LONGEST_MARKDOWN:
+        return text
+    return text[:_LONGEST_MARKDOWN].rpartition("\n")[0]

@@ -42,11 +42,15 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print aligned columns. Only the last one wraps, and only on a terminal."""
-    table = [header, *([printable(cell) for cell in row] for row in rows)]
+    table = [header]
+    for row in rows:
+        table.append([printable(cell) for cell in row])
     if sys.stdout.isatty() and len(table) <= _MOST_STYLED_ROWS:
         _print_styled(header, table[1:])
         return
-    widths = [max(len(row[column]) for row in table) for column in range(len(header) - 1)]
+    widths = []
+    for column in range(len(header) - 1):
+        widths.append(max(len(row[column]) for row in table))
     margin = "\n" + " " * sum(width + 2 for width in widths)
     lines = ("  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in table)
     print("\n".join(line.replace("\n", margin) for line in lines))

@@ -39,21 +39,23 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
         judgements.append(judgement)
         if judgement.verdict is Verdict.OK and judgement.sweep is SweepStatus.PASSED:
             break
-    answer = min(judgements, key=_shortcomings)
+    answer = min(judgements, key=_judgement_rank)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
     newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
     return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
 
 
-def _shortcomings(judgement: Judgement) -> tuple[int, bool, int, bool]:
+def _judgement_rank(judgement: Judgement) -> tuple[int, bool, int, bool]:
     unproven = judgement.sweep is not SweepStatus.PASSED
     return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
 
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:
     """Return the judgement if it works, as it does when only the named variant was at fault."""
-    return (judgement,) if judgement.verdict in (Verdict.OK, Verdict.WARN) else ()
+    if judgement.verdict in (Verdict.OK, Verdict.WARN):
+        return (judgement,)
+    return ()
 
 
 def _judgements(question: Cell, variant: str | None) -> Iterator[Judgement]:
@@ -99,7 +101,10 @@ def nearest(cell: Cell, limit: int = 3) -> tuple[Judgement, ...]:
                 found[changes] = working
             if changes == moved and not any(_doubts(working)):
                 break
-    minimal = [changes for changes in found if not any(other < changes for other in found)]
+    minimal = []
+    for candidate in found:
+        if not any(other < candidate for other in found):
+            minimal.append(candidate)
     minimal.sort(key=lambda changes: (len(changes), _doubts(found[changes])))
     return tuple(found[changes] for changes in minimal[:limit])
 
@@ -112,11 +117,12 @@ def changed_axes(cell: Cell, other: Cell) -> frozenset[str]:
 def describe_alternative(cell: Cell, other: Judgement) -> str:
     """Describe a cell by its id and its changes: `torch2.0.0-cuda11.8-py3.10 (cuda 11.8)`."""
     changed = changed_axes(cell, other.cell)
-    changes = ", ".join(
-        f"{cell.framework if axis == 'version' else axis} {getattr(other.cell, axis)}"
-        for axis in _AXES
-        if axis in changed
-    )
+    settings = []
+    for axis in _AXES:
+        if axis in changed:
+            label = cell.framework if axis == "version" else axis
+            settings.append(f"{label} {getattr(other.cell, axis)}")
+    changes = ", ".join(settings)
     return f"{other.cell.id} ({changes or 'on the build that this CUDA chooses'})"
 
 
@@ -148,8 +154,12 @@ def _neighbours(cell: Cell) -> Iterator[tuple[frozenset[str], Iterator[Cell]]]:
     def cudas(version: str) -> list[str]:
         """List the CUDAs that a release accepts, first those with a build of their own."""
         builds = [build for build in known.get(version, ()) if build.platform is cell.platform]
-        exact, wanted = {build.cuda for build in builds}, cuda_position(cell.cuda)
-        served = [cuda for cuda in minors if any(accepts(build, cuda) for build in builds)]
+        exact = {build.cuda for build in builds}
+        wanted = cuda_position(cell.cuda)
+        served = []
+        for minor in minors:
+            if any(accepts(build, minor) for build in builds):
+                served.append(minor)
         return sorted(served, key=lambda c: (c not in exact, abs(cuda_position(c) - wanted), c))
 
     def cells(versions: list[str], move_cuda: bool) -> Iterator[Cell]:
@@ -174,11 +184,14 @@ def _repaired(cell: Cell) -> Judgement | None:
         attempt = judge(replace(judgement.cell, **change))  # type: ignore[arg-type]
         if len(attempt.errors) < len(judgement.errors):
             judgement = attempt
-    return judgement if judgement.verdict in (Verdict.OK, Verdict.WARN) else None
+    if judgement.verdict in (Verdict.OK, Verdict.WARN):
+        return judgement
+    return None
 
 
 def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
-    if (python := _nearest_python(build, cell.python)) != minor_of(cell.python):
+    python = _nearest_python(build, cell.python)
+    if python != minor_of(cell.python):
         yield {"python": python}
     yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
     if cell.base != DEFAULT_BASE:

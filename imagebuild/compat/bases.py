@@ -151,7 +151,8 @@ def forward_compatibility(
 
 def _distribution(name: str) -> dict[str, Any]:
     """Find the data for a name such as `ubuntu:22.04`, `Rocky Linux 9.3` or `python:3-bookworm`."""
-    family, words = _family(name), re.findall(r"[a-z]+", name)
+    family = _family(name)
+    words = re.findall(r"[a-z]+", name)
     spellings = "|".join(load_data("bases.toml")["families"].get(family, ["$^"]))
     match = re.search(rf"(?:{spellings})(?:[ :/_-]|linux|stream|minimal)*(\d+(?:\.\d+)?)", name)
     rows: list[dict[str, Any]] = load_data("bases.toml")["distributions"]
@@ -197,7 +198,7 @@ def compiler_for(cell: Cell) -> Compiler:
 
 
 def header_wheels(cell: Cell) -> tuple[str, ...]:
-    """Name the wheels with headers that extensions include, and that conda's nvcc comes without."""
+    """Return the wheels with the headers that extensions include and conda's nvcc lacks."""
     if needs_nvcc(cell) and compiler_for(cell).conda_specs:
         return tuple(library_name(component, cell.cuda) for component in HEADERS_ONLY)
     return ()
@@ -209,23 +210,28 @@ def nvcc_targets(capabilities: Collection[Capability], cuda: str) -> list[str]:
     A GPU that is newer than the nvcc gets the nearest older target: its machine code within
     one major, and `+PTX` across majors.
     """
-    known = [
-        capability
-        for capability, architecture in architectures().items()
-        if within(cuda, architecture.first, architecture.last or "")
-        and (capability in capabilities or not architecture.jetson)
-    ]
+    known = []
+    for capability, architecture in architectures().items():
+        is_supported = within(cuda, architecture.first, architecture.last or "")
+        if is_supported and (capability in capabilities or not architecture.jetson):
+            known.append(capability)
     needs_ptx: dict[tuple[int, ...], bool] = {}
     for wanted in capabilities:
         if nearest := max((each for each in known if each <= wanted), default=None):
             needs_ptx[nearest] = needs_ptx.get(nearest, False) or nearest[0] != wanted[0]
-    return [f"{a}.{b}{'+PTX' * needs_ptx[a, b]}" for a, b in sorted(needs_ptx)]
+    targets = []
+    for major, minor in sorted(needs_ptx):
+        suffix = "+PTX" if needs_ptx[major, minor] else ""
+        targets.append(f"{major}.{minor}{suffix}")
+    return targets
 
 
 @lru_cache(maxsize=256)
 def compiler_findings(cuda: str, platform: Platform, base: str) -> tuple[Finding, ...]:
     """Return what is wrong with the nvcc and the gcc of this CUDA minor on this base."""
-    compiler, release, described = _compiler(cuda, base), cuda_release(cuda), describe_base(base)
+    compiler = _compiler(cuda, base)
+    release = cuda_release(cuda)
+    described = describe_base(base)
     found = []
     seen = load_data("nvidia.json")["conda"][NVCC_PACKAGE][platform.architecture]
     if compiler.nvcc is None:

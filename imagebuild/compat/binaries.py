@@ -41,13 +41,15 @@ def misfits(
             f" {library.missing_symbols[0]}, which this one lacks.",
             "Use the release that was made for this framework, or compile it: `packages.source`.",
         )
-    if numbers(numpy) >= (2,) and (group := next(_failing(libraries, _needs_numpy_1), None)):
-        yield error(
-            Cause.NUMPY_ABI,
-            f"{package} was built for NumPy 1, and the image has NumPy {numpy}: {group[0].path}"
-            " cannot load.",
-            "Use a later release of it, or name numpy<2 under `packages`.",
-        )
+    if numbers(numpy) >= (2,):
+        group = next(_failing(libraries, _needs_numpy_1), None)
+        if group:
+            yield error(
+                Cause.NUMPY_ABI,
+                f"{package} was built for NumPy 1, and the image has NumPy {numpy}: {group[0].path}"
+                " cannot load.",
+                "Use a later release of it, or name numpy<2 under `packages`.",
+            )
     yield from coverage_gaps(package, gpu_codes(libraries), gpus)
 
 
@@ -63,7 +65,9 @@ def coverage_gaps(package: str, codes: Sequence[GpuCode], gpus: Sequence[Gpu]) -
     One library is enough, since a package may keep each generation's kernels in its own.
     """
     remedy = "Use a build that has code for it, or compile one with that GPU in `targets.gpus`."
-    for gpu in gpus if codes else ():
+    if not codes:
+        return
+    for gpu in gpus:
         kinds = {coverage(code, gpu) for code in codes}
         if kinds == {Coverage.NONE}:
             message = f"{package} has no code for the {gpu}: it has {'; '.join(map(str, codes))}."
@@ -78,19 +82,21 @@ def entry_points(libraries: Libraries) -> list[list[NativeLibrary]]:
 
     Plug-ins are left out, and so are libraries that are only there for others to link to.
     """
-    linked = {name for library in libraries for name in library.needs}
-    return _alternatives(
-        [
-            each
-            for each in libraries
-            if each.is_extension or (linked.isdisjoint(names_of(each)) and not _is_plugin(each))
-        ]
-    )
+    linked = set()
+    for library in libraries:
+        linked.update(library.needs)
+    entries = []
+    for library in libraries:
+        is_unlinked = linked.isdisjoint(names_of(library))
+        if library.is_extension or (is_unlinked and not _is_plugin(library)):
+            entries.append(library)
+    return _alternatives(entries)
 
 
 def system_package_of(soname: str, base_name: str) -> str | None:
     """Return the base's package for a library: "" if every image has it, None if none is known."""
-    base, by_release = describe_base(base_name), _debian_packages().get(soname, {})
+    base = describe_base(base_name)
+    by_release = _debian_packages().get(soname, {})
     if soname.startswith(("ld-linux", "libpython3")):  # the loader, and our own Python's
         return ""
     if base.debian_release in _LIKE_DEBIAN:
@@ -112,15 +118,23 @@ def _debian_packages() -> dict[str, dict[str, str]]:
     return packages
 
 
+def _first_unmet(library: NativeLibrary, is_telling: Callable[[str], object]) -> str | None:
+    for soname in library.unmet:
+        if is_telling(soname):
+            return soname
+    return None
+
+
 def _nvidia_misfit(package: str, libraries: Libraries, cuda: str) -> Finding | None:
     # First by the sonames that tell CUDA's major, since some others are the same in two majors.
     for is_telling in (cuda_major_of, library_with):
         users = [each for each in libraries if any(map(is_telling, each.needs))]
-        lacking = [next(filter(is_telling, each.unmet), None) for each in users]
+        lacking = [_first_unmet(each, is_telling) for each in users]
         if not users or not all(lacking):
             continue
         soname = lacking[-1] or ""
-        major, needs = cuda_major_of(soname), f"{users[-1].path} needs {soname}"
+        major = cuda_major_of(soname)
+        needs = f"{users[-1].path} needs {soname}"
         if major and (major,) != numbers(cuda)[:1]:
             message = f"{package} was built for CUDA {major}, and the image has {cuda}: {needs}."
             remedy = f"Use its build for CUDA {cuda.partition('.')[0]}, or change the image's CUDA."

@@ -40,13 +40,17 @@ class WheelFacts:
 def lower_bound(specifier: str) -> str | None:
     """Return the version after a specifier's first `==`, `>=` or `~=`, if it has one."""
     match = re.search(r"(?:==|>=|~=)\s*(\d+(?:\.\d+)*)", specifier)
-    return match[1] if match else None
+    if not match:
+        return None
+    return match[1]
 
 
 def exact_pin(specifier: str) -> str | None:
     """Return the version of a specifier that is a single `==`, and None for any other."""
     match = re.fullmatch(r"==(\d+(?:\.\d+)*(?:\.post\d+)?)(?:\.\*)?", specifier)
-    return match[1] if match else None
+    if not match:
+        return None
+    return match[1]
 
 
 def build_of(reading: WheelFacts) -> Build | None:
@@ -63,6 +67,15 @@ def build_of(reading: WheelFacts) -> Build | None:
         return None
     own_nccl = reading.own_nccl or note.get("own_nccl")
     nccl = _library_need(declared.get("nccl", ""), own_nccl or note.get("nccl"), own_nccl)
+    linked_in = list(note.get("linked_in", ()))
+    if own_nccl:
+        linked_in.append("nccl")
+    # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
+    corrected = {}
+    for name, specifier in reading.declared.items():
+        if library := library_of(name):
+            name = library_name(library, cuda)
+        corrected[name] = specifier
     return Build(
         framework=reading.framework,
         version=reading.version,
@@ -74,15 +87,11 @@ def build_of(reading: WheelFacts) -> Build | None:
         cudnn=cudnn,
         nccl=nccl if FRAMEWORKS[reading.framework].uses_nccl else None,
         platform=Platform(reading.platform),
-        linked_in=(*note.get("linked_in", ()), *(["nccl"] if own_nccl else [])),
+        linked_in=tuple(linked_in),
         gpu_code=GpuCode.parse(reading.gpu_code),
         numpy=",".join(filter(None, [reading.numpy, note.get("numpy")])),
         undeclared=tuple(note.get("requires", ())),
-        # Some releases give CUDA 13's wheels the `-cu13` suffix, which only placeholders have.
-        declared={
-            library_name(library, cuda) if (library := library_of(name)) else name: specifier
-            for name, specifier in reading.declared.items()
-        },
+        declared=corrected,
         unconfirmed=frozenset(note.get("unconfirmed", ())),
     )
 
@@ -103,7 +112,9 @@ def cuda_range(cuda: str, runtime: str, note: Mapping[str, Any]) -> tuple[str, s
     lowest = lower_bound(runtime)
     if lowest and not exact_pin(runtime):
         return minor_of(f"{lowest}.0"), major
-    return (f"{major}.0", major) if note.get("any_minor") else (cuda, cuda)
+    if note.get("any_minor"):
+        return (f"{major}.0", major)
+    return (cuda, cuda)
 
 
 @cache
@@ -113,18 +124,21 @@ def releases(framework: str) -> dict[str, tuple[Build, ...]]:
         return {"": tuple(_builds_without_framework(framework))}
     readings = (WheelFacts(**row) for row in load_data(f"{framework}.json")["wheels"])
     builds = list(filter(None, map(build_of, readings)))
-    siblings = {
-        build.version: {"pythons": build.pythons, "glibc": build.glibc, "numpy": build.numpy}
-        for build in builds
-        if build.platform is Platform.AMD64
-    }
+    siblings = {}
+    for build in builds:
+        if build.platform is Platform.AMD64:
+            siblings[build.version] = {
+                "pythons": build.pythons,
+                "glibc": build.glibc,
+                "numpy": build.numpy,
+            }
     for row in load_data("vendor_builds.toml")["only_here"].get(framework, ()):
         siblings |= {version: {"pythons": row["pythons"]} for version in row["versions"]}
     builds += _vendor_builds(framework, siblings)
-    return {
-        version: tuple(build for build in builds if build.version == version)
-        for version in sorted(siblings, key=numbers)
-    }
+    by_version = {}
+    for version in sorted(siblings, key=numbers):
+        by_version[version] = tuple(build for build in builds if build.version == version)
+    return by_version
 
 
 def accepts(build: Build, cuda: str) -> bool:
@@ -154,7 +168,9 @@ def _library_need(
     specifier: str, compiled: str | None, own: str | None = None
 ) -> LibraryNeed | None:
     lowest = compiled or lower_bound(specifier)
-    return LibraryNeed(lowest, exact_pin(specifier), own) if lowest else None
+    if not lowest:
+        return None
+    return LibraryNeed(lowest, exact_pin(specifier), own)
 
 
 def bare_build(framework: str, cuda: str, platform: Platform) -> Build:
@@ -190,7 +206,8 @@ def _vendor_builds(name: str, siblings: Mapping[str, Mapping[str, Any]]) -> Iter
 
 
 def _vendor_build(name: str, version: str, row: Mapping[str, Any]) -> Build:
-    framework, cuda = FRAMEWORKS[name], row["cuda"]
+    framework = FRAMEWORKS[name]
+    cuda = row["cuda"]
     note = notes_on(name, version, cuda)
     linked_in = tuple(row.get("linked_in", ()))
 
@@ -244,7 +261,7 @@ class SweepResult:
 
 
 def release_line(build: Build) -> str | None:
-    """Name a build's minor release and CUDA major, as in `torch 2.8, CUDA 12`.
+    """Return a build's minor release and CUDA major, as in `torch 2.8, CUDA 12`.
 
     Returns None for a build that the sweep does not cover: a vendor's, or one for Arm.
     """
@@ -263,7 +280,9 @@ def sweep_results() -> dict[str, SweepResult]:
 @lru_cache(maxsize=1024)
 def sweep_result(build: Build | None) -> SweepResult | None:
     """Return the result of the build's release line, or None if that has not been swept."""
-    return sweep_results().get(release_line(build) or "") if build else None
+    if not build:
+        return None
+    return sweep_results().get(release_line(build) or "")
 
 
 def sweep_findings(build: Build | None) -> tuple[Finding, ...]:

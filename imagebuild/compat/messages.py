@@ -9,13 +9,17 @@ from imagebuild.model.finding import Cause, Finding, Severity
 
 def unless_confirmed(finding: Finding, confirmed: bool) -> Finding:
     """Turn an error into a warning if no source confirms it."""
-    return finding if confirmed else finding.as_warning("No source confirms this.")
+    if confirmed:
+        return finding
+    return finding.as_warning("No source confirms this.")
 
 
 def join_words(items: Iterable[str], last_word: str = "and") -> str:
     """Join words as a sentence does, without repeats: `a, b and c`."""
     *others, last = dict.fromkeys(items)
-    return f"{', '.join(others)} {last_word} {last}" if others else last
+    if others:
+        return f"{', '.join(others)} {last_word} {last}"
+    return last
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,9 @@ def data_gap(message: str) -> Finding:
 
 
 def release_title(framework: str, version: str, cuda: str = "") -> str:
-    """Name a release for a message: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
+    """Return a release's title: `PyTorch 2.8.0`, or `PyTorch 2.8.0 for CUDA 12.8`."""
     title = FRAMEWORKS[framework].title if framework in FRAMEWORKS else framework
-    return (f"{title} {version}" if version else "The image") + (
-        f" for CUDA {cuda}" if cuda else ""
-    )
+    release = f"{title} {version}" if version else "The image"
+    if cuda:
+        return f"{release} for CUDA {cuda}"
+    return release

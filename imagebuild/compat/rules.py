@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from imagebuild.addons import Addon
 from imagebuild.compat.bases import describe_base
 from imagebuild.compat.builds import accepts, bare_build, choose_build, lower_bound, releases
 from imagebuild.compat.cuda import find_toolkit, library_releases, releases_of, toolkits
@@ -15,7 +14,7 @@ from imagebuild.compat.gpus import Gpu, find_gpu, hardware_findings
 from imagebuild.compat.messages import data_gap, join_words, release_title, unless_confirmed
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, LibraryNeed, library_name
-from imagebuild.model.cell import AUTO
+from imagebuild.model.cell import AUTO, Addon
 from imagebuild.model.finding import Cause, Finding, Severity, error, warning
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import minor_of, numbers, starts_with
@@ -44,7 +43,8 @@ def choose_known(framework: str, version: str, cuda: str, platform: Platform) ->
         return BuildChoice((), bare_build(framework, minor_of(cuda), platform), usable=True)
     if version in known:
         return choose_among(framework, version, known[version], cuda, platform)
-    name, minors = release_title(framework, version), list(dict.fromkeys(map(minor_of, known)))
+    name = release_title(framework, version)
+    minors = list(dict.fromkeys(map(minor_of, known)))
     if not within(version, FRAMEWORKS[framework].oldest, ""):
         return BuildChoice(
             (data_gap(f"{name} is older than the data, which starts at {next(iter(known))}."),)
@@ -110,7 +110,8 @@ def toolkit_findings(cuda: str, platform: Platform) -> tuple[Finding, ...]:
 @lru_cache(maxsize=8192)
 def python_findings(build: Build | None, python: str) -> tuple[Finding, ...]:
     """Return a finding if the build, imagebuild or the data does not cover this Python."""
-    minor, newest = minor_of(python), load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
+    minor = minor_of(python)
+    newest = load_data("nvidia.json")["conda"]["python"]["amd64"][-1]
     if build and build.version and minor not in build.pythons:
         span = " to ".join(dict.fromkeys([build.pythons[0], build.pythons[-1]]))
         name = release_title(build.framework, build.version)
@@ -196,19 +197,19 @@ def known_failure_findings(
 def host_findings(stack: Stack, gpus: Sequence[Gpu], driver: str | None) -> tuple[Finding, ...]:
     """Return what speaks against a built image on these GPUs, the reported failures included."""
     values = {"version": stack.version, "build": stack.variant, "cuda": stack.cuda}
-    reported = (
-        unless_confirmed(_failure_finding(report), gpu.confirmed)
-        for report in _reports_on(stack.framework)
-        if report.keys() & {"capability", "gpu"}
-        if all(_holds(report, key, value) for key, value in values.items())
-        for gpu in gpus
-        if _affects_gpu(report, gpu)
-    )
+    reported = []
+    for report in _reports_on(stack.framework):
+        is_about_gpus = report.keys() & {"capability", "gpu"}
+        if is_about_gpus and all(_holds(report, key, value) for key, value in values.items()):
+            for gpu in gpus:
+                if _affects_gpu(report, gpu):
+                    reported.append(unless_confirmed(_failure_finding(report), gpu.confirmed))
     return tuple(dict.fromkeys([*hardware_findings(stack, gpus, driver), *reported]))
 
 
 def _cuda_fit_findings(build: Build, cuda: str) -> Iterator[Finding]:
-    name, (lowest, highest) = release_title(build.framework, build.version), build.cuda_range
+    name = release_title(build.framework, build.version)
+    (lowest, highest) = build.cuda_range
     if not accepts(build, cuda):
         yield error(
             Cause.CUDA_MISMATCH,
@@ -234,7 +235,10 @@ def _can_meet(specifier: str) -> bool:
     """Return True if some NumPy fits, or if the specifier is invalid, which uv explains better."""
     from packaging.specifiers import SpecifierSet  # most cells never get here
 
-    releases = [f"{minor}.{patch}" for minor in _NUMPY_MINORS for patch in range(10)]
+    releases = []
+    for minor in _NUMPY_MINORS:
+        for patch in range(10):
+            releases.append(f"{minor}.{patch}")
     try:
         named = re.findall(r"\d+(?:\.\d+)*(?:(?:a|b|rc)\d+)?", specifier)
         return any(SpecifierSet(specifier).filter([*releases, *named], prereleases=True))
@@ -273,7 +277,9 @@ class LibraryAxis:
 
     def need_of(self, build: Build) -> LibraryNeed | None:
         """Return what a build needs of this library, or None if it does not use it."""
-        return build.cudnn if self is CUDNN else build.nccl
+        if self is CUDNN:
+            return build.cudnn
+        return build.nccl
 
 
 CUDNN = LibraryAxis("cudnn", "cuDNN", Cause.CUDNN_MISMATCH, feature_parts=2)
@@ -329,7 +335,12 @@ def _select_newest(
         message = f"No wheel of {library.title} {minor_of(lowest)} is for {build.platform}."
         findings = (error(Cause.NO_SOURCE, message, "Use a newer release."),) if lacking else ()
         return LibrarySelection(AUTO, need.pinned or next(iter(fitting), lowest), findings=findings)
-    specifier = f">={lowest},<{before}" if need.pinned else f"<{before}" if before else ""
+    if need.pinned:
+        specifier = f">={lowest},<{before}"
+    elif before:
+        specifier = f"<{before}"
+    else:
+        specifier = ""
     return LibrarySelection(
         AUTO, usable[-1], specifier, min((wheels[v] for v in usable), key=numbers)
     )
@@ -361,7 +372,9 @@ def _find_wheel(
 ) -> tuple[str, tuple[Finding, ...]]:
     if not wheels or any(starts_with(version, asked) for version in wheels):
         return asked, ()  # with no wheels at all, the rule on CUDA has spoken
-    name, place, known = f"{library.title} {asked}", f"CUDA {cuda}", list(wheels)
+    name = f"{library.title} {asked}"
+    place = f"CUDA {cuda}"
+    known = list(wheels)
     if patches := [version for version in known if minor_of(version) == minor_of(asked)]:
         later = [version for version in patches if numbers(version) > numbers(asked)]
         other = ".".join((later[0] if later else patches[-1]).split(".")[:3])
@@ -391,13 +404,16 @@ def _library_findings(
 def _mismatches(
     library: LibraryAxis, asked: str, version: str, name: str, need: LibraryNeed | None
 ) -> Iterator[Finding]:
-    title, cause, parts = library.title, library.cause, library.feature_parts
+    title = library.title
+    cause = library.cause
+    parts = library.feature_parts
     if need is None or (need.own and not _can_shadow(library, version, need)):
         has = f"uses its own {title} {need.own}" if need else f"uses no {title}"
         message = f"{name} {has}, so {title} {asked} is installed for other programs only."
         yield warning(cause, message, f"Leave {library.name} at {AUTO} unless one needs it.")
     elif not _suits(version, need):
-        lowest, major = minor_of(need.lowest), numbers(need.lowest)[0]
+        lowest = minor_of(need.lowest)
+        major = numbers(need.lowest)[0]
         wanted = f"{lowest} or a later {major}.x" if numbers(lowest)[1] else f"{major}.x"
         remedy = f"Use {title} {wanted}, or leave {library.name} at {AUTO}."
         yield error(cause, f"{name} needs {title} {wanted}, not {asked}.", remedy)
@@ -414,7 +430,8 @@ def _can_shadow(library: LibraryAxis, version: str, need: LibraryNeed) -> bool:
 
 def _suits(version: str, need: LibraryNeed) -> bool:
     """Return True if the version has the needed major and no older minor, at any patch level."""
-    have, lowest = numbers(version), numbers(need.lowest)
+    have = numbers(version)
+    lowest = numbers(need.lowest)
     return not lowest or (have[0] == lowest[0] and have[:2] >= lowest[: min(len(have), 2)])
 
 

@@ -45,9 +45,14 @@ def read_metadata(
 ) -> Iterator[tuple[WheelFacts, Packaging]]:
     """Yield the facts about each build of a release, with where its wheels are."""
     framework = FRAMEWORKS[name]
-    for packaging in framework.packagings(version) if platform in framework.platforms else ():
+    if platform not in framework.platforms:
+        return
+    for packaging in framework.packagings(version):
         wheels = wheels_for(platform, index.filenames(packaging.project, packaging.version))
-        pythons = sorted({python for wheel in wheels for python in _pythons_of(wheel)}, key=numbers)
+        supported: set[str] = set()
+        for wheel in wheels:
+            supported.update(_pythons_of(wheel))
+        pythons = sorted(supported, key=numbers)
         if not pythons:
             continue
         lines = list(index.requirements(packaging.project, wheels[0]))
@@ -77,7 +82,9 @@ def glibc_of(wheel: str) -> str:
 
     def floor(tag: str) -> str:
         match = re.match(r"manylinux_(\d+)_(\d+)", tag)
-        return f"{match[1]}.{match[2]}" if match else _OLD_TAGS.get(tag.partition("_")[0], "2.5")
+        if match:
+            return f"{match[1]}.{match[2]}"
+        return _OLD_TAGS.get(tag.partition("_")[0], "2.5")
 
     return min((floor(tag.platform) for tag in parse_wheel_filename(wheel)[3]), key=numbers)
 
@@ -98,12 +105,12 @@ def applicable(
 
 def read_stamps(framework: str, wheel: ZipFile) -> dict[str, str]:
     """Return the CUDA and cuDNN that the wheel says it was compiled with, from small files only."""
-    return {
-        stamp.library: ".".join(match.groups())
-        for stamp in FRAMEWORKS[framework].stamps
-        for name in matching(wheel.namelist(), stamp.file)
-        if (match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")))
-    }
+    versions = {}
+    for stamp in FRAMEWORKS[framework].stamps:
+        for name in matching(wheel.namelist(), stamp.file):
+            if match := re.search(stamp.pattern, wheel.read(name).decode(errors="replace")):
+                versions[stamp.library] = ".".join(match.groups())
+    return versions
 
 
 def _pythons_of(wheel: str) -> set[str]:

@@ -57,12 +57,13 @@ class Pattern:
         groups: list[Needs] = []
 
         def read(text: str) -> Needs:
-            return tuple(
-                tuple(
-                    word.encode() or groups[int(group)] for word, group in _NEEDED.findall(choice)
-                )
-                for choice in _OPTIONAL.sub("#", text).split("|")
-            )
+            choices = []
+            for choice in _OPTIONAL.sub("#", text).split("|"):
+                parts: list[bytes | Needs] = []
+                for word, group in _NEEDED.findall(choice):
+                    parts.append(word.encode() or groups[int(group)])
+                choices.append(tuple(parts))
+            return tuple(choices)
 
         def set_aside(group: re.Match[str]) -> str:
             if (group[1] or "").endswith(("!", "=")):  # a lookahead or lookbehind
@@ -80,7 +81,8 @@ class Vocabulary:
     """The words of a lower-case text, without those that only its `harmless` lines have."""
 
     def __init__(self, text: bytes, harmless: Pattern) -> None:
-        self._text, self._count = text, cache(text.count)
+        self._text = text
+        self._count = cache(text.count)
         lines = set(text.translate(None, string.digits.encode()).split(b"\n"))
         self._index_words(lines)
         if self.allows(harmless):
@@ -125,7 +127,9 @@ class Vocabulary:
         if self._frequency(words) * _LONGEST_MESSAGE > len(self._text):
             return [(0, len(self._text))]
         spans: list[tuple[int, int]] = []
-        places = (each.start() for word in words for each in re.finditer(word, self._text))
+        places = []
+        for word in words:
+            places += [match.start() for match in re.finditer(word, self._text)]
         for place in sorted(places):
             start = max(place - _LONGEST_MESSAGE, 0)
             if spans and start <= spans[-1][1]:
@@ -133,14 +137,13 @@ class Vocabulary:
             spans.append((start, place + _LONGEST_MESSAGE))
         return spans
 
+    def _satisfies_part(self, part: "bytes | Needs") -> bool:
+        if isinstance(part, bytes):
+            return self._has(part)
+        return self._satisfies(part)
+
     def _satisfies(self, needs: Needs) -> bool:
-        return any(
-            all(
-                self._has(part) if isinstance(part, bytes) else self._satisfies(part)
-                for part in parts
-            )
-            for parts in needs
-        )
+        return any(all(map(self._satisfies_part, parts)) for parts in needs)
 
 
 class Strength(IntEnum):
@@ -190,9 +193,9 @@ class SignTable:
     @cached_property
     def circumstances(self) -> frozenset[Pattern]:
         """The patterns that are searched for only to support or refute a diagnosis."""
-        own = (
-            each for diagnosis in self.diagnoses for each in diagnosis.needs + diagnosis.refuted_by
-        )
+        own: list[Pattern] = []
+        for diagnosis in self.diagnoses:
+            own += diagnosis.needs + diagnosis.refuted_by
         return frozenset((*own, *self.other_failures))
 
     def diagnosis_for(self, library: bytes) -> Diagnosis | None:
@@ -217,15 +220,21 @@ def load_signs() -> SignTable:
         return Pattern(text)
 
     def any_of(texts: list[str] | None) -> Pattern | None:
-        return pattern("|".join(texts)) if texts else None
+        if not texts:
+            return None
+        return pattern("|".join(texts))
 
     def signs_in(table: Mapping[str, Any], diagnosis: Diagnosis | None) -> Iterator[Sign]:
         for strength in Strength:
             for text in table.get(strength.name.lower(), ()):
                 yield Sign(pattern(text), strength, diagnosis)
 
-    diagnoses, signs = [], list(signs_in(common["missing_library"], None))
-    for table in (table for name in common["files"] for table in _read_data(name)["diagnosis"]):
+    diagnoses = []
+    signs = list(signs_in(common["missing_library"], None))
+    tables = []
+    for name in common["files"]:
+        tables += _read_data(name)["diagnosis"]
+    for table in tables:
         diagnosis = Diagnosis(
             cause=Cause(table["cause"]),
             summary=table["summary"],

@@ -91,7 +91,7 @@ def _read_page(url: str, name: str, source: str, site: Site) -> "list[Distributi
 
 
 def _named_by_address(link: "DistributionPackage", name: str) -> "DistributionPackage":
-    """Name a file by the end of its address, as pip and uv do. A link's text may be anything."""
+    """Take a file's name from its address, as pip and uv do. A link's text may be anything."""
     from pypi_simple import UnparsableFilenameError, parse_filename
 
     for filename in (unquote(urlsplit(link.url).path), link.filename):
@@ -130,11 +130,13 @@ class _FolderAdapter(BaseAdapter):
 
     def send(self, request: requests.PreparedRequest, *_: Any, **__: Any) -> requests.Response:
         response = requests.Response()
-        response.request, response.url = request, request.url or ""
+        response.request = request
+        response.url = request.url or ""
         path = Path(url2pathname(urlsplit(response.url).path))
         path = path / "index.html" if (path / "index.html").is_file() else path
         status = HTTPStatus.OK if path.exists() else HTTPStatus.NOT_FOUND
-        response.status_code, response.reason = status.value, status.phrase
+        response.status_code = status.value
+        response.reason = status.phrase
         links = (f'<a href="{f.as_uri()}">{escape(f.name)}</a>' for f in sorted(path.glob("*")))
         response.raw = io.BytesIO("".join(links).encode())
         if path.is_file():

@@ -43,7 +43,8 @@ def find_changes(
     """Return the reasons to build each recipe that has no up-to-date image, by id."""
     pending = {recipe.id: recipe for recipe in recipes}
     earlier: dict[str, Mapping[str, str]] = {}
-    freshness, other = Freshness(site), set[str]()
+    freshness = Freshness(site)
+    other = set[str]()
 
     def consider(found: Mapping[str, Mapping[str, str]]) -> None:
         for image_id, labels in found.items():
@@ -60,16 +61,17 @@ def find_changes(
         remote = published_images(Registry(destination, site, may_be_new=True), cells, warn)
         other = {id_ for id_, image in remote.items() if image.compression != plan.compression}
         consider({id_: image.labels for id_, image in remote.items() if id_ not in other})
-    return {
-        name: (f"it is not published with {plan.compression}",)
-        if name in other
-        else reasons(recipe.claims, earlier.get(name))
-        for name, recipe in pending.items()
-    }
+    changes: dict[str, tuple[str, ...]] = {}
+    for name, recipe in pending.items():
+        if name in other:
+            changes[name] = (f"it is not published with {plan.compression}",)
+        else:
+            changes[name] = reasons(recipe.claims, earlier.get(name))
+    return changes
 
 
 def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
-    """Say why the image with these labels is out of date. No labels means that there is none."""
+    """Return why the image with these labels is out of date. No labels means no image."""
     if labels is None:
         return ("new",)
     before = readable_claims(labels)
@@ -79,11 +81,12 @@ def reasons(now: Claims, labels: Mapping[str, str] | None) -> tuple[str, ...]:
         return ("it is on a local image with its base's name, and the pinned one can be had",)
     if before.recipe == now.recipe:
         return ("it is on a bootstrapped base, and the real one can be pulled",)
-    versions = [
-        f"{title} {old} is now {new}"
-        for key, title in _VERSIONS.items()
-        if (old := getattr(before.stack, key)) != (new := getattr(now.stack, key)) and old and new
-    ]
+    versions = []
+    for key, title in _VERSIONS.items():
+        old = getattr(before.stack, key)
+        new = getattr(now.stack, key)
+        if old and new and old != new:
+            versions.append(f"{title} {old} is now {new}")
     parts = [name for name, value in now.inputs.items() if before.inputs.get(name) != value]
     if len(parts) == len(now.inputs):  # not one is equal, so they were hashed in another way
         return (*versions, "another release of imagebuild built it")

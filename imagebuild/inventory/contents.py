@@ -74,7 +74,9 @@ NOTHING = Contents({}, ())
 def compare(name: str, old: Contents, new: Contents) -> Difference:
     """Return what has changed from one image to another."""
     # Our images keep no list of their conda packages: only a lock and an SBOM have one.
-    knows_conda = all(any(n.endswith(_OF_CONDA) for n in each.packages) for each in (old, new))
+    old_has_conda = any(name.endswith(_OF_CONDA) for name in old.packages)
+    new_has_conda = any(name.endswith(_OF_CONDA) for name in new.packages)
+    knows_conda = old_has_conda and new_has_conda
     names = (n for n in {*old.packages, *new.packages} if knows_conda or not n.endswith(_OF_CONDA))
     versions = {each: (old.packages.get(each), new.packages.get(each)) for each in sorted(names)}
     had = {layer.key for layer in old.layers}
@@ -90,14 +92,11 @@ def compare(name: str, old: Contents, new: Contents) -> Difference:
 
 def locked_contents(image: LockedImage) -> Contents:
     """Return what a lock says of an image. It knows the sizes of downloads, and no others."""
-    layers = [
-        Part(
-            layer.name.removeprefix("wheel-"),
-            sum(file.size for file in layer.files),
-            " ".join(file.sha256 for file in layer.files),
-        )
-        for layer in stack_order(plan_layers(image)).layers
-    ]
+    layers = []
+    for layer in stack_order(plan_layers(image)).layers:
+        size = sum(file.size for file in layer.files)
+        hashes = " ".join(file.sha256 for file in layer.files)
+        layers.append(Part(layer.name.removeprefix("wheel-"), size, hashes))
     system = {f"{each.package} (system)": "any" for each in image.system_libraries}
     conda = {_name("conda", each.name): each.version for each in (*image.compiler, *image.python)}
     others = versions_in(replace(image, python=(), compiler=(), clients=()))
@@ -121,7 +120,9 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
     packages = {}
     with parsing("an SBOM", registry.reference.registry):
         sbom = json.loads(read_attachment(registry, image.digest, SBOM_TYPE) or "{}")
-        for each in (each for each in sbom.get("components", ()) if "purl" in each):
+        for each in sbom.get("components", ()):
+            if "purl" not in each:
+                continue
             kind = each["purl"].removeprefix("pkg:").partition("/")[0]
             packages[_name(kind, each["name"])] = str(each["version"])
         sizes = (int(layer["size"]) for layer in image.manifest.json()["layers"])
@@ -130,7 +131,9 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
 
 def _name(kind: str, name: str) -> str:
     is_python = kind in ("pypi", "generic") or (kind, name) == ("conda", "python")
-    return canonicalize_name(name) if is_python else f"{name} ({kind})"
+    if is_python:
+        return canonicalize_name(name)
+    return f"{name} ({kind})"
 
 
 def _parts(config: bytes, sizes: Iterable[int]) -> list[Part]:

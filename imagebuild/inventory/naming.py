@@ -90,7 +90,8 @@ class ImageFinder:
             if "/" not in reference and (needs or IMAGE_ID.fullmatch(name)):
                 located = self._locate_id(reference, in_matrix=bool(needs))
             found = self._outside_engine(located, None) if located != reference else None
-            platform, warn = self.host.platform, self.reporter.warning
+            platform = self.host.platform
+            warn = self.reporter.warning
             return found or search.look_up(located, self.engine, platform, warn), needs
         except InputError as error:
             raise self._why_not_found(name, reference, beside) or error from None
@@ -117,11 +118,13 @@ class ImageFinder:
                 f"{reference} has been built, but Apptainer starts it only from a SIF.",
                 f"Make one: imagebuild export {name} --format sif",
             )
-        if self.engine and (found := find_sif(reference, beside)):
-            return InputError(
-                f"The engine has no {reference}, but {found.sif} holds it.",
-                "Add --engine apptainer.",
-            )
+        if self.engine:
+            found = find_sif(reference, beside)
+            if found:
+                return InputError(
+                    f"The engine has no {reference}, but {found.sif} holds it.",
+                    "Add --engine apptainer.",
+                )
         return None
 
     def _images_here(self, of_matrix: Collection[str] = ()) -> list[FoundImage]:
@@ -180,8 +183,10 @@ class ImageFinder:
         if not images and self.engine is None:
             for reference in stored_images():
                 id_ = reference.rpartition(":")[2]
-                if accepts(id_) and (unstartable := self._why_not_found(id_, reference, None)):
-                    raise unstartable
+                if accepts(id_):
+                    unstartable = self._why_not_found(id_, reference, None)
+                    if unstartable:
+                        raise unstartable
         choice = choose_image(what, images, self.host, force=self.force)
         self.reporter.message(choice.reason)
         return choice.image
@@ -297,7 +302,9 @@ def _matrix_repository(file: Path) -> str | None:
     from imagebuild.matrix.expand import load_matrix
 
     repository = load_matrix(file).repository
-    return repository if "/" in repository else None
+    if "/" in repository:
+        return repository
+    return None
 
 
 def _cached_lookup(name: str, matrix: Path) -> tuple[str, Stated]:

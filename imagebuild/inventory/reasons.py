@@ -16,6 +16,16 @@ from imagebuild.probe.nvidia import library_of
 _MOST_REASONS = 8
 
 
+def _linked_libraries(image: LockedImage, package: str) -> Iterator[str]:
+    """Yield a sentence for each link from a wheel to a library of this system package."""
+    for library in image.system_libraries:
+        if library.package == package:
+            yield (
+                f"{library.needed_by} links to {library.soname}, which is in the system package"
+                f" {package}."
+            )
+
+
 def reasons_for(
     name: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> list[str]:
@@ -24,23 +34,17 @@ def reasons_for(
     found = [*_chains(wanted, cell, image, requires)][:_MOST_REASONS]
     if not found and wanted in requires:
         found = [_undeclared(wanted, cell, image)]
-    found += (
-        f"{wanted} is left out" + f", for {kept}" * bool(kept) + "."
-        for each, kept in image.left_out
-        if each == wanted
-    )
-    found += (
-        f"{each.needed_by} links to {each.soname}, which is in the system package {name}."
-        for each in image.system_libraries
-        if each.package == name
-    )
+    for left_out, kept in image.left_out:
+        if left_out == wanted and kept:
+            found.append(f"{wanted} is left out, for {kept}.")
+        elif left_out == wanted:
+            found.append(f"{wanted} is left out.")
+    found += _linked_libraries(image, name)
     if name in content_of(cell).apt:
         found.append(f"The matrix lists {name} under `packages.apt`.")
-    found += (
-        f"The add-on {addon.name} installs the system package {name}."
-        for addon in addons_of(cell)
-        if any(name in names for names in addon.system_packages.values())
-    )
+    for addon in addons_of(cell):
+        if any(name in names for names in addon.system_packages.values()):
+            found.append(f"The add-on {addon.name} installs the system package {name}.")
     for files, purpose in ((image.python, "Python and `packages.conda`"), (image.compiler, "nvcc")):
         if wanted in (canonicalize_name(file.name) for file in files):
             found.append(f"{name} is one of conda-forge's packages for {purpose}.")
@@ -48,7 +52,8 @@ def reasons_for(
 
 
 def _roots(cell: Cell, image: LockedImage) -> Iterator[tuple[str, Requirement]]:
-    framework, content = FRAMEWORKS[cell.framework], cell.content
+    framework = FRAMEWORKS[cell.framework]
+    content = cell.content
     if framework.project:
         yield "the framework", Requirement(f"{framework.project}[{','.join(framework.extras)}]")
     for line in content.pip:
@@ -67,12 +72,15 @@ def _chains(
     wanted: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
     """Yield the shortest chain through each package that requires `wanted`."""
-    markers, twins = cell.platform.markers(image.stack.python), dict(image.left_out)
+    markers = cell.platform.markers(image.stack.python)
+    twins = dict(image.left_out)
     present = {*requires, *(source.package.name for source in image.sources)}
     queue = [([origin], each, "") for origin, each in _roots(cell, image)]
-    seen, told = set[tuple[str, str]](), set[str]()
+    seen = set[tuple[str, str]]()
+    told = set[str]()
     for chain, requirement, extra in queue:  # which grows
-        name = twins.get(asked := canonicalize_name(requirement.name)) or asked
+        asked = canonicalize_name(requirement.name)
+        name = twins.get(asked) or asked
         marker = requirement.marker
         if name not in present or (marker and not marker.evaluate(markers | {"extra": extra})):
             continue

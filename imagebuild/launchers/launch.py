@@ -65,7 +65,10 @@ class Mount:
     @property
     def placement(self) -> str:
         """The fields of that record that follow the source."""
-        return _csv_field(f"destination={self.target}") + ",ro" * self.read_only
+        destination = _csv_field(f"destination={self.target}")
+        if self.read_only:
+            return destination + ",ro"
+        return destination
 
 
 @dataclass(frozen=True)
@@ -105,15 +108,16 @@ class Launch:
     def with_defaults(self, defaults: RunDefaults, folder: Path | None) -> "Launch":
         """Add what a matrix in `folder` gives each start. With None, its paths stay relative."""
         pairs = (each.partition("=") for each in defaults.environment)
+        variables = {name: value for name, equals, value in pairs if equals}
+        variables.update(self.variables)
+        passed = [name for name in defaults.environment if "=" not in name]
         return replace(
             self,
             matrix_folder=str(folder.absolute()) if folder else ".",
             mounts=last_mounts(*matrix_mounts(defaults, folder), *self.mounts),
             ports=(*map(parse_port, defaults.ports), *self.ports),
-            variables=tuple(
-                dict([*((k, v) for k, equals, v in pairs if equals), *self.variables]).items()
-            ),
-            passed=(*(each for each in defaults.environment if "=" not in each), *self.passed),
+            variables=tuple(variables.items()),
+            passed=(*passed, *self.passed),
         )
 
     @property
@@ -124,7 +128,9 @@ class Launch:
     @property
     def scheduled_gpus(self) -> int:
         """The number of GPUs to ask a scheduler for, on each node."""
-        return 0 if self.needs.gpus == "none" else self.gpu_count or 1
+        if self.needs.gpus == "none":
+            return 0
+        return self.gpu_count or 1
 
     @property
     def is_server(self) -> bool:
@@ -136,7 +142,9 @@ class Launch:
         """The GPUs to use on a single host: `auto`, `all`, `none`, or indexes such as `0,1`."""
         if self.needs.gpus != "none" and self.gpu_count:
             return ",".join(map(str, range(self.gpu_count)))
-        return "all" if self.needs.gpus == "required" else self.needs.gpus
+        if self.needs.gpus == "required":
+            return "all"
+        return self.needs.gpus
 
 
 def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
@@ -152,7 +160,9 @@ def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
         raise InputError(
             f"A mount takes :ro or :rw, not {options[0]}.", "Write SOURCE:/TARGET[:ro]."
         )
-    source, target, read_only = match["source"], match["target"], match["mode"] == "ro"
+    source = match["source"]
+    target = match["target"]
+    read_only = match["mode"] == "ro"
     if target and _VOLUME_NAME.fullmatch(source) and not (folder and (folder / source).exists()):
         return Mount(source, target, read_only, is_volume=True)
     if folder is None:
@@ -166,12 +176,17 @@ def parse_mount(text: str, folder: Path | None = Path()) -> Mount:
 def matrix_mounts(defaults: RunDefaults, folder: Path | None) -> list[Mount]:
     """Return a matrix's mounts. As in Compose, a bare name there always means a volume."""
     typed = ((text, parse_mount(text, None)) for text in defaults.volumes)
-    return [mount if mount.is_volume else parse_mount(text, folder) for text, mount in typed]
+    mounts = []
+    for text, mount in typed:
+        mounts.append(mount if mount.is_volume else parse_mount(text, folder))
+    return mounts
 
 
 def parse_port(text: str) -> str:
     """Complete a port mapping. A lone number is published on loopback only, for safety."""
-    return f"127.0.0.1:{text}:{text}" if text.isdecimal() else text
+    if text.isdecimal():
+        return f"127.0.0.1:{text}:{text}"
+    return text
 
 
 def last_mounts(*mounts: Mount) -> tuple[Mount, ...]:
@@ -182,12 +197,11 @@ def last_mounts(*mounts: Mount) -> tuple[Mount, ...]:
 def parents_in_home(mounts: Iterable[Mount]) -> list[str]:
     """List the folders in HOME that an engine would make for these mounts, for root alone."""
     targets = {PurePosixPath(mount.target) for mount in mounts}
-    parents = {
-        str(parent)
-        for target in targets
-        for parent in target.parents
-        if PurePosixPath(HOME) in parent.parents and not targets & {parent, *parent.parents}
-    }
+    parents = set()
+    for target in targets:
+        for parent in target.parents:
+            if PurePosixPath(HOME) in parent.parents and not targets & {parent, *parent.parents}:
+                parents.add(str(parent))
     return sorted(parents)
 
 
@@ -204,7 +218,9 @@ def memory_flags(needs: RuntimeNeeds) -> list[str]:
 
 def apptainer_source(image: str) -> str:
     """Return the image as Apptainer names it: a file's path, or a `docker://` reference."""
-    return image if is_image_file(image) else f"docker://{image}"
+    if is_image_file(image):
+        return image
+    return f"docker://{image}"
 
 
 def repository_of(image: str) -> str:
@@ -225,9 +241,13 @@ def sif_link_name(reference: str) -> str:
 def apptainer_flags(launch: Launch) -> list[str]:
     """Return Apptainer's flags. `--no-eval` stops a shell from expanding the user's text again."""
     gpus = [] if launch.needs.gpus == "none" else ["--nv"]
-    mounts = (word for mount in launch.host_mounts for word in ("--mount", mount.option))
+    mounts = []
+    for mount in launch.host_mounts:
+        mounts += ["--mount", mount.option]
     return ["--no-eval", *gpus, *mounts]
 
 
 def _csv_field(text: str) -> str:
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]', text) else text
+    if re.search(r'[",\r\n]', text):
+        return '"' + text.replace('"', '""') + '"'
+    return text

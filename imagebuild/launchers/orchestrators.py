@@ -28,7 +28,7 @@ from imagebuild.model.layout import (
     SCRIPTS,
     SHARED_CACHE,
 )
-from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import HealthCheck
 from imagebuild.model.sizes import flag_size
@@ -91,6 +91,14 @@ def _cache_volume(launch: Launch) -> str:
     return f"{_CACHE_VOLUME}-{hashlib.sha256(repository).hexdigest()[:16]}"
 
 
+def _compose_memory(needs: RuntimeNeeds) -> dict[str, object]:
+    """Return a service's settings for shared memory, locked memory and the stack."""
+    ulimits = {"memlock": needs.memlock, "stack": needs.stack}
+    if needs.ipc == "host":
+        return {"ipc": "host", "ulimits": ulimits}
+    return {"shm_size": flag_size(needs.shm_size), "ulimits": ulimits}
+
+
 def _compose_service(launch: Launch) -> dict[str, object]:
     needs = launch.needs
     variables = {"HOME": HOME, "USER": "user", LAUNCHED_VARIABLE: "1"}
@@ -111,11 +119,12 @@ def _compose_service(launch: Launch) -> dict[str, object]:
         "working_dir": WORKSPACE,
         "environment": variables | dict.fromkeys(launch.passed),
         "volumes": [{"type": "bind", "source": "${PWD:-.}", "target": WORKSPACE}, *mounts],
-        **({"ports": list(ports)} if ports else {}),
-        **({"tmpfs": writable} if writable else {}),
-        **({"ipc": "host"} if needs.ipc == "host" else {"shm_size": flag_size(needs.shm_size)}),
-        "ulimits": {"memlock": needs.memlock, "stack": needs.stack},
     }
+    if ports:
+        service["ports"] = list(ports)
+    if writable:
+        service["tmpfs"] = writable
+    service |= _compose_memory(needs)
     if launch.service.command and not launch.command:
         service["working_dir"] = _for_compose(launch.service.working_dir or WORKSPACE)
     if launch.is_server:  # it has its own user and code, and its health check is in the image
@@ -145,18 +154,21 @@ def _for_compose(text: str) -> str:
 
 def _devcontainer(launch: Launch) -> dict[str, ContextFile]:
     """Return `devcontainer.json`. An editor skips the entry point, so this sets what that would."""
-    needs, variables = launch.needs, {LAUNCHED_VARIABLE: "1", "XDG_CACHE_HOME": SHARED_CACHE}
+    needs = launch.needs
+    variables = {LAUNCHED_VARIABLE: "1", "XDG_CACHE_HOME": SHARED_CACHE}
     variables |= {name: f"{SHARED_CACHE}/{folder}" for name, folder in CACHE_VARIABLES.items()}
     if needs.gpus == "none":
         variables["NVIDIA_VISIBLE_DEVICES"] = "void"
-    infiniband = ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
+    run_arguments = memory_flags(needs)
+    if needs.infiniband == "required":
+        run_arguments += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
     cache = replace(_CACHE_MOUNT, source=f"{_cache_volume(launch)}-${{localEnv:USER}}")
     inner_ports = (port.rpartition(":")[2] for port in (*launch.ports, *launch.service.ports))
     document = {
         "name": launch.name,
         "image": launch.image,
         "init": True,
-        "runArgs": memory_flags(needs) + infiniband * (needs.infiniband == "required"),
+        "runArgs": run_arguments,
         "hostRequirements": {"gpu": "optional" if needs.gpus == "auto" else needs.gpus != "none"},
         "workspaceMount": f"type=bind,source=${{localWorkspaceFolder}},target={WORKSPACE}",
         "workspaceFolder": WORKSPACE,
@@ -198,17 +210,20 @@ def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
 def _deployment(launch: Launch) -> list[dict[str, object]]:
     """Return a Deployment and, if the image has ports, the Service in front of it."""
     name = _dns_label(launch.name)
-    labels, pod = {"app.kubernetes.io/name": name}, _pod(launch) | {"restartPolicy": "Always"}
+    labels = {"app.kubernetes.io/name": name}
+    pod = _pod(launch) | {"restartPolicy": "Always"}
     template = {"metadata": {"labels": dict(labels)}, "spec": pod}
     spec = {"replicas": 1, "selector": {"matchLabels": labels}, "template": template}
     ports = [{"name": f"{p.lower()}-{n}", "port": n, "protocol": p} for n, p in _ports(launch)]
     # Unlike a Deployment's name, a Service's must start with a letter.
     front = {"name": name if name[0].isalpha() else _dns_label(f"s-{name}")}
     service = {"metadata": front, "spec": {"selector": dict(labels), "ports": ports}}
-    return [
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec},
-        *([{"apiVersion": "v1", "kind": "Service", **service}] if ports else []),
+    documents: list[dict[str, object]] = [
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
     ]
+    if ports:
+        documents.append({"apiVersion": "v1", "kind": "Service", **service})
+    return documents
 
 
 def _ports(launch: Launch) -> list[tuple[int, str]]:
@@ -218,7 +233,8 @@ def _ports(launch: Launch) -> list[tuple[int, str]]:
 
 def _probes(check: HealthCheck) -> dict[str, object]:
     """Return a health check as probes with Docker's defaults. Kubernetes ignores the image's."""
-    period, retries = check.interval or 30, check.retries or 3
+    period = check.interval or 30
+    retries = check.retries or 3
 
     def probe(failures: int) -> dict[str, object]:
         return {
@@ -252,11 +268,12 @@ def _pod(launch: Launch) -> dict[str, object]:
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
     usable = (mount for mount in launch.mounts if mount.is_volume or mount in launch.host_mounts)
     for number, mount in enumerate(usable, start=1):
-        name, claim = f"mount-{number}", {"claimName": _dns_label(mount.source)}
-        place = {"hostPath": {"path": mount.source}}
-        volumes.append(
-            {"name": name, **({"persistentVolumeClaim": claim} if mount.is_volume else place)}
-        )
+        name = f"mount-{number}"
+        if mount.is_volume:
+            claim = {"claimName": _dns_label(mount.source)}
+            volumes.append({"name": name, "persistentVolumeClaim": claim})
+        else:
+            volumes.append({"name": name, "hostPath": {"path": mount.source}})
         mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
     if launch.scheduled_gpus:
         pod["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
@@ -303,10 +320,11 @@ def _spark(launch: Launch) -> dict[str, ContextFile]:
         "yarn": _spark_on_yarn,
         "kubernetes": _spark_on_kubernetes,
     }
-    texts = {
-        name: "\n".join(f"{key}={_property_value(value)}" for key, value in settings(launch))
-        for name, settings in sections.items()
-    }
+    texts = {}
+    for name, settings in sections.items():
+        texts[name] = "\n".join(
+            f"{key}={_property_value(value)}" for key, value in settings(launch)
+        )
     return {"spark.conf": from_template("spark.conf", launch, **texts)}
 
 
@@ -330,14 +348,17 @@ def _spark_gpus(launch: Launch) -> Settings:
 
 
 def _spark_on_yarn(launch: Launch) -> Settings:
-    mounts = [*_YARN_MOUNTS, *(["/dev/shm:/dev/shm:rw"] if launch.needs.ipc == "host" else [])]
+    mounts = list(_YARN_MOUNTS)
+    if launch.needs.ipc == "host":
+        mounts.append("/dev/shm:/dev/shm:rw")
     for mount in launch.host_mounts:
         if re.search("[,:]", mount.source + mount.target):
             raise InputError(
                 f"YARN cannot mount {mount.source!r}: it has no way to quote a comma or a colon.",
                 "Mount a folder with a plainer name.",
             )
-        mounts.append(f"{mount.source}:{mount.target}:{'ro' if mount.read_only else 'rw'}")
+        mode = "ro" if mount.read_only else "rw"
+        mounts.append(f"{mount.source}:{mount.target}:{mode}")
     for role in ("yarn.appMasterEnv", "executorEnv"):
         prefix = f"spark.{role}.YARN_CONTAINER_RUNTIME"
         yield f"{prefix}_TYPE", "docker"

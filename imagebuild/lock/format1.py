@@ -48,16 +48,19 @@ _LONGEST_MARKER = 800
 _RANKED = (IndexRole.FIRST, IndexRole.BEST)
 
 
-def as_read_then(cell: Cell, folder: Path) -> Cell:
+def as_in_format1(cell: Cell, folder: Path) -> Cell:
     """Return the cell as the checksums of format 1 saw it."""
-    addons = [replace(a, content=_content_then(a.content, folder)) for a in cell.defined_addons]
-    return replace(cell, content=_content_then(cell.content, folder), defined_addons=tuple(addons))
+    addons = [replace(a, content=_format1_content(a.content, folder)) for a in cell.defined_addons]
+    return replace(
+        cell, content=_format1_content(cell.content, folder), defined_addons=tuple(addons)
+    )
 
 
 def misread(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
     """Yield each way in which an image differs from what its project's files mean."""
     steering = content_of(cell).dependencies
-    references, indexes = list(references_of(cell)), list(steering.indexes)
+    references = list(references_of(cell))
+    indexes = list(steering.indexes)
     for reference in references_of(cell):
         if reference.kind is ReferenceKind.FOLDER:
             own = read_sources(reference.location, folder, reference.extras).dependencies
@@ -87,7 +90,8 @@ def _from_other_place(
 ) -> Iterator[str]:
     commits = {each.package.name: each.package.commit for each in image.sources}
     for reference in references:
-        name, revision = reference.name, reference.revision
+        name = reference.name
+        revision = reference.revision
         if file := files.get(name):
             if not file.address or file.sha256 not in (reference.hashes or [file.sha256]):
                 yield f"does not take {name} from the place that its project names"
@@ -112,33 +116,39 @@ def _outside_bounds(
 def _unlike_lock(
     steering: Dependencies, files: Mapping[str, LockedFile], system: TargetSystem, folder: Path
 ) -> Iterator[str]:
-    from imagebuild.resolve import reconcile as wishes
+    from imagebuild.resolve import reconcile
     from imagebuild.resolve.project_pins import applying_pins, is_other_file
 
-    preferred = applying_pins(_pins_then(steering, folder), system, ())
+    preferred = applying_pins(_format1_pins(steering, folder), system, ())
     for name, pin in applying_pins(steering.kept, system, ()).items():
-        if not (file := files.get(name)):
+        file = files.get(name)
+        if not file:
             continue
-        index, version = pin.index, wishes.LOCAL.sub("", pin.version)
-        is_of_vendor = bool(index and wishes.vendor_of(index.url))
-        if wishes.LOCAL.sub("", file.version) == version:
+        index = pin.index
+        version = reconcile.LOCAL.sub("", pin.version)
+        is_of_vendor = bool(index and reconcile.vendor_of(index.url))
+        if reconcile.LOCAL.sub("", file.version) == version:
             # The framework's own helpers, such as Triton, come from where the axes say.
             if is_other_file(pin, file, system) and not is_of_vendor:
                 yield f"has another file of {name} than its project's lock"
         elif name not in preferred or preferred[name].version != pin.version:
             yield f"has {name} {file.version}, and its project's lock has {pin.version}"
-        elif file.source == PYPI and not is_of_vendor and not (index and wishes.is_pypi(index)):
+        elif file.source == PYPI and not is_of_vendor and not (index and reconcile.is_pypi(index)):
             yield f"takes {name} from PyPI, and its project's lock does not"
 
 
 def _from_other_index(
     indexes: list[PackageIndex], files: Mapping[str, LockedFile], system: TargetSystem
 ) -> Iterator[str]:
-    from imagebuild.resolve import reconcile as wishes
+    from imagebuild.resolve import reconcile
 
     from_pypi = {name for name, file in files.items() if file.source == PYPI}
     for index in indexes:
-        if wishes.is_pypi(index) or wishes.vendor_of(index.url) or not system.holds(index.marker):
+        if (
+            reconcile.is_pypi(index)
+            or reconcile.vendor_of(index.url)
+            or not system.holds(index.marker)
+        ):
             continue
         if index.role is IndexRole.EXPLICIT:
             for name in sorted(from_pypi & {*index.packages}):
@@ -147,14 +157,14 @@ def _from_other_index(
             yield f"takes packages from PyPI that the index {index.name} was never asked for"
 
 
-def _content_then(content: Content, folder: Path) -> Content:
+def _format1_content(content: Content, folder: Path) -> Content:
     steering = content.dependencies
     if not steering.files:
         return content
     spellings = {now: str(then) for now, then in _spellings(content, folder).items()}
-    pip = {
-        spellings.get(line, line) if line in content.from_files else line for line in content.pip
-    }
+    pip = set()
+    for line in content.pip:
+        pip.add(spellings.get(line, line) if line in content.from_files else line)
     markers = {_marker(now): _marker(then) for now, then in spellings.items() if _marker(now)}
     references = [replace(e, marker=markers.get(e.marker, e.marker)) for e in steering.references]
     enriched = _enriched_names(steering, folder)
@@ -168,13 +178,13 @@ def _content_then(content: Content, folder: Path) -> Content:
         steering,
         references=tuple(references),
         indexes=tuple(dict.fromkeys(indexes)),
-        kept=tuple(dict.fromkeys(_pins_then(steering, folder))),
+        kept=tuple(dict.fromkeys(_format1_pins(steering, folder))),
         gaps=(),
     )
     return replace(content, pip=tuple(sorted(pip)), dependencies=then)
 
 
-def _pins_then(steering: Dependencies, folder: Path) -> Iterator[Pin]:
+def _format1_pins(steering: Dependencies, folder: Path) -> Iterator[Pin]:
     """Yield every version in a project's lock, whichever extras and groups were chosen."""
     for path in steering.files:
         home, name = posixpath.split(path)
@@ -208,7 +218,7 @@ def _poetry_projects(steering: Dependencies, folder: Path) -> Iterator[tuple[Tab
 
 
 def _enriched_names(steering: Dependencies, folder: Path) -> set[str]:
-    """Name the packages that Poetry's table only adds a source to. That table was not read."""
+    """Return the packages that Poetry's table only adds a source to. Format 1 did not read it."""
     names: set[str] = set()
     for document, _ in _poetry_projects(steering, folder):
         if "dependencies" in document.get("project", ()):
@@ -285,7 +295,9 @@ def _poetry_specifier(constraint: str) -> str:
             terms += [f">={version}", "<" + ".".join(map(str, [*parts[:moved], parts[moved] + 1]))]
         else:
             terms.append(("==" if operator in ("", "=") else operator) + version)
-    return "" if "|" in constraint else ",".join(terms)
+    if "|" in constraint:
+        return ""
+    return ",".join(terms)
 
 
 def _marker(line: str) -> str:

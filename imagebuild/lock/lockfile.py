@@ -154,12 +154,13 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
     form = _read_form(data)
     files = {key: _read_file(key, file, folder) for key, file in form.files.items()}
     entries: dict[str, _ImageForm | _DroppedForm] = {**form.images, **form.dropped}
+    images = {id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()}
+    dropped = {}
+    for id_, cell in form.dropped.items():
+        dropped[id_] = tuple(Finding(**dict(finding)) for finding in cell.findings)
     return Lock(
-        images={id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()},
-        dropped={
-            id_: tuple(Finding(**dict(finding)) for finding in cell.findings)
-            for id_, cell in form.dropped.items()
-        },
+        images=images,
+        dropped=dropped,
         inputs={id_: Inputs(**dict(entry.inputs)) for id_, entry in entries.items()},
         bases=form.bases,
     )
@@ -167,20 +168,20 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
 
 def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     """Return the text of the lock file, in which each file is described once, on one line."""
+    images = {}
+    for id_ in sorted(lock.images):
+        images[id_] = _image_json(lock.images[id_], lock.inputs[id_], folder)
+    dropped = {}
+    for id_, findings in sorted(lock.dropped.items()):
+        dropped[id_] = {
+            "inputs": _inputs_json(lock.inputs[id_]),
+            "findings": [finding.as_json() for finding in findings],
+        }
     document = {
         "version": LOCK_FORMAT,
         "bases": dict(sorted(lock.bases.items())),
-        "images": {
-            id_: _image_json(lock.images[id_], lock.inputs[id_], folder)
-            for id_ in sorted(lock.images)
-        },
-        "dropped": {
-            id_: {
-                "inputs": _inputs_json(lock.inputs[id_]),
-                "findings": [f.as_json() for f in findings],
-            }
-            for id_, findings in sorted(lock.dropped.items())
-        },
+        "images": images,
+        "dropped": dropped,
     }
     head = json.dumps(_without_empty(document), indent=2).removesuffix("\n}")
     lines = [
@@ -239,7 +240,7 @@ def _read_form(data: bytes) -> _LockForm:
 
 
 def _migrate(document: dict[str, Any]) -> None:
-    """Bring a lock of format 1 to today's. Each cell notes the format of its checksums."""
+    """Convert a lock of format 1 to today's. Each cell notes the format of its checksums."""
     document["version"] = LOCK_FORMAT
     for part in ("images", "dropped"):
         with suppress(AttributeError, KeyError, TypeError):  # the schema names the damage
@@ -269,7 +270,9 @@ def _read_address(text: str, folder: Path) -> str:
 
 def _address_json(address: str, folder: Path) -> str:
     home = folder.as_uri().rstrip("/")
-    return "." if address == home else address.removeprefix(f"{home}/")
+    if address == home:
+        return "."
+    return address.removeprefix(f"{home}/")
 
 
 def _relative(path: str) -> str:
@@ -298,24 +301,20 @@ def _read_image(
     python = listed(form.python, ".conda", ".tar.bz2")
     if ("python", form.stack.python) not in {(file.name, file.version) for file in python}:
         raise ValueError(f"{id_[:200]} lacks its Python {form.stack.python}")
-    sources = (
-        LockedSource(
-            package=SourcePackage(
-                name,
-                git=source.git and _read_address(source.git, folder),
-                commit=source.commit,
-                path=source.path and _relative(source.path),
-                cuda=source.cuda,
-                revision=source.revision,
-                subdirectory=_inside(source.subdirectory),
-            ),
-            version=source.version,
-            archive=listed([source.archive], "")[0] if source.archive else None,
-            build_wheels=listed(source.build_wheels, ".whl"),
-            sees=source.sees,
+    sources = []
+    for name, source in form.sources.items():
+        package = SourcePackage(
+            name,
+            git=source.git and _read_address(source.git, folder),
+            commit=source.commit,
+            path=source.path and _relative(source.path),
+            cuda=source.cuda,
+            revision=source.revision,
+            subdirectory=_inside(source.subdirectory),
         )
-        for name, source in form.sources.items()
-    )
+        archive = listed([source.archive], "")[0] if source.archive else None
+        build_wheels = listed(source.build_wheels, ".whl")
+        sources.append(LockedSource(package, source.version, archive, build_wheels, source.sees))
     return LockedImage(
         id=id_,
         stack=replace(Stack(**dict(form.stack)), gpu_code=GpuCode.parse(form.stack.gpu_code)),
@@ -426,12 +425,12 @@ def versions_in(image: LockedImage) -> dict[str, str]:
 
 
 def _version_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [
-        *(
-            f"{name} {old[name]} -> {new[name]}"
-            for name in sorted(old.keys() & new.keys())
-            if old[name] != new[name]
-        ),
-        *(f"+{name} {new[name]}" for name in sorted(new.keys() - old.keys())),
-        *(f"-{name}" for name in sorted(old.keys() - new.keys())),
-    ]
+    changes = []
+    for name in sorted(old.keys() & new.keys()):
+        if old[name] != new[name]:
+            changes.append(f"{name} {old[name]} -> {new[name]}")
+    for name in sorted(new.keys() - old.keys()):
+        changes.append(f"+{name} {new[name]}")
+    for name in sorted(old.keys() - new.keys()):
+        changes.append(f"-{name}")
+    return changes

@@ -44,7 +44,9 @@ def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[st
     """Return the reason for each stale cell, by id. `inputs` are those of the plan's images."""
     refused = {each.cell.id: each for each in plan.dropped}
     reasons: dict[str, str | None] = {}
-    for id_ in (id_ for id_ in lock.inputs if id_ not in inputs):
+    for id_ in lock.inputs:
+        if id_ in inputs:
+            continue
         each = refused.get(id_)
         if each is None or _changed_inputs(each, lock, None, plan.folder):
             reasons[id_] = "is no longer in the matrix"
@@ -60,13 +62,15 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
 
     Every check here must be one that `lock_image` guarantees, or a new lock would be stale.
     """
-    cell, build, driver = judgement.cell, judgement.build, image.stack.lowest_driver
-    faults = [
-        *(_build_faults(build, image) if build else ()),
-        *_package_faults(judgement, image),
-        *_cudnn_faults(judgement, image),
-        *_glibc_faults(cell, image),
-    ]
+    cell = judgement.cell
+    build = judgement.build
+    driver = image.stack.lowest_driver
+    faults: list[str] = []
+    if build:
+        faults += _build_faults(build, image)
+    faults += _package_faults(judgement, image)
+    faults += _cudnn_faults(judgement, image)
+    faults += _glibc_faults(cell, image)
     if checksums.compiler_specs(cell) and not image.compiler:
         faults.append("lacks nvcc")
     if driver and judgement.lowest_driver not in ("", driver):
@@ -81,7 +85,8 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
     if parts := _changed_inputs(judgement, lock, wanted, folder):
         return f"has other inputs for its {' and '.join(parts)}"
     if id_ in lock.images:
-        cell, image = judgement.cell, lock.images[id_]
+        cell = judgement.cell
+        image = lock.images[id_]
         faults = find_faults(judgement, image)
         try:
             faults += _folder_faults(cell, image, folder)
@@ -90,16 +95,18 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
         except ValueError as error:
             faults.append(f"has a source package that cannot be used: {error}")
         return "; ".join(dict.fromkeys(faults))
-    return "was dropped, and the data now accepts it" if judgement.build else None
+    if judgement.build:
+        return "was dropped, and the data now accepts it"
+    return None
 
 
 def _changed_inputs(
     judgement: Judgement, lock: Lock, wanted: Inputs | None, folder: Path
 ) -> list[str]:
-    """Name the checksums that an edit of the matrix has changed: none if it changed no input."""
+    """Return the names of the checksums that an edit of the matrix has changed."""
     locked = lock.inputs[judgement.cell.id]
     if locked.format != LOCK_FORMAT:
-        judgement = replace(judgement, cell=format1.as_read_then(judgement.cell, folder))
+        judgement = replace(judgement, cell=format1.as_in_format1(judgement.cell, folder))
     if locked.format != LOCK_FORMAT or wanted is None:
         wanted = checksums.inputs_of(judgement, folder)
     if checksums.same_inputs(locked, wanted, judgement):
@@ -127,7 +134,8 @@ def _folder_faults(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str
     for package in packages:
         files = folder_files(folder / (package.path or "") / package.subdirectory)
         for needed in system.needed(read_source_metadata(files).requires or ()):
-            if (name := name_of(needed.name)) not in present and not library_of(name):
+            name = name_of(needed.name)
+            if name not in present and not library_of(name):
                 yield f"lacks {name}, which {package.name} needs"
 
 
@@ -140,13 +148,15 @@ def _named_places(cell: Cell, folder: Path) -> tuple[set[str], set[str]]:
         extras = read_source_metadata(folder_files(folder / home)).extras or ()
         steering += read_sources(home, folder, extras).dependencies
     places = {each.location for each in steering.references}
-    places |= {file.location for pin in steering.kept for file in pin.files}
+    for pin in steering.kept:
+        places.update(file.location for file in pin.files)
     indexes = (*steering.indexes, *(pin.index for pin in steering.kept if pin.index))
     return places, {each.url for each in indexes}
 
 
 def _build_faults(build: Build, image: LockedImage) -> Iterator[str]:
-    stack, project = image.stack, FRAMEWORKS[build.framework].project
+    stack = image.stack
+    project = FRAMEWORKS[build.framework].project
     source = next((wheel.source for wheel in image.wheels if wheel.name == project), build.source)
     # An image without GPU code may have been judged from metadata, which gives a rough variant.
     parts = 2 if stack.gpu_code else 1
@@ -170,7 +180,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     trees = {source.package.name for source in image.sources if source.archive is None}
     system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
     for requirement in filter(system.needs, map(Requirement, _requirements(judgement, image))):
-        name, specifier = canonicalize_name(requirement.name), requirement.specifier
+        name = canonicalize_name(requirement.name)
+        specifier = requirement.specifier
         if name in dict(image.left_out):
             continue
         if name not in versions:
@@ -186,7 +197,8 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     """Yield what imagebuild itself asks for. The checksum covers what the user asks for."""
-    cell, build = judgement.cell, judgement.build
+    cell = judgement.cell
+    build = judgement.build
     if build:
         yield from FRAMEWORKS[build.framework].requirements(build)
     else:
@@ -199,7 +211,8 @@ def _requirements(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 
 def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
-    cell, specifier = judgement.cell, judgement.cudnn_specifier
+    cell = judgement.cell
+    specifier = judgement.cudnn_specifier
     name = library_name("cudnn", cell.cuda)
     if judgement.build is None and cell.cudnn == AUTO:
         # With no build to ask, only a cuDNN that the rules would refuse is surely wrong.
@@ -212,9 +225,14 @@ def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 def _glibc_faults(cell: Cell, image: LockedImage) -> Iterator[str]:
     glibc = describe_base(cell.base).glibc
-    for wheel in () if Cause.GLIBC_TOO_OLD in cell.allow else image.wheels:
+    if Cause.GLIBC_TOO_OLD in cell.allow:
+        return
+    for wheel in image.wheels:
         tags = wheel.filename.removesuffix(".whl").rpartition("-")[2].split(".")
-        minors = [int(m[1]) if (m := re.match(r"manylinux_2_(\d{1,3})_", t)) else 0 for t in tags]
+        minors = []
+        for tag in tags:
+            match = re.match(r"manylinux_2_(\d{1,3})_", tag)
+            minors.append(int(match[1]) if match else 0)
         if min(minors) > max(numbers(glibc)[1], OLDEST_GLIBC_MINOR):
             yield f"has {wheel.name} for glibc 2.{min(minors)}, and its base has {glibc}"
             return

@@ -171,7 +171,9 @@ def _size(least: int, if_unlimited: str) -> Callable[[str], int]:
 
 
 def _memlock(text: str) -> int:
-    return UNLIMITED if text.lower() in _NO_LIMIT else _size(64 * KIB, "")(text)
+    if text.lower() in _NO_LIMIT:
+        return UNLIMITED
+    return _size(64 * KIB, "")(text)
 
 
 def _choices(choices: Collection[str]) -> WithJsonSchema:
@@ -399,13 +401,12 @@ class MatrixFile(Options):
     @model_validator(mode="wrap")
     @classmethod
     def _with_defined_addons(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        names = tuple(
-            name.strip().lower()
-            for key, definitions in (given.items() if isinstance(given, dict) else ())
-            if normalize_key(key) == "define_addons" and isinstance(definitions, dict)
-            for name in definitions
-        )
-        token = _DEFINED_ADDONS.set(names)
+        names = []
+        if isinstance(given, dict):
+            for key, definitions in given.items():
+                if normalize_key(key) == "define_addons" and isinstance(definitions, dict):
+                    names += [name.strip().lower() for name in definitions]
+        token = _DEFINED_ADDONS.set(tuple(names))
         try:
             return validate(given)
         finally:

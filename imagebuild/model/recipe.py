@@ -81,9 +81,15 @@ class Recipe:
 
 def home_of(cell: Cell) -> str:
     """Return the path from a cell's build context to its Dockerfile's folder, with a last slash."""
-    return f"{RENDERED}/{cell.id}/" if cell.project else ""
+    if cell.project:
+        return f"{RENDERED}/{cell.id}/"
+    return ""
 
 
 def wheel_hashes(recipes: Iterable[Recipe]) -> set[str]:
     """Return the hashes of all the wheels of some recipes."""
-    return {file.sha256 for recipe in recipes for file in recipe.locked.wheels}
+    hashes = set()
+    for recipe in recipes:
+        for file in recipe.locked.wheels:
+            hashes.add(file.sha256)
+    return hashes

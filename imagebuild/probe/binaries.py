@@ -32,7 +32,8 @@ def read_library(stream: BinaryIO, path: str) -> tuple[NativeLibrary, set[str]]:
     try:
         sass, ptx = read_gpu_code(stream)
     except ValueError:  # some packages keep their kernels in a form of their own
-        sass, ptx = [], []
+        sass = []
+        ptx = []
     library = NativeLibrary(
         path,
         soname,
@@ -55,7 +56,10 @@ def with_unmet_needs(
     libraries: Sequence[NativeLibrary], is_available: Callable[[str], bool]
 ) -> list[NativeLibrary]:
     """Return one package's libraries, each with the needs that nothing meets."""
-    own = {name: each for each in libraries if not each.is_deleted for name in names_of(each)}
+    own = {}
+    for binary in libraries:
+        if not binary.is_deleted:
+            own.update(dict.fromkeys(names_of(binary), binary))
 
     def unmet(library: NativeLibrary) -> list[str]:
         needs = list(library.needs)
@@ -71,14 +75,11 @@ def with_missing_symbols(
     libraries: Iterable[NativeLibrary], framework: str, defined: Collection[str]
 ) -> list[NativeLibrary]:
     """Return the libraries, each with those symbols of this framework that nothing defines."""
-    return [
-        replace(
-            each,
-            missing_symbols=each.missing_symbols
-            + [name for name in symbols_from(framework, each) if name not in defined],
-        )
-        for each in libraries
-    ]
+    checked = []
+    for library in libraries:
+        missing = [name for name in symbols_from(framework, library) if name not in defined]
+        checked.append(replace(library, missing_symbols=library.missing_symbols + missing))
+    return checked
 
 
 def symbols_from(framework: str, library: NativeLibrary) -> list[str]:

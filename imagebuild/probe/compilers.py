@@ -130,7 +130,9 @@ class _Nvrtc:
         runtime = find_library(facts.CUDART)
         headers = Path(runtime or "/", "../../include").resolve()
         has_header = (headers / "cuda_fp16.h").exists()
-        source = "#include <cuda_fp16.h>\n" * has_header + _CUDA_SOURCE
+        source = _CUDA_SOURCE
+        if has_header:
+            source = "#include <cuda_fp16.h>\n" + source
         options = [f"--gpu-architecture=sm_{target}", f"-I{headers}"]
         ptx = self.compile(source, options, "PTX")
         linker = find_library("nvJitLink")
@@ -145,7 +147,8 @@ class _Nvrtc:
 
     def compile(self, source: str, options: list[str], output: str) -> bytes:
         """Return the `PTX` or the `CUBIN` of CUDA source."""
-        nvrtc, program = self._library, ctypes.c_void_p()
+        nvrtc = self._library
+        program = ctypes.c_void_p()
         nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, None, None)
         status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
         if status:
@@ -190,7 +193,8 @@ def _triton_version() -> tuple[int, ...]:
 def _triton_compiler() -> _Compiler:
     folder = tempfile.mkdtemp()
     os.environ["TRITON_CACHE_DIR"] = folder  # an earlier result would prove nothing
-    triton, version = import_module("triton"), _triton_version()
+    triton = import_module("triton")
+    version = _triton_version()
     if version < (2, 3):
         raise NotApplicableError(f"Triton {triton.__version__} compiles only where there is a GPU")
     _show_driver_to_triton()
@@ -213,7 +217,7 @@ def _triton_compiler() -> _Compiler:
 
 
 def _show_driver_to_triton() -> None:
-    """Name the lent driver's folder, since older releases ask only the loader's cache."""
+    """Point Triton at the lent driver's folder. Older releases ask only the loader's cache."""
     for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
         if Path(folder, facts.DRIVER_LIBRARY).exists():
             os.environ.setdefault("TRITON_LIBCUDA_PATH", folder)

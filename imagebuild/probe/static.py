@@ -100,13 +100,16 @@ def _examine_framework(
     saved = Path(tempfile.mkdtemp(), "loaded")
     child = steps.ForkedCall(partial(_run_framework_steps, channel, request, name, packages, saved))
 
-    paths = (path for glob in framework.KERNEL_LIBRARIES for path in sorted(site.glob(glob)))
+    paths = []
+    for pattern in framework.KERNEL_LIBRARIES:
+        paths += sorted(site.glob(pattern))
     channel.send(kernels=next(iter(_read_kernels(paths)), KernelTargets("")))
     for package in request.compiled:
         installed = packages.get(normalise_name(package))
         kernels = _read_kernels(installed.libraries() if installed else [])
         channel.send(extensions={package: kernels})
-    folders, optional = framework.NATIVE_FOLDERS, framework.OPTIONAL_LIBRARIES
+    folders = framework.NATIVE_FOLDERS
+    optional = framework.OPTIONAL_LIBRARIES
     traced = libraries.trace(libraries.native_libraries(folders, optional, site, packages.values()))
     stack = libraries.stack_packages(folders, site, packages.values())
     channel.send(libraries=describe_libraries(packages, stack))

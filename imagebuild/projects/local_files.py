@@ -35,7 +35,7 @@ class LocalFiles:
 
     @cached_property
     def git(self) -> GitFiles:
-        """Git's answers for the matrix's folder."""
+        """Git's view of the matrix's folder."""
         return GitFiles(self.folder.resolve())
 
     def select(self, source: str) -> Selection:
@@ -55,10 +55,13 @@ class LocalFiles:
         return self._selections[source]
 
     def notes_on(self, sources: Sequence[str]) -> tuple[str, ...]:
-        """Say what was left out of some paths, unless another of them names it."""
+        """Return notes on what was left out of some paths, unless another of them names it."""
         named = {path_inside(self.folder, source) for source in sources}
         named |= {self.git.top / name for name in self.own}
-        return tuple(note for each in sources for note in self._notes(self.select(each), named))
+        notes = []
+        for source in sources:
+            notes.extend(self._notes(self.select(source), named))
+        return tuple(notes)
 
     def project(self, source: str) -> dict[str, CopiedFile]:
         """Return a project's files by their path from the matrix's folder. Links stay links."""
@@ -90,12 +93,14 @@ class LocalFiles:
 
     def dockerignore(self, source: str, rendered: str) -> str:
         """Return an ignore file that leaves a plain build just the project and `rendered`."""
-        found, top = self.select(source), self.git.top
+        found = self.select(source)
+        top = self.git.top
         patterns = project_ignore.project_patterns(path_inside(top, source), found, self.git)
         names = project_ignore.names_to_leave_out(patterns, found, top)
-        if (earlier := top / rendered / PROJECT_IGNORE_FILE).is_file():
+        earlier = top / rendered / PROJECT_IGNORE_FILE
+        if earlier.is_file():
             text = earlier.read_text(encoding="utf-8", errors="replace")
-            names |= project_ignore.names_from_before(text, found, top)
+            names |= project_ignore.previously_ignored_names(text, found, top)
         return project_ignore.ignore_file(patterns, names, self.own, rendered)
 
     def _is_kept_from(self, target: Path, link: Path) -> bool:
@@ -123,7 +128,9 @@ class LocalFiles:
 
     def _shown(self, path: Path) -> str:
         name = str(path.relative_to(self.git.top))
-        return f"{name}/" if path.is_dir() else name
+        if path.is_dir():
+            return f"{name}/"
+        return name
 
 
 def path_inside(folder: Path, source: str | Path) -> Path:

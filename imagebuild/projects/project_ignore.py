@@ -36,7 +36,8 @@ def project_patterns(root: Path, found: Selection, git: GitFiles) -> list[str]:
     lines = [*lines, *FILE_PATTERNS]
     stricter = DockerIgnore.of(lines)
     for path in found.files.values():
-        if stricter.ignores(name := str(path.relative_to(git.top))):
+        name = str(path.relative_to(git.top))
+        if stricter.ignores(name):
             lines.append(f"!{literal(name)}")
     return lines
 
@@ -44,7 +45,8 @@ def project_patterns(root: Path, found: Selection, git: GitFiles) -> list[str]:
 def names_to_leave_out(patterns: Sequence[str], found: Selection, top: Path) -> set[str]:
     """Return lines for what the patterns miss, such as a file in `.git/info/exclude`."""
     kept = {f"!{literal(str(path.relative_to(top)))}" for path in found.files.values()}
-    rules, lines = DockerIgnore.of(line for line in patterns if line not in kept), set()
+    rules = DockerIgnore.of(line for line in patterns if line not in kept)
+    lines = set()
     for path, reason in found.left_out.items():
         if reason is not Reason.OUTPUT and any(files_under(path, rules, top)):
             name = literal(str(path.relative_to(top)))
@@ -52,7 +54,7 @@ def names_to_leave_out(patterns: Sequence[str], found: Selection, top: Path) -> 
     return lines
 
 
-def names_from_before(earlier: str, found: Selection, top: Path) -> set[str]:
+def previously_ignored_names(earlier: str, found: Selection, top: Path) -> set[str]:
     """Return the names that another clone left out, unless they are of the project here.
 
     They stay, so that the file is current in every clone.

@@ -23,7 +23,7 @@ class Freshness:
     """Compares images with recipes. It asks about each base once, since a dead registry is slow."""
 
     def __init__(self, site: Site, backends: Backends | None = None) -> None:
-        """With `backends`, a base also counts as found if it is on this machine."""
+        """Look for bases in their registries and, with `backends`, on this machine too."""
         self._site = site
         self._backends = backends
         self._can_pull = cache(lambda base: can_pull(base, site))
@@ -39,7 +39,8 @@ class Freshness:
         return not (self._is_here(recipe) or self._can_pull(recipe.base))
 
     def _is_here(self, recipe: Recipe) -> bool:
-        backends, platform = self._backends, recipe.cell.platform
+        backends = self._backends
+        platform = recipe.cell.platform
         if backends is None:
             return False
         if backends.store.find_image(base_record(recipe.base, platform)):

@@ -50,7 +50,8 @@ class SystemPackage:
 
 def list_system_packages(backend: Backend, image: Image, info: ImageInfo) -> list[SystemPackage]:
     """Ask an image for its system packages, which the lock does not pin. The answer is kept."""
-    store, layers = backend.store, []
+    store = backend.store
+    layers = []
     for layer in image.layers:
         if _PACKAGE_FOLDERS & layer_outline(layer, store).folders.keys():
             layers.append(layer.diff_id)
@@ -81,11 +82,15 @@ def parse_packages(output: str) -> list[SystemPackage]:
     """Parse what the listing script printed: the distribution, then a package on each line."""
     head, *rows = (line.split() for line in output.split("\n"))
     system, system_version, *_ = [*head, "linux", "unknown"]
-    return sorted(
-        SystemPackage(row[1], row[2], row[3], row[4], system, system_version, tuple(row[5:]))
-        for row in rows
-        if len(row) >= 5 and row[0] == "installed"
-    )
+    packages = []
+    for row in rows:
+        if len(row) >= 5 and row[0] == "installed":
+            packages.append(
+                SystemPackage(
+                    row[1], row[2], row[3], row[4], system, system_version, tuple(row[5:])
+                )
+            )
+    return sorted(packages)
 
 
 def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> bytes:
@@ -122,15 +127,17 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
 
 
 def _distribution_component(package: SystemPackage) -> Component:
-    """Name the distribution, by which a scanner chooses the advisories for its packages."""
-    name, release = package.system, package.system_version
+    """Return the distribution's component, by which a scanner chooses its advisories."""
+    name = package.system
+    release = package.system_version
     return {"type": "operating-system", "bom-ref": name, "name": name, "version": release}
 
 
 def _system_component(package: SystemPackage) -> Component:
     """Describe a package with its source, which grype reads as `upstream`, and trivy as its own."""
     where = {"arch": package.architecture, "distro": f"{package.system}-{package.system_version}"}
-    name, release = package.name, package.version
+    name = package.name
+    release = package.version
     if package.kind == "deb" and package.source:
         name, release = package.source
     elif package.source:
@@ -147,16 +154,18 @@ def _locked_component(file: LockedFile) -> Component:
     if file.source == CONDA_FORGE:
         subdir, _, filename = file.filename.partition("/")
         build = filename.removesuffix(".conda").removesuffix(".tar.bz2").rpartition("-")[2]
-        kind, qualifiers = "conda", {"build": build, "channel": file.source, "subdir": subdir}
+        kind = "conda"
+        qualifiers = {"build": build, "channel": file.source, "subdir": subdir}
     else:
-        kind, qualifiers = "pypi", {"file_name": file.filename}
-    # No database has advisories for conda's packages, so scanners look them up by CPE.
-    cpe = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
-    return _component(kind, file.name, file.version, qualifiers) | {
-        **({"cpe": cpe} if kind == "conda" else {}),
-        "hashes": [{"alg": "SHA-256", "content": file.sha256}],
-        "properties": [{"name": "imagebuild:source", "value": file.source}],
-    }
+        kind = "pypi"
+        qualifiers = {"file_name": file.filename}
+    component = _component(kind, file.name, file.version, qualifiers)
+    if kind == "conda":
+        # No database has advisories for conda's packages, so scanners look them up by CPE.
+        component["cpe"] = f"cpe:2.3:a:*:{file.name}:{file.version}:*:*:*:*:*:*:*"
+    component["hashes"] = [{"alg": "SHA-256", "content": file.sha256}]
+    component["properties"] = [{"name": "imagebuild:source", "value": file.source}]
+    return component
 
 
 def _source_component(source: LockedSource) -> Component:

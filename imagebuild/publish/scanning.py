@@ -43,7 +43,9 @@ class VulnerabilityGate:
     def __init__(
         self, policy: ScanPolicy, folder: Path, site: Site, notify: Callable[[str], None]
     ) -> None:
-        self._policy, self._site, self._notify = policy, site, notify
+        self._policy = policy
+        self._site = site
+        self._notify = notify
         file = folder / policy.exceptions if policy.exceptions else None
         self._excepted = parse_exceptions(read_text(file), file, date.today()) if file else set()
 
@@ -60,7 +62,9 @@ class VulnerabilityGate:
             scan(sbom, policy.scanner, self._site, self._notify), policy, self._excepted
         )
         if found:
-            lines = [*map(str, found[:_MOST_SHOWN]), *["and more"] * (len(found) > _MOST_SHOWN)]
+            lines = [str(each) for each in found[:_MOST_SHOWN]]
+            if len(found) > _MOST_SHOWN:
+                lines.append("and more")
             raise FailedError(
                 f"{image_id} gets no tags: {policy.scanner} finds {len(found)} vulnerabilities"
                 f" rated {policy.fail_on} or worse:" + "".join(f"\n  {line}" for line in lines),
@@ -73,10 +77,12 @@ def parse_exceptions(text: str, file: Path, today: date) -> set[str]:
     """Return the ids that are excepted today. Each line is `ID` or `ID exp:2027-01-31`."""
     excepted = set()
     for number, line in enumerate(text.split("\n"), 1):
-        if not (entry := line.partition("#")[0].strip()):
+        entry = line.partition("#")[0].strip()
+        if not entry:
             continue
         try:
-            if (match := _EXCEPTION.fullmatch(entry)) is None:
+            match = _EXCEPTION.fullmatch(entry)
+            if match is None:
                 raise ValueError(entry)
             if match["until"] is None or today <= date.fromisoformat(match["until"]):
                 excepted.add(match["id"].upper())
@@ -93,13 +99,12 @@ def blocking(
 ) -> list[Vulnerability]:
     """Return the findings that the policy does not allow, the worst first."""
     barred = _RATINGS[_RATINGS.index(policy.fail_on) :]
-    kept = (
-        each
-        for each in dict.fromkeys(found)
-        if each.rating in barred
-        and (each.fixed_in or not policy.only_fixed)
-        and not any(name.upper() in excepted for name in each.names)
-    )
+    kept = []
+    for vulnerability in dict.fromkeys(found):
+        counts = vulnerability.fixed_in or not policy.only_fixed
+        is_excepted = any(name.upper() in excepted for name in vulnerability.names)
+        if vulnerability.rating in barred and counts and not is_excepted:
+            kept.append(vulnerability)
     return sorted(kept, key=lambda each: (-_RATINGS.index(each.rating), each.package, each.names))
 
 
@@ -110,7 +115,8 @@ def scan(
     program = shutil.which(scanner) or conda_tool(scanner, site, notify) / "bin" / scanner
     arguments, read = _SCANNERS[scanner]
     with scratch_folder() as scratch:
-        (file := scratch / "sbom.cdx.json").write_bytes(sbom)
+        file = scratch / "sbom.cdx.json"
+        file.write_bytes(sbom)
         environment = {"GRYPE_CHECK_FOR_APP_UPDATE": "false", **child_environment(site)}
         done = run_program([program, *arguments, file], environment)
     try:

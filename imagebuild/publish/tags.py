@@ -48,11 +48,11 @@ def moving_tags(image_id: str, release: str, existing: Iterable[str]) -> tuple[s
         return ()
     later = [other for other in _releases(image_id, existing) if other > version]
     families = [(version.major, version.minor), (version.major,)]
-    return tuple(
-        f"{image_id}-{'.'.join(map(str, family))}"
-        for family in families
-        if not any(other.to_tuple()[: len(family)] == family for other in later)
-    )
+    tags = []
+    for family in families:
+        if not any(other.to_tuple()[: len(family)] == family for other in later):
+            tags.append(f"{image_id}-{'.'.join(map(str, family))}")
+    return tuple(tags)
 
 
 def chosen_release(stated: str | None, asked: str | None) -> str | None:
@@ -101,7 +101,8 @@ class Tagger:
         comes before the moving tags, which rely on it never to go backwards.
         """
         tags = [recipe.id]
-        if not self._is_taken(full := full_tag(recipe.cell, recipe.locked.stack), recipe):
+        full = full_tag(recipe.cell, recipe.locked.stack)
+        if not self._is_taken(full, recipe):
             tags.append(full)
         if self.release:
             existing = self._existing_tags(recipe, self.release)
@@ -113,7 +114,8 @@ class Tagger:
         self, manifest: Manifest, tags: tuple[str, ...], cell: Cell | None = None
     ) -> tuple[str, ...]:
         """Set the tags, and return those that were missing or pointed elsewhere."""
-        moved, pairs = list(self.lacking(manifest, tags)), self.shared_tags(cell, tags)
+        moved = list(self.lacking(manifest, tags))
+        pairs = self.shared_tags(cell, tags)
         for tag in moved:
             index = self._index(manifest, pairs[tag]) if tag in pairs else None
             self.registry.put_manifest(index or manifest, tag)
@@ -130,7 +132,9 @@ class Tagger:
         """Return the digest of the index that serves a cell on both platforms, if there is one."""
         for shared in self.shared_tags(cell, (cell.id,)):
             image = self.registry.read_image(shared, cell.platform)
-            return image.index_digest if image else None
+            if not image:
+                return None
+            return image.index_digest
         return None
 
     def lacking(self, manifest: Manifest, tags: tuple[str, ...]) -> tuple[str, ...]:
@@ -138,7 +142,8 @@ class Tagger:
         return tuple(tag for tag in tags if not self._leads_to(tag, manifest.digest))
 
     def _leads_to(self, tag: str, digest: str) -> bool:
-        if (found := self.registry.digest(tag)) in (None, digest):
+        found = self.registry.digest(tag)
+        if found in (None, digest):
             return found is not None
         image = self.registry.for_platform(self.registry.manifest(found or ""), Platform.AMD64)
         return image is not None and image.digest == digest

@@ -58,7 +58,9 @@ def our_script_names() -> frozenset[str]:
 def script_code(name: str) -> str:
     """Return as much of one of our scripts as counts in a hash: all but its comments."""
     text = our_script(name).data.decode()
-    return shell_code(text) if name.endswith(".sh") else text
+    if name.endswith(".sh"):
+        return shell_code(text)
+    return text
 
 
 def copies_of(folder: Path, copies: tuple[FileCopy, ...]) -> list[tuple[str, str]]:
@@ -73,7 +75,8 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
     places = copies_of(local.folder, copies)
     for copy, (path, _) in zip(copies, places, strict=True):
         found |= _read_local(local, copy.source, path)
-    for package in (source.package for source in locked.sources):
+    for source in locked.sources:
+        package = source.package
         path = f"sources/{stage_name(package.name)}"
         if package.path and path_in_project(package, cell) is None:
             found |= _read_local(local, package.path, path)
@@ -91,7 +94,8 @@ def user_files(local: LocalFiles, cell: Cell, locked: LockedImage) -> ContextFil
 def local_repositories(locked: LockedImage) -> dict[str, Path]:
     """Return this machine's Git repositories that packages come from, by path in the context."""
     found = {}
-    for package in (source.package for source in locked.sources):
+    for source in locked.sources:
+        package = source.package
         if package.git and not package.remote_git:
             found[f"sources/{stage_name(package.name)}"] = _local_path(package.git).resolve()
     return found
@@ -100,11 +104,15 @@ def local_repositories(locked: LockedImage) -> dict[str, Path]:
 def local_paths(cell: Cell, locked: LockedImage) -> list[str]:
     """Return the paths beside the matrix that an image takes files from."""
     packages = (s.package for s in locked.sources if not _is_outside(s.package.path or ""))
-    return [
-        *([cell.project.path] if cell.project else []),
-        *(copy.source for copy in content_of(cell).files),
-        *(each.path for each in packages if each.path and path_in_project(each, cell) is None),
-    ]
+    paths = []
+    if cell.project:
+        paths.append(cell.project.path)
+    for copy in content_of(cell).files:
+        paths.append(copy.source)
+    for package in packages:
+        if package.path and path_in_project(package, cell) is None:
+            paths.append(package.path)
+    return paths
 
 
 def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
@@ -114,9 +122,9 @@ def path_in_project(package: SourcePackage, cell: Cell) -> str | None:
     if _is_outside(package.path):
         return None
     path = PurePosixPath(package.path)
-    return (
-        str(path.relative_to(cell.project.path)) if path.is_relative_to(cell.project.path) else None
-    )
+    if path.is_relative_to(cell.project.path):
+        return str(path.relative_to(cell.project.path))
+    return None
 
 
 def write_file(path: Path, file: ContextFile | CopiedFile) -> None:
@@ -165,11 +173,15 @@ def _read_commit(address: str, commit: str, context_path: str) -> dict[str, Cont
         raise InputError(f"Cannot read {commit} in {repository}: {reason}", "Check the matrix.")
     _check_size(repository, len(done.stdout))
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        return {
-            f"{context_path}/{member.name}": ContextFile(stream.read(), bool(member.mode & 0o100))
-            for member in archive
-            if member.isfile() and (stream := archive.extractfile(member))
-        }
+        files = {}
+        for member in archive:
+            if member.isfile():
+                stream = archive.extractfile(member)
+                if stream:
+                    files[f"{context_path}/{member.name}"] = ContextFile(
+                        stream.read(), bool(member.mode & 0o100)
+                    )
+        return files
 
 
 def _check_size(source: str, size: int) -> None:
@@ -207,8 +219,9 @@ def part_hashes(
         "content": [_without_git(cell.content), cell.addons, defined, copies],
         "runtime": cell.needs,
         "targets": cell.targets.gpus,
-        **({"service": cell.service} if cell.service != Service() else {}),
     }
+    if cell.service != Service():
+        parts["service"] = cell.service
     return {name: digest(value)[:8] for name, value in parts.items()}
 
 

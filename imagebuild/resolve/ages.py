@@ -57,13 +57,14 @@ class Choices:
         pins = self.request.preferred
         free = [w for w in self.wheels if w.source == PYPI and (w.name, w.version) not in pins]
         for wheel in free:
-            if (newest := first.get(wheel.name)) and self._is_held_back(wheel, newest):
+            newest = first.get(wheel.name)
+            if newest and self._is_held_back(wheel, newest):
                 reason = f"{wheel.name} {wheel.version} is old, and only lets others be newer."
                 yield Proposal(wheel.name, f">={newest}", reason, is_upgrade=True)
         yield from self._later_majors({w.name: w for w in free if w.name not in named})
-        yield from filter(None, map(self._latecomer, free))
+        yield from filter(None, map(self._propose_older_extension, free))
 
-    def refuse_relics(
+    def reject_outdated_fallbacks(
         self, chosen: Resolution, first: Mapping[str, Version], named: Collection[str]
     ) -> None:
         """Raise UnsolvableError if a package fits only because it is too old to name a release.
@@ -72,7 +73,8 @@ class Choices:
         came out before this one did.
         """
         project = self._framework.project
-        for file in (chosen[name] for name in sorted(chosen.keys() & named & first.keys())):
+        for name in sorted(chosen.keys() & named & first.keys()):
+            file = chosen[name]
             newest = first[file.name]
             if not project or file.source != PYPI or newest <= Version(file.version):
                 continue
@@ -105,25 +107,32 @@ class Choices:
 
     def _is_earlier(self, file: LockedFile) -> bool:
         """Return True unless a release is known to be no older than this minor of the framework."""
-        dates, minor = self.resolver.release_dates, numbers(self.cell.version)[:2]
+        dates = self.resolver.release_dates
+        minor = numbers(self.cell.version)[:2]
         starts = [at for v, at in dates(self._framework.project).items() if v.release[:2] == minor]
         own = dates(file.name).get(Version(file.version))
         return not (own and starts and own + _LEAD >= min(starts))
 
-    def _latecomer(self, wheel: LockedFile) -> Proposal | None:
+    def _propose_older_extension(self, wheel: LockedFile) -> Proposal | None:
         """Propose a release of the framework's own time for an extension from after it.
 
         A framework's C++ classes change between its minors, though their symbols may not. So an
         extension that takes such symbols, and names no release, is for the newest of its day.
         """
-        framework, dates = self._framework, self.resolver.release_dates
+        framework = self._framework
+        dates = self.resolver.release_dates
         listing = self.reader.listing(wheel)
         if not framework_probe(framework.name).SYMBOLS or listing.caps(framework.project):
             return None
         libraries = self.reader.libraries(wheel)
-        if not any(s[:2] == "_Z" for x in libraries for s in symbols_from(framework.name, x)):
+        symbols = []
+        for library in libraries:
+            symbols += symbols_from(framework.name, library)
+        if not any(symbol.startswith("_Z") for symbol in symbols):
             return None
-        own_time = contemporaries(dates(wheel.name), dates(framework.project), self.cell.version)
+        own_time = releases_of_same_period(
+            dates(wheel.name), dates(framework.project), self.cell.version
+        )
         if not own_time or Version(wheel.version) <= max(own_time):
             return None
         reason = f"{wheel.name} {wheel.version} is from the time of a later {framework.title}."
@@ -135,12 +144,15 @@ class Choices:
         The axes hold such a package at an old release, while all that it needs moves on.
         """
         dates = self.resolver.release_dates
-        for held in (wheel for wheel in self.wheels if wheel.source == PYPI):
+        for held in self.wheels:
+            if held.source != PYPI:
+                continue
             listing = self.reader.listing(held)
             if self._framework.project not in listing.pinned:
                 continue
             for name in sorted(listing.bounds.keys() & free.keys() - {"numpy"}):
-                lowest, major = re.match(r">=?(\d+)", listing.bounds[name]), _major(free[name])
+                lowest = re.match(r">=?(\d+)", listing.bounds[name])
+                major = _major(free[name])
                 if not lowest or not int(lowest[1]) < major <= _LARGEST_MAJOR:
                     continue
                 made = dates(held.name).get(Version(held.version))
@@ -155,7 +167,7 @@ def _major(file: LockedFile) -> int:
     return Version(file.version).major
 
 
-def contemporaries(
+def releases_of_same_period(
     package: Mapping[Version, datetime], framework: Mapping[Version, datetime], release: str
 ) -> list[Version]:
     """Return the package's releases from the time when this minor was the framework's newest."""

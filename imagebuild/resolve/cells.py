@@ -39,12 +39,11 @@ def resolve_matrix(
     Cells that are not in `stale` keep their previous images.
     """
     images = {id_: image for id_, image in previous.images.items() if id_ not in stale}
-    judgements = [
-        judge_from_wheels(each, site, notify)
-        if each.build is None and each.cell.id not in images
-        else each
-        for each in plan.images
-    ]
+    judgements = []
+    for judgement in plan.images:
+        if judgement.build is None and judgement.cell.id not in images:
+            judgement = judge_from_wheels(judgement, site, notify)
+        judgements.append(judgement)
     refused = tuple(each for each in judgements if each.verdict is Verdict.REFUSED)
     accepted = tuple(each for each in judgements if each.verdict is not Verdict.REFUSED)
     require_workable(replace(plan, images=accepted, dropped=refused + plan.dropped))
@@ -54,9 +53,11 @@ def resolve_matrix(
     for judgement in sorted(accepted, key=_resolution_order):
         # These cells can share the layers of NVIDIA's libraries.
         groups[minor_of(judgement.cell.cuda), judgement.cell.platform].append(judgement)
-    for note in dict.fromkeys(
-        n for j in accepted if j.cell.id in stale for n in j.cell.content.notes
-    ):
+    notes: list[str] = []
+    for judgement in accepted:
+        if judgement.cell.id in stale:
+            notes += judgement.cell.content.notes
+    for note in dict.fromkeys(notes):
         notify(note)
     work = _MatrixResolver(plan, previous, images, Resolver(site, notify))
     work.run(list(groups.values()))
@@ -70,19 +71,16 @@ def without_pins(lock: Lock, names: Collection[str]) -> Lock:
     def others(files: Iterable[LockedFile]) -> tuple[LockedFile, ...]:
         return tuple(file for file in files if file.name not in names)
 
-    images = {
-        id_: replace(
-            image,
-            wheels=others(image.wheels),
-            python=image.python if others(image.python) == image.python else (),
-            sources=tuple(
-                replace(source, build_wheels=others(source.build_wheels))
-                for source in image.sources
-                if source.package.name not in names
-            ),
+    images = {}
+    for id_, image in lock.images.items():
+        sources = []
+        for source in image.sources:
+            if source.package.name not in names:
+                sources.append(replace(source, build_wheels=others(source.build_wheels)))
+        python = image.python if others(image.python) == image.python else ()
+        images[id_] = replace(
+            image, wheels=others(image.wheels), python=python, sources=tuple(sources)
         )
-        for id_, image in lock.images.items()
-    }
     return replace(lock, images=images)
 
 
@@ -99,11 +97,13 @@ def pin_bases(
     changed = {cell.base for cell in cells if cell.id in stale}
     digests = {}
     for base in sorted({cell.base for cell in cells}):
-        digest, reference = before.bases.get(base), Reference.parse(base)
+        digest = before.bases.get(base)
+        reference = Reference.parse(base)
         if reference.digest is None and (refresh or (digest is None and base in changed)):
             try:
                 reference = reference.through(site.registry_mirror)
-                if not (found := Registry(reference, site).digest(reference.version)):
+                found = Registry(reference, site).digest(reference.version)
+                if not found:
                     raise NetworkError(f"{reference.registry} does not have it.")
                 digest = found
             except NetworkError as error:
@@ -158,7 +158,8 @@ class _MatrixResolver:
 
 
 def _has_own_sources(judgement: Judgement) -> bool:
-    content, build = content_of(judgement.cell), judgement.build
+    content = content_of(judgement.cell)
+    build = judgement.build
     return bool(content.dependencies or content.sources or (build and build.source != PYPI))
 
 
@@ -181,17 +182,18 @@ def _preferred_versions(
         relatives = [image for image in previous.values() if _is_relative(image, cell)]
         own = _versions(relatives[0]) if relatives else {}
         own = {name: version for name, version in own.items() if not library_of(name)}
-    shared = {
-        (file.name, file.version)
-        for neighbour, image in neighbours
-        for file in image.wheels
-        if file.name not in own and _is_shared(library_of(file.name), neighbour, cell)
-    }
+    shared = set()
+    for neighbour, image in neighbours:
+        for file in image.wheels:
+            if file.name not in own and _is_shared(library_of(file.name), neighbour, cell):
+                shared.add((file.name, file.version))
     return (*own.items(), *sorted(shared))
 
 
 def _versions(image: LockedImage) -> dict[str, str]:
-    tools = [file for source in image.sources for file in source.build_wheels]
+    tools: list[LockedFile] = []
+    for source in image.sources:
+        tools.extend(source.build_wheels)
     archives = [source.archive for source in image.sources if source.archive]
     return {file.name: file.version for file in (*tools, *archives, *image.wheels)}
 

@@ -12,10 +12,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Final
 
-from imagebuild.addons import ADDONS, Addon, addons_of, content_of, needs_nvcc
+from imagebuild.addons import ADDONS, addons_of, content_of, needs_nvcc
 from imagebuild.compat.bases import compiler_for, describe_base
 from imagebuild.compat.judge import Judgement
-from imagebuild.model.cell import Cell, Content, SourcePackage
+from imagebuild.model.cell import Addon, Cell, Content, SourcePackage
 from imagebuild.model.dependencies import DirectReference, PackageIndex, Pin, ReferenceKind
 from imagebuild.model.locked import Inputs
 from imagebuild.resolve.source_metadata import folder_files
@@ -26,17 +26,20 @@ _HALF: Final = 8  # of a checksum's 16 digits
 
 def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     """Return a cell's checksums. Those of Python and nvcc let cells share their conda packages."""
-    cell, content = judgement.cell, content_of(judgement.cell)
+    cell = judgement.cell
+    content = content_of(judgement.cell)
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl, cell.python)
     stated = checksum(axes, cell.platform, cell.base, _stated_in_matrix(cell, folder))
-    effect = checksum(
+    parts: list[object] = [
         (axes, cell.platform, cell.base),
         (judgement.cudnn_specifier, compiler_specs(cell)),
         (sorted(content.pip), source_inputs(content.sources, folder)),
+    ]
+    if content.pip:
         # The wheels of packages are judged against the targets, and the framework is not.
-        *([sorted(cell.targets.gpus), sorted(cell.allow)] if content.pip else []),
-        *_steering_inputs(cell, content, folder),
-    )
+        parts += [sorted(cell.targets.gpus), sorted(cell.allow)]
+    parts += _steering_inputs(cell, content, folder)
+    effect = checksum(*parts)
     return Inputs(
         python=conda_checksum(cell, prefix_specs(cell)),
         compiler=conda_checksum(cell, compiler_specs(cell)),
@@ -63,7 +66,9 @@ def prefix_specs(cell: Cell) -> tuple[str, ...]:
     """Return all that decides the conda packages in the prefix of the cell's Python."""
     steering = content_of(cell).dependencies
     own = (*steering.conda, *steering.environment)
-    return (*python_specs(cell), *((*own, cell.cuda, *steering.excluded) if own else ()))
+    if not own:
+        return python_specs(cell)
+    return (*python_specs(cell), *own, cell.cuda, *steering.excluded)
 
 
 def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
@@ -73,7 +78,9 @@ def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
 
 def compiler_specs(cell: Cell) -> tuple[str, ...]:
     """Return the conda specs of the cell's nvcc: none if it needs none, or if its base has it."""
-    return compiler_for(cell).conda_specs if needs_nvcc(cell) else ()
+    if needs_nvcc(cell):
+        return compiler_for(cell).conda_specs
+    return ()
 
 
 def is_built_in(addon: Addon) -> bool:
@@ -83,15 +90,17 @@ def is_built_in(addon: Addon) -> bool:
 
 def source_inputs(sources: Iterable[SourcePackage], folder: Path) -> list[object]:
     """Return what the pins of source packages depend on: not a Git address, nor a folder's code."""
-    return [
-        (s.name, s.specifier, s.commit, folder_files(folder / s.path) if s.path else None)
-        for s in sources
-    ]
+    inputs: list[object] = []
+    for source in sources:
+        files = folder_files(folder / source.path) if source.path else None
+        inputs.append((source.name, source.specifier, source.commit, files))
+    return inputs
 
 
 def references_of(cell: Cell) -> tuple[DirectReference, ...]:
     """Return the packages that a cell names by their place, its project among them."""
-    steering, project = content_of(cell).dependencies, cell.project
+    steering = content_of(cell).dependencies
+    project = cell.project
     pinned = [pin.reference for pin in steering.kept if pin.reference]
     hashes = {each.location: each.hashes for each in pinned}
     references = [
@@ -113,14 +122,17 @@ def _stated_in_matrix(cell: Cell, folder: Path) -> object:
     addons = addons_of(cell)
     own = [addon for addon in addons if not is_built_in(addon)]
     content = sum((addon.content for addon in own), Content()) + cell.content
+    # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
+    commits = []
+    for addon in addons:
+        commits += [each.commit for each in addon.content.sources if each.commit]
     return (
         (sorted(cell.targets.gpus), cell.targets.driver, sorted(cell.allow), cell.required),
         (sorted(content.pip), source_inputs(content.sources, folder)),
         [each.name for each in content.sources if each.cuda],
         [addon.name for addon in own if addon.keeps_nvcc],
         cell.addons,
-        # No lock records a commit, so `find_faults` could not see that a built-in one has moved.
-        [each.commit for addon in addons for each in addon.content.sources if each.commit],
+        commits,
         *_steering_inputs(cell, content, folder),
     )
 

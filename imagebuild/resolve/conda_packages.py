@@ -53,20 +53,20 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
         if not for_python.get(spec.name, spec.channel not in ("bioconda", "nvidia")):
             return False
         releases = resolver.releases(name_of(spec.requirement))
-        files = [
-            f.filename for v in SpecifierSet(spec.specifier).filter(releases) for f in releases[v]
-        ]
+        files = []
+        for version in SpecifierSet(spec.specifier).filter(releases):
+            for file in releases[version]:
+                files.append(file.filename)
         # conda-forge's build spares the compiling of a source archive.
         return bool(system.best_wheel(files) if spec.name in for_python else files)
 
     on_pypi = dict(zip(specs, run_all(is_on_pypi, specs, _AT_ONCE), strict=True))
     rest = [spec for spec in specs if not on_pypi[spec]]
-    return Environment(
-        tuple(spec.requirement for spec in specs if on_pypi[spec]),
-        tuple(replace(spec, channel="") for spec in rest if spec.name in for_python),
-        tuple(spec.name for spec in rest if spec.name not in for_python),
-        tuple(name_of(spec.name) for spec in rest if for_python.get(spec.name)),
-    )
+    from_pypi = tuple(spec.requirement for spec in specs if on_pypi[spec])
+    from_conda = tuple(replace(spec, channel="") for spec in rest if spec.name in for_python)
+    lacking = tuple(spec.name for spec in rest if spec.name not in for_python)
+    python_packages = tuple(name_of(spec.name) for spec in rest if for_python.get(spec.name))
+    return Environment(from_pypi, from_conda, lacking, python_packages)
 
 
 def solve_prefix(
@@ -92,7 +92,8 @@ def solve_prefix(
     try:
         return solve([*named, *listed])
     except FailedError:
-        if not (pinned := [spec.name for spec in listed if spec.specifier]):
+        pinned = [spec.name for spec in listed if spec.specifier]
+        if not pinned:
             raise
     files = solve([*named, *(replace(spec, specifier="") for spec in listed)])
     resolver.notify(
@@ -104,9 +105,10 @@ def solve_prefix(
 
 def without_shadows(files: Iterable[LockedFile], wheels: Collection[str]) -> tuple[LockedFile, ...]:
     """Leave out the conda packages that would hide a wheel, or the image's own CUDA."""
-    return tuple(
-        file
-        for file in files
-        if name_of(PYPI_NAMES.get(file.name, file.name)) not in wheels
-        and (file.name.startswith(("_", "python_abi")) or not is_for_the_axes(file.name))
-    )
+    kept = []
+    for file in files:
+        hides_wheel = name_of(PYPI_NAMES.get(file.name, file.name)) in wheels
+        is_marker = file.name.startswith(("_", "python_abi"))
+        if not hides_wheel and (is_marker or not is_for_the_axes(file.name)):
+            kept.append(file)
+    return tuple(kept)

@@ -86,10 +86,17 @@ class Fitter:
             state = self._settled(Fitted(request, {}))
         except UnsolvableError as error:
             raise UnsolvableError(self.resolver.explain(request, error)) from error
-        repairs = (self._without_twin, self._of_one_age, self._without_misfit)
-        while changed := next(filter(None, (repair(state) for repair in repairs)), None):
-            state = changed
+        while repaired := self._repair(state):
+            state = repaired
         return self._with_libraries(state)
+
+    def _repair(self, state: Fitted) -> Fitted | None:
+        """Make the first repair that applies. Return None if none does."""
+        return (
+            self._without_twin(state)
+            or self._align_release_dates(state)
+            or self._without_misfit(state)
+        )
 
     def _settled(self, state: Fitted, **changes: tuple[str, ...]) -> Fitted:
         """Resolve again, with additions to the request's lists."""
@@ -133,13 +140,13 @@ class Fitter:
         is_for_gpu = re.search(r"gpu|cuda|-cu\d\d", wheel.name) is not None
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
-    def _of_one_age(self, state: Fitted) -> Fitted | None:
-        """Take the first proposal of a better release that costs no other package its own."""
+    def _align_release_dates(self, state: Fitted) -> Fitted | None:
+        """Apply the first proposed change of release that lowers no other package."""
         wheels = [
             w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
         ]
         choices = Choices(self.cell, state.request, wheels, self.resolver, self.reader)
-        choices.refuse_relics(state.resolution, state.first_choices, self.named)
+        choices.reject_outdated_fallbacks(state.resolution, state.first_choices, self.named)
         for proposal in choices.proposals(state.first_choices, self.named):
             if proposal.constraint not in self._tried:
                 self._tried.add(proposal.constraint)
@@ -155,10 +162,11 @@ class Fitter:
         An upgrade may lower only what its package needs. Nothing lowers one that is made for this
         release of the framework.
         """
-        before, name = state.resolution, proposal.name
+        before = state.resolution
+        name = proposal.name
         own_needs = self.reader.listing(before[name]).bounds.keys()
         named = {*self.named} - (own_needs if proposal.is_upgrade else set())
-        staying = (named | self._made_to_fit(state)) & before.keys() - {name}
+        staying = (named | self._pinning_framework(state)) & before.keys() - {name}
         floors = tuple(f"{n}>={Version(before[n].version).public}" for n in sorted(staying))
         try:
             after = self._settled(state, constraints=(proposal.constraint, *floors))
@@ -167,11 +175,10 @@ class Fitter:
         wheel = after.wheels.get(name)
         if wheel is None or self._known_misfit(wheel):
             return None
-        lowered = {
-            each
-            for each, file in after.resolution.items()
-            if Version(file.version) < Version(before.get(each, file).version)
-        }
+        lowered = set()
+        for package, file in after.resolution.items():
+            if Version(file.version) < Version(before.get(package, file).version):
+                lowered.add(package)
         may_fall = self.reader.listing(wheel).bounds.keys() - dict(state.request.preferred).keys()
         if proposal.is_upgrade and not lowered <= may_fall:
             return None
@@ -192,9 +199,11 @@ class Fitter:
             )
         for wheel in wheels:
             if misfit := self._misfit(wheel, state):
-                if (better := self._other_release(wheel.name, misfit, state)) is None:
+                better = self._other_release(wheel.name, misfit, state)
+                if better is None:
                     return self._excuse_or_refuse(wheel, misfit, state)
-                if wheel != (chosen := better.resolution.get(wheel.name)):
+                chosen = better.resolution.get(wheel.name)
+                if wheel != chosen:
                     instead = f"{chosen.version} is used" if chosen else "It is not needed"
                     self.resolver.notify(f"{self.cell.id}: {misfit.finding.message} {instead}.")
                 return better
@@ -203,7 +212,9 @@ class Fitter:
     def _other_release(self, name: str, misfit: _Misfit | None, state: Fitted) -> Fitted | None:
         """Return the nearest resolution in which this package fits or is gone, if there is one."""
         # Packages that were made for this very framework are not worth trading for old ones.
-        held = (f"{n}=={state.wheels[n].version}" for n in self._made_to_fit(state) if n != name)
+        held = (
+            f"{n}=={state.wheels[n].version}" for n in self._pinning_framework(state) if n != name
+        )
         state = replace(
             state, request=state.request.adding(constraints=held, never_compiled=[name])
         )
@@ -213,24 +224,30 @@ class Fitter:
             except UnsolvableError:
                 return None
             wheel = state.wheels.get(name)
-            if not (misfit := self._misfit(wheel, state) if wheel else None):
+            misfit = self._misfit(wheel, state) if wheel else None
+            if not misfit:
                 return state
         return None
 
     def _excuse_or_refuse(self, wheel: LockedFile, misfit: _Misfit, state: Fitted) -> Fitted:
-        finding, name = misfit.finding, wheel.name
+        finding = misfit.finding
+        name = wheel.name
         through = []
         if name not in self.named:
             through = origins(state.request, self.resolver.site).get(name, [])[:-1]
         path = f" It comes through {' > '.join(through)}." if through else ""
         # The makers of a package for this very framework have tested it with what it requires.
-        trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._made_to_fit(state)
+        trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._pinning_framework(
+            state
+        )
         if trusted:
             self.resolver.notify(f"warning: {self.cell.id}: {finding.message}{path}")
             return replace(state, excused=(*state.excused, name))
         remedy = finding.remedy
-        if name in self.named and (release := self._release_that_fits(name, state)):
-            remedy = f"{name}=={release} fits this image."
+        if name in self.named:
+            release = self._release_that_fits(name, state)
+            if release:
+                remedy = f"{name}=={release} fits this image."
         finding = replace(finding, message=finding.message + path, remedy=f"{remedy} {_EXCUSE}")
         raise FailedError("Its packages conflict with its GPU stack.", findings=[finding])
 
@@ -245,15 +262,17 @@ class Fitter:
             preferred=tuple(pin for pin in request.preferred if pin[0] != name),
         )
         found = self._other_release(name, None, replace(state, request=request))
-        return found.resolution[name].version if found else None
+        if not found:
+            return None
+        return found.resolution[name].version
 
-    def _made_to_fit(self, state: Fitted) -> set[str]:
+    def _pinning_framework(self, state: Fitted) -> set[str]:
         """Return the packages that require exactly this release of the framework."""
-        return {
-            wheel.name
-            for wheel in self._added(state)
-            if FRAMEWORKS[self.cell.framework].project in self.reader.listing(wheel).pinned
-        }
+        names = set()
+        for wheel in self._added(state):
+            if FRAMEWORKS[self.cell.framework].project in self.reader.listing(wheel).pinned:
+                names.add(wheel.name)
+        return names
 
     def _misfit(self, wheel: LockedFile, state: Fitted) -> _Misfit | None:
         if known := self._known_misfit(wheel):
@@ -263,25 +282,34 @@ class Fitter:
         libraries = self._in_image(wheel, state)
         numpy = state.resolution["numpy"].version if "numpy" in state.resolution else ""
         gpus = [find_gpu(name) for name in self.cell.targets.gpus]
-        title, cuda = f"{wheel.name} {wheel.version}", self.cell.cuda
+        title = f"{wheel.name} {wheel.version}"
+        cuda = self.cell.cuda
         for finding in binaries.misfits(title, libraries, cuda, numpy, gpus):
             if not finding.is_error or finding.cause in self.cell.allow:
                 continue
             if finding.cause is Cause.NUMPY_ABI:
                 return _Misfit(finding, ("numpy<2",))
             # An earlier release will not know a later CUDA or a later GPU.
-            majors = [cuda_major_of(name) or 0 for each in libraries for name in each.unmet]
-            targets = [numbers(target)[0] for each in libraries for target in each.sass]
+            majors = []
+            for library in libraries:
+                for name in library.unmet:
+                    majors.append(cuda_major_of(name) or 0)
+            targets = []
+            for binary in libraries:
+                for target in binary.sass:
+                    targets.append(numbers(target)[0])
             is_too_old = {
                 Cause.CUDA_MISMATCH: max(majors, default=0) < numbers(cuda)[0],
                 Cause.GPU_ARCH_UNSUPPORTED: all(int(g.target) > min(targets or [0]) for g in gpus),
             }.get(finding.cause)
-            return _Misfit(finding, (f"{wheel.name}{'>' if is_too_old else '!='}{wheel.version}",))
+            operator = ">" if is_too_old else "!="
+            return _Misfit(finding, (f"{wheel.name}{operator}{wheel.version}",))
         return None
 
     def _known_misfit(self, wheel: LockedFile) -> _Misfit | None:
         """Judge a wheel by its name, or by our data on the frameworks."""
-        name, major = wheel.name, numbers(self.cell.cuda)[0]
+        name = wheel.name
+        major = numbers(self.cell.cuda)[0]
         majors = _cuda_majors_in_data(name) if wheel.source == PYPI else {}
         other = majors.get(wheel.version) or _cuda_major_in_name(name, major)
         if other == major or Cause.CUDA_MISMATCH in self.cell.allow:
@@ -309,9 +337,13 @@ class Fitter:
                 continue
             if host and any(symbols_from(framework.name, each) for each in libraries):
                 sources = (host, *self._added(state))
-                needed = {name for each in libraries for name in each.needs}
+                needed = set()
+                for library in libraries:
+                    needed.update(library.needs)
                 linked = [w for w in sources if w in (host, wheel) or needed & self._names_in(w)]
-                defined = {name for each in linked for name in self.reader.symbols(each)}
+                defined = set()
+                for dependency in linked:
+                    defined.update(self.reader.symbols(dependency))
                 libraries = with_missing_symbols(libraries, framework.name, defined)
         return libraries
 
@@ -322,7 +354,10 @@ class Fitter:
         return names | {f"{name.partition('.so')[0]}.so" for name in names if library_with(name)}
 
     def _present_libraries(self, state: Fitted) -> set[str]:
-        return {name for wheel in state.wheels.values() for name in self._names_in(wheel)}
+        names = set()
+        for wheel in state.wheels.values():
+            names.update(self._names_in(wheel))
+        return names
 
     def _provider(self, soname: str, state: Fitted) -> str | None:
         """Return the NVIDIA wheel or system package to add for a library, or "" if none need be."""
@@ -333,21 +368,28 @@ class Fitter:
         # If the image has that wheel, the soname is of another version.
         is_of_this_cuda = cuda_major_of(soname) in (None, numbers(self.cell.cuda)[0])
         is_lacking = name in self.cuda_pins and name not in state.resolution
-        return name if is_of_this_cuda and is_lacking else None
+        if is_of_this_cuda and is_lacking:
+            return name
+        return None
 
     def _with_libraries(self, state: Fitted) -> Fitted:
         """Add NVIDIA's wheels and the system packages that the wheels link to."""
-        present, wanted = self._present_libraries(state), set[SystemLibrary]()
+        present = self._present_libraries(state)
+        wanted = set[SystemLibrary]()
         own_addons = {name_of(line) for line in content_of(self.cell).pip} - {*self.named}
         added = [w for w in self._added(state) if not library_of(w.name)]
         found = {wheel.name: self.reader.libraries(wheel) for wheel in added}
-        present |= {name for group in found.values() for each in group for name in names_of(each)}
+        for group in found.values():
+            for library in group:
+                present.update(names_of(library))
         for name in found.keys() - own_addons:  # an add-on names its own system packages
             libraries = with_unmet_needs(
                 found[name], lambda soname: soname in present or self._provider(soname, state) == ""
             )
             for group in binaries.entry_points(libraries):
-                needs = [{n: self._provider(n, state) for n in each.unmet} for each in group]
+                needs = []
+                for binary in group:
+                    needs.append({n: self._provider(n, state) for n in binary.unmet})
                 # The last of the alternatives is the newest, unless one needs nothing.
                 usable = [each for each in reversed(needs) if all(each.values())]
                 best = min(usable, key=bool, default={})
@@ -370,9 +412,10 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
             owners.setdefault(path, []).append(name)
             sizes[name] += 1
     shared: dict[tuple[str, str], int] = {}
-    for names in (names for names in owners.values() if len(names) > 1):
-        for pair in combinations(names, 2):
-            shared[pair] = shared.get(pair, 0) + 1
+    for names in owners.values():
+        if len(names) > 1:
+            for pair in combinations(names, 2):
+                shared[pair] = shared.get(pair, 0) + 1
     for (one, other), count in shared.items():
         is_most = 2 * count > min(sizes[one], sizes[other])
         if is_most and not (other in listings[one].bounds or one in listings[other].bounds):
@@ -382,10 +425,13 @@ def twins(listings: Mapping[str, WheelListing]) -> Iterator[tuple[str, str]]:
 def _cuda_majors_in_data(project: str) -> dict[str, int]:
     """Return the CUDA major of each release on PyPI, if this project is one of the frameworks."""
     majors: dict[str, set[int]] = {}
-    for framework in (each for each in FRAMEWORKS.values() if each.project == project):
+    for framework in FRAMEWORKS.values():
+        if framework.project != project:
+            continue
         for builds in releases(framework.name).values():
-            for build in (each for each in builds if each.source == PYPI):
-                majors.setdefault(build.version, set()).add(numbers(build.cuda)[0])
+            for build in builds:
+                if build.source == PYPI:
+                    majors.setdefault(build.version, set()).add(numbers(build.cuda)[0])
         if not framework.declares_cuda_minor:  # its GPU code is in plug-ins
             return {}
     return {version: min(found) for version, found in majors.items() if len(found) == 1}
@@ -394,4 +440,6 @@ def _cuda_majors_in_data(project: str) -> dict[str, int]:
 def _cuda_major_in_name(name: str, default: int) -> int:
     if match := _MAJOR_IN_NAME.search(name):
         return int(match[1])
-    return max(default, _FIRST_WITHOUT_SUFFIX) if library_of(name) else default
+    if library_of(name):
+        return max(default, _FIRST_WITHOUT_SUFFIX)
+    return default

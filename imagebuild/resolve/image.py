@@ -69,7 +69,8 @@ class SharedParts:
     """Resolves Python, nvcc and the fetch tools once for all the cells that can share them."""
 
     def __init__(self, previous: Lock, resolver: Resolver) -> None:
-        self._resolver, self._site = resolver, resolver.site
+        self._resolver = resolver
+        self._site = resolver.site
         self._guard = threading.Lock()
         self._known: dict[tuple[str, ...], _Files] = {}
         for id_, image in previous.images.items():
@@ -77,8 +78,11 @@ class SharedParts:
                 self._known["python", previous.inputs[id_].python] = image.python
             if image.compiler:
                 self._known["compiler", previous.inputs[id_].compiler] = image.compiler
-        tools = (file for image in previous.images.values() for file in image.clients)
-        self._tool_pins = tuple(sorted({(file.name, file.version) for file in tools}))
+        pins = set()
+        for image in previous.images.values():
+            for file in image.clients:
+                pins.add((file.name, file.version))
+        self._tool_pins = tuple(sorted(pins))
 
     def of(self, cell: Cell) -> CellParts:
         """Return a cell's parts, and resolve those that no other cell has."""
@@ -86,7 +90,9 @@ class SharedParts:
 
         def solve(kind: str, specs: tuple[str, ...]) -> _Files:
             solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
-            return self._cached((kind, conda_checksum(cell, specs)), solved) if specs else ()
+            if specs:
+                return self._cached((kind, conda_checksum(cell, specs)), solved)
+            return ()
 
         fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
         tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
@@ -129,7 +135,9 @@ def lock_image(
     references: ReferenceReader,
 ) -> LockedImage:
     """Resolve one cell to exact files. Raise FailedError if that cannot be done."""
-    cell, build, parts = judgement.cell, judgement.build, shared.of(judgement.cell)
+    cell = judgement.cell
+    build = judgement.build
+    parts = shared.of(judgement.cell)
     system = parts.system
     if build is None:
         raise FailedError(
@@ -162,7 +170,8 @@ def lock_image(
             " `packages`, or change the axes to suit the package."
         )
         raise _failed(Cause.PACKAGE_CONFLICT, error.explanation, remedy) from error
-    fitted, sources = packages.fitted, packages.sources
+    fitted = packages.fitted
+    sources = packages.sources
     with_cuda = [source.package.name for source in sources if source.package.cuda]
     if with_cuda and not needs_nvcc(cell):
         if _can_have_nvcc(cell, with_cuda, resolver.notify):
@@ -193,12 +202,13 @@ def lock_image(
 
 
 def _can_have_nvcc(cell: Cell, packages: Sequence[str], notify: Callable[[str], None]) -> bool:
-    """Say that packages have CUDA code, and return True if the cell can compile that."""
+    """Return True if the cell can compile these packages' CUDA code, and tell the user."""
     fact = f"{cell.id}: {' and '.join(packages)} must be compiled, and may have CUDA code."
     findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.base)
-    for finding in (each for each in findings if each.is_error):
-        notify(f"warning: {fact} {finding.message} {finding.remedy}")
-        return False
+    for finding in findings:
+        if finding.is_error:
+            notify(f"warning: {fact} {finding.message} {finding.remedy}")
+            return False
     notify(f"{fact} nvcc is supplied for that.")
     return True
 
@@ -247,15 +257,18 @@ def _resolve_stack(
 
     A version becomes an override only if a declared range had to give way to it.
     """
-    cell, framework = judgement.cell, FRAMEWORKS[build.framework]
-    cudnn, nccl = library_name("cudnn", cell.cuda), library_name("nccl", cell.cuda)
-    named = [name for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)) if axis != AUTO]
-    # `==2.26.2.*` also matches 2.26.2.post1, which no package's pin of 2.26.2 accepts.
-    exact = {
-        name: axis
-        for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl))
-        if len(numbers(axis)) > 2
-    }
+    cell = judgement.cell
+    framework = FRAMEWORKS[build.framework]
+    cudnn = library_name("cudnn", cell.cuda)
+    nccl = library_name("nccl", cell.cuda)
+    named = []
+    exact = {}
+    for name, axis in ((cudnn, cell.cudnn), (nccl, cell.nccl)):
+        if axis != AUTO:
+            named.append(name)
+        # `==2.26.2.*` also matches 2.26.2.post1, which no package's pin of 2.26.2 accepts.
+        if len(numbers(axis)) > 2:
+            exact[name] = axis
     first = {**pins, **exact}
     request, answer = resolver.settle(
         ResolveRequest(
@@ -267,13 +280,11 @@ def _resolve_stack(
             only_wheels=(*framework.distributions(build), *framework.companions),
         )
     )
-    wanted = (
-        {cudnn: judgement.cudnn_specifier},
-        {nccl: judgement.nccl_specifier},
-        {} if _keeps_own_cuda(cell, build) else {name: f"=={pins[name]}" for name in pins},
-    )
+    wanted = [{cudnn: judgement.cudnn_specifier}, {nccl: judgement.nccl_specifier}]
+    if not _keeps_own_cuda(cell, build):
+        wanted.append({name: f"=={version}" for name, version in pins.items()})
     # Enforcing one group can move an earlier one, so each round looks at them all.
-    while wrong := next(filter(None, [_unmet(group, answer.files) for group in wanted]), None):
+    while wrong := _first_unmet(wanted, answer.files):
         request, answer = _enforce(wrong, request, resolver)
     return request, answer.files
 
@@ -283,13 +294,17 @@ def _keeps_own_cuda(cell: Cell, build: Build) -> bool:
     return build.source != PYPI and cell.cuda == build.cuda
 
 
-def _unmet(wanted: Mapping[str, str], resolution: Resolution) -> tuple[str, ...]:
-    return tuple(
-        name + specifier
-        for name, specifier in wanted.items()
-        if name in resolution
-        and not SpecifierSet(specifier).contains(resolution[name].version, prereleases=True)
-    )
+def _first_unmet(groups: Sequence[Mapping[str, str]], resolution: Resolution) -> tuple[str, ...]:
+    """Return the unmet requirements of the first group that has any."""
+    for group in groups:
+        unmet = []
+        for name, specifier in group.items():
+            file = resolution.get(name)
+            if file and not SpecifierSet(specifier).contains(file.version, prereleases=True):
+                unmet.append(name + specifier)
+        if unmet:
+            return tuple(unmet)
+    return ()
 
 
 def _enforce(
@@ -309,7 +324,8 @@ def _check_variant(
     `==2.8.0` also matches `2.8.0+cpu`, and some vendors give every variant one version.
     """
     framework = FRAMEWORKS[build.framework]
-    wheel, wanted = resolution[framework.project], Version(build.wheel_version)
+    wheel = resolution[framework.project]
+    wanted = Version(build.wheel_version)
     if Version(wheel.version) != wanted:
         raise _wrong_variant(wheel, build)
     for name in resolution.keys() & framework.companions:

@@ -31,7 +31,8 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
 
     The vendor's index is asked only if the default one has no build for the cell's CUDA.
     """
-    cell, framework = unknown.cell, FRAMEWORKS[unknown.cell.framework]
+    cell = unknown.cell
+    framework = FRAMEWORKS[unknown.cell.framework]
     notify(f"Judging {cell.id} from its wheels")
     builds = _builds(cell, _RemoteIndex(PYPI, site))
     variants = [framework.vendor_source(build.cuda) for build in builds]
@@ -43,8 +44,9 @@ def judge_from_wheels(unknown: Judgement, site: Site, notify: Callable[[str], No
                 raise
             notify(f"warning: {cell.id} is judged without its vendor's builds. {error.message}")
     judgement = judge(cell, builds=builds)
-    for finding in () if judgement.errors else judgement.warnings:
-        notify(f"warning: {cell.id}: {finding.message}")
+    if not judgement.errors:
+        for finding in judgement.warnings:
+            notify(f"warning: {cell.id}: {finding.message}")
     return replace(judgement, cell=cell)  # the lock knows it by the id that the plan gave it
 
 
@@ -55,27 +57,29 @@ def cuda_libraries(cell: Cell, build: Build, site: Site) -> tuple[str, dict[str,
     if find_toolkit(wanted, cell.platform):
         return toolkit_for(cell, build).release, cuda_pins(cell, build)
 
-    offered = {
-        version: filename
-        for filename, link in project_links(TOOLKIT, PYPI, site).items()
-        if filename.endswith(".whl") and (version := version_of(link.version))
-        if starts_with(str(version), wanted) and not version.is_prerelease
-    }
+    offered = {}
+    for filename, link in project_links(TOOLKIT, PYPI, site).items():
+        if not filename.endswith(".whl"):
+            continue
+        version = version_of(link.version)
+        if version and starts_with(str(version), wanted) and not version.is_prerelease:
+            offered[version] = filename
     if not offered:
         raise FailedError(f"NVIDIA has no wheels of a CUDA {wanted}.", "Choose another CUDA.")
     newest = max(offered)
     requirements = map(Requirement, _RemoteIndex(PYPI, site).requirements(TOOLKIT, offered[newest]))
-    pins = {
-        str(canonicalize_name(each.name)): lowest
-        for each in requirements
-        if (lowest := lower_bound(str(each.specifier)))
-    }
+    pins = {}
+    for requirement in requirements:
+        if lowest := lower_bound(str(requirement.specifier)):
+            pins[str(canonicalize_name(requirement.name))] = lowest
     return ".".join(map(str, (*newest.release, 0)[:3])), pins
 
 
 def _vendor_builds(cell: Cell, site: Site) -> tuple[Build, ...]:
-    framework, cuda = FRAMEWORKS[cell.framework], minor_of(cell.cuda)
-    source, version = framework.vendor_source(cuda), framework.vendor_version(cell.version, cuda)
+    framework = FRAMEWORKS[cell.framework]
+    cuda = minor_of(cell.cuda)
+    source = framework.vendor_source(cuda)
+    version = framework.vendor_version(cell.version, cuda)
     builds = _builds(cell, _RemoteIndex(source, site, version))
     return tuple(replace(build, source=source, wheel_version=version) for build in builds)
 

@@ -21,8 +21,7 @@ from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
 from imagebuild.projects.packages.listing import without_login
-from imagebuild.resolve import project_pins
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import project_pins, reconcile
 from imagebuild.resolve.checksums import references_of
 from imagebuild.resolve.conda_packages import Environment
 from imagebuild.resolve.fitting import Fitted, Fitter
@@ -63,12 +62,13 @@ class PackageResolver:
 
     def resolve(self) -> Packages:
         """Return the image's packages. Raises UnsolvableError or FailedError."""
-        content, system = self._content, self.stack.system
+        content = self._content
+        system = self.stack.system
         variant = self.judgement.build.cuda if self.judgement.build else ""
         stated = self._applying(line for line in content.pip if line not in content.from_files)
-        stated = [wishes.without_variant(line, self._versions, variant) for line in stated]
+        stated = [reconcile.without_variant(line, self._versions, variant) for line in stated]
         declared = [source.name for source in content.sources]
-        if findings := list(wishes.replacements(stated, declared, self._versions.fixed)):
+        if findings := list(reconcile.replacements(stated, declared, self._versions.fixed)):
             raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
@@ -87,7 +87,8 @@ class PackageResolver:
         fitted = Fitted(self.stack, self.stack_files)
         if stated or listed or declared:
             named = {*map(name_of, (*self.judgement.cell.content.pip, *listed)), *declared}
-            cell, cuda = self.judgement.cell, self.cuda_pins
+            cell = self.judgement.cell
+            cuda = self.cuda_pins
             fitter = Fitter(cell, self.stack_files, named, cuda, self.resolver, self._reader)
             fitted = fitter.fit(request)
         self._check_hashes(fitted, pins)
@@ -116,13 +117,15 @@ class PackageResolver:
         return FRAMEWORKS[self.judgement.cell.framework]
 
     @cached_property
-    def _versions(self) -> wishes.StackVersions:
-        files, own = self.stack_files, self.stack.only_wheels
+    def _versions(self) -> reconcile.StackVersions:
+        files = self.stack_files
+        own = self.stack.only_wheels
         fixed = {name: f.version for name, f in files.items() if library_of(name) or name in own}
-        content, wheel = self._content, files.get(self._framework.project)
+        content = self._content
+        wheel = files.get(self._framework.project)
         has_files = content.from_files or content.dependencies or self.judgement.cell.project
         pinned = self._reader.listing(wheel).pinned if wheel and has_files else ()
-        return wishes.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
+        return reconcile.StackVersions(fixed, {*own, *pinned}, self._framework.companions)
 
     @cached_property
     def _pins(self) -> dict[str, Pin]:
@@ -141,7 +144,7 @@ class PackageResolver:
         """Find the pins' sources. The axes choose that of all that is made for the framework."""
         own = {}
         for name, pin in pins.items():
-            is_of_vendor = pin.index is None or wishes.vendor_of(pin.index.url)
+            is_of_vendor = pin.index is None or reconcile.vendor_of(pin.index.url)
             if not (self._is_stack(name) or (self._versions.decides(name) and is_of_vendor)):
                 own[name] = pin
         return project_pins.PinLocator(self.stack.system, self.resolver).locate(own)
@@ -159,14 +162,18 @@ class PackageResolver:
         places: PinnedPlaces,
         pinned: project_pins.PinSources,
     ) -> ResolveRequest:
-        stack, versions, steering = self.stack, self._versions, self._content.dependencies
+        stack = self.stack
+        versions = self._versions
+        steering = self._content.dependencies
         indexed = [
             s.name + s.specifier for s in self._content.sources if s.name not in places.trees
         ]
-        wanted = [*stated, *indexed, *wishes.loosened(listed, versions, self.cuda_pins)]
+        wanted = [*stated, *indexed, *reconcile.loosened(listed, versions, self.cuda_pins)]
         # A wheel or a repository takes the place of the versions that other lines ask for.
         wanted = [_unbounded(line) if name_of(line) in places.wheels else line for line in wanted]
-        kept = wishes.exact_pins(listed) | {name: pin.version for name, pin in self._pins.items()}
+        kept = reconcile.exact_pins(listed) | {
+            name: pin.version for name, pin in self._pins.items()
+        }
         kept = {name: version for name, version in kept.items() if name not in versions.fixed}
         kept |= {name: Version(v).public for name, v in kept.items() if versions.decides(name)}
         preferred = [pin for pin in stack.preferred if pin[0] not in (*kept, *versions.fixed)]
@@ -198,13 +205,15 @@ class PackageResolver:
             hashes=self._pinned_hashes | self._hashes,
             gaps=tuple(ours(self._applying(steering.gaps))),
             exclude_newer=min(steering.exclude_newer, default=""),
-            timeless=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
+            exempt_from_cutoff=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
         )
         return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
 
     def _stack_bounds(self) -> list[str]:
-        """Hold the stack. What the axes leave open may move, as for a second framework's pins."""
-        judgement, cell, fixed = self.judgement, self.judgement.cell, self._versions.fixed
+        """Return the bounds on the stack. What the axes leave open may move for others' pins."""
+        judgement = self.judgement
+        cell = self.judgement.cell
+        fixed = self._versions.fixed
         bounds = {name: f"=={version}" for name, version in fixed.items()}
         if cell.cuda == minor_of(cell.cuda):  # any earlier patch release will do
             patched = fixed.keys() & self.cuda_pins.keys()
@@ -224,10 +233,12 @@ class PackageResolver:
         pinned: project_pins.PinSources,
     ) -> ResolveRequest:
         """Place each package on the index that it is named for, locked from, or served by."""
-        versions = {**kept, **wishes.exact_pins(wanted)}
+        versions = {**kept, **reconcile.exact_pins(wanted)}
         stated = (*self._content.dependencies.indexes, *places.indexes)
         applying = [self._reachable(e) for e in stated if self.stack.system.holds(e.marker)]
-        indexes = wishes.needed_indexes([*applying, *pinned.undeclared], self._framework, versions)
+        indexes = reconcile.needed_indexes(
+            [*applying, *pinned.undeclared], self._framework, versions
+        )
         ranked = tuple(dict.fromkeys(e for e in indexes if e.role is not IndexRole.EXPLICIT))
         placed = project_pins.as_explicit(pinned.indexes)
         for index in reversed(indexes):
@@ -254,7 +265,10 @@ class PackageResolver:
 
     @property
     def _pinned_hashes(self) -> dict[str, set[str]]:
-        return {name: {file.sha256 for file in pin.files} for name, pin in self._pins.items()}
+        hashes = {}
+        for name, pin in self._pins.items():
+            hashes[name] = {file.sha256 for file in pin.files}
+        return hashes
 
     def _check_hashes(self, fitted: Fitted, pins: Mapping[str, Pin]) -> None:
         ours = list(filter(self._versions.decides, pins))
@@ -281,15 +295,14 @@ class PackageResolver:
                 self.resolver.notify(f"warning: {name} {file.version} has no extra named {extra}.")
 
     def _report_other_sources(self) -> None:
-        """Say which parts of the stack do not come from the place that is named for them."""
-        steering, cell = self._content.dependencies, self.judgement.cell
-        indexes = wishes.needed_indexes(steering.indexes, self._framework, {})
-        named = {
-            name
-            for each in indexes
-            if each.url and each.role is IndexRole.EXPLICIT
-            for name in each.packages
-        }
+        """Report which parts of the stack do not come from the place that is named for them."""
+        steering = self._content.dependencies
+        cell = self.judgement.cell
+        indexes = reconcile.needed_indexes(steering.indexes, self._framework, {})
+        named: set[str] = set()
+        for index in indexes:
+            if index.url and index.role is IndexRole.EXPLICIT:
+                named.update(index.packages)
         if names := sorted(filter(self._is_stack, named | {r.name for r in steering.references})):
             self.resolver.notify(
                 f"{cell.id}: the axes choose the build of {', '.join(names)}, so the place that is"
@@ -297,18 +310,21 @@ class PackageResolver:
             )
 
     def _report(self, fitted: Fitted, yielding: Sequence[str]) -> None:
-        """Say where the image differs from the project's files."""
-        cell, steering = self.judgement.cell, self._content.dependencies
+        """Report where the image differs from the project's files."""
+        cell = self.judgement.cell
+        steering = self._content.dependencies
         versions = {name: file.version for name, file in fitted.resolution.items()}
         pins = self._applying([*steering.kept_lines, *steering.constraints, *steering.overrides])
         decided = [line for line in pins if self._versions.decides(name_of(line))]
-        if moved := wishes.overruled(yielding, versions) or wishes.overruled(decided, versions):
+        if moved := reconcile.overruled(yielding, versions) or reconcile.overruled(
+            decided, versions
+        ):
             self.resolver.notify(
                 f"{cell.id}: the matrix wins over the project's files, since its axes choose the"
                 f" framework's build and what that was made with: {moved}."
             )
         kept = [line for line in self._applying(steering.kept_lines) if line not in decided]
-        if moved := wishes.overruled(kept, versions):
+        if moved := reconcile.overruled(kept, versions):
             self.resolver.notify(
                 f"warning: {cell.id}: some versions of the project's lock do not fit this image's"
                 f" Python, CUDA or other packages: {moved}."
@@ -316,15 +332,15 @@ class PackageResolver:
 
     def _unmet_by_trees(self, places: PinnedPlaces, fitted: Fitted) -> list[str]:
         """Return the trees' requirements that gave way, which verification must not insist on."""
-        return [
-            line
-            for line in places.requirements
-            if self._versions.decides(name := name_of(line))
-            and not (
-                name in fitted.resolution
-                and Requirement(line).specifier.contains(fitted.resolution[name].version, True)
-            )
-        ]
+        unmet = []
+        for line in places.requirements:
+            name = name_of(line)
+            if not self._versions.decides(name):
+                continue
+            chosen = fitted.resolution.get(name)
+            if chosen is None or not Requirement(line).specifier.contains(chosen.version, True):
+                unmet.append(line)
+        return unmet
 
     def _sources(self, places: PinnedPlaces, fitted: Fitted) -> tuple[LockedSource, ...]:
         trees = dict(places.trees)
@@ -353,7 +369,8 @@ class PackageResolver:
         """Warn of each source package whose build would download a wheel in place of compiling."""
         stated = {each.name: dict(each.env) for each in self._content.sources}
         for name, tree in sorted(trees.items()):
-            if (variable := tree.metadata.force_build) and variable not in stated.get(name, ()):
+            variable = tree.metadata.force_build
+            if variable and variable not in stated.get(name, ()):
                 self.resolver.notify(
                     f"warning: The build of {name} first tries to download a ready wheel, which"
                     " the lock does not cover. To compile it, name it under `packages.source`"
@@ -365,7 +382,9 @@ class PackageResolver:
 
         It compiles against the image's own framework, whichever one it asks to be built with.
         """
-        image, wheels, name = fitted.request, fitted.wheels, tree.package.name
+        image = fitted.request
+        wheels = fitted.wheels
+        name = tree.package.name
         extra = [line for each, line in self._content.dependencies.build_requires if each == name]
         own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
         declared = {each.name for each in self._content.sources}
@@ -399,7 +418,7 @@ class PackageResolver:
         return answer.files
 
     def _for_build(self, wheel: LockedFile) -> LockedFile:
-        """Name a build's wheel as PyPI's or by its address, since its stage reads no other."""
+        """Return a build's wheel with PyPI or an address as its source. Its stage needs that."""
         if wheel.source == PYPI:
             return wheel
         copy = self.resolver.wheel_of(wheel.name, Version(wheel.version), self.stack.system)
@@ -415,7 +434,7 @@ class PackageResolver:
     def _seen_by_build(
         self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution
     ) -> tuple[str, ...] | None:
-        """Name the image's wheels that a source package's build may use, or None for all."""
+        """Return the image's wheels that a source package's build may use, or None for all."""
         if tree.metadata.requires is None:
             return None
         lines = [*self.stack.requirements, *tools, *_OFTEN_IMPORTED, *filter(library_of, wheels)]
@@ -424,7 +443,8 @@ class PackageResolver:
         seen: set[tuple[str, frozenset[str]]] = set()
         while waiting:
             wanted = waiting.pop()
-            name, extras = name_of(wanted.name), frozenset(wanted.extras)
+            name = name_of(wanted.name)
+            extras = frozenset(wanted.extras)
             if (name, extras) in seen:
                 continue
             seen.add((name, extras))

@@ -18,7 +18,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import PYPI
 from imagebuild.projects.packages.listing import parse_address
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import reconcile
 from imagebuild.resolve.request import Resolution, TargetSystem, UnsolvableError
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.site.addresses import split_login
@@ -63,7 +63,7 @@ class PinLocator:
         if index and self._is_default(index):
             return DEFAULT_INDEX
         # A vendor's index has copies of PyPI's files, and those are better taken from there.
-        if index is None or wishes.vendor_of(index.url):
+        if index is None or reconcile.vendor_of(index.url):
             if self._is_on_pypi(pin) or not (index or pin.files):
                 return DEFAULT_INDEX
         elif any(file.location for file in pin.files):
@@ -76,7 +76,7 @@ class PinLocator:
         """Return True for PyPI, and for this site's mirror of it, which no lock should name."""
         mirror = split_login(self.resolver.site.python_index or "")[0].rstrip("/")
         is_mirror = index.role is not IndexRole.EXPLICIT and index.url.rstrip("/") == mirror
-        return is_mirror or wishes.is_pypi(index)
+        return is_mirror or reconcile.is_pypi(index)
 
     def _is_on_pypi(self, pin: Pin) -> bool:
         """Return True if PyPI has the very file that the lock names."""
@@ -96,7 +96,8 @@ class PinLocator:
         if filename := self.system.best_wheel(files):
             kind = ReferenceKind.WHEEL
         elif archives:
-            kind, filename = ReferenceKind.ARCHIVE, archives[0]
+            kind = ReferenceKind.ARCHIVE
+            filename = archives[0]
         else:
             raise UnsolvableError(
                 f"The project's lock has no file of {pin.name} for Python {self.system.python} on"
@@ -126,7 +127,7 @@ def applying_pins(
 
 
 def only_as_archives(pins: Mapping[str, Pin]) -> list[str]:
-    """Name the packages of which the lock has a source archive, and no wheel for Linux."""
+    """Return the packages of which the lock has a source archive, and no wheel for Linux."""
     names = []
     for name, pin in pins.items():
         if pin.files and not any(file.filename.endswith(".whl") for file in pin.files):
@@ -157,8 +158,11 @@ def check_files(
     """
     unlisted = []
     for name in sorted(pins.keys() & resolution.keys()):
-        pin, file = pins[name], resolution[name]
-        if name in ours and not (file.source == PYPI and pin.index and wishes.is_pypi(pin.index)):
+        pin = pins[name]
+        file = resolution[name]
+        if name in ours and not (
+            file.source == PYPI and pin.index and reconcile.is_pypi(pin.index)
+        ):
             continue
         if is_other_file(pin, file, system):
             raise FailedError(

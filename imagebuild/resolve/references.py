@@ -56,11 +56,13 @@ class ReferenceReader:
     """Reads references. A branch keeps its commit, and an address its hash, until an upgrade."""
 
     def __init__(self, folder: Path, resolver: Resolver, previous: Iterable[LockedImage]) -> None:
-        self._folder, self._resolver = folder, resolver
+        self._folder = folder
+        self._resolver = resolver
         self._commits: dict[tuple[str, str], str] = {}
         self._files: dict[str, tuple[str, int]] = {}
         for image in previous:
-            for package in (source.package for source in image.sources):
+            for source in image.sources:
+                package = source.package
                 if package.git and package.commit:
                     self._commits[package.git, package.revision] = package.commit
             for file in (*image.wheels, *(source.archive for source in image.sources)):
@@ -78,7 +80,8 @@ class ReferenceReader:
 
         `lines` are the requirements by name, which may ask for extras of these.
         """
-        found, waiting = PinnedPlaces(), [r for r in references if system.holds(r.marker)]
+        found = PinnedPlaces()
+        waiting = [r for r in references if system.holds(r.marker)]
         read: set[tuple[str, str]] = set()  # each tree's name, with an extra that is dealt with
 
         def add(tree: Tree, extras: Collection[str] = ()) -> None:
@@ -103,7 +106,8 @@ class ReferenceReader:
         done = 0
         while True:
             if done < len(waiting):
-                wanted, done = waiting[done], done + 1
+                wanted = waiting[done]
+                done = done + 1
                 if wanted.kind is ReferenceKind.WHEEL:
                     found.wheels.setdefault(wanted.name, self._wheel(wanted, system))
                     found.requirements.append(f"{wanted.name}[{','.join(wanted.extras)}]")
@@ -169,20 +173,24 @@ class ReferenceReader:
                 self._commits[key] = find_commit(*key, self._folder, self._resolver.site)
             package = replace(package, git=key[0], revision=key[1], commit=self._commits[key])
             return self._tree(package, detect_cuda=True)
-        ending = match[0] if (match := _ENDING.search(_filename(wanted))) else ".tar.gz"
+        match = _ENDING.search(_filename(wanted))
+        ending = match[0] if match else ".tar.gz"
         archive = self._file(wanted, "archive", "0", f"archive{ending}")
         tree = self._tree(package, archive, detect_cuda=True)
-        name, version = tree.package.name, tree.metadata.version
+        name = tree.package.name
+        version = tree.metadata.version
         # Many are called main.zip, and a lock knows a file by its name.
         named = replace(archive, name=name, version=version, filename=f"{name}-{version}{ending}")
-        if not (path := cached_path(named.sha256, named.filename)).exists():
+        path = cached_path(named.sha256, named.filename)
+        if not path.exists():
             cached_path(archive.sha256, archive.filename).replace(path)
         return replace(tree, archive=named)
 
     def _tree(
         self, package: SourcePackage, archive: LockedFile | None = None, detect_cuda: bool = False
     ) -> Tree:
-        site, inside = self._resolver.site, package.subdirectory
+        site = self._resolver.site
+        inside = package.subdirectory
         place = archive.address if archive else package.git or package.path or ""
         try:
             if archive:
@@ -247,7 +255,10 @@ def _requirements(tree: Tree, extras: tuple[str, ...], system: TargetSystem) -> 
     """Return what a tree needs on this system, with these extras and those that they name."""
     needed = [r for r in map(Requirement, tree.metadata.requires or ()) if system.needs(r, extras)]
     own = [each for each in needed if name_of(each.name) == tree.package.name]
-    if more := {extra for each in own for extra in each.extras} - {*extras}:
+    asked: set[str] = set()
+    for requirement in own:
+        asked.update(requirement.extras)
+    if more := asked - set(extras):
         return _requirements(tree, (*extras, *more), system)
     for each in needed:
         each.marker = None

@@ -40,7 +40,8 @@ class TargetSystem:
 
     def needs(self, requirement: Requirement, extras: Iterable[str] = ()) -> bool:
         """Return True if the requirement has no marker, or one that holds on this system."""
-        marker, environment = requirement.marker, self.platform.markers(self.python)
+        marker = requirement.marker
+        environment = self.platform.markers(self.python)
         try:
             return not marker or any(
                 marker.evaluate(environment | {"extra": e}) for e in ("", *extras)
@@ -81,7 +82,9 @@ class TargetSystem:
                 continue
             if ranks := [self._ranks[tag] for tag in offered if tag in self._ranks]:
                 ranked.append((-min(ranks), build, filename))
-        return max(ranked)[-1] if ranked else None
+        if not ranked:
+            return None
+        return max(ranked)[-1]
 
     @property
     def _glibc_minor(self) -> int:
@@ -98,7 +101,9 @@ class TargetSystem:
         platforms = [f"{system}_{self.platform.machine}" for system in (*systems, "linux")]
         version = numbers(self.python)[:2]
         interpreter = f"cp{version[0]}{version[1]}"
-        abi = interpreter + "m" * (version < (3, 8))
+        abi = interpreter
+        if version < (3, 8):
+            abi += "m"
         supported = [
             *tags.cpython_tags(version, [abi], platforms),
             *tags.compatible_tags(version, interpreter, platforms),
@@ -137,7 +142,7 @@ class ResolveRequest:
         default_factory=dict
     )  # the files allowed, by name
     exclude_newer: str = ""
-    timeless: tuple[str, ...] = ()  # packages to which that date does not apply
+    exempt_from_cutoff: tuple[str, ...] = ()  # packages to which that date does not apply
 
     def source_of(self, name: str) -> tuple[str, str]:
         """Return the index that a package must come from, and its address if the user gave one."""

@@ -85,7 +85,8 @@ class Resolver:
 
     def explain(self, request: ResolveRequest, error: UnsolvableError) -> str:
         """Return why a request fails. Of a package with no release that fits, one is explained."""
-        text, newest = error.explanation, error.first_choices
+        text = error.explanation
+        newest = error.first_choices
         asked = dict.fromkeys(map(name_of, request.requirements))
         listed = [n for n in asked if n in newest and len(_mentions(n, text)) > 3]
         if len(text) > _SHORT and listed:
@@ -122,7 +123,9 @@ class Resolver:
 
     def release_dates(self, name: str) -> dict[Version, datetime]:
         """Return when each release of a project came out, as far as the index tells."""
-        times = {v: [f.upload_time for f in files] for v, files in self.releases(name).items()}
+        times = {}
+        for version, files in self.releases(name).items():
+            times[version] = [f.upload_time for f in files]
         return {v: min(filter(None, each)) for v, each in times.items() if any(each)}
 
     def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
@@ -149,8 +152,10 @@ class Resolver:
 
         def having(role: IndexRole) -> Iterator[tuple[PackageIndex, list[Version]]]:
             for index in indexes:
-                if index.role is role and (found := self.releases(name, index.source, index.url)):
-                    yield index, list(specifier.filter(found))
+                if index.role is role:
+                    found = self.releases(name, index.source, index.url)
+                    if found:
+                        yield index, list(specifier.filter(found))
 
         for index, _ in having(IndexRole.FIRST):
             return index
@@ -170,24 +175,28 @@ class Resolver:
         involved = {name: version for name, version in error.first_choices.items() if name in words}
         lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
         lacking |= {*error.without_wheels}
-        if (moved := self._with_other_indexes(request, {*lacking, *involved})) != request:
+        moved = self._with_other_indexes(request, {*lacking, *involved})
+        if moved != request:
             return moved
         if wheels := {*_WITHOUT_ARCHIVES.findall(text)} - {*request.always_compiled}:
             return _as_wheels(request, wheels & request.archives.keys())
         # If a package's wheels conflict, its old releases from before it had any are no way out.
         names = (name for name in error.without_wheels if not _mentions(name, text))
         unbuilt = (*names, *self._without_wheels(request, involved))
-        if (more := request.with_archives(filter(request.may_compile, unbuilt))) != request:
+        more = request.with_archives(filter(request.may_compile, unbuilt))
+        if more != request:
             return more
         return self._with_next_index(request, words)
 
     def _after_success(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
         chosen = {name: Version(file.version) for name, file in answer.files.items()}
-        if (moved := self._with_other_indexes(request, chosen)) != request:
+        moved = self._with_other_indexes(request, chosen)
+        if moved != request:
             return moved
         if request.reached:  # PyPI's package of some name may have led to others
             needed = origins(request, self.site)
-            if (reached := tuple(n for n in request.reached if n in needed)) != request.reached:
+            reached = tuple(n for n in request.reached if n in needed)
+            if reached != request.reached:
                 return replace(request, reached=reached)
         if refused := self._in_gaps(request, chosen):
             return request.adding(constraints=refused)
@@ -203,7 +212,7 @@ class Resolver:
         return self._with_metadata(request, answer)
 
     def _with_metadata(self, request: ResolveRequest, answer: Answer) -> ResolveRequest:
-        """Tell uv what the archives that it chose require."""
+        """Add to the request what the source archives that uv chose require."""
         files = [answer.files[name] for name in sorted(request.archives.keys() & answer.files)]
         for file, metadata in zip(files, run_all(self.metadata, files, _AT_ONCE), strict=True):
             known = request.archives[file.name]
@@ -228,9 +237,15 @@ class Resolver:
 
     def _with_other_indexes(self, request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:
         """Ask for each of these packages from the index that serves it."""
-        names, moved = sorted(names), {}
+        names = sorted(names)
+        moved = {}
         if request.other_indexes:
-            taken = {*request.placed, *request.timeless, *request.direct, *request.excluded}
+            taken = {
+                *request.placed,
+                *request.exempt_from_cutoff,
+                *request.direct,
+                *request.excluded,
+            }
             free = [name for name in names if name not in taken and not library_of(name)]
             found = run_all(lambda name: self._next_index(request, name), free, _AT_ONCE)
             moved = {name: index for name, index in zip(free, found, strict=True) if index}
@@ -275,12 +290,12 @@ class Resolver:
         """Return the packages whose given version has a source archive, and no wheel for Linux."""
         names = [name for name in sorted(versions) if request.may_compile(name)]
         files = run_all(lambda name: self._files(request, name, versions[name]), names, _AT_ONCE)
-        return [
-            name
-            for name, filenames in zip(names, files, strict=True)
-            if any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
-            and not any(map(_FOR_LINUX.search, filenames))
-        ]
+        lacking = []
+        for package, filenames in zip(names, files, strict=True):
+            has_archive = any(not each.endswith((".whl", ".egg", ".exe")) for each in filenames)
+            if has_archive and not any(map(_FOR_LINUX.search, filenames)):
+                lacking.append(package)
+        return lacking
 
     def _has_wheel(self, request: ResolveRequest, name: str, version: Version) -> bool:
         return request.system.best_wheel(self._files(request, name, version)) is not None

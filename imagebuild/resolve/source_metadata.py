@@ -82,12 +82,15 @@ def read_source_metadata(files: Mapping[str, str]) -> SourceMetadata:
 
 def folder_files(folder: Path) -> dict[str, str]:
     """Return the text of a folder's metadata files, less its egg-info, which may be out of date."""
-    paths = sorted(path for pattern in _IN_A_FOLDER for path in folder.glob(pattern))
-    return {
-        path.relative_to(folder).as_posix(): _text(path.read_bytes())
-        for path in paths
-        if path.is_file() and path.stat().st_size <= _LARGEST
-    }
+    paths: list[Path] = []
+    for pattern in _IN_A_FOLDER:
+        paths += folder.glob(pattern)
+    paths.sort()
+    texts = {}
+    for path in paths:
+        if path.is_file() and path.stat().st_size <= _LARGEST:
+            texts[path.relative_to(folder).as_posix()] = _text(path.read_bytes())
+    return texts
 
 
 def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
@@ -98,7 +101,9 @@ def archive_files(archive: Path, subdirectory: str = "") -> dict[str, str]:
         raise ValueError(f"{archive.name} cannot be unpacked ({error})") from error
     # Most archives have one folder at their top, and some have none.
     is_bare = files.keys() & {posixpath.join(subdirectory, name) for name in _BUILD_FILES}
-    home = ("" if is_bare else "[^/]+/") + (re.escape(f"{subdirectory}/") if subdirectory else "")
+    home = "" if is_bare else "[^/]+/"
+    if subdirectory:
+        home += re.escape(f"{subdirectory}/")
     matches = {path: re.fullmatch(f"{home}({_METADATA})", path) for path in files}
     return {match[1]: files[path] for path, match in matches.items() if match}
 
@@ -108,18 +113,20 @@ def _tar_files(archive: Path) -> dict[str, str]:
     with tarfile.open(archive, "r|*", bufsize=MIB // 16) as members:
         for member in members:
             wanted = _IN_AN_ARCHIVE.search(member.name) and member.size <= _LARGEST
-            if wanted and member.isfile() and (stream := members.extractfile(member)):
-                files[member.name.removeprefix("./")] = _text(stream.read())
+            if wanted and member.isfile():
+                stream = members.extractfile(member)
+                if stream:
+                    files[member.name.removeprefix("./")] = _text(stream.read())
     return files
 
 
 def _zip_files(archive: Path) -> dict[str, str]:
     with zipfile.ZipFile(archive) as members:
-        return {
-            member.filename: _text(members.read(member))
-            for member in members.infolist()
-            if _IN_AN_ARCHIVE.search(member.filename) and member.file_size <= _LARGEST
-        }
+        texts = {}
+        for member in members.infolist():
+            if _IN_AN_ARCHIVE.search(member.filename) and member.file_size <= _LARGEST:
+                texts[member.filename] = _text(members.read(member))
+        return texts
 
 
 def _text(data: bytes) -> str:
@@ -129,9 +136,18 @@ def _text(data: bytes) -> str:
         return UNDECODED
 
 
+def _first_version(texts: Iterable[Any]) -> str:
+    """Return the first of the texts that is a valid version, in its normal form."""
+    for text in texts:
+        if version := version_of(text):
+            return str(version)
+    return str(UNKNOWN_VERSION)
+
+
 def _read(files: Mapping[str, str]) -> SourceMetadata:
     pyproject = tomllib.loads(files.get("pyproject.toml", ""))
-    project, built = pyproject.get("project", {}), _BuiltMetadata(files)
+    project = pyproject.get("project", {})
+    built = _BuiltMetadata(files)
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(files.get("setup.cfg", ""))
     script = files.get("setup.py", "")
@@ -142,19 +158,20 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
     named_extras: Iterable[str] | None = extras
     if "PKG-INFO" in files:  # it has the extras among the rest, under markers
         # It was written by running the script, so its silence counts.
-        requires, extras = built.requires or requires or [], {}
+        requires = built.requires or requires or []
+        extras = {}
         named_extras = built.metadata.get_all("Provides-Extra")
     build_requires = [
         *pyproject.get("build-system", {}).get("requires", _SETUPTOOLS),
         *_split(config.get("options", "setup_requires", fallback="")),
         *_split(setup.get("setup_requires") or []),
-        *[_WITH_PKG_RESOURCES] * bool(re.search(r"(?m)^(import|from) pkg_resources", script)),
     ]
-    optional = [
-        _under_extra(line, extra)
-        for extra, lines in (extras or {}).items()
-        for line in _split(lines or ())
-    ]
+    if re.search(r"(?m)^(import|from) pkg_resources", script):
+        build_requires.append(_WITH_PKG_RESOURCES)
+    optional = []
+    for extra, lines in (extras or {}).items():
+        for line in _split(lines or ()):
+            optional.append(_under_extra(line, extra))
     needed = list(map(Requirement, _split(requires or ()))) + list(filter(None, optional))
     names = [
         built.name if "PKG-INFO" in files else None,
@@ -170,17 +187,21 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         config.get("metadata", "version", fallback=None),
         setup.get("version"),
     ]
+    force_build = ""
+    if "urllib" in script:
+        force_build = next(iter(_FORCE_BUILD.findall(script)), "")
+    has_stub_builder = any(map(_STUB_BUILDERS.match, build_requires))
+    only_points_elsewhere = "--extra-index-url" in script and "PKG-INFO" in files and not needed
     return SourceMetadata(
-        version=str(next(filter(None, map(version_of, versions)), UNKNOWN_VERSION)),
+        version=_first_version(versions),
         requires=None if requires is None else _lines(r for r in needed if not r.url),
         build_requires=_lines(r for r in map(Requirement, build_requires) if not r.url),
         name=canonicalize_name(next(filter(None, names), "")),
         references=_lines(r for r in needed if r.url),
         extras=tuple(map(canonicalize_name, named_extras)) if named_extras is not None else None,
         has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
-        force_build=next(iter(_FORCE_BUILD.findall(script)), "") if "urllib" in script else "",
-        is_stub=any(map(_STUB_BUILDERS.match, build_requires))
-        or ("--extra-index-url" in script and "PKG-INFO" in files and not needed),
+        force_build=force_build,
+        is_stub=has_stub_builder or only_points_elsewhere,
     )
 
 
@@ -193,7 +214,9 @@ class _BuiltMetadata(Distribution):
     def read_text(self, filename: str) -> str | None:
         if filename == "requires.txt":
             found = [path for path in self._files if path.endswith(".egg-info/requires.txt")]
-            return self._files[min(found, key=len)] if found else None
+            if not found:
+                return None
+            return self._files[min(found, key=len)]
         return self._files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
@@ -207,9 +230,11 @@ def _declared(
     files: Mapping[str, str],
 ) -> tuple[Any, dict[str, Any] | None]:
     """Return a package's requirements and each extra's, with None for what a build computes."""
-    project, tools = pyproject.get("project", {}), pyproject.get("tool", {})
+    project = pyproject.get("project", {})
+    tools = pyproject.get("tool", {})
     backend = pyproject.get("build-system", {}).get("build-backend", "setuptools")
-    requires, extras = None, None
+    requires = None
+    extras = None
     if backend.startswith("setuptools"):
         requires, extras = _from_setuptools(tools, config, setup, files)
     elif "poetry" in backend and tools.get("poetry", {}).get("dependencies"):
@@ -270,7 +295,10 @@ def _from_poetry(pyproject: Mapping[str, Any]) -> tuple[list[str], dict[str, lis
         return [each.with_place for each in project.requirements(MAIN_GROUP, extras)]
 
     always = lines()
-    return always, {e: [x for x in lines(e) if x not in always] for e in project.extras}
+    by_extra = {}
+    for extra in project.extras:
+        by_extra[extra] = [line for line in lines(extra) if line not in always]
+    return always, by_extra
 
 
 def _listed_in(paths: str | Iterable[str], files: Mapping[str, str]) -> str | None:
@@ -285,7 +313,9 @@ def _listed_in(paths: str | Iterable[str], files: Mapping[str, str]) -> str | No
             texts[path] = "\n".join(line for _, line in logical_lines(files[path]))
             named = re.findall(r"(?m)^\s*(?:-r|--requirement)[\s=]*(\S+)", texts[path])
             waiting += [posixpath.join(posixpath.dirname(path), each) for each in named]
-    return "\n".join(texts.values()) if texts else None
+    if not texts:
+        return None
+    return "\n".join(texts.values())
 
 
 def _setup_arguments(script: str) -> dict[str, Any]:
@@ -297,13 +327,12 @@ def _setup_arguments(script: str) -> dict[str, Any]:
         return {"install_requires": None}
     mentions = [node.id for node in nodes if isinstance(node, ast.Name)]
     # A name that is set once and used once cannot have changed in between.
-    constants = {
-        target.id: node.value
-        for node in nodes
-        if isinstance(node, ast.Assign)
-        for target in node.targets
-        if isinstance(target, ast.Name) and mentions.count(target.id) == 2
-    }
+    constants = {}
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                if isinstance(target, ast.Name) and mentions.count(target.id) == 2:
+                    constants[target.id] = node.value
     arguments: dict[str, Any] = {}
     for call in (node for node in nodes if isinstance(node, ast.Call)):
         if getattr(call.func, "id", getattr(call.func, "attr", None)) == "setup":

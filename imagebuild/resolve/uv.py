@@ -75,11 +75,10 @@ def origins(request: ResolveRequest, site: Site) -> dict[str, list[str]]:
 def _compile(
     request: ResolveRequest, site: Site, output: str, *options: str
 ) -> tuple[str, str, dict[str, Version]]:
-    environment = {
-        name: value
-        for name, value in child_environment(site).items()
-        if not name.startswith("UV_") or _KEPT_VARIABLES.match(name)
-    }
+    environment = {}
+    for variable, value in child_environment(site).items():
+        if not variable.startswith("UV_") or _KEPT_VARIABLES.match(variable):
+            environment[variable] = value
     with scratch_folder() as folder:
         for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
@@ -87,11 +86,10 @@ def _compile(
         result = run_program(
             command, environment | {"RUST_LOG": _TRACE, "UV_NO_WRAP": "1"}, folder=Path(folder)
         )
-    first_choices = {
-        found or kept: version
-        for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr))
-        if (version := version_of(newest or preferred))
-    }
+    first_choices = {}
+    for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr)):
+        if version := version_of(newest or preferred):
+            first_choices[found or kept] = version
     if result.returncode:
         said = re.sub(r"(?m)^TRACE .*\n?", "", result.stderr)
         raise _failure(hide_mirror_paths(said, site), first_choices)
@@ -112,16 +110,17 @@ def _arguments(request: ResolveRequest, site: Site) -> list[str]:
         "--cache-dir": str(cache_folder("uv")),
         "--color": "never",
     }
-    # Other indexes seldom say when a file came.
-    timeless = (*request.timeless, *request.elsewhere)
-    dates = [f"--exclude-newer={request.exclude_newer}"]
-    dates += [f"--exclude-newer-package={name}=false" for name in timeless]
-    return [
-        *("pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"),
-        *(f"{option}={value}" for option, value in options.items()),
-        *(f"--no-binary={name}" for name in request.archives),
-        *(dates if request.exclude_newer else ()),
-    ]
+    arguments = ["pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"]
+    for option, value in options.items():
+        arguments.append(f"{option}={value}")
+    for name in request.archives:
+        arguments.append(f"--no-binary={name}")
+    if request.exclude_newer:
+        arguments.append(f"--exclude-newer={request.exclude_newer}")
+        # Other indexes seldom say when a file came.
+        for name in (*request.exempt_from_cutoff, *request.elsewhere):
+            arguments.append(f"--exclude-newer-package={name}=false")
+    return arguments
 
 
 def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
@@ -131,7 +130,8 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
     dependencies = [*request.requirements, *request.reached, *direct]
     project = {"name": _PROJECT, "version": "0", "dependencies": dependencies}
     preferred = [{"name": name, "version": version} for name, version in request.preferred]
-    indexes, sources = {}, {}
+    indexes = {}
+    sources = {}
     for name in request.elsewhere:
         source, address = request.source_of(name)
         url = index_url(source, site, address)
@@ -140,11 +140,10 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
         sources[name] = {"index": source}
         preferred += [pin | {"index": url} for pin in preferred if pin["name"] == name]
     settings = {"index": list(indexes.values()), "sources": sources}
-    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives] + [
-        {"name": name, "version": version, "requires-dist": requirements}
-        for name, versions in request.archives.items()
-        for version, requirements in versions.items()
-    ]
+    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives]
+    for name, versions in request.archives.items():
+        for version, requirements in versions.items():
+            metadata.append({"name": name, "version": version, "requires-dist": requirements})
     return {
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
         "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
@@ -186,23 +185,28 @@ def _chosen_file(
         return request.direct[name], request.direct[name].address
     offered = [package["sdist"]] if name in request.archives else package.get("wheels", [])
     by_filename = {unquote(urlsplit(_url(file)).path.rpartition("/")[2]): file for file in offered}
-    allowed = request.hashes.get(name)
-    if allowed and (listed := {n: f for n, f in by_filename.items() if _sha256(f) in allowed}):
-        by_filename = listed
-    filename = (
-        min(by_filename) if name in request.archives else request.system.best_wheel(by_filename)
-    )
+    if allowed := request.hashes.get(name):
+        listed = {key: file for key, file in by_filename.items() if _sha256(file) in allowed}
+        by_filename = listed or by_filename
+    filename: str | None
+    if name in request.archives:
+        filename = min(by_filename)
+    else:
+        filename = request.system.best_wheel(by_filename)
     if not filename or "version" not in package:
         raise UnsolvableError(f"{name} has no wheel on an index for this image.", (name,))
     file = by_filename[filename]
-    sha256, size, url = _sha256(file), file.get("size"), _url(file)
+    sha256 = _sha256(file)
+    size = file.get("size")
+    url = _url(file)
     if sha256 and size is None:
         size = remote_size(url, filename, site)
     if not sha256 or size is None:
         sha256, size = fetch_unpinned(url, filename, site)
     source, address = request.source_of(name)
     if address.startswith("file:"):  # a folder beside the matrix
-        source, address = DIRECT, f"{address}/{quote(filename)}"
+        source = DIRECT
+        address = f"{address}/{quote(filename)}"
     chosen = served_file(
         name=name,
         version=package["version"],

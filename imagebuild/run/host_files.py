@@ -34,7 +34,8 @@ def passwd_with(accounts: str, uid: int, gid: int, name: str) -> str | None:
     if "root" not in names or str(uid) in (row[2] for row in rows):
         return None
     name = name if re.fullmatch(r"[\w.-]+", name, re.ASCII) else "user"
-    own = f"{name}{uid if name in names else ''}:x:{uid}:{gid}::{HOME}:/bin/sh"
+    login = f"{name}{uid}" if name in names else name
+    own = f"{login}:x:{uid}:{gid}::{HOME}:/bin/sh"
     return "".join(f"{line}\n" for line in (*map(":".join, rows), own))
 
 
@@ -90,9 +91,11 @@ class HostFiles:
     def give_new_volumes(self) -> None:
         """Make the container's user the owner of each volume that is new. Podman does so itself."""
         for mount in self.options.mounts:
-            if mount.is_volume and self.image and (ids := self._ids):
-                owner = f"{ids[0]}:{ids[1]}"
-                self.engine.create_volume(mount.source, mount.target, self.image.id, owner)
+            if mount.is_volume and self.image:
+                ids = self._ids
+                if ids:
+                    owner = f"{ids[0]}:{ids[1]}"
+                    self.engine.create_volume(mount.source, mount.target, self.image.id, owner)
 
     @property
     def _ids(self) -> tuple[int, int] | None:
@@ -101,7 +104,9 @@ class HostFiles:
             return None
         chosen = self.options.user or f"{self.caller.uid}:{self.caller.gid}"
         match = re.fullmatch(r"([1-9][0-9]{0,9})(?::([0-9]{1,10}))?", chosen)
-        return (int(match[1]), int(match[2] or 0)) if match else None
+        if not match:
+            return None
+        return (int(match[1]), int(match[2] or 0))
 
     def _is_mounted(self, *targets: str) -> bool:
         target = rf"[:=]({'|'.join(map(re.escape, targets))})/?([:, ]|$)"
@@ -117,14 +122,12 @@ class HostFiles:
         # Made here, or the engine would make the place of each mount, for root alone.
         places = [PurePosixPath()]
         for mount in self.options.mounts:
-            if (target := PurePosixPath(mount.target)).is_relative_to(
-                CACHE
-            ) and ".." not in target.parts:
+            target = PurePosixPath(mount.target)
+            if target.is_relative_to(CACHE) and ".." not in target.parts:
                 inside = target.relative_to(CACHE)
-                places += [
-                    *reversed(inside.parents),
-                    *[inside] * (not Path(mount.source).is_file()),
-                ]
+                places += reversed(inside.parents)
+                if not Path(mount.source).is_file():
+                    places.append(inside)
         for place in places:
             if not (cache / place).exists():
                 (cache / place).mkdir(exist_ok=True)
@@ -133,9 +136,11 @@ class HostFiles:
 
     def _account(self, known: Path, accounts: str) -> Iterator[Mount]:
         ids = None if self._is_mounted(_PASSWD) else self._ids
-        if ids and (text := passwd_with(accounts, *ids, self.caller.name)):
-            path = _written(known.with_suffix(f".passwd-{ids[0]}"), text)
-            yield Mount(str(path), _PASSWD, read_only=True)
+        if ids:
+            text = passwd_with(accounts, *ids, self.caller.name)
+            if text:
+                path = _written(known.with_suffix(f".passwd-{ids[0]}"), text)
+                yield Mount(str(path), _PASSWD, read_only=True)
 
 
 def _written(path: Path, text: str) -> Path:

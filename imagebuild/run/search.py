@@ -92,8 +92,10 @@ def look_up(
     """Find one named image in the engine or, failing that, in its registry."""
     if is_image_file(reference):
         return FoundImage(reference, from_labels(sif_labels(reference)), is_local=True)
-    if engine and (image := engine.find_image(reference)):
-        return from_local_image(reference, image)
+    if engine:
+        image = engine.find_image(reference)
+        if image:
+            return from_local_image(reference, image)
     parsed = Reference.parse(reference)
     try:
         registry = _registry(parsed)
@@ -167,11 +169,10 @@ def remote_images(
 def ids_among(tags: Collection[str]) -> list[str]:
     """Return the tags that are ids, by their names alone: no release, and no full tag."""
     known = set(tags)
-    plain = [
-        tag
-        for tag in tags
-        if not any(tag[: each.start()] in known for each in _RELEASE_SUFFIX.finditer(tag))
-    ]
+    plain = []
+    for tag in tags:
+        if not any(tag[: each.start()] in known for each in _RELEASE_SUFFIX.finditer(tag)):
+            plain.append(tag)
     short = {_without_patches(tag) for tag in plain if not _FULL_TAG.search(tag)}
     return [t for t in plain if not (_FULL_TAG.search(t) and _without_patches(t) in short)]
 
@@ -182,7 +183,9 @@ def _without_patches(tag: str) -> str:
 
 def _release_of(image_id: str) -> tuple[int, ...]:
     match = IMAGE_ID.fullmatch(image_id)
-    return numbers(match["version"] or "") if match else ()
+    if match:
+        return numbers(match["version"] or "")
+    return ()
 
 
 def _registry(reference: Reference) -> "Registry":
@@ -277,24 +280,25 @@ def choose_image(
     verified.sort(key=lambda each: each.rank, reverse=True)
     best = verified[0]
     if errors_among(best.findings) and not force:
+        findings = []
+        for candidate in verified[:_MOST_EXPLAINED]:
+            for error in errors_among(candidate.findings):
+                findings.append(replace(error, message=f"{candidate.claims.id}: {error.message}"))
         raise FailedError(
             f"No verified image of {what} can run on {_hardware(host)}.",
             "Add --gpus none to run on the CPU, or --force to try anyway.",
-            [
-                replace(finding, message=f"{each.claims.id}: {finding.message}")
-                for each in verified[:_MOST_EXPLAINED]
-                for finding in errors_among(each.findings)
-            ],
+            findings,
         )
     return ImageChoice(best.image, _reason(what, best, verified, host))
 
 
 def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
-    return [
-        _Judged(image, claims, findings_on(host, claims.stack))
-        for image in images
-        if (claims := image.claims) and image.architecture in ("", host.platform.architecture)
-    ]
+    judged = []
+    for image in images:
+        claims = image.claims
+        if claims and image.architecture in ("", host.platform.architecture):
+            judged.append(_Judged(image, claims, findings_on(host, claims.stack)))
+    return judged
 
 
 def _reason(what: str, best: _Judged, verified: list[_Judged], host: Host) -> str:

@@ -16,8 +16,14 @@ def stored_images() -> dict[str, ImageInfo]:
     from imagebuild.oci.store import offline_store
     from imagebuild.site.settings import Site
 
-    images, recorded = StoredImages(offline_store(), Site()).listed(), ledger.recorded()
-    return {tag: image for image in images if image.id in recorded for tag in image.tags}
+    images = StoredImages(offline_store(), Site()).listed()
+    recorded = ledger.recorded()
+    by_tag = {}
+    for image in images:
+        if image.id in recorded:
+            for tag in image.tags:
+                by_tag[tag] = image
+    return by_tag
 
 
 def from_stored_image(reference: str, image: ImageInfo) -> FoundImage:

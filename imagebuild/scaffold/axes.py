@@ -30,7 +30,7 @@ from imagebuild.probe.nvidia import library_of
 from imagebuild.projects.packages.conda import parse_spec
 from imagebuild.projects.packages.listing import Listing
 from imagebuild.projects.values import parse_time
-from imagebuild.resolve import reconcile as wishes
+from imagebuild.resolve import reconcile
 from imagebuild.resolve.request import ResolveRequest, TargetSystem, UnsolvableError, name_of
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.source_metadata import folder_files, read_source_metadata
@@ -74,7 +74,8 @@ class AxesFinder:
         with suppress(FailedError, NetworkError):
             if date := self._own_time(axes.cell):
                 listing = self.listing + Listing.steering(exclude_newer=[parse_time(date)])
-                if (dated := replace(self, listing=listing)._axes()).resolves:
+                dated = replace(self, listing=listing)._axes()
+                if dated.resolves:
                     return replace(dated, exclude_newer=date)
         return axes
 
@@ -83,10 +84,11 @@ class AxesFinder:
 
         What such a project leaves open has moved on since, and no longer works with what it pins.
         """
-        steering, project = self.listing.dependencies, FRAMEWORKS[cell.framework].project
+        steering = self.listing.dependencies
+        project = FRAMEWORKS[cell.framework].project
         if self._offline or steering.kept or steering.exclude_newer:
             return ""
-        lines = [wishes.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
+        lines = [reconcile.LOCAL.sub("", str(r)) for r in self._applying(self._lines, cell.python)]
         lines += [
             spec.requirement for spec in map(parse_spec, steering.environment) if spec.specifier
         ]
@@ -94,7 +96,8 @@ class AxesFinder:
             lines.append(f"{project}=={cell.version}")
         bounded = [each for each in map(Requirement, lines) if each.specifier]
         dates = run_all(lambda r: self.resolver.release_dates(name_of(r.name)), bounded, _AT_ONCE)
-        times, held = [], set()
+        times = []
+        held = set()
         for requirement, known in zip(bounded, dates, strict=True):
             if allowed := sorted(requirement.specifier.filter(known)):
                 is_held = allowed[-1] < max(SpecifierSet().filter(known))
@@ -102,7 +105,9 @@ class AxesFinder:
                 held |= {requirement.name} if is_held else set()
         is_old = times and max(times) + 2 * _GRACE < datetime.now(UTC)
         is_pinned = project in held or len(held) >= _FEW_PINS
-        return f"{max(times) + _GRACE:%Y-%m-%d}" if is_old and is_pinned else ""
+        if is_old and is_pinned:
+            return f"{max(times) + _GRACE:%Y-%m-%d}"
+        return ""
 
     def _axes(self) -> Axes:
         python, versions, why_python = self._python()
@@ -129,7 +134,8 @@ class AxesFinder:
     @cached_property
     def _lines(self) -> list[str]:
         """The requirements by name, with those of folders and of a conda environment."""
-        steering, lines = self.listing.dependencies, list(self.listing.requirements)
+        steering = self.listing.dependencies
+        lines = list(self.listing.requirements)
         for reference in steering.references:
             if reference.kind is ReferenceKind.FOLDER:
                 with suppress(ValueError):
@@ -147,7 +153,10 @@ class AxesFinder:
     def _python(self) -> tuple[str, _Versions, str]:
         """Return the Python, what the packages resolve to on it, and the reason for it."""
         stated = [each for each in self.listing.python if each]
-        allowed = [python for python in _PYTHONS if all(_allows(s, python) for s in stated)]
+        allowed = []
+        for candidate in _PYTHONS:
+            if all(_allows(s, candidate) for s in stated):
+                allowed.append(candidate)
         lacking = {python: self._without_wheels(python) for python in allowed or _PYTHONS}
         ordered = sorted(lacking, key=lambda python: len(lacking[python]))
         resolved = ((python, self._resolve(python)) for python in ordered[:4])
@@ -159,7 +168,7 @@ class AxesFinder:
             why = f"The packages cannot be resolved for Python {usual}."
         elif stated:
             why = f"The project asks for Python {' and '.join(stated)}"
-            several = ", and the most packages have wheels for this one" * (len(allowed) > 1)
+            several = ", and the most packages have wheels for this one" if len(allowed) > 1 else ""
             why += f"{several}." if allowed else ", which no image can have."
         else:
             why = "The most packages have wheels for it."
@@ -170,9 +179,12 @@ class AxesFinder:
         system = _system(python)
 
         def lacks(requirement: Requirement) -> bool:
-            specifier = SpecifierSet(wishes.LOCAL.sub("", str(requirement.specifier)))
+            specifier = SpecifierSet(reconcile.LOCAL.sub("", str(requirement.specifier)))
             found = self.resolver.releases(name_of(requirement.name))
-            files = [link.filename for v in specifier.filter(found) for link in found[v]]
+            files = []
+            for version in specifier.filter(found):
+                for link in found[version]:
+                    files.append(link.filename)
             return any("linux" in each for each in files) and not system.best_wheel(files)
 
         lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
@@ -188,15 +200,14 @@ class AxesFinder:
         """Return the versions that uv would choose, or nothing. What PyPI lacks is left out."""
         steering = self.listing.dependencies
         own = {*(r.name for r in steering.references), *steering.excluded}
-        own |= {
-            name for index in steering.indexes for name in index.packages if self._is_foreign(name)
-        }
+        for index in steering.indexes:
+            own.update(filter(self._is_foreign, index.packages))
         for pin in steering.kept:
-            is_elsewhere = not (pin.index and wishes.is_pypi(pin.index))
+            is_elsewhere = not (pin.index and reconcile.is_pypi(pin.index))
             if pin.reference or (is_elsewhere and not self._has_release(pin)):
                 own.add(pin.name)
-        lines = [wishes.LOCAL.sub("", str(each)) for each in self._applying(self._lines, python)]
-        kept = wishes.exact_pins(map(str, self._applying(steering.kept_lines, python)))
+        lines = [reconcile.LOCAL.sub("", str(each)) for each in self._applying(self._lines, python)]
+        kept = reconcile.exact_pins(map(str, self._applying(steering.kept_lines, python)))
         request = ResolveRequest(
             _system(python),
             (*(line for line in lines if not library_of(name_of(line))), *more),
@@ -276,11 +287,15 @@ class AxesFinder:
                 )
         # A lock holds NVIDIA's wheels, and so does a second framework.
         others = {_framework_of(name) for name in versions} - {framework, None}
-        pins = wishes.exact_pins(lines)
+        pins = reconcile.exact_pins(lines)
         held = {name: str(v) for name, v in versions.items() if others} | pins
-        for name in (name for name in held if library_of(name) == "cuda-runtime"):
-            return minor_of(held[name]), f"The packages hold {name} at {held[name]}."
-        for line in (*lines, *([] if framework.project else versions)):
+        for name in held:
+            if library_of(name) == "cuda-runtime":
+                return minor_of(held[name]), f"The packages hold {name} at {held[name]}."
+        candidates = list(lines)
+        if not framework.project:
+            candidates += versions
+        for line in candidates:
             if match := _MAJOR.search(line):
                 return match[1], f"The project has {line.partition(';')[0]}."
         return "", ""
@@ -294,16 +309,15 @@ class AxesFinder:
         lines = self._applying([*self._lines, *self.listing.dependencies.kept_lines], python)
         stated = [each for each in lines if _framework_of(each.name) is framework]
         own = [each for each in stated if each.name == framework.project] or stated
-        bounds = SpecifierSet(",".join(wishes.LOCAL.sub("", str(e.specifier)) for e in own))
+        bounds = SpecifierSet(",".join(reconcile.LOCAL.sub("", str(e.specifier)) for e in own))
         free = versions.get(framework.project)
         known = list(reversed(releases(framework.name)))
-        pinned = wishes.exact_pins([f"x{bounds}"]).get("x") or str(free or "")
+        pinned = reconcile.exact_pins([f"x{bounds}"]).get("x") or str(free or "")
         unknown = [pinned] if pinned and Version(pinned) > Version(known[0]) else []
-        allowed = [
-            v
-            for v in (*unknown, *known)
-            if bounds.contains(v) and Version(v) <= (free or Version(v))
-        ]
+        allowed = []
+        for release in (*unknown, *known):
+            if bounds.contains(release) and Version(release) <= (free or Version(release)):
+                allowed.append(release)
         why = f"The project asks for {framework.project}{bounds}."
         if not allowed:
             near = numbers(pinned or re.sub(r"^\D*|,.*", "", str(bounds)))
@@ -311,7 +325,7 @@ class AxesFinder:
             why = f"{why[:-1]}, and this is the nearest release that an image can have."
         newest = {minor_of(version): version for version in reversed(allowed)}
         judged = [self._judged(framework, v, cuda, python) for v in reversed(newest.values())]
-        judged.sort(key=lambda each: _drawbacks(each, cuda, python))
+        judged.sort(key=lambda each: _judgement_rank(each, cuda, python))
         if len(judged) == 1 and bounds:
             return judged[0], why
         working = [each for each in judged if not each.errors]
@@ -329,25 +343,26 @@ class AxesFinder:
     ) -> Iterator[Judgement]:
         """Yield the cells that the packages resolve on: first one that holds none of them back."""
         own = {framework.project, *framework.companions}
-        named = [
-            n
-            for n in map(name_of, self._lines)
-            if n in free and n not in own and not _framework_of(n)
-        ]
-        as_resolved = [
-            each
-            for each in judged
-            if each.cell.version == str(free.get(framework.project))
-            and (each.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(each))
-        ]
-        for each in judged[:_MOST_TRIED] if free else ():
-            if each in as_resolved:
-                yield each
-            elif found := self._resolve(
-                each.cell.python, f"{framework.project}=={each.cell.version}"
-            ):
-                is_held_back = any(found.get(name, free[name]) < free[name] for name in named)
-                yield as_resolved[0] if is_held_back and as_resolved else each
+        named = []
+        for package in map(name_of, self._lines):
+            if package in free and package not in own and not _framework_of(package):
+                named.append(package)
+        as_resolved = []
+        for candidate in judged:
+            if candidate.cell.version != str(free.get(framework.project)):
+                continue
+            has_cuda = candidate.cell.cuda.startswith(cuda) if cuda else _is_on_pypi(candidate)
+            if has_cuda:
+                as_resolved.append(candidate)
+        if free:
+            for each in judged[:_MOST_TRIED]:
+                if each in as_resolved:
+                    yield each
+                elif found := self._resolve(
+                    each.cell.python, f"{framework.project}=={each.cell.version}"
+                ):
+                    is_held_back = any(found.get(name, free[name]) < free[name] for name in named)
+                    yield as_resolved[0] if is_held_back and as_resolved else each
         yield from as_resolved
 
     def _judged(self, framework: Framework, version: str, cuda: str, python: str) -> Judgement:
@@ -363,11 +378,9 @@ class AxesFinder:
         cells = (Cell(framework.name, version, c, p, targets=self.targets) for c, p in choices)
         answers = (advise(cell).answer for cell in cells)
         first = next(answers)
-        return (
-            next((each for each in (first, *answers) if not each.errors), first)
-            if first.errors
-            else first
-        )
+        if first.errors:
+            return next((each for each in (first, *answers) if not each.errors), first)
+        return first
 
 
 def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
@@ -379,11 +392,14 @@ def _nearest_release(known: Sequence[str], wanted: tuple[int, ...]) -> str:
     if not later:
         return max(known, key=numbers)
     patches = [version for version in later if minor_of(version) == minor_of(later[0])]
-    return patches[0] if numbers(later[0])[:2] == wanted[:2] else patches[-1]
+    if numbers(later[0])[:2] == wanted[:2]:
+        return patches[0]
+    return patches[-1]
 
 
-def _drawbacks(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:
-    cell, build = judgement.cell, judgement.build
+def _judgement_rank(judgement: Judgement, cuda: str, python: str) -> tuple[bool, ...]:
+    cell = judgement.cell
+    build = judgement.build
     return (
         bool(judgement.errors),
         not cell.cuda.startswith(cuda),
@@ -402,7 +418,9 @@ def _framework_of(package: str) -> Framework | None:
     """Return the framework that a package is, with or without its GPU code."""
     framework = find_framework(package)
     is_it = framework and package.removesuffix("-gpu") == framework.project.removesuffix("-gpu")
-    return framework if is_it and package else None
+    if is_it and package:
+        return framework
+    return None
 
 
 def _allows(specifier: str, python: str) -> bool:

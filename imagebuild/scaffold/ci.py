@@ -54,9 +54,11 @@ class CiJob:
 
     @property
     def engine(self) -> BuildEngine:
-        """The quickest that can build them. With `none`, a runner that forbids it uses Docker."""
+        """The quickest engine for them. With `none`, a runner that forbids it uses Docker."""
         has_templates = any(content_of(cell).templates for cell in self.cells)
-        return "docker" if has_templates else NO_ENGINE
+        if has_templates:
+            return "docker"
+        return NO_ENGINE
 
     def as_json(self) -> dict[str, Any]:
         """Return it as an entry of a GitHub job matrix."""
@@ -78,7 +80,9 @@ def plan_jobs(recipes: Iterable[Recipe], budget: int) -> list[CiJob]:
 
     def layers(cell: Cell) -> Sequence[str]:
         recipe = by_id[cell.id]
-        contents = (" ".join(file.sha256 for file in layer.files) for layer in recipe.layers)
+        contents = []
+        for layer in recipe.layers:
+            contents.append(" ".join(file.sha256 for file in layer.files))
         return [recipe.system_hash, *contents]
 
     def disk(cells: Sequence[Cell]) -> int:
@@ -119,16 +123,18 @@ def _pack(
                 groups[-1].append(cell)
             else:
                 groups.append([cell])
-    return [
-        CiJob(tuple(group), disk(group))
-        if len(group) == 1 or disk(group) <= budget
-        else CiJob(tuple(group), max(disk([cell]) for cell in group), free=True)
-        for group in _at_most(MOST_JOBS, groups)
-    ]
+    jobs = []
+    for group in _merge_jobs_to_limit(MOST_JOBS, groups):
+        if len(group) == 1 or disk(group) <= budget:
+            jobs.append(CiJob(tuple(group), disk(group)))
+        else:
+            largest = max(disk([cell]) for cell in group)
+            jobs.append(CiJob(tuple(group), largest, free=True))
+    return jobs
 
 
-def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
-    """Join neighbours of one platform until there are few enough."""
+def _merge_jobs_to_limit(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
+    """Merge neighbouring groups of one platform until at most `limit` remain."""
     if len(groups) <= limit:
         return groups
     width = -(-len(groups) // (limit - len(Platform)))  # each platform may leave a short run
@@ -136,7 +142,10 @@ def _at_most(limit: int, groups: list[list[Cell]]) -> list[list[Cell]]:
     for _, same_platform in groupby(groups, key=lambda group: group[0].platform):
         run = list(same_platform)
         for start in range(0, len(run), width):
-            joined.append([cell for group in run[start : start + width] for cell in group])
+            merged = []
+            for group in run[start : start + width]:
+                merged += group
+            joined.append(merged)
     return joined
 
 
@@ -147,7 +156,8 @@ def gitlab_jobs(jobs: Sequence[CiJob]) -> dict[str, Any]:
         "stages": ["build", "gpu"],
     }
     for job in jobs:
-        entry, architecture = job.as_json(), job.cells[0].platform.architecture
+        entry = job.as_json()
+        architecture = job.cells[0].platform.architecture
         variables = {"IMAGES": entry["images"], "FREE": "yes" if job.free else ""}
         build = f"build {entry['name']}"
         pipeline[build] = {
@@ -171,11 +181,11 @@ def ci_logins(registry: str, environment: Mapping[str, str]) -> dict[str, Creden
         (environment.get("CI_REGISTRY"), "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD"),
         (registry, "IMAGEBUILD_REGISTRY_USER", "IMAGEBUILD_REGISTRY_PASSWORD"),
     ]
-    return {
-        host: Credentials(environment[user].strip(), environment[password].strip())
-        for host, user, password in sources
-        if host and environment.get(user) and environment.get(password)
-    }
+    logins = {}
+    for host, user, password in sources:
+        if host and environment.get(user) and environment.get(password):
+            logins[host] = Credentials(environment[user].strip(), environment[password].strip())
+    return logins
 
 
 def workflow_files(

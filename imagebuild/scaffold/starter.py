@@ -55,7 +55,8 @@ def find_project(folder: Path, warn: Callable[[str], None]) -> Wanted | None:
 
 def read_wanted(path: str, folder: Path, *, is_project: bool = False) -> Wanted:
     """Read a project's file, with the extra that is meant for a GPU. Raises ValueError."""
-    listing, extras = read_project_file(path, folder), list[str]()
+    listing = read_project_file(path, folder)
+    extras = list[str]()
     pyproject = Path(path).with_name("pyproject.toml")
     if Path(path).name in ("pyproject.toml", "uv.lock", "poetry.lock"):
         names = extras_of(pyproject.as_posix(), folder)
@@ -78,7 +79,9 @@ def matrix_text(
     wanted: Wanted, cell: Cell, reasons: Mapping[str, str], date: str, folder: Path
 ) -> str:
     """Return a matrix of one cell, with the reason for each axis in a comment."""
-    release = cell.framework + f"=={cell.version}" * (cell.framework != NO_FRAMEWORK)
+    release = cell.framework
+    if cell.framework != NO_FRAMEWORK:
+        release += f"=={cell.version}"
     axes = {"framework": release, "cuda": cell.cuda, "python": cell.python}
     name = index_name(folder.name)[:60].strip("-") if wanted.is_project else DEFAULT_REPOSITORY
     lines = [
@@ -109,7 +112,9 @@ def matrix_text(
 
 
 def _candidates(folder: Path) -> Iterator[str]:
-    found = (path for pattern in _USUAL_FILES for path in sorted(folder.glob(pattern)))
+    found = []
+    for pattern in _USUAL_FILES:
+        found += sorted(folder.glob(pattern))
     names = dict.fromkeys(path.relative_to(folder).as_posix() for path in found if path.is_file())
     return (name for name in names if not _FOR_OTHER_USES.search(name))
 
@@ -118,4 +123,6 @@ def _flow(value: str | tuple[str, ...]) -> str:
     """Return a text or a list as YAML, in quotes only where they are needed."""
     if not isinstance(value, str):
         return f"[{', '.join(map(_flow, value))}]"
-    return value if re.fullmatch(r"\w[\w./=-]*", value) else json.dumps(value, ensure_ascii=False)
+    if re.fullmatch(r"\w[\w./=-]*", value):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -26,8 +26,10 @@ class Credentials:
 def find_credentials(registry: str) -> Credentials | None:
     """Return the login that `docker login` or `podman login` stored for a registry."""
     for path in _configuration_files():
-        if os.access(path, os.R_OK) and (credentials := _read(path, registry)):
-            return credentials
+        if os.access(path, os.R_OK):
+            credentials = _read(path, registry)
+            if credentials:
+                return credentials
     return None
 
 
@@ -36,11 +38,10 @@ def write_logins(folder: Path, logins: Mapping[str, Credentials]) -> None:
     current = _docker_folder()
     source = current / "config.json"
     try:
-        configuration = (
-            dict(json.loads(decode(source.read_bytes()).strip() or "{}"))
-            if source.is_file()
-            else {}
-        )
+        if source.is_file():
+            configuration = dict(json.loads(decode(source.read_bytes()).strip() or "{}"))
+        else:
+            configuration = {}
         for host, login in logins.items():
             key = INDEX_URL if host == INDEX_NAME else host
             pair = b64encode(f"{login.username}:{login.password}".encode()).decode()
@@ -91,4 +92,6 @@ def _read(path: Path, registry: str) -> Credentials | None:
     credentials = Credentials(
         found.get("username", ""), found.get("password", ""), found.get("identitytoken", "")
     )
-    return credentials if credentials.password or credentials.identity_token else None
+    if credentials.password or credentials.identity_token:
+        return credentials
+    return None

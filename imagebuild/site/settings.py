@@ -51,7 +51,10 @@ class Site:
         """The addresses of the mirrors of packages and of Git repositories."""
         single = (self.apt_mirror, self.python_index, self.conda_channel)
         tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors)
-        return (*filter(None, single), *(each for table in tables for each in table.values()))
+        addresses = [address for address in single if address]
+        for table in tables:
+            addresses += table.values()
+        return tuple(addresses)
 
 
 def load_site() -> Site:
@@ -70,23 +73,30 @@ def load_site() -> Site:
         git_mirrors=mirrors.address_table("git_mirrors"),
         system_mirrors=mirrors.address_table("system_mirrors"),
         proxies=proxies,
-        ca_bundle=temporary_bundle(path for source in sources for path in source.authorities),
+        ca_bundle=temporary_bundle(_authorities(sources)),
         netrc=mirrors.netrc(),
         proxy_logins=proxy_logins,
         cache_limit=_CACHE_LIMIT if cache_limit is None else cache_limit,
     )
 
 
+def _authorities(sources: Sequence[SettingsSource]) -> Iterator[Path]:
+    for source in sources:
+        yield from source.authorities
+
+
 def site_authorities() -> Path:
     """Return the site's CA bundle alone, in a file that outlasts this process."""
     sources = (*_own_sources(), *tool_sources())
-    return kept_bundle(path for source in sources for path in source.authorities)
+    return kept_bundle(_authorities(sources))
 
 
 def settings_file() -> Path | None:
     """Return the path of imagebuild's settings file, or None if there is none."""
     if named := os.environ.get("IMAGEBUILD_SETTINGS"):
-        return None if named == os.devnull else Path(named)
+        if named == os.devnull:
+            return None
+        return Path(named)
     usual = (user_folder("config") / "imagebuild" / "settings.yaml", _SYSTEM_SETTINGS)
     return next((path for path in usual if os.access(path, os.F_OK)), None)
 
@@ -121,14 +131,17 @@ def _strongest(
 
 
 def _proxies(sources: Sequence[SettingsSource]) -> tuple[dict[str, str], dict[str, Login]]:
-    proxies, logins = {}, {}
+    proxies = {}
+    logins = {}
     for name in ("http_proxy", "https_proxy"):
         if address := _strongest(sources, name, addresses.proxy):
             proxies[name], login = split_login(address)
             if login:
                 logins[name] = login
-    if proxies and (exempt := _strongest(sources, "no_proxy", str)):
-        proxies["no_proxy"] = exempt
+    if proxies:
+        exempt = _strongest(sources, "no_proxy", str)
+        if exempt:
+            proxies["no_proxy"] = exempt
     return proxies, logins
 
 
@@ -142,22 +155,31 @@ class _Mirrors:
 
     def address(self, name: str, reader: Callable[[str], str]) -> str | None:
         address = _strongest(self._sources, name, reader)
-        return self._take_login(address).rstrip("/") if address else None
+        if not address:
+            return None
+        return self._take_login(address).rstrip("/")
 
     def address_table(self, name: str) -> dict[str, str]:
-        given = (pair for source in self._sources for pair in getattr(source, name).items())
+        given = []
+        for source in self._sources:
+            given += getattr(source, name).items()
         return {key: self._take_login(address) for key, address in given}
 
     def netrc(self) -> Path | None:
         """Write the builds' netrc. Of the user's own netrc, it gets only the mirrors' logins."""
         logins: dict[str, Login] = {}
-        if (hosts := self._hosts - set(self._logins)) and (own := home_netrc()):
-            logins = read_netrc(own, hosts)
+        hosts = self._hosts - set(self._logins)
+        if hosts:
+            own = home_netrc()
+            if own:
+                logins = read_netrc(own, hosts)
         for source in reversed(self._sources):
             if source.netrc:
                 logins |= read_netrc(source.netrc)
         logins |= self._logins
-        return write_netrc(logins) if logins else None
+        if not logins:
+            return None
+        return write_netrc(logins)
 
     def _take_login(self, address: str) -> str:
         bare, login = split_login(address)

@@ -104,12 +104,11 @@ def _read_pip(origin: str, text: str) -> SettingsSource:
         parser.read_string(text)
     except configparser.Error as error:
         raise ValueError from error
-    settings = {
-        key.replace("_", "-"): value or None
-        for section in ("global", "install")
-        if parser.has_section(section)
-        for key, value in parser.items(section)
-    }
+    settings = {}
+    for section in ("global", "install"):
+        if parser.has_section(section):
+            for key, value in parser.items(section):
+                settings[key.replace("_", "-")] = value or None
     return SettingsSource(
         origin,
         python_index=settings.get("index-url"),
@@ -123,11 +122,12 @@ def _read_conda(origin: str, text: str) -> SettingsSource:
     from imagebuild.util.yaml_tree import parse_yaml
 
     settings: Any = parse_yaml(text).root
-    mirrors = (settings.get("mirrored_channels") or {}).get(_CHANNEL) or [
-        channel
-        for channel in settings.get("channels") or ()
-        if "://" in channel and channel.rstrip("/").endswith(f"/{_CHANNEL}")
-    ]
+    mirrors = (settings.get("mirrored_channels") or {}).get(_CHANNEL)
+    if not mirrors:
+        mirrors = []
+        for channel in settings.get("channels") or ():
+            if "://" in channel and channel.rstrip("/").endswith(f"/{_CHANNEL}"):
+                mirrors.append(channel)
     parent = (settings.get("custom_channels") or {}).get(_CHANNEL) or settings.get("channel_alias")
     proxies = settings.get("proxy_servers") or {}
     return SettingsSource(
@@ -150,11 +150,16 @@ def _read_docker(origin: str, text: str) -> SettingsSource:
 
 
 def _variable(*names: str) -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
+    for name in names:
+        if value := os.environ.get(name, "").strip():
+            return value
+    return None
 
 
 def _text(value: object) -> str | None:
-    return value.strip() or None if isinstance(value, str) else None
+    if isinstance(value, str):
+        return value.strip() or None
+    return None
 
 
 def _existing(*names: str | None) -> tuple[Path, ...]:
@@ -166,8 +171,12 @@ def _existing(*names: str | None) -> tuple[Path, ...]:
 def _without_index_name(index: str | None) -> str | None:
     """Return the address of an index that uv lets be written `name=address`."""
     name, _, address = (index or "").partition("=")
-    return address if address and "://" not in name else index
+    if address and "://" not in name:
+        return address
+    return index
 
 
 def _channel_under(parent: str | None) -> str | None:
-    return f"{parent.rstrip('/')}/{_CHANNEL}" if parent else None
+    if not parent:
+        return None
+    return f"{parent.rstrip('/')}/{_CHANNEL}"

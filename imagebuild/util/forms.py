@@ -157,13 +157,19 @@ def read_words(reader: Callable[[str], Hashable], *, pairs: bool = False) -> Get
 
     def read_item(item: object) -> list[Hashable]:
         texts = _pairs_as_words(item) if pairs and isinstance(item, dict) else _texts_of(item)
-        words = (word.strip() for text in texts for word in _COMMA.split(normalize("NFKC", text)))
+        words = []
+        for text in texts:
+            words += [word.strip() for word in _COMMA.split(normalize("NFKC", text))]
         return [reader(word) for word in words if word]
 
     def as_set(groups: list[list[Hashable]]) -> tuple[Hashable, ...]:
         if not any(groups):
             raise ValueError("expected a value")
-        return tuple(sorted({value for group in groups for value in group}, key=str))
+        values = set()
+        for group in groups:
+            for value in group:
+                values.add(value)
+        return tuple(sorted(values, key=str))
 
     items = core_schema.list_schema(core_schema.no_info_plain_validator_function(read_item))
     schema = core_schema.no_info_before_validator_function(
@@ -193,11 +199,17 @@ def _texts_of(item: object) -> list[str]:
 
 
 def _pairs_as_words(pairs: Mapping[str, object]) -> list[str]:
-    return [f"{key} {text}" for key, value in pairs.items() for text in _texts_of(value or "")]
+    words = []
+    for key, value in pairs.items():
+        for text in _texts_of(value or ""):
+            words.append(f"{key} {text}")
+    return words
 
 
 def _as_list(value: object) -> list[object]:
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 class _OneOrMany:
@@ -240,12 +252,14 @@ def _line_of(value: YamlValue, place: KeyPath) -> int:
     line = 1
     for step in place:
         if isinstance(value, YamlList) and isinstance(step, int) and step < len(value):
-            line, value = value.lines[step], value[step]
+            line = value.lines[step]
+            value = value[step]
         elif isinstance(value, YamlMapping) and isinstance(step, str):
             key = step if step in value else _key_as_written(value, step)
             if key is None:
                 break
-            line, value = value.lines[key], value[key]
+            line = value.lines[key]
+            value = value[key]
     return line
 
 

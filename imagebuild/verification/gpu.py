@@ -7,6 +7,7 @@ always counts against the image.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Final
 
 from imagebuild.compat.gpus import Gpu
@@ -80,15 +81,21 @@ def gpu_checks(static: Evidence, answer: ProbeResult, required: bool) -> list[Ch
     evidence = replace(static, answer=answer)
     trials = [_gpu_trial(evidence, driver, index) for index in range(len(driver.devices))]
     if not any(trial.checks for trial in trials):
-        excuses = [finding for t in trials for finding in (*t.host_faults, *t.unsuited)]
+        excuses: list[Finding] = []
+        for trial in trials:
+            excuses += (*trial.host_faults, *trial.unsuited)
         return skipped_gpu_checks(static, excuses[0].message, required, excuses)
     if ALL_REDUCE in _steps(static):
-        unsuited = [finding for trial in trials for finding in trial.unsuited]
-        trials.append(_blamed(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
+        unsuited = list(chain.from_iterable(trial.unsuited for trial in trials))
+        trials.append(_judge_trial(evidence, {ALL_REDUCE: ALL_REDUCE}, "", CRASH, unsuited))
     checks = [_combined(name, trials) for name in _steps(static)]
     # The first check carries what was wrong with the host.
-    faults = [f if required else f.as_warning() for trial in trials for f in trial.host_faults]
-    faults += [finding.as_warning() for trial in trials for finding in trial.unsuited]
+    faults = []
+    for trial in trials:
+        for fault in trial.host_faults:
+            faults.append(fault if required else fault.as_warning())
+    for trial in trials:
+        faults += [finding.as_warning() for finding in trial.unsuited]
     first = make_check(checks[0].name, checks[0].detail, [*checks[0].findings, *faults])
     checks[0] = first
     return _in_gpu_tier(
@@ -128,7 +135,9 @@ def _steps(static: Evidence) -> list[str]:
     has_nccl = static.facts.loaded.get(NCCL) or (static.claims and static.claims.stack.nccl)
     framework = FRAMEWORKS.get(static.facts.framework or "")
     uses_nccl = has_nccl and (framework is None or framework.uses_nccl)
-    return [*GPU_STEPS, ALL_REDUCE] if uses_nccl else [*GPU_STEPS]
+    if uses_nccl:
+        return [*GPU_STEPS, ALL_REDUCE]
+    return [*GPU_STEPS]
 
 
 def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> list[Check]:
@@ -143,24 +152,28 @@ def _without_devices(static: Evidence, driver: DriverInfo, required: bool) -> li
 
 
 def _gpu_trial(evidence: Evidence, driver: DriverInfo, index: int) -> _Trial:
-    device, crash = driver.devices[index], on_gpu(CRASH, index)
+    device = driver.devices[index]
+    crash = on_gpu(CRASH, index)
     place = f"GPU {index} ({device.name})"
     ready = step_check(evidence, GPU_READY, f"Using {place}", on_gpu(GPU_READY, index), crash)
     if ready.status is not Status.PASSED:
         return _Trial((), [error(Cause.NO_GPU_ACCESS, ready.detail, _HOST_REMEDY)])
-    gpu, claims = Gpu(device.name, device.capability), evidence.claims
+    gpu = Gpu(device.name, device.capability)
+    claims = evidence.claims
     unsuited = errors_among(host_findings(claims.stack, [gpu], driver.version)) if claims else ()
     steps = {name: on_gpu(name, index) for name in GPU_STEPS}
-    return _blamed(evidence, steps, f" on {place}", crash, unsuited)
+    return _judge_trial(evidence, steps, f" on {place}", crash, unsuited)
 
 
-def _blamed(
+def _judge_trial(
     evidence: Evidence, steps: dict[str, str], place: str, crash: str, unsuited: Sequence[Finding]
 ) -> _Trial:
     """Return the checks of these steps, unless their failure is not the image's fault."""
     outcomes = evidence.facts.outcomes
     checks = [step_check(evidence, n, _TITLES[n] + place, key, crash) for n, key in steps.items()]
-    failures = [finding for check in checks for finding in errors_among(check.findings)]
+    failures: list[Finding] = []
+    for check in checks:
+        failures.extend(errors_among(check.findings))
     if any(outcomes[key].state == WRONG for key in steps.values() if key in outcomes):
         return _Trial(checks)
     if failures and unsuited:
@@ -177,12 +190,21 @@ def _blamed(
 
 def _combined(name: str, trials: Sequence[_Trial]) -> Check:
     """Return one check for a step, from its results on all the GPUs that count."""
-    checks = [check for trial in trials for check in trial.checks if check.name == name]
+    checks = []
+    for trial in trials:
+        for check in trial.checks:
+            if check.name == name:
+                checks.append(check)
     passed = [check for check in checks if check.status is Status.PASSED]
-    findings = [finding for check in checks for finding in check.findings]
+    findings: list[Finding] = []
+    for check in checks:
+        findings += check.findings
     if not passed and not findings:
         return skipped_check(name, checks[0].detail if checks else KEPT_FROM_ENDING)
-    count = "" if name == ALL_REDUCE else f", on {len(passed)} GPU{'s' * (len(passed) > 1)}"
+    count = ""
+    if name != ALL_REDUCE:
+        noun = "GPUs" if len(passed) > 1 else "GPU"
+        count = f", on {len(passed)} {noun}"
     return make_check(name, f"{passed[0].detail}{count}" if passed else "", findings)
 
 

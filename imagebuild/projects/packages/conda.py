@@ -51,11 +51,14 @@ class CondaSpec:
 
     def __str__(self) -> str:
         specifier = re.sub(r"==([^,]*\*)", r"\1", self.specifier)
-        return f"{self.channel}::" * bool(self.channel) + f"{self.name} {specifier}".strip()
+        spec = f"{self.name} {specifier}".strip()
+        if self.channel:
+            return f"{self.channel}::{spec}"
+        return spec
 
     @property
     def requirement(self) -> str:
-        """The same as a requirement for PyPI."""
+        """The spec, written as a requirement for PyPI."""
         return values.normalize_requirement(PYPI_NAMES.get(self.name, self.name) + self.specifier)
 
 
@@ -72,7 +75,10 @@ def parse_spec(text: str) -> CondaSpec:
         bare = version.rstrip(".*")
         is_series = operator == "=" or (bare != version and operator in ("", "==", "!="))
         if bare:
-            terms.append(("==" if operator in ("", "=") else operator) + bare + ".*" * is_series)
+            if operator in ("", "="):
+                operator = "=="
+            suffix = ".*" if is_series else ""
+            terms.append(operator + bare + suffix)
     return CondaSpec(match[1].lower(), ",".join(terms), channel.partition("/")[0])
 
 
@@ -91,14 +97,15 @@ def read_environment(path: str, folder: Path) -> Listing:
     entries = root.get("dependencies") if isinstance(root, YamlMapping) else None
     if not isinstance(entries, YamlList):
         raise ValueError(f"{path} has no list of `dependencies`, as a conda environment has")
-    found, rows = [], text.split("\n")
+    found = []
+    rows = text.split("\n")
     for number, entry in zip(entries.lines, entries, strict=True):
-        if isinstance(entry, YamlMapping) and isinstance(pip := entry.get("pip"), YamlList):
-            lines = [
-                (at, line)
-                for at, item in zip(pip.lines, pip, strict=True)
-                for _, line in logical_lines(str(item or ""))
-            ]
+        pip = entry.get("pip") if isinstance(entry, YamlMapping) else None
+        if isinstance(pip, YamlList):
+            lines = []
+            for at, item in zip(pip.lines, pip, strict=True):
+                for _, line in logical_lines(str(item or "")):
+                    lines.append((at, line))
             found.append(read_lines(path, lines, folder))
         elif isinstance(entry, str) and not _OTHER_SYSTEM.search(rows[number - 1]):
             try:

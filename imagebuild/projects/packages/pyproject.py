@@ -119,10 +119,11 @@ def is_package(folder: Path) -> bool:
         )
         stated = next((each for each in tools if each is not None), None)
         is_named = bool(project.name) or (folder / "setup.cfg").is_file()
-        builds = ("build-system" in project.document and is_named) or (
-            folder / "setup.py"
-        ).is_file()
-    return builds if stated is None else bool(stated)
+        has_build_system = "build-system" in project.document and is_named
+        builds = has_build_system or (folder / "setup.py").is_file()
+    if stated is None:
+        return builds
+    return bool(stated)
 
 
 def extras_of(path: str, folder: Path) -> list[str]:
@@ -145,7 +146,8 @@ class _Pyproject:
     @classmethod
     def open(cls, path: str, folder: Path) -> "_Pyproject":
         """Read a project with its workspace. The result's folder holds all of that."""
-        document, folder = read_toml(path, folder), folder.resolve()
+        document = read_toml(path, folder)
+        folder = folder.resolve()
         file = Path(os.path.normpath(folder / path))
         workspace = find_workspace(file.parent) if file.name == "pyproject.toml" else None
         if workspace:
@@ -172,7 +174,9 @@ class _Pyproject:
     def uv_file(self) -> Table:
         """The settings in a `uv.toml` beside it."""
         path = self.beside("uv.toml")
-        return read_toml(path, self.folder) if (self.folder / path).is_file() else {}
+        if (self.folder / path).is_file():
+            return read_toml(path, self.folder)
+        return {}
 
     def beside(self, name: str) -> str:
         return posixpath.join(self.home, name)
@@ -188,11 +192,16 @@ class _Pyproject:
             dynamic,
             self.table("project.optional-dependencies"),
         )
-        return {canonicalize_name(name): each for table in tables for name, each in table.items()}
+        extras: dict[str, Any] = {}
+        for table in tables:
+            for name, entries in table.items():
+                extras[canonicalize_name(name)] = entries
+        return extras
 
     def settings(self) -> Listing:
         """Return what steers the whole resolution. In a workspace, the root decides that."""
-        root, uv = self.root, self.root.table("tool.uv")
+        root = self.root
+        uv = self.root.table("tool.uv")
         notes = login_notes(self.path, text_in(self.folder, self.path))
         dates = []
         if date := uv.get("exclude-newer"):
@@ -206,11 +215,7 @@ class _Pyproject:
             overrides=map(values.normalize_requirement, uv.get("override-dependencies", ())),
             excluded=map(values.parse_package_name, uv.get("exclude-dependencies", ())),
             no_binary=map(values.parse_package_name, uv.get("no-binary-package", ())),
-            build_requires=(
-                (canonicalize_name(name), values.normalize_requirement(line))
-                for name, entries in uv.get("extra-build-dependencies", {}).items()
-                for line in (e if isinstance(e, str) else e["requirement"] for e in entries)
-            ),
+            build_requires=_extra_build_requirements(uv),
             exclude_newer=dates,
             indexes=(each for each in indexes if each.role is not IndexRole.EXPLICIT),
         )
@@ -219,7 +224,8 @@ class _Pyproject:
         self, extras: Sequence[str], groups: Sequence[str], above: tuple[str, ...] = ()
     ) -> Listing:
         """Return the packages, each from the source that this project or its workspace names."""
-        chosen, named = self._with_own_extras(extras), [canonicalize_name(g) for g in groups]
+        chosen = self._with_own_extras(extras)
+        named = [canonicalize_name(g) for g in groups]
         tables = self.table("tool.poetry")
         if tables.keys() & {"dependencies", "dev-dependencies", "group"}:
             listed = self._read_by_poetry(chosen, named)
@@ -238,7 +244,8 @@ class _Pyproject:
         self, listing: Listing, path: str, extras: Sequence[str], groups: Sequence[str]
     ) -> Listing:
         """Add a lock's pins to what this project asks for, and hold each repository's commit."""
-        steering, home = listing.dependencies, posixpath.dirname(path)
+        steering = listing.dependencies
+        home = posixpath.dirname(path)
         declared = (*steering.indexes, *self.root._indexes(), *self._indexes())
         reader = PinReader(self.folder, home, declared, self._with_own_extras(extras), groups)
         with well_formed(path):
@@ -261,10 +268,12 @@ class _Pyproject:
 
     def _python(self) -> str:
         stated: str = self.table("project").get("requires-python", "")
-        if not stated and (python := self.table("tool.poetry.dependencies").get("python")):
-            from imagebuild.projects.packages.poetry import as_specifier
+        if not stated:
+            python = self.table("tool.poetry.dependencies").get("python")
+            if python:
+                from imagebuild.projects.packages.poetry import as_specifier
 
-            return as_specifier(python)
+                return as_specifier(python)
         return stated
 
     def _with_own_extras(self, extras: Sequence[str]) -> list[str]:
@@ -293,7 +302,8 @@ class _Pyproject:
     def _read_by_poetry(self, extras: Sequence[str], groups: Sequence[str]) -> Listing:
         from imagebuild.projects.packages.poetry import MAIN_GROUP
 
-        project, found = self._poetry(), []
+        project = self._poetry()
+        found = []
         for group in groups:
             self._check_group(group, project.groups)
         for group in (MAIN_GROUP, *groups):
@@ -363,13 +373,12 @@ class _Pyproject:
         for owner in (self, self.root):
             for name, entries in owner.table("tool.uv.sources").items():
                 if canonicalize_name(name) == package_name(line):
-                    sources = [
-                        each
-                        for each in (entries if isinstance(entries, list) else [entries])
-                        if canonicalize_name(each.get("extra") or each.get("group") or "")
-                        in ("", *choices)
-                        and may_hold(each.get("marker", ""))
-                    ]
+                    sources = []
+                    candidates = entries if isinstance(entries, list) else [entries]
+                    for source in candidates:
+                        choice = canonicalize_name(source.get("extra") or source.get("group") or "")
+                        if choice in ("", *choices) and may_hold(source.get("marker", "")):
+                            sources.append(source)
                     placed = joined(owner._placed(line, each) for each in sources)
                     has_gaps = all("marker" in each for each in sources)
                     return placed + (Listing.of(line) if has_gaps else Listing())
@@ -411,9 +420,11 @@ class _Pyproject:
         return _Pyproject.read(path, self.folder, self.workspace)
 
     def _member_folder(self, name: str) -> str:
-        for home in self.workspace.members if self.workspace else ():
-            if (member := self._in_workspace(home)).name == name:
-                return member.home or "."
+        if self.workspace:
+            for home in self.workspace.members:
+                member = self._in_workspace(home)
+                if member.name == name:
+                    return member.home or "."
         raise ValueError(f"{self.path}: no member of the workspace is named {name}")
 
     def _indexes(self) -> Iterator[PackageIndex]:
@@ -424,12 +435,13 @@ class _Pyproject:
     def _uv_indexes(self, uv: Table) -> Iterator[PackageIndex]:
         strategy = {**self.root.table("tool.uv"), **self.root.uv_file}.get("index-strategy", "")
         usual = _UV_STRATEGIES.get(strategy, IndexRole.FIRST)
-        entries = [
-            *uv.get("index", ()),
-            *({"url": url} for url in uv.get("extra-index-url", ())),
-            *({"url": url, "format": "flat", "links": True} for url in uv.get("find-links", ())),
-            *([{"url": uv["index-url"], "default": True}] if "index-url" in uv else []),
-        ]
+        entries = list(uv.get("index", ()))
+        for url in uv.get("extra-index-url", ()):
+            entries.append({"url": url})
+        for url in uv.get("find-links", ()):
+            entries.append({"url": url, "format": "flat", "links": True})
+        if "index-url" in uv:
+            entries.append({"url": uv["index-url"], "default": True})
         for entry in entries:
             role = usual
             if entry.get("explicit"):
@@ -466,3 +478,11 @@ def _at_commit(reference: DirectReference, pins: Sequence[Pin]) -> DirectReferen
         if pin.name == reference.name and pin.reference and pin.reference.revision:
             return replace(reference, revision=pin.reference.revision)
     return reference
+
+
+def _extra_build_requirements(uv: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield each package of uv's `extra-build-dependencies` with each of its requirements."""
+    for name, entries in uv.get("extra-build-dependencies", {}).items():
+        for entry in entries:
+            line = entry if isinstance(entry, str) else entry["requirement"]
+            yield canonicalize_name(name), values.normalize_requirement(line)

@@ -59,21 +59,22 @@ def read_lines(path: str, lines: Iterable[tuple[int, str]], folder: Path) -> Lis
     reader = _Reader(folder)
     listing = reader.read(path, lines)
     if faults := reader.faults:
-        more = f" (and {len(faults) - _MOST_SHOWN} more)" * (len(faults) > _MOST_SHOWN)
+        more = ""
+        if len(faults) > _MOST_SHOWN:
+            more = f" (and {len(faults) - _MOST_SHOWN} more)"
         raise ValueError(". ".join(faults[:_MOST_SHOWN]) + more)
     return with_own_packages(listing)
 
 
 def with_own_packages(listing: Listing) -> Listing:
-    """Name a file's packages for each extra index that it names, as its author did."""
+    """Assign a file's packages to each extra index that it names, as its author meant."""
     names = tuple(sorted(set(map(package_name, listing.requirements))))
-    indexes = tuple(
-        each
-        if each.role in (IndexRole.EXPLICIT, IndexRole.DEFAULT)
-        else replace(each, packages=names)
-        for each in listing.dependencies.indexes
-    )
-    return replace(listing, dependencies=replace(listing.dependencies, indexes=indexes))
+    indexes = []
+    for index in listing.dependencies.indexes:
+        if index.role not in (IndexRole.EXPLICIT, IndexRole.DEFAULT):
+            index = replace(index, packages=names)
+        indexes.append(index)
+    return replace(listing, dependencies=replace(listing.dependencies, indexes=tuple(indexes)))
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -171,7 +172,8 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
         if word.startswith("--"):
             option, _, value = word.partition("=")
         else:
-            option, value = _LONG_NAMES.get(word[:2], word), word[2:]
+            option = _LONG_NAMES.get(word[:2], word)
+            value = word[2:]
         if option not in _WITH_VALUE and option not in _HARMLESS:
             raise ValueError(f"{option[:60]!r} is not an option of a requirements file")
         takes_rest = option in ("--editable", "--requirement", "--constraint")  # it may have spaces

@@ -77,7 +77,9 @@ def with_choices(marker: str, extras: Collection[str], groups: Collection[str] =
 
     def outcome(name: str, kind: str, is_negated: bool) -> str:
         is_chosen = canonicalize_name(name) in map(canonicalize_name, chosen[kind])
-        return "os_name != ''" if is_chosen != is_negated else "os_name == ''"
+        if is_chosen != is_negated:
+            return "os_name != ''"
+        return "os_name == ''"
 
     marker = _AMONG.sub(lambda match: outcome(match[1], match[3], bool(match[2])), marker)
     return _EXTRA_IS.sub(lambda match: outcome(match[2], "extras", match[1] == "!"), marker)
@@ -87,11 +89,13 @@ def with_choices(marker: str, extras: Collection[str], groups: Collection[str] =
 def may_hold(marker: str) -> bool:
     """Return False for a marker that no image meets, such as one for macOS."""
     with suppress(ValueError, KeyError):
-        return not marker or any(
-            Marker(marker).evaluate(platform.markers(f"3.{minor}.0"))
-            for platform in Platform
-            for minor in range(7, 20)
-        )
+        if not marker:
+            return True
+        for platform in Platform:
+            for minor in range(7, 20):
+                if Marker(marker).evaluate(platform.markers(f"3.{minor}.0")):
+                    return True
+        return False
     return True
 
 
