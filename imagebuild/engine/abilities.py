@@ -106,10 +106,10 @@ def _has_cdi_specification(info: Mapping[str, Any], podman: bool) -> bool:
 
 
 def _trial(
-    engine: ContainerEngine, image: str, command: tuple[str, ...] = (_ABSENT,), **wishes: Any
+    engine: ContainerEngine, image: str, command: tuple[str, ...] = (_ABSENT,), **settings: Any
 ) -> str:
     """Return what a trial container printed, or why the engine would not start it."""
-    return engine.run_container(ContainerSpec(image, command, **wishes))[1]
+    return engine.run_container(ContainerSpec(image, command, **settings))[1]
 
 
 def _cached_answer(

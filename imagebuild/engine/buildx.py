@@ -84,7 +84,7 @@ class Buildx:
         self,
         request: BuildRequest,
         on_line: Callable[[str], None],
-        hide: Callable[[str], str] = str,
+        hide: Callable[[str], str],
     ) -> list[str]:
         """Build an image into the engine with no tag, and return the digests that may be its id.
 

@@ -23,7 +23,9 @@ class GpuRoute(StrEnum):
         """Return the request for these GPUs, or for all, as the Docker SDK takes it."""
         if self is GpuRoute.CDI:
             return {"driver": "cdi", "device_ids": [f"nvidia.com/gpu={n}" for n in ids or ["all"]]}
-        return {"capabilities": [["gpu"]], **({"device_ids": list(ids)} if ids else {"count": -1})}
+        if ids:
+            return {"capabilities": [["gpu"]], "device_ids": list(ids)}
+        return {"capabilities": [["gpu"]], "count": -1}
 
 
 @dataclass(frozen=True)

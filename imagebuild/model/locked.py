@@ -7,7 +7,7 @@ from typing import Final
 from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.finding import Finding
 from imagebuild.model.origins import PYPI
-from imagebuild.model.stack import Stack
+from imagebuild.model.stack import Stack as Stack  # the API names it here
 
 LOCK_FORMAT: Final = 2
 

@@ -42,13 +42,13 @@ class Verifier:
     timeout: float = DEFAULT_TIMEOUT
     gpu_ids: Sequence[str] | None = ()  # the host's GPUs to test on. Empty: all. None: none
 
-    def verify(self, image: ImageInfo, wishes: Demands, edit_of: ImageInfo | None = None) -> Report:
-        """Test what an image's labels claim and the caller wishes, and record the report.
+    def verify(self, image: ImageInfo, asked: Demands, edit_of: ImageInfo | None = None) -> Report:
+        """Test what an image's labels claim and what the caller asks, and record the report.
 
         Results are carried over from the image `edit_of`, where they still hold.
         """
         sandbox, claims = self.backend.sandbox, from_labels(image.labels)
-        demands = replace(wishes, claims=claims)
+        demands = replace(asked, claims=claims)
         request = demands.request(self.timeout)
         abilities = sandbox.abilities(image)
         needs = _within_memlock(claims.needs if claims else RuntimeNeeds(), abilities.memlock)
@@ -79,8 +79,8 @@ class Verifier:
             with_gpus = replace(container, gpu_ids=tuple(self.gpu_ids), driver=None)
             on_gpu = abilities.why_no_gpu or tiers.gpu(with_gpus, evidence, self.notify)
 
-        def judged(asked: Demands) -> Report:
-            report = replace(asked.report(image.id, evidence, on_gpu), sandbox=sandbox.name)
+        def judged(wanted: Demands) -> Report:
+            report = replace(wanted.report(image.id, evidence, on_gpu), sandbox=sandbox.name)
             return carried.marked(report, request.commands) if carried else report
 
         # A card, a module or a GPU that was wanted this once is no part of the image's claims.
