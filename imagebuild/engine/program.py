@@ -102,7 +102,10 @@ class EngineProgram:
 
     def run_container(self, spec: ContainerSpec) -> tuple[bool, str]:
         flags = ["--rm", "--pull=never", f"--entrypoint={spec.command[0]}"]
-        flags += ["--network=none"] * (not spec.network) + ["--init"] * spec.init
+        if not spec.network:
+            flags.append("--network=none")
+        if spec.init:
+            flags.append("--init")
         flags += [f"--ulimit={name}={size}" for name, size in spec.ulimits.items()]
         flags += [f"--env={name}={value}" for name, value in spec.environment.items()]
         flags += [_ALL_GPUS[spec.gpus]] if spec.gpus else []

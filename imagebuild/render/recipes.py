@@ -222,5 +222,7 @@ def labels_of(claims: Claims, cell: Cell) -> Mapping[str, str]:
 
 def _title(stack: Stack) -> str:
     nccl = f", NCCL {stack.nccl}" if stack.nccl else ""
-    framework = f"{FRAMEWORKS[stack.framework].title} {stack.version} with " * bool(stack.version)
+    framework = ""
+    if stack.version:
+        framework = f"{FRAMEWORKS[stack.framework].title} {stack.version} with "
     return f"{framework}CUDA {stack.cuda}, cuDNN {stack.cudnn}{nccl} and Python {stack.python}"
