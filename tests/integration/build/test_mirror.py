@@ -1,6 +1,6 @@
 """A closed network: every source through one mirror, with a password and a private CA."""
 
-import subprocess
+import gzip
 import tarfile
 from pathlib import Path
 
@@ -23,7 +23,8 @@ def holds_any(stream, secrets):
 
 
 @pytest.mark.slow
-def test_a_build_goes_through_the_mirror_and_keeps_no_secret(workspace, wheel_index, tmp_path):
+@pytest.mark.parametrize("way", ["--no-splice", "--engine=docker", "--engine=none"])
+def test_a_build_goes_through_the_mirror_and_keeps_no_secret(workspace, wheel_index, tmp_path, way):
     workspace.write(packages={"apt": ["tree"]}, steps=["pip download --dest /tmp --no-deps six"])
     workspace.run("render")
     committed = {p: p.read_bytes() for p in Path(workspace).rglob("*") if p.is_file()}
@@ -35,9 +36,10 @@ def test_a_build_goes_through_the_mirror_and_keeps_no_secret(workspace, wheel_in
         settings.write_text(
             yaml.safe_dump({"version": 1, "mirrors": mirrors, "ca": str(mirror.ca)})
         )
-        workspace.env = {"IMAGEBUILD_SETTINGS": str(settings)}
+        workspace.env = {"IMAGEBUILD_SETTINGS": str(settings), "XDG_CACHE_HOME": str(tmp_path)}
         # With --no-splice the Dockerfile's own clients do all the downloading.
-        run = workspace.run("build", "--no-splice", "--verbose")
+        run = workspace.run("build", way, "--verbose")
+        workspace.run("export", TORCH_ID, "-o", tmp_path / "image.tar")
         secrets = [PASSWORD.encode(), mirror.ca.read_bytes().splitlines()[2]]
 
     asked = {path.split("/")[1] for _, path, _ in mirror.requests}
@@ -48,11 +50,11 @@ def test_a_build_goes_through_the_mirror_and_keeps_no_secret(workspace, wheel_in
         assert path.is_dir() or not any(secret in path.read_bytes() for secret in secrets), path
 
     # The archive has every layer, the history and the labels.
-    command = ["docker", "save", f"{workspace.repository}:{TORCH_ID}"]
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE) as save,
-        tarfile.open(fileobj=save.stdout, mode="r|") as archive,
-    ):
-        leaks = {m.name: holds_any(archive.extractfile(m), secrets) for m in archive if m.isfile()}
+    leaks = {}
+    with tarfile.open(tmp_path / "image.tar") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            blob = archive.extractfile(member)
+            is_layer = blob.peek(2).startswith(b"\x1f\x8b")
+            leaks[member.name] = holds_any(gzip.open(blob) if is_layer else blob, secrets)
     assert len(leaks) > 10
     assert not any(leaks.values())

@@ -16,6 +16,7 @@ from imagebuild.publish.scanning import scan
 from imagebuild.render.recipes import recipes_for
 from imagebuild.site.settings import Site
 from tests.support.advisories import Advisory, grype_with, trivy_with
+from tests.support.backends import backends_on
 from tests.support.containers import output_in
 from tests.support.registry import running_registry
 from tests.support.workspace import TORCH_ID, Workspace
@@ -37,7 +38,10 @@ def recipe(built_workspace):
 def test_the_scanner_finds_every_package(
     scanner, database_with, kinds, recipe, built_image, engine, tmp_path, monkeypatch
 ):
-    sbom = make_sbom(recipe, "sha256:0", list_system_packages(engine, built_image, recipe))
+    with backends_on(engine) as backends:
+        backend, info = backends.holding(built_image)
+        packages = list_system_packages(backend, backend.images.read(info.id), info)
+    sbom = make_sbom(recipe, "sha256:0", packages)
     sources = output_in(built_image, "dpkg-query", "-Wf", "${source:Package} ").split()
     known = {("deb", name) for name in sources}
     known |= {("pypi", each.name) for each in recipe.locked.wheels}

@@ -58,7 +58,7 @@ def running(request):
             env = scope.enter_context(running_engine("28")).env
         for name, value in (env | {"ftp_proxy": "http://127.0.0.1:9"}).items():
             patch.setenv(name, value)
-        yield connect_engine()
+        yield connect_engine("podman" if request.param == "podman" else "docker")
 
 
 @dataclass
@@ -465,7 +465,7 @@ from imagebuild.engine.loading import EngineImages
 from imagebuild.engine.sandbox import Command
 from imagebuild.oci.store import Store
 
-images = EngineImages(connect_engine(), Store(None))
+images = EngineImages(connect_engine(os.environ.get('IMAGEBUILD_ENGINE')), Store(None))
 image, script, how = images.find(sys.argv[1]), sys.argv[2], sys.argv[3]
 command = Command(("sh", "-c", script), mounts={"/run/secrets": Path("secrets")})
 with EngineSandbox(images) as sandbox:
