@@ -45,10 +45,10 @@ from imagebuild.model.steps import (
 )
 from imagebuild.oci.changes import entries_in
 from imagebuild.oci.image import Image, StoredLayer
-from imagebuild.oci.outline import Outline, layer_outline, outline_of
+from imagebuild.oci.outline import Outline, keep_entries, layer_outline, outline_of
 from imagebuild.oci.store import Store, key_of, write_temporary
 from imagebuild.oci.streams import file_chunks
-from imagebuild.oci.tars import PLAIN_MODE, Entry, tar_of, tree_tar
+from imagebuild.oci.tars import PLAIN_MODE, Entry, tree_tar
 from imagebuild.probe.nvidia import library_of
 from imagebuild.render.context import digest
 from imagebuild.render.steps import compile_arguments
@@ -70,7 +70,7 @@ class Assembler:
     maker: LayerMaker
     runner: CommandRunner
     kept: KeptResults
-    background: TaskGroup | None  # in which system packages are installed while wheels arrive
+    background: TaskGroup | None  # for the commands that can run while wheels arrive
 
     def plan(self, steps: Sequence[Step]) -> Draft:
         """Return the draft of the image that these steps make. No layer is made yet.
@@ -126,7 +126,15 @@ class Assembler:
         below = [self._downloaded(layer) for layer in order.below]
         above = [self._downloaded(layer) for layer in order.above]
         stack = replace(system, layers=(*below, *system.layers, *above))
-        return stack.with_layers(*plan_bytecode(stack, order, self.runner, self.kept, self.store))
+        if not (self.runner.sandbox.mixes_layers and self.background):
+            bytecode = plan_bytecode(stack, order, self.runner, self.kept, self.store)
+            return stack.with_layers(*bytecode)
+        # Python's own layers are enough, so the bytecode is compiled while NVIDIA's arrive.
+        own = [self._downloaded(each) for each in order.layers if each.kind is not LayerKind.NVIDIA]
+        image = replace(system, layers=tuple(own)).with_working_folder("/")
+        bytecode = plan_bytecode(image, order, self.runner, self.kept, self.store)
+        start = Once(partial(self.background.start, bytecode[0].get))
+        return stack.with_layers(*(replace(layer, start=start) for layer in bytecode))
 
     def _downloaded(self, layer: Layer) -> PlannedLayer:
         python = self.recipe.cell.python
@@ -147,7 +155,7 @@ class Assembler:
                 return None
             places = [(each.path, each.mode, each.uid, each.gid, each.target) for each in placed]
             key = key_of("files", identity(), places)
-            return self.store.find_layer(key) or self.store.keep_tar(tar_of(placed), key)
+            return self.store.find_layer(key) or keep_entries(placed, self.store, key)
 
         return PlannedLayer(title, identity, Once(make))
 
@@ -199,7 +207,7 @@ class Assembler:
         def run() -> StoredLayer:
             with self.runner.changes(draft, job) as entries:
                 below = outline_of(draft.stored_layers(), self.store)
-                return self.store.keep_tar(tar_of(below.complete(entries)))
+                return keep_entries(below.complete(entries), self.store)
 
         get = Once(lambda: self.kept.result(key(), run, may_vary=job.network))
         if job.network:  # what follows depends on the files that it gave this time
@@ -244,7 +252,7 @@ class Assembler:
     ) -> tuple[str, StoredLayer]:
         def run() -> StoredLayer:
             with self.runner.changes(draft, job, may_lack_packages=may_lack_packages) as entries:
-                return self.store.keep_tar(tar_of(Outline().complete(entries)))
+                return keep_entries(Outline().complete(entries), self.store)
 
         key = job.key(draft)
         return key, self.kept.result(key, run, may_vary=True)
@@ -268,7 +276,7 @@ class Assembler:
         for path, folder in layer_outline(layer, self.store).folders.items():
             if path in below.links or below.folders.get(path, folder) != folder:
                 with self._entries_of(layer) as entries:
-                    return self.store.keep_tar(tar_of(below.place(entries)))
+                    return keep_entries(below.place(entries), self.store)
         return layer
 
     def _links(self, step: LinkBuiltFiles, draft: Draft) -> PlannedLayer:

@@ -183,7 +183,10 @@ class ImageBuilder:
         session, images = self.session, self.session.backend.images
         if holder := images.find(self.reference):
             session.provenance.require_own(self.reference, holder.labels, [holder.id])
-        with session.uploading_ahead(self.recipe, log), TaskGroup(1) as background:
+        with (
+            session.uploading_ahead(self.recipe, log),
+            TaskGroup(1) as background,
+        ):
             background.start(driver_folder, self.recipe.cell.platform.architecture, session.site)
             image = session.make_image(self.recipe, log)
             record(image.id, session.plan.file)

@@ -19,9 +19,9 @@ from imagebuild.model import layout
 from imagebuild.model.steps import OUTPUT_FOLDER, Layer, LayerKind
 from imagebuild.oci.changes import entries_under
 from imagebuild.oci.image import StoredLayer
-from imagebuild.oci.outline import Outline, note_plain_folders
+from imagebuild.oci.outline import Outline, keep_entries
 from imagebuild.oci.store import Store, key_of
-from imagebuild.oci.tars import PLAIN_MODE, tar_of
+from imagebuild.oci.tars import PLAIN_MODE
 from imagebuild.util.locks import named_lock
 
 _SCRIPT: Final = Path(__file__).with_name("compile_bytecode.py")
@@ -84,8 +84,6 @@ def _find_or_compile(
                 files = [e for e in entries_under(key, entries) if e.kind == tarfile.REGTYPE]
                 # Bytecode takes its source's mode, which in conda's packages may let a group write.
                 files = [replace(file, mode=PLAIN_MODE) for file in files]
-                files = Outline().complete(files)
-                layers[key] = store.keep_tar(tar_of(files))
-                note_plain_folders(layers[key], (e.path for e in files if e.is_folder), store)
+                layers[key] = keep_entries(Outline().complete(files), store)
                 kept.keep(key, layers[key])
     return layers

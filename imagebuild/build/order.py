@@ -52,3 +52,15 @@ def stack_order(layers: Sequence[Layer]) -> StackOrder:
 
 def _layer(name: str, *wheels: LockedFile) -> Layer:
     return Layer(name, LayerKind.PACKAGES, wheels)
+
+
+def soonest_first(layers: Sequence[Layer]) -> list[Layer]:
+    """Order layers for making: those that have bytecode to compile, and then NVIDIA's.
+
+    In each part the largest come first, so that no long one is left for the end.
+    """
+
+    def rank(layer: Layer) -> tuple[bool, int]:
+        return layer.kind is LayerKind.NVIDIA, -sum(file.size for file in layer.files)
+
+    return sorted(layers, key=rank)

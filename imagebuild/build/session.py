@@ -16,7 +16,7 @@ from imagebuild.build.draft import Once
 from imagebuild.build.failures import CommandError, explained
 from imagebuild.build.kept import KeptResults, PublishedResults
 from imagebuild.build.logs import BuildLog
-from imagebuild.build.order import stack_order
+from imagebuild.build.order import soonest_first, stack_order
 from imagebuild.build.provenance import Provenance
 from imagebuild.build.stack import LayerMaker
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
@@ -39,6 +39,7 @@ from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
 SECONDS_TO_UNWIND: Final = 5
 _UPLOADS: Final = 2
+_BACKGROUND_COMMANDS: Final = 4  # three runs of apt, which wait for each other, and the bytecode
 _MOST_LAYERS: Final = 125  # Docker's classic store can neither load nor pull more
 
 
@@ -163,6 +164,8 @@ class BuildSession:
         if self.options.why_dockerfile(recipe.cell):
             return []
         layers = list(stack_order(recipe.layers).layers)
+        if self.backend.sandbox.mixes_layers:  # an engine needs the lowest first
+            layers = soonest_first(layers)
         for layer in layers:
             self.maker.start(layer, recipe.cell.python)
         return layers
@@ -220,7 +223,7 @@ class BuildSession:
         runner: CommandRunner,
     ) -> Image:
         runner.log.step("assembling")
-        with TaskGroup(1, grace=SECONDS_TO_UNWIND) as background:
+        with TaskGroup(_BACKGROUND_COMMANDS, grace=SECONDS_TO_UNWIND) as background:
             assembler = Assembler(
                 recipe,
                 base.image,

@@ -1,5 +1,6 @@
 """Makes layers out of locked downloads, in the background."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -23,10 +24,11 @@ from imagebuild.oci.store import Store, TemporaryFile, key_of
 from imagebuild.oci.tars import tree_tar
 from imagebuild.site.settings import Site
 from imagebuild.util.locks import named_lock
-from imagebuild.util.tasks import TaskGroup, finished
+from imagebuild.util.tasks import TaskGroup, Turns, checkpoint, finished
 
 _DOWNLOADS: Final = 4
 _MAKERS: Final = 2
+_MOST_WAITING: Final = 8
 _CONDA_PREFIXES: Final = {
     LayerKind.PYTHON: layout.PYTHON_PREFIX,
     LayerKind.NVCC: layout.NVCC_PREFIX,
@@ -55,7 +57,9 @@ class LayerMaker:
         self._site = site
         self._meter = meter
         self._downloads = TaskGroup(_DOWNLOADS)
-        self._makers = TaskGroup(_MAKERS)
+        self._makers = TaskGroup(_MOST_WAITING)
+        self._turns = Turns(_MAKERS)  # among the layers that have their downloads
+        self._ranks = itertools.count()
         self._started: dict[str, Future[StoredLayer]] = {}
         self._guard = threading.Lock()
 
@@ -83,7 +87,7 @@ class LayerMaker:
         if stored := self._store.find_layer(layer_key(layer, python)):
             return finished(stored)
         downloads = [self._downloads.start(self._metered(file)) for file in layer.files]
-        return self._makers.start(self._make, layer, downloads, python)
+        return self._makers.start(self._make, layer, downloads, python, next(self._ranks))
 
     def _metered(self, file: LockedFile) -> Callable[[], Path]:
         """Tell the meter of a download that is to come, and return a function that does it."""
@@ -106,11 +110,14 @@ class LayerMaker:
 
         return fetch
 
-    def _make(self, layer: Layer, downloads: Sequence[Future[Path]], python: str) -> StoredLayer:
+    def _make(
+        self, layer: Layer, downloads: Sequence[Future[Path]], python: str, rank: int
+    ) -> StoredLayer:
         """Make one layer from its downloads, unless another process just has."""
         paths = [download.result() for download in downloads]
         key = layer_key(layer, python)
-        with named_lock(key), self._store.scratch() as scratch:
+        with self._turns.turn(rank), named_lock(key), self._store.scratch() as scratch:
+            checkpoint()
             if made_meanwhile := self._store.find_layer(key):
                 return made_meanwhile
             if prefix := _CONDA_PREFIXES.get(layer.kind):

@@ -51,6 +51,8 @@ class EngineSandbox:
     With `host_network`, a command that has a network gets the host's, and so its loopback.
     """
 
+    mixes_layers: Final = False
+
     def __init__(self, images: EngineImages, *, host_network: bool = False) -> None:
         self._images = images
         self._engine = images.engine

@@ -85,6 +85,10 @@ class Sandbox(Protocol):
     def identity(self) -> str:
         """A text that differs between sandboxes in which one image might behave differently."""
 
+    @property
+    def mixes_layers(self) -> bool:
+        """Whether any layers make an image at no cost. An engine unpacks each chain anew."""
+
     def __enter__(self) -> "Sandbox": ...
 
     def __exit__(self, *error: object) -> None: ...

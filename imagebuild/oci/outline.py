@@ -7,7 +7,7 @@ owner and mode, and a link on the way to a file must be followed and not written
 import json
 import posixpath
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Final
@@ -15,7 +15,7 @@ from typing import Final
 from imagebuild.oci.image import StoredLayer
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import CHUNK, as_stream, hex_of
-from imagebuild.oci.tars import EXECUTABLE_MODE, Entry
+from imagebuild.oci.tars import EXECUTABLE_MODE, Entry, tar_of
 
 WHITEOUT: Final = ".wh."  # before a name, it removes that from the layers below
 _OPAQUE: Final = ".wh..wh..opq"  # in a folder, it removes all that the layers below have there
@@ -107,12 +107,19 @@ def layer_outline(layer: StoredLayer, store: Store) -> Outline:
     """Return the outline of one layer. The layer is read only once, and the answer is kept."""
     record = store.get_record(_record_name(layer))
     if record is None:
-        outline = _read_outline(layer, store)
+        outline = _outline_of_entries(_headers(layer, store))
         _save(outline, layer, store)
         return outline
     values = json.loads(record)
     folders = {path: (mode, uid, gid) for path, (mode, uid, gid) in values["folders"].items()}
     return Outline(folders, values["links"], tuple(values["removed"]))
+
+
+def keep_entries(entries: Sequence[Entry], store: Store, *names: str) -> StoredLayer:
+    """Store the entries as a layer, with its outline, so that it need not be read for that."""
+    layer = store.keep_tar(tar_of(entries), *names)
+    _save(_outline_of_entries(entries), layer, store)
+    return layer
 
 
 def note_plain_folders(layer: StoredLayer, folders: Iterable[str], store: Store) -> None:
@@ -128,21 +135,27 @@ def _record_name(layer: StoredLayer) -> str:
     return f"outline-{hex_of(layer.diff_id)}"
 
 
-def _read_outline(layer: StoredLayer, store: Store) -> Outline:
-    folders, links, removed = {}, {}, []
+def _headers(layer: StoredLayer, store: Store) -> Iterator[Entry]:
+    """Yield a layer's entries, without their contents."""
     stream = as_stream(store.tar_chunks(layer))
     with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK // 16) as archive:
         for member in archive:
-            path = path_in_image(member.name)
-            folder, name = posixpath.split(path)
-            if name == _OPAQUE:
-                removed.append(f"{folder}/")
-            elif name.startswith(WHITEOUT):
-                removed.append(posixpath.join(folder, name.removeprefix(WHITEOUT)))
-            elif member.issym():
-                links[path] = member.linkname
-            elif member.isdir() and path:
-                folders[path] = (member.mode & 0o7777, member.uid, member.gid)
+            path, mode = path_in_image(member.name), member.mode & 0o7777
+            yield Entry(path, member.type, mode, member.uid, member.gid, target=member.linkname)
+
+
+def _outline_of_entries(entries: Iterable[Entry]) -> Outline:
+    folders, links, removed = {}, {}, []
+    for entry in entries:
+        folder, name = posixpath.split(entry.path)
+        if name == _OPAQUE:
+            removed.append(f"{folder}/")
+        elif name.startswith(WHITEOUT):
+            removed.append(posixpath.join(folder, name.removeprefix(WHITEOUT)))
+        elif entry.kind == tarfile.SYMTYPE:
+            links[entry.path] = entry.target
+        elif entry.is_folder and entry.path:
+            folders[entry.path] = (entry.mode, entry.uid, entry.gid)
     return Outline(folders, links, tuple(removed))
 
 

@@ -10,6 +10,7 @@ import posixpath
 import resource
 import stat
 import subprocess
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -93,6 +94,7 @@ class Container:
         self._root = f"{_SHORT}/root" if self._switches_user else ""
         self._shared: list[Path] = []  # the host's files, each of which gets a short path
         self._mount_points: list[str] = []
+        self._namespace: int | None = None  # a descriptor that keeps its mounts
 
     @contextmanager
     def started(self, program: Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
@@ -125,11 +127,28 @@ class Container:
                 raise NotStartedError(f"{program} cannot be run: {error}.") from error
             finally:
                 os.close(reader)
+            stack.callback(self._release_mounts)
             stack.enter_context(child)
             stack.callback(child.kill)
             with suppress(BrokenPipeError), outer_options:
                 outer_options.write(_joined(self._outer_options()))
             yield child
+
+    def hold_mounts(self) -> None:
+        """Keep the command's overlay mounted past its end, if it has started by now.
+
+        Unmounting an overlay first writes out all that is waiting for its disk, which during a
+        build is gigabytes of other layers. Nothing need wait for that.
+        """
+        if self._namespace is None:
+            with suppress(OSError, ValueError, LookupError):
+                started = json.loads((self._scratch / "status").read_bytes().splitlines()[0])
+                self._namespace = os.open(f"/proc/{started['child-pid']}/ns/mnt", os.O_RDONLY)
+
+    def _release_mounts(self) -> None:
+        if self._namespace is not None:
+            threading.Thread(target=os.close, args=[self._namespace], daemon=True).start()
+            self._namespace = None
 
     def check_started(self, last_error: str) -> None:
         """Raise NotStartedError if what ended was bubblewrap, with this line, and no command."""
@@ -213,9 +232,9 @@ class Container:
         else:
             options += ["--unshare-user", "--uid", str(account.uid), "--gid", str(account.gid)]
         if self._switches_user:
-            wishes = {**vars(account), "root": self._root, "folder": folder}
-            wishes.update(arguments=arguments, environment=self._environment())
-            request = files.add("request", json.dumps(wishes).encode())
+            given = {**vars(account), "root": self._root, "folder": folder}
+            given.update(arguments=arguments, environment=self._environment())
+            request = files.add("request", json.dumps(given).encode())
             arguments = host_python(switch_user.__file__, request)
         else:
             options += ["--chdir", folder, "--clearenv"]

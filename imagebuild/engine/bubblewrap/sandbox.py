@@ -97,6 +97,7 @@ class Bubblewrap:
     """Runs commands over the store's images, as root or as an ordinary user."""
 
     name: Final = "bubblewrap"
+    mixes_layers: Final = True
 
     def __init__(self, program: Path, store: Store) -> None:
         self._program = program
@@ -255,6 +256,11 @@ def _run(
 ) -> Outcome:
     stdout = _Output(on_line)
     stderr = stdout if on_line else _Output(None)
+
+    def on_poll() -> None:
+        checkpoint()
+        container.hold_mounts()
+
     with container.started(
         program,
         stdin=subprocess.PIPE if command.holds_input else subprocess.DEVNULL,
@@ -267,7 +273,7 @@ def _run(
             if pipe:
                 outputs[pipe] = output
         try:
-            timed_out = not _read_to_end(outputs, command.seconds, checkpoint)
+            timed_out = not _read_to_end(outputs, command.seconds, on_poll)
             if not timed_out:
                 child.wait()
         finally:

@@ -55,6 +55,8 @@ def test_a_build_goes_through_the_mirror_and_keeps_no_secret(workspace, wheel_in
         for member in filter(tarfile.TarInfo.isfile, archive):
             blob = archive.extractfile(member)
             is_layer = blob.peek(2).startswith(b"\x1f\x8b")
-            leaks[member.name] = holds_any(gzip.open(blob) if is_layer else blob, secrets)
+            leaks[member.name] = holds_any(
+                gzip.GzipFile(fileobj=blob) if is_layer else blob, secrets
+            )
     assert len(leaks) > 10
     assert not any(leaks.values())

@@ -456,9 +456,8 @@ def test_a_new_folder_is_kept_alone_though_a_process_holds_the_output(bench):
 
 
 PROGRAM = """
-import sys, threading, time
+import os, sys, threading, time
 from pathlib import Path
-from imagebuild.engine.client import Engine
 from imagebuild.engine.connecting import connect_engine
 from imagebuild.engine.containers import EngineSandbox
 from imagebuild.engine.loading import EngineImages
