@@ -21,10 +21,11 @@ from imagebuild.site.network import child_environment
 from imagebuild.site.settings import load_site
 from imagebuild.util.files import write_atomically
 from tests.support.podman import podman_in
-from tests.support.tools import CACHE
-from tests.support.users import ordinary_user
+from tests.support.tools import conda_program
+from tests.support.users import UID, ordinary_user
 
 _DOCKERFILE = Path(__file__).with_name("baseline.Dockerfile")
+_AS_USER = ("setpriv", f"--reuid={UID}", f"--regid={UID}", "--clear-groups")
 _LIMITS = (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)  # Podman would ask for higher ones
 
 
@@ -81,7 +82,8 @@ def rootless_podman(rig: Rig, results: Results, python: str, code: str) -> Cost:
     with ordinary_user() as user:
         home, context = user.home, user.home / "context"
         env = child_environment(site) | user.environment | podman_in(home, "overlay")
-        env["XDG_RUNTIME_DIR"] = str(home)
+        shutil.copytree(conda_program("podman"), home / "podman", symlinks=True)  # out of /root
+        env |= {"XDG_RUNTIME_DIR": str(home), "PATH": f"{os.environ['PATH']}:{home}/podman/bin"}
         with (home / "storage.conf").open("a") as settings:
             settings.write('[storage.options.overlay]\nignore_chown_errors = "true"\n')
         _write_context(context, python, [], code)
@@ -90,14 +92,14 @@ def rootless_podman(rig: Rig, results: Results, python: str, code: str) -> Cost:
         user.give(home)
         files, processes = (resource.getrlimit(r)[1] for r in _LIMITS)
         build = [
-            *("build", context, f"--file={_DOCKERFILE}", "--layers", "--isolation=chroot"),
+            *("build", context, f"--file={_DOCKERFILE}", "--layers"),
             *("--network=host", "--build-arg=UV_DEFAULT_INDEX"),
             *(f"--secret=id={name},src={home / name}" for name in ("ca", "netrc")),
             *(f"--ulimit=nofile={files}:{files}", f"--ulimit=nproc={processes}:{processes}"),
         ]
 
         def podman(*arguments: object) -> Cost:
-            timing = timed(user.command("podman", *arguments, showing=[CACHE]), home, env)
+            timing = timed([*_AS_USER, home / "podman/bin/podman", *arguments], home, env)
             return Cost(timing.seconds, timing.busy_seconds)
 
         try:
