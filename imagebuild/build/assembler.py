@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Final, assert_never
 from urllib.parse import quote
@@ -126,15 +127,25 @@ class Assembler:
         below = [self._downloaded(layer) for layer in order.below]
         above = [self._downloaded(layer) for layer in order.above]
         stack = replace(system, layers=(*below, *system.layers, *above))
+        python = [layer for layer in order.layers if layer.kind is LayerKind.PYTHON]
         if not (self.runner.sandbox.mixes_layers and self.background):
-            bytecode = plan_bytecode(stack, order, self.runner, self.kept, self.store)
-            return stack.with_layers(*bytecode)
-        # Python's own layers are enough, so the bytecode is compiled while NVIDIA's arrive.
-        own = [self._downloaded(each) for each in order.layers if each.kind is not LayerKind.NVIDIA]
-        image = replace(system, layers=tuple(own)).with_working_folder("/")
-        bytecode = plan_bytecode(image, order, self.runner, self.kept, self.store)
-        start = Once(partial(self.background.start, bytecode[0].get))
-        return stack.with_layers(*(replace(layer, start=start) for layer in bytecode))
+            return stack.with_layers(
+                *plan_bytecode(stack, python, order.bytecode, self.runner, self.kept)
+            )
+        # Each part needs only Python and its own wheels, so it is compiled while others arrive.
+        large = [group for group in order.bytecode if set(group) <= set(order.below) - set(python)]
+        small = [group for group in order.bytecode if group not in large]
+        planned = {}
+        for groups in filter(None, (small, large)):
+            layers = dict.fromkeys([*python, *chain.from_iterable(groups)])
+            image = replace(system, layers=tuple(map(self._downloaded, layers)))
+            made = plan_bytecode(
+                image.with_working_folder("/"), python, groups, self.runner, self.kept
+            )
+            start = Once(partial(self.background.start, made[0].get))
+            for group, layer in zip(groups, made, strict=True):
+                planned[group] = replace(layer, start=start)
+        return stack.with_layers(*(planned[group] for group in order.bytecode))
 
     def _downloaded(self, layer: Layer) -> PlannedLayer:
         python = self.recipe.cell.python

@@ -184,12 +184,13 @@ class ImageBuilder:
         if holder := images.find(self.reference):
             session.provenance.require_own(self.reference, holder.labels, [holder.id])
         with (
-            session.uploading_ahead(self.recipe, log),
+            session.uploading_ahead(self.recipe, log) as release_uploads,
             TaskGroup(1) as background,
         ):
             background.start(driver_folder, self.recipe.cell.platform.architecture, session.site)
             image = session.make_image(self.recipe, log)
             record(image.id, session.plan.file)
+            release_uploads()
             if self.following:  # what is left keeps only one core busy
                 session.start_layers(self.following)
             report = self._verify(image, log, edit_of=None if self._is_forced else holder)

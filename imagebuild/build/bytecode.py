@@ -14,7 +14,6 @@ from typing import Final
 from imagebuild.build.commands import CommandRunner, Job
 from imagebuild.build.draft import Draft, Once, PlannedLayer
 from imagebuild.build.kept import KeptResults
-from imagebuild.build.order import StackOrder
 from imagebuild.model import layout
 from imagebuild.model.steps import OUTPUT_FOLDER, Layer, LayerKind
 from imagebuild.oci.changes import entries_under
@@ -30,15 +29,18 @@ _FORMAT: Final = 2  # changes when the script would write other bytes
 
 
 def plan_bytecode(
-    stack: Draft, order: StackOrder, runner: CommandRunner, kept: KeptResults, store: Store
+    image: Draft,
+    python: Sequence[Layer],
+    wanted: Sequence[Sequence[Layer]],
+    runner: CommandRunner,
+    kept: KeptResults,
 ) -> list[PlannedLayer]:
-    """Plan the bytecode of a draft with the whole stack. One command compiles all that is new."""
-    python = [layer for layer in order.layers if layer.kind is LayerKind.PYTHON]
+    """Plan the bytecode of groups of an image's layers. One command compiles all that is new."""
     groups = {}
-    for layers in order.bytecode:
+    for layers in wanted:
         key = key_of("bytecode", _FORMAT, _hashes(python), _hashes(layers))
         groups[key] = _packages(layers)
-    made = Once(partial(_find_or_compile, groups, stack, runner, kept, store))
+    made = Once(partial(_find_or_compile, groups, image, runner, kept, runner.store))
 
     def planned(key: str) -> PlannedLayer:
         return PlannedLayer("bytecode", lambda: key, lambda: made()[key], key=lambda: key)
@@ -62,7 +64,7 @@ def _packages(layers: Sequence[Layer]) -> list[str]:
 
 def _find_or_compile(
     groups: Mapping[str, list[str]],
-    stack: Draft,
+    image: Draft,
     runner: CommandRunner,
     kept: KeptResults,
     store: Store,
@@ -79,7 +81,7 @@ def _find_or_compile(
         python = (layout.PYTHON, "-I", "-S", "-W", "ignore", "-c", _SCRIPT.read_text("utf-8"))
         arguments = (OUTPUT_FOLDER, _STANDARD_LIBRARY, json.dumps(missing), wheels)
         job = Job("compiling bytecode", (*python, *arguments), folder=OUTPUT_FOLDER)
-        with runner.changes(stack, job) as entries:
+        with runner.changes(image, job) as entries:
             for key in missing:
                 files = [e for e in entries_under(key, entries) if e.kind == tarfile.REGTYPE]
                 # Bytecode takes its source's mode, which in conda's packages may let a group write.

@@ -1,6 +1,6 @@
 """What the builds of one run share, and the two ways in which a recipe becomes an image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Final
@@ -19,6 +19,7 @@ from imagebuild.build.logs import BuildLog
 from imagebuild.build.order import soonest_first, stack_order
 from imagebuild.build.provenance import Provenance
 from imagebuild.build.stack import LayerMaker
+from imagebuild.build.uploads import EarlyUploads
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
@@ -34,12 +35,11 @@ from imagebuild.publish.places import find_destination
 from imagebuild.publish.publisher import Publisher
 from imagebuild.render.recipes import labels_of
 from imagebuild.site.settings import Site, load_site
-from imagebuild.util.tasks import TaskGroup, give_way
+from imagebuild.util.tasks import TaskGroup
 from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
 SECONDS_TO_UNWIND: Final = 5
-_UPLOADS: Final = 2
-_BACKGROUND_COMMANDS: Final = 4  # three runs of apt, which wait for each other, and the bytecode
+_BACKGROUND_COMMANDS: Final = 5  # three of apt, which wait for each other, and two for bytecode
 _MOST_LAYERS: Final = 125  # Docker's classic store can neither load nor pull more
 
 
@@ -171,23 +171,23 @@ class BuildSession:
         return layers
 
     @contextmanager
-    def uploading_ahead(self, recipe: Recipe, log: BuildLog) -> Iterator[None]:
-        """Upload the stack's layers as they are made. A block that ends well waits for that."""
-        publisher, layers = self.publisher, self.start_layers(recipe)
-        if publisher is None:
-            yield
+    def uploading_ahead(self, recipe: Recipe, log: BuildLog) -> Iterator[Callable[[], None]]:
+        """Upload the stack's layers as they are made. A block that ends well waits for that.
+
+        Yield the function to call when the image is made.
+        """
+        layers = []
+        for layer in self.start_layers(recipe):
+            size = sum(file.size for file in layer.files)
+            layers.append((self.maker.start(layer, recipe.cell.python), size))
+        if self.publisher is None:
+            yield lambda: None
             return
-
-        def upload(layer: Layer) -> None:
-            give_way()  # so that the processor's idle moments, as in verification, are used
-            publisher.upload_early(self.maker.start(layer, recipe.cell.python).result())
-
-        with TaskGroup(_UPLOADS) as uploads:
-            started = [uploads.start(upload, layer) for layer in layers]
-            yield
+        with EarlyUploads(self.publisher.upload_early) as uploads:
+            uploads.start(layers)
+            yield uploads.release
             try:
-                for each in started:
-                    each.result()
+                uploads.finish()
             except ImagebuildError as error:  # the image is sound, and publishing it tries again
                 log.line(f"uploading ahead of the push failed: {error.message}")
 

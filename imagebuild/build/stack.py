@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from queue import PriorityQueue
 from typing import Final, Self
 
 from imagebuild.build.splicer import InstallScheme, splice
@@ -24,11 +25,10 @@ from imagebuild.oci.store import Store, TemporaryFile, key_of
 from imagebuild.oci.tars import tree_tar
 from imagebuild.site.settings import Site
 from imagebuild.util.locks import named_lock
-from imagebuild.util.tasks import TaskGroup, Turns, checkpoint, finished
+from imagebuild.util.tasks import TaskGroup, finished
 
 _DOWNLOADS: Final = 4
 _MAKERS: Final = 2
-_MOST_WAITING: Final = 8
 _CONDA_PREFIXES: Final = {
     LayerKind.PYTHON: layout.PYTHON_PREFIX,
     LayerKind.NVCC: layout.NVCC_PREFIX,
@@ -57,9 +57,9 @@ class LayerMaker:
         self._site = site
         self._meter = meter
         self._downloads = TaskGroup(_DOWNLOADS)
-        self._makers = TaskGroup(_MOST_WAITING)
-        self._turns = Turns(_MAKERS)  # among the layers that have their downloads
+        self._makers = TaskGroup(_MAKERS)
         self._ranks = itertools.count()
+        self._ready: PriorityQueue[tuple[int, Callable[[], None]]] = PriorityQueue()
         self._started: dict[str, Future[StoredLayer]] = {}
         self._guard = threading.Lock()
 
@@ -69,6 +69,8 @@ class LayerMaker:
     def __exit__(self, *_: object) -> None:
         self._makers.cancel()
         self._downloads.cancel()
+        for made in self._started.values():
+            made.cancel()  # or an upload would wait for it for ever
 
     def start(self, layer: Layer, python: str) -> Future[StoredLayer]:
         """Queue a layer, unless it is made or queued already, and return its future."""
@@ -87,7 +89,30 @@ class LayerMaker:
         if stored := self._store.find_layer(layer_key(layer, python)):
             return finished(stored)
         downloads = [self._downloads.start(self._metered(file)) for file in layer.files]
-        return self._makers.start(self._make, layer, downloads, python, next(self._ranks))
+        made: Future[StoredLayer] = Future()
+        rank, missing = next(self._ranks), itertools.count(len(downloads) - 1, -1)
+
+        def make() -> None:
+            if not made.set_running_or_notify_cancel():
+                return
+            try:
+                made.set_result(self._make(layer, downloads, python))
+            except BaseException as error:
+                made.set_exception(error)
+
+        def on_download(_: Future[Path]) -> None:
+            if next(missing) == 0:
+                self._ready.put((rank, make))
+                self._makers.start(self._make_next)
+
+        for download in downloads:
+            download.add_done_callback(on_download)
+        return made
+
+    def _make_next(self) -> None:
+        """Make the earliest layer that has its downloads, so that no core waits for one."""
+        _, make = self._ready.get()
+        make()
 
     def _metered(self, file: LockedFile) -> Callable[[], Path]:
         """Tell the meter of a download that is to come, and return a function that does it."""
@@ -110,14 +135,11 @@ class LayerMaker:
 
         return fetch
 
-    def _make(
-        self, layer: Layer, downloads: Sequence[Future[Path]], python: str, rank: int
-    ) -> StoredLayer:
+    def _make(self, layer: Layer, downloads: Sequence[Future[Path]], python: str) -> StoredLayer:
         """Make one layer from its downloads, unless another process just has."""
         paths = [download.result() for download in downloads]
         key = layer_key(layer, python)
-        with self._turns.turn(rank), named_lock(key), self._store.scratch() as scratch:
-            checkpoint()
+        with named_lock(key), self._store.scratch() as scratch:
             if made_meanwhile := self._store.find_layer(key):
                 return made_meanwhile
             if prefix := _CONDA_PREFIXES.get(layer.kind):

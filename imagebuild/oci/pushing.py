@@ -50,11 +50,13 @@ class RegistryDestination:
             if blob.media_type == self._media_type:
                 self._held.setdefault(diff_id, blob)
 
-    def upload_layer(self, layer: StoredLayer) -> None:
-        """Upload one layer ahead of its image."""
+    def upload_layer(self, layer: StoredLayer) -> int:
+        """Upload one layer ahead of its image, and return the bytes sent."""
         blob = self._blob_of(layer)
-        if sent := self._registry.upload(blob):
+        sent = self._registry.upload(blob)
+        if sent:
             self._sent_early[blob.digest] = sent
+        return sent
 
     def write(self, image: Image, tags: Sequence[str] = ()) -> tuple[Manifest, int]:
         """Store an image by digest and under any tags. Return its manifest and the bytes sent."""

@@ -130,9 +130,9 @@ class Publisher:
         report = read_report(self.registry, image.digest)
         return report is not None and Tier.GPU in report.tiers_passed
 
-    def upload_early(self, layer: StoredLayer) -> None:
-        """Upload a layer before verification. That is safe: no manifest refers to it yet."""
-        self._destination.upload_layer(layer)
+    def upload_early(self, layer: StoredLayer) -> int:
+        """Upload a layer that no manifest refers to yet, and return the bytes sent."""
+        return self._destination.upload_layer(layer)
 
     def publish(
         self, recipe: Recipe, backend: Backend, info: ImageInfo, report: Report

@@ -9,9 +9,9 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -78,31 +78,6 @@ class TaskGroup:
                 future.set_result(task())
             except BaseException as error:
                 future.set_exception(error)
-
-
-class Turns:
-    """Lets `width` threads work at once. Of those that wait, the lowest rank goes next."""
-
-    def __init__(self, width: int) -> None:
-        self._free = width
-        self._waiting: list[int] = []
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def turn(self, rank: int) -> Iterator[None]:
-        """Wait for a turn, and keep it for the block."""
-        with self._changed:
-            self._waiting.append(rank)
-            self._changed.wait_for(lambda: self._free and rank == min(self._waiting))
-            self._waiting.remove(rank)
-            self._free -= 1
-            self._changed.notify_all()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += 1
-                self._changed.notify_all()
 
 
 def checkpoint() -> None:

@@ -10,7 +10,6 @@ import posixpath
 import resource
 import stat
 import subprocess
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -94,7 +93,7 @@ class Container:
         self._root = f"{_SHORT}/root" if self._switches_user else ""
         self._shared: list[Path] = []  # the host's files, each of which gets a short path
         self._mount_points: list[str] = []
-        self._namespace: int | None = None  # a descriptor that keeps its mounts
+        self.namespace: int | None = None  # a descriptor that keeps its mounts until it is closed
 
     @contextmanager
     def started(self, program: Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
@@ -127,7 +126,6 @@ class Container:
                 raise NotStartedError(f"{program} cannot be run: {error}.") from error
             finally:
                 os.close(reader)
-            stack.callback(self._release_mounts)
             stack.enter_context(child)
             stack.callback(child.kill)
             with suppress(BrokenPipeError), outer_options:
@@ -140,15 +138,10 @@ class Container:
         Unmounting an overlay first writes out all that is waiting for its disk, which during a
         build is gigabytes of other layers. Nothing need wait for that.
         """
-        if self._namespace is None:
+        if self.namespace is None:
             with suppress(OSError, ValueError, LookupError):
                 started = json.loads((self._scratch / "status").read_bytes().splitlines()[0])
-                self._namespace = os.open(f"/proc/{started['child-pid']}/ns/mnt", os.O_RDONLY)
-
-    def _release_mounts(self) -> None:
-        if self._namespace is not None:
-            threading.Thread(target=os.close, args=[self._namespace], daemon=True).start()
-            self._namespace = None
+                self.namespace = os.open(f"/proc/{started['child-pid']}/ns/mnt", os.O_RDONLY)
 
     def check_started(self, last_error: str) -> None:
         """Raise NotStartedError if what ended was bubblewrap, with this line, and no command."""

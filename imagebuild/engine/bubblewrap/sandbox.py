@@ -10,6 +10,7 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -105,6 +106,7 @@ class Bubblewrap:
         self._real_root = is_real_root()
         self.trees = Trees(store, real_owners=self._real_root)
         self._background = TaskGroup(_UNPACKED_AT_ONCE)
+        self._mounted: list[int] = []  # the namespaces of commands that have ended
 
     @cached_property
     def identity(self) -> str:
@@ -119,6 +121,7 @@ class Bubblewrap:
     def __exit__(self, *error: object) -> None:
         self._background.cancel(_GRACE_SECONDS)
         self._background = TaskGroup(_UNPACKED_AT_ONCE)
+        self._unmount()
         self.trees.release()
 
     def intake(self) -> AbstractContextManager[Intake]:
@@ -148,8 +151,12 @@ class Bubblewrap:
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit, and drop what it changed."""
-        with self._container(image, command, keeps_owners=False) as container:
-            return _run(self._program, container, command)
+        self._unmount()  # by now, the build's other writing is over
+        try:
+            with self._container(image, command, keeps_owners=False) as container:
+                return _run(self._program, container, command)
+        finally:
+            self._unmount()
 
     def run_keeping(
         self, image: ImageInfo, command: Command, folder: str, changes: Path, on_line: OnLine
@@ -174,6 +181,12 @@ class Bubblewrap:
             container.check_started("")
             return status
 
+    def _unmount(self) -> None:
+        """Let the overlays of earlier commands go, without waiting for the disk."""
+        with suppress(IndexError):  # other threads may take some too
+            while True:
+                threading.Thread(target=os.close, args=[self._mounted.pop()], daemon=True).start()
+
     def _overlay(self, image: ImageInfo) -> Overlay:
         return Overlay(run_all(self.trees.root_of, image.diff_ids, _UNPACKED_AT_ONCE))
 
@@ -184,9 +197,14 @@ class Bubblewrap:
         _check_processor(image.architecture)
         with self.trees.mounting(image.diff_ids), private_scratch(self._store) as scratch:
             lower = self._overlay(image)
-            yield Container(
+            container = Container(
                 image, lower, command, scratch, real_root=self._real_root, keeps_owners=keeps_owners
             )
+            try:
+                yield container
+            finally:
+                if container.namespace is not None:
+                    self._mounted.append(container.namespace)
 
 
 @contextmanager

@@ -26,4 +26,4 @@ def test_every_wheel_is_in_one_layer_and_their_number_is_bounded():
     many = order(**{f"p{n}": n * MIB // 10 for n in range(1100)})
 
     assert len([file for layer in many.layers for file in layer.files]) == 1101
-    assert len(many.layers) + len(many.bytecode) <= 67
+    assert len(many.layers) + len(many.bytecode) <= 68

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 from imagebuild.util.programs import run_program
-from imagebuild.util.tasks import TaskGroup, Turns, checkpoint, run_all
+from imagebuild.util.tasks import TaskGroup, checkpoint, run_all
 
 
 def until_cancelled(started):
@@ -70,24 +70,7 @@ def test_results_keep_their_order_and_no_thread_is_left():
 
 def test_unfinished_work_does_not_keep_the_process_alive():
     program = (
-        "import threading; from imagebuild.util.tasks import Turns, TaskGroup;"
+        "import threading; from imagebuild.util.tasks import TaskGroup;"
         "TaskGroup(1).start(threading.Event().wait)"
     )
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
-
-
-def test_the_lowest_rank_that_waits_gets_the_next_turn():
-    turns, order = Turns(1), []
-
-    def work(rank):
-        with turns.turn(rank):
-            order.append(rank)
-
-    with TaskGroup(3) as group:
-        with turns.turn(9):
-            tasks = [group.start(work, rank) for rank in (3, 1, 2)]
-            while len(turns._waiting) < 3:
-                time.sleep(0.001)
-        for task in tasks:
-            task.result()
-    assert order == [1, 2, 3]
