@@ -36,7 +36,7 @@ def _build_sif(program: Path, layout: Path, path: Path) -> None:
     with scratch_folder(path.parent) as beside:
         unfinished = Path(beside, "image.sif").absolute()
         done = capture(
-            [program, "build", "--disable-cache", unfinished, f"oci:{layout.name}"],
+            [program, "--nocolor", "build", "--disable-cache", unfinished, f"oci:{layout.name}"],
             cwd=layout.parent,  # Apptainer reads a colon in the layout's path as the start of a tag
             # The whole image is unpacked there, and /tmp is often small.
             env={"APPTAINER_TMPDIR": str(layout.parent), **apptainer_environment(program)},

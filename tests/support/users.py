@@ -15,7 +15,7 @@ from pathlib import Path
 
 from imagebuild.util.files import remove_folder
 
-UID = 54321  # in no /etc/passwd and no /etc/subuid
+UID = 54321  # in neither the host's /etc/passwd nor /etc/subuid
 CHECKOUT = Path(__file__).parents[2]
 
 
@@ -45,6 +45,13 @@ class OrdinaryUser:
                         binds += ["--tmpfs", folder]
                     binds += ["--dir", path.parent, "--bind", path, path]
                     break
+        for name, entry in [
+            ("passwd", f"x:{UID}:{UID}::{self.home}:/bin/sh"),
+            ("group", f"x:{UID}:"),
+        ]:
+            with_account = self.home / f".{name}"  # Apptainer needs one
+            with_account.write_text(f"{Path('/etc', name).read_text()}ordinary:{entry}\n")
+            binds += ["--ro-bind", with_account, f"/etc/{name}"]
         become = [
             "setpriv",
             f"--reuid={UID}",

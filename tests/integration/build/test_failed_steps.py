@@ -48,7 +48,9 @@ def test_a_build_that_needs_more_than_it_declares_gets_the_whole_image(workspace
 
 
 def test_more_layers_than_docker_can_pull_are_refused_before_any_step_runs(workspace):
-    workspace.write(steps=[f"touch /{number}" for number in range(100)])
+    (workspace / "note").write_text("")
+    files = [{"source": "note", "destination": f"/srv/{number}"} for number in range(20)]
+    workspace.write(steps=[f"touch /{number}" for number in range(100)], files=files)
     result = workspace.build("--engine=none", status=2)[TORCH_ID]
     assert "Docker's limit is 125" in result["error"]["message"]
     assert "the step" not in (workspace / result["log"]).read_text()
