@@ -28,6 +28,14 @@ def sif_labels(path: str, program: Path | None = None) -> dict[str, str]:
     return {}
 
 
+def must_unpack(program: Path | None) -> bool:
+    """Return True if Apptainer can run a SIF only by unpacking it: with no root, setuid or FUSE."""
+    if program is None or os.geteuid() == 0 or os.access("/dev/fuse", os.R_OK | os.W_OK):
+        return False
+    settings = capture([program, "buildcfg"], env=apptainer_environment(program)).stdout
+    return "APPTAINER_SUID_INSTALL=0" in settings
+
+
 def exec_in_sif(
     program: Path,
     sif: Path,
@@ -45,7 +53,10 @@ def exec_in_sif(
     kept |= {"LD_LIBRARY_PATH": str(driver)} if driver else {}
     passed = {f"APPTAINERENV_{name}": value for name, value in {**kept, **variables}.items()}
     flags = ["--no-eval", "--cleanenv", f"--home={home}", f"--pwd={home}", "--no-mount=cwd"]
-    flags += [] if driver else ["--nv"]
+    if not driver:
+        flags.append("--nv")
+    if must_unpack(program):
+        flags.append("--unsquash")
     done = run_program(
         [program, "exec", *flags, sif, *command],
         apptainer_environment(program) | passed,

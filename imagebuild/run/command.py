@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from imagebuild.engine.apptainer import find_apptainer, must_unpack
 from imagebuild.engine.interface import GpuRoute
 from imagebuild.engine.ledger import save_report
 from imagebuild.engine.program import EngineProgram
@@ -163,6 +164,9 @@ class RunCommand:
         stack_ceiling = resource.getrlimit(resource.RLIMIT_STACK)[1]
         if stack_ceiling != resource.RLIM_INFINITY:
             needs = replace(needs, stack=min(needs.stack, stack_ceiling))
+        if must_unpack(find_apptainer()):
+            self.warn("This user may not use /dev/fuse, so Apptainer unpacks the image first.")
+            options = replace(options, engine_flags=("--unsquash", *options.engine_flags))
         return apptainer_command(self.image, needs, options)
 
     def _without_ports(self) -> RunOptions:
