@@ -54,6 +54,7 @@ def verify(
     framework: str | None = None,
     imports: Sequence[str] = (),
     excuse: Sequence[str] = (),
+    skip: Sequence[str] = (),
     timeout: float = 600,
     engine: BuildEngine | None = None,
     file: str | Path = DEFAULT_MATRIX,
@@ -64,14 +65,16 @@ def verify(
     `image` is an id of the matrix, a SIF file, or a reference, which is pulled if this machine
     lacks it. In its place, `here` tests this environment, and `facts` judges what the script of
     `write_probe` printed. `gpus` are cards that it must have code for. `gpu_ids` are this host's
-    GPUs to test on: all if it is empty, and none if it is None.
+    GPUs to test on: all if it is empty, and none if it is None. `skip` turns checks off, by
+    their names or by globs.
     """
     from imagebuild.verification import local
     from imagebuild.verification.verifier import Verifier
 
     if [bool(image), here, bool(facts)].count(True) != 1:
         raise InputError("Name one thing to verify.", "Give an image, --here, or --facts FILE.")
-    demands = replace(_demands(gpus, framework, imports, excuse), require_gpu=require_gpu)
+    demands = _demands(gpus, framework, imports, excuse)
+    demands = replace(demands, require_gpu=require_gpu, skip=tuple(skip))
     if facts:
         return local.judge_output(read_text(Path(facts), _LARGEST_FACTS), str(facts), demands)
     if not image:
@@ -101,6 +104,7 @@ def write_probe(
     gpu_ids: Sequence[str] | None = (),
     framework: str | None = None,
     imports: Sequence[str] = (),
+    skip: Sequence[str] = (),
     timeout: float = 600,
     file: str | Path = DEFAULT_MATRIX,
 ) -> None:
@@ -110,7 +114,7 @@ def write_probe(
     """
     from imagebuild.verification.local import probe_script
 
-    demands = _demands(gpus, framework, imports, ())
+    demands = replace(_demands(gpus, framework, imports, ()), skip=tuple(skip))
     if image:
         reference = resolve_image(image, Path(file)).reference
         found = Backends(None, load_site(), SILENT.message).holding(reference)

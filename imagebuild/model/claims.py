@@ -53,6 +53,10 @@ class Claims:
     excused: tuple[str, ...] = ()  # packages that are not tested
     left_out: tuple[str, ...] = ()  # packages that are required, and missing on purpose
     service: Service = Service()  # for launchers, which may not have the image's own settings
+    listed: tuple[str, ...] = ()  # those of `packages` that only a project's files name
+    code_folder: str = ""  # where the project's code is, if the image has any
+    code_packages: tuple[str, ...] = ()  # the packages that were built from that code
+    skipped_checks: tuple[str, ...] = ()  # names or globs
 
 
 def to_labels(claims: Claims) -> dict[str, str]:
@@ -90,6 +94,10 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "packages.modules": " ".join(claims.modules),
         "packages.excused": " ".join(claims.excused),
         "packages.left-out": " ".join(claims.left_out),
+        "packages.listed": " ".join(claims.listed),
+        "code.folder": claims.code_folder,
+        "code.packages": " ".join(claims.code_packages),
+        "checks.skipped": _json(claims.skipped_checks),
         "service": _json({key: value for key, value in asdict(claims.service).items() if value}),
         "recipe": claims.recipe,
         "recipe.inputs": _pairs(claims.inputs),
@@ -158,6 +166,10 @@ class _Reader:
             excused=self.words("packages.excused"),
             left_out=self.words("packages.left-out"),
             service=self.service(),
+            listed=self.words("packages.listed"),
+            code_folder=self.labels.get(f"{PREFIX}code.folder", ""),
+            code_packages=self.words("code.packages"),
+            skipped_checks=_texts(self.json("checks.skipped", "[]")),
         )
 
     def service(self) -> Service:

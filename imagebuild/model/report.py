@@ -1,7 +1,7 @@
 """The outcome of verifying an image."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Final
 
@@ -9,7 +9,7 @@ from imagebuild.model.finding import Cause, Finding, Severity
 
 FORMAT: Final = 1
 KEPT_FROM_ENDING: Final = "the host kept it from ending"  # in earlier reports, the only sign of it
-_OPTIONAL: Final = ("carried_from", "unfinished")
+_OPTIONAL: Final = ("carried_from", "unfinished", "import_faults")
 
 
 class Status(StrEnum):
@@ -28,6 +28,19 @@ class Tier(StrEnum):
 
 
 @dataclass(frozen=True)
+class ImportFault:
+    """An import that failed, and the packages that had a part in it. Names are normalised."""
+
+    package: str = ""  # whose import or console script was tried. Empty: the project's own code
+    through: tuple[str, ...] = ()  # whose code the traceback ran, outermost first
+    lacking: str = ""  # the installed package that lacks the name or submodule asked of it
+    missing: str = ""  # the module that is not installed at all
+    is_fatal: bool = True  # False if it only warns
+    error: str = ""  # the exception's name and message
+    file: str = ""  # the project's innermost file on the traceback, relative to the project
+
+
+@dataclass(frozen=True)
 class Check:
     """The result of one check of an image."""
 
@@ -38,10 +51,14 @@ class Check:
     findings: tuple[Finding, ...] = ()
     carried_from: str = ""  # the id of the earlier image whose result this is, if it did not run
     unfinished: bool = False  # the host kept it from ending, on one GPU or on all
+    import_faults: tuple[ImportFault, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         """Return it as a report holds it."""
         fields = {**vars(self), "findings": [finding.as_json() for finding in self.findings]}
+        fields["import_faults"] = [
+            {**asdict(fault), "through": list(fault.through)} for fault in self.import_faults
+        ]
         return {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
 
 
@@ -82,6 +99,14 @@ class Report:
             findings += check.findings
         return tuple(dict.fromkeys(findings))
 
+    @property
+    def import_faults(self) -> tuple[ImportFault, ...]:
+        """The failed imports of all the checks, without repeats."""
+        faults: list[ImportFault] = []
+        for check in self.checks:
+            faults += check.import_faults
+        return tuple(dict.fromkeys(faults))
+
     def as_json(self) -> dict[str, Any]:
         """Return the report as `verify --json` prints it."""
         return {
@@ -116,4 +141,17 @@ def _check(data: Mapping[str, Any]) -> Check:
         findings,
         str(data.get("carried_from", "")),
         bool(data.get("unfinished", data["detail"] == KEPT_FROM_ENDING)),
+        tuple(map(_import_fault, data.get("import_faults", ()))),
+    )
+
+
+def _import_fault(data: Mapping[str, Any]) -> ImportFault:
+    return ImportFault(
+        str(data["package"]),
+        tuple(map(str, data["through"])),
+        str(data["lacking"]),
+        str(data["missing"]),
+        bool(data["is_fatal"]),
+        str(data["error"]),
+        str(data["file"]),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 # The libraries that an image's tag names.
 CUDART, CUDNN, NCCL = "cudart", "cudnn", "nccl"
@@ -29,6 +30,12 @@ ALL_REDUCE = "gpu-all-reduce"
 def on_gpu(step: str, index: int) -> str:
     """Return the key of a step's outcome on one GPU."""
     return f"{step}:{index}"
+
+
+def is_turned_off(check: str, globs: list[str]) -> bool:
+    """Return True if a check's name matches one of the user's globs, in any case."""
+    name = check.lower()
+    return any(name == glob.lower() or fnmatchcase(name, glob.lower()) for glob in globs)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Final
 from imagebuild.compat.gpus import Gpu, find_gpu
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
-from imagebuild.model.report import Report
-from imagebuild.probe.facts import ProbeRequest
+from imagebuild.model.report import Check, Report, Status, Tier
+from imagebuild.probe.facts import COMPILED, IMPORTED, ProbeRequest, is_turned_off
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES
-from imagebuild.verification.evidence import Evidence, ProbeResult
+from imagebuild.verification.evidence import PROBE_CHECK, Evidence, ProbeResult
 from imagebuild.verification.gpu import gpu_checks, skipped_gpu_checks
 from imagebuild.verification.static import check_commands, static_checks
 
@@ -27,6 +27,7 @@ class Demands:
     framework: str | None = None  # the one to test, among those of a third-party image
     imports: Sequence[str] = ()  # modules
     excuse: Sequence[str] = ()  # packages
+    skip: Sequence[str] = ()  # checks to turn off, by their names or by globs
 
     def request(self, seconds: float) -> ProbeRequest:
         """Return the request for the static tier. Raise InputError for a wrong framework."""
@@ -36,18 +37,19 @@ class Demands:
         modules: list[str] = []
         if claims:
             for name, extensions in claims.compiled.items():
-                if name not in claims.excused:
+                if name not in claims.excused and self._wants(COMPILED + name):
                     compiled[name] = extensions
             packages = [name for name in claims.packages if name not in claims.excused]
             modules += claims.modules
         modules += self.imports
+        commands = check_commands(claims)
         return ProbeRequest(
             seconds,
             framework=self._framework(),
-            commands=check_commands(claims),
+            commands={name: commands[name] for name in commands if self._wants(name)},
             compiled=compiled,
-            packages=packages,
-            modules=modules,
+            packages=[name for name in packages if self._wants(IMPORTED + name)],
+            modules=[name for name in modules if self._wants(IMPORTED + name)],
             targets=list(dict.fromkeys(gpu.target for gpu in self._cards())),
         )
 
@@ -68,7 +70,22 @@ class Demands:
             checks += skipped_gpu_checks(evidence, on_gpu, self.require_gpu)
         else:
             checks += gpu_checks(evidence, on_gpu, self.require_gpu)
-        return Report(image, tuple(checks))
+        return Report(image, tuple(map(self._unless_turned_off, checks)))
+
+    @property
+    def _turned_off(self) -> list[str]:
+        claimed = self.claims.skipped_checks if self.claims else ()
+        return [*claimed, *self.skip]
+
+    def _wants(self, check: str) -> bool:
+        return not is_turned_off(check, self._turned_off)
+
+    def _unless_turned_off(self, check: Check) -> Check:
+        # If the probe stopped early, the checks that are still wanted did not run either.
+        is_required = check.name == PROBE_CHECK or (self.require_gpu and check.tier is Tier.GPU)
+        if is_required or self._wants(check.name):
+            return check
+        return Check(check.name, Status.SKIPPED, "it is turned off", check.tier)
 
     def _cards(self) -> tuple[Gpu, ...]:
         targets = self.claims.target_gpus if self.claims else ()

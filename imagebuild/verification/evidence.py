@@ -25,6 +25,7 @@ from imagebuild.probe.facts import (
 )
 
 ANY_UID: Final = 12345
+PROBE_CHECK: Final = "probe"
 REBUILD: Final = "Build the image again, and look for a step or a layer that changes it."
 REMEDIES: Final = {
     Cause.CUDNN_MISMATCH: "Install the cuDNN that this build asks for, and remove any other.",
@@ -148,7 +149,7 @@ def step_check(
     return make_check(name, "", [failure_finding(what, outcome.detail, outcome.log)])
 
 
-def unfinished_checks(answer: ProbeResult, name: str = "probe") -> list[Check]:
+def unfinished_checks(answer: ProbeResult, name: str = PROBE_CHECK) -> list[Check]:
     """Return a failed check if the probe did not finish, so that skips cannot add up to a pass."""
     if answer.facts.finished:
         return []

@@ -48,6 +48,7 @@ def probe_script(demands: Demands, timeout: float, gpu_ids: Sequence[str] | None
         "labels": to_labels(demands.claims) if demands.claims else {},
         "gpus": list(demands.gpus),
         "imports": list(demands.imports),
+        "turned_off": list(demands.skip),
     }
     runs = []
     if gpu_ids is None:
@@ -105,6 +106,7 @@ def judge_output(output: str, name: str, demands: Demands) -> Report:
             claims=from_labels(asked["labels"]),
             gpus=(*asked["gpus"], *demands.gpus),
             imports=(*asked["imports"], *demands.imports),
+            skip=(*asked.get("turned_off", ()), *demands.skip),
         )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         said = " ".join(output.split())[-200:] if not lines else "it is cut short or damaged"

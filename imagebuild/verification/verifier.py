@@ -85,8 +85,9 @@ class Verifier:
 
         # A card, a module or a GPU that was wanted this once is no part of the image's claims.
         claimed, report, earlier = judged(Demands(claims)), judged(demands), find_report(image.id)
-        save_report(with_earlier_gpu_tier(claimed, earlier))
-        if claims and claimed.passed and not (demands.gpus or demands.imports):
+        if not demands.skip:  # or else `push` would take a part of the checks for all of them
+            save_report(with_earlier_gpu_tier(claimed, earlier))
+        if claims and claimed.passed and not (demands.gpus or demands.imports or demands.skip):
             reuse.save_facts(image.id, key, result.facts, request.commands)
         if earlier and earlier.failed_on_gpu:
             return with_earlier_gpu_tier(report, earlier)
