@@ -36,6 +36,12 @@ class Cause(StrEnum):
     SETUPTOOLS_MISSING = "setuptools-missing"
     NETWORK_INTERFACE = "network-interface"
     SLOW_UNPACKING = "slow-unpacking"
+    PROGRAM_MISSING = "program-missing"
+    HEADER_MISSING = "header-missing"
+    MODULE_MISSING = "module-missing"
+    API_CHANGED = "api-changed"
+    NOFILE_TOO_LOW = "nofile-too-low"
+    COMPILE_FAILED = "compile-failed"
 
 
 class Severity(StrEnum):

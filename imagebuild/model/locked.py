@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Final
 
 from imagebuild.model.cell import Pairs, SourcePackage
@@ -10,6 +11,7 @@ from imagebuild.model.origins import PYPI
 from imagebuild.model.stack import Stack as Stack  # the API names it here
 
 LOCK_FORMAT: Final = 2
+PROJECT: Final = ""  # the user's own code, where a package's name is expected
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,39 @@ class SystemLibrary:
     needed_by: str
 
 
+class NeedKind(StrEnum):
+    """What an undeclared need is of."""
+
+    PYTHON = "python"  # a requirement, such as `setuptools<81`
+    PROGRAM = "program"
+    LIBRARY = "library"  # one that is opened by its name, or that a compiled package links to
+    BUILD = "build"  # a program or a header, only while the package is compiled
+
+
+@dataclass(frozen=True, order=True)
+class UndeclaredNeed:
+    """Something that a package needs, and that its metadata does not state."""
+
+    needed_by: str  # a package, or PROJECT
+    kind: NeedKind
+    name: str  # the requirement, the program, the soname or the header
+    package: str  # the Python or system package that has it. Empty if it could not be met
+
+    @property
+    def sentence(self) -> str:
+        """Who needs what, as `why` and the Dockerfile say it."""
+        who = self.needed_by or "The project's code"
+        match self.kind:
+            case NeedKind.PYTHON:
+                return f"{who} needs {self.name} without saying so."
+            case NeedKind.PROGRAM:
+                return f"{who} runs the program {self.name}."
+            case NeedKind.LIBRARY:
+                return f"{who} loads {self.name}."
+            case NeedKind.BUILD:
+                return f"{who} needs {self.name} while it is compiled."
+
+
 @dataclass(frozen=True)
 class LockedImage:
     """Every file that goes into one image, pinned by hash."""
@@ -63,6 +98,18 @@ class LockedImage:
     # Packages that something requires and the image lacks, each with the one in its place, if any.
     left_out: Pairs = ()
     excused: tuple[str, ...] = ()  # packages that do not fit, and that another one insists on
+    needs: tuple[UndeclaredNeed, ...] = ()
+
+    @property
+    def system_needs(self) -> tuple[UndeclaredNeed, ...]:
+        """The programs and libraries that the image gets as system packages."""
+        kinds = (NeedKind.PROGRAM, NeedKind.LIBRARY)
+        return tuple(need for need in self.needs if need.kind in kinds and need.package)
+
+    def build_needs(self, name: str) -> tuple[UndeclaredNeed, ...]:
+        """Return what a source package's builder stage gets as system packages."""
+        own = (need for need in self.needs if need.needed_by == name and need.package)
+        return tuple(need for need in own if need.kind is NeedKind.BUILD)
 
 
 @dataclass(frozen=True)
