@@ -31,12 +31,17 @@ def has_device() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
 
 
+def lacks_driver(error: str) -> bool:
+    """Return True if an error comes from there being no user-mode driver."""
+    return f"{DRIVER_LIBRARY}: cannot open" in error and not has_driver()
+
+
 def needing_driver(step: Callable[[], str]) -> str:
     """Run a step that imports native code. Raise NeedsDriverError if it misses the driver."""
     try:
         return step()
     except Exception as error:
-        if f"{DRIVER_LIBRARY}: cannot open" in str(error) and not has_driver():
+        if lacks_driver(str(error)):
             raise NeedsDriverError from error
         raise
 

@@ -21,6 +21,9 @@ IMPORT, LOAD, COMPUTATION, NUMPY = "import", "load", "computation", "numpy"
 CRASH = "crash"  # how the framework's process died, which explains a step left at STARTED
 TRITON, NVRTC, XLA, CUDNN_PARTS = "triton", "nvrtc", "xla", "cudnn-libraries"
 COMPILED, IMPORTED = "compiled:", "import:"  # followed by the name of a package or a module
+SCRIPT, PROGRAM = "script:", "program:"  # followed by a console script, and by a file or a module
+CODE, SERVICE = "code", "service"
+TURNED_OFF = "it is turned off"
 # The outcomes of these on one GPU have keys that `on_gpu` makes.
 GPU_READY = "gpu-ready"  # whether the card itself is free and sound
 GPU_STEPS = ("gpu-framework", "gpu-matmul", "gpu-convolution", "gpu-jit")
@@ -39,6 +42,20 @@ def is_turned_off(check: str, globs: list[str]) -> bool:
 
 
 @dataclass(frozen=True)
+class ProgramRequest:
+    """What there is to try of the user's program."""
+
+    folder: str = ""  # the project's, if the image has one
+    changed: list[str] | None = None  # the only files to compile. None: all
+    unimportable: list[str] = field(default_factory=list)  # packages to look for in its code
+    command: list[str] = field(default_factory=list)
+    health: list[str] = field(default_factory=list)  # the health check's command
+    ports: list[int] = field(default_factory=list)  # of TCP
+    patience: float = 0  # the seconds after which an idle server should be well
+    most_seconds: float = 0  # to wait for a busy one
+
+
+@dataclass(frozen=True)
 class ProbeRequest:
     """What the host asks the probe to do."""
 
@@ -47,10 +64,31 @@ class ProbeRequest:
     framework: str | None = None  # None: whichever is installed
     commands: dict[str, str] = field(default_factory=dict)  # shell commands, by step name
     compiled: dict[str, list[str]] = field(default_factory=dict)  # modules to import, by package
-    packages: list[str] = field(default_factory=list)  # to import, each in a process of its own
+    packages: list[str] = field(default_factory=list)  # to import
     modules: list[str] = field(default_factory=list)  # likewise
     targets: list[str] = field(default_factory=list)  # GPU architectures to compile for, as `90`
     only: list[str] | None = None  # run just these imports, by step name, and the commands
+    listed: list[str] = field(default_factory=list)  # those of `packages` that may share a process
+    code_packages: list[str] = field(default_factory=list)  # those that are the project itself
+    turned_off: list[str] = field(default_factory=list)  # globs, for checks that the probe names
+    program: ProgramRequest | None = None  # try this, in place of a tier
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that ended an import or the start of a script, or else a crash."""
+
+    error: str  # the exception's name and message, or how the process ended
+    log: str = ""
+    place: str = ""  # the project's innermost file and line
+    through: list[str] = field(default_factory=list)  # the packages whose code was running
+    lacking: str = ""  # the package that lacks what was asked of it
+    missing: str = ""  # the module that is not installed
+    home: str = ""  # the project's folder that has that module, if one does
+    is_about_code: bool = False  # some code is absent, unreadable or not Python
+    is_in_package: bool = False  # it arose while a module that is not the project's was imported
+    is_crash: bool = False
+    doubt: str = ""  # why it may not happen in a real run
 
 
 @dataclass(frozen=True)
@@ -60,6 +98,7 @@ class StepOutcome:
     state: str
     detail: str = ""
     log: str = ""  # the end of what a failed step printed
+    failure: Failure | None = None  # of an import or a console script
 
 
 @dataclass(frozen=True)
@@ -78,11 +117,12 @@ class SystemInfo:
 
 @dataclass(frozen=True)
 class PackageInfo:
-    """An installed Python package, with its `Requires-Dist` lines."""
+    """An installed Python package, with its `Requires-Dist` lines and its console scripts."""
 
     name: str
     version: str
     requires: list[str] = field(default_factory=list)
+    scripts: dict[str, str] = field(default_factory=dict)  # each one's module:function
 
 
 @dataclass(frozen=True)
@@ -178,6 +218,46 @@ class DriverInfo:
 
 
 @dataclass(frozen=True)
+class CodeReport:
+    """The project's Python files that cannot be used."""
+
+    files: int  # how many it has in all
+    unreadable: list[str] = field(default_factory=list)
+    invalid: dict[str, str] = field(default_factory=dict)  # with the syntax error of each
+
+
+@dataclass(frozen=True)
+class EntryTrial:
+    """How the imports of one of the project's entries went."""
+
+    source: str  # what names the entry
+    is_main: bool
+    was_tried: bool = False
+    timed_out: bool = False
+    failures: list[Failure] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Absence:
+    """A program or a script that a command needs, and that cannot be run."""
+
+    name: str
+    reason: str
+    is_file: bool = False  # nothing is at this path, so a mount could supply it
+
+
+@dataclass(frozen=True)
+class ServerRun:
+    """What became of the image's command."""
+
+    is_well: bool = False
+    ending: str = ""  # how it ended, if it did
+    complaint: str = ""  # why it was not well when the wait ended
+    has_had_its_time: bool = False  # it was idle by then, and past the time that it is given
+    log: str = ""
+
+
+@dataclass(frozen=True)
 class Facts:
     """Everything that the probe found. A fact that it did not reach keeps its default."""
 
@@ -198,4 +278,9 @@ class Facts:
     outcomes: dict[str, StepOutcome] = field(default_factory=dict)
     own_modules: list[str] = field(default_factory=list)  # the top-level ones not from an index
     sought: dict[str, list[str]] = field(default_factory=dict)  # top-level modules, by step
+    code: CodeReport | None = None
+    importers: dict[str, str] | None = None  # where the project imports each package asked about
+    entries: dict[str, EntryTrial] = field(default_factory=dict)  # by the name of the check
+    absent: dict[str, Absence] = field(default_factory=dict)  # of "command" and of "health"
+    server: ServerRun | None = None
     finished: bool = False

@@ -11,7 +11,7 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
-from .facts import REQUEST_VARIABLE, ProbeRequest
+from .facts import REQUEST_VARIABLE, ProbeRequest, ProgramRequest
 from .frameworks import FRAMEWORK_NAMES, framework_probe
 from .steps import HostChannel
 
@@ -20,17 +20,23 @@ _GRACE_SECONDS = 10  # the host enforces the time limit; this covers a connectio
 
 def main() -> None:
     """Run the requested tier. With `--detect`, only exit with 0 if this Python has a framework."""
-    request = ProbeRequest(**json.loads(os.environ.pop(REQUEST_VARIABLE)))
+    fields = json.loads(os.environ.pop(REQUEST_VARIABLE))
+    if fields["program"]:
+        fields["program"] = ProgramRequest(**fields["program"])
+    request = ProbeRequest(**fields)
     found = _find_framework([request.framework] if request.framework else list(FRAMEWORK_NAMES))
     if sys.argv[1:] == ["--detect"]:
         sys.exit(found is None)
 
     from .gpu import gpu_tier
+    from .program import program_tier
     from .static import repeat_steps, static_tier
 
     threading.Thread(target=_exit_with_host, args=[request.seconds], daemon=True).start()
     channel = HostChannel()
-    if request.only is not None:
+    if request.program:
+        program_tier(channel, request, request.program)
+    elif request.only is not None:
         repeat_steps(channel, request)
     elif not request.gpu:
         static_tier(channel, request, found)

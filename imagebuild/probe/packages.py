@@ -1,26 +1,23 @@
-"""Examines the packages beside the framework: imports them, and reads their native libraries."""
+"""Examines the packages beside the framework: their modules and their native libraries."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import re
-import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import Callable, Collection, Iterable, Mapping
+from typing import Collection, Iterable, Mapping
 
 from . import binaries, libraries
-from .driver import needing_driver
-from .facts import IMPORTED, NativeLibrary, ProbeRequest
+from .facts import NativeLibrary, ProbeRequest
 from .frameworks import FRAMEWORK_NAMES, framework_probe
-from .steps import ImportLog, NotApplicableError, StepError, describe_exit, run_forked
+from .steps import NotApplicableError, StepError, run_forked
 from .system import Distribution, is_library, normalise_name
 
 # What packages install by mistake, beside their own modules.
@@ -28,38 +25,6 @@ _STRAY = re.compile(
     r"_.*|tests?|testing|docs?|examples?|samples?|demos?|benchmarks?|scripts|tools|bin|build|setup"
     r"|conftest|third_?party"
 )
-
-_IMPORT = """
-import os, sys
-fault, sought, *modules = sys.argv[1:]
-del sys.argv[1:]
-class Log:
-    def find_spec(self, name, path=None, target=None, file=open(sought, "a", buffering=1)):
-        if path is None:
-            file.write(name + "\\n")
-sys.meta_path.insert(0, Log())
-try:
-    for module in modules:
-        __import__(module)
-except BaseException as error:
-    sys.excepthook(*sys.exc_info())
-    with open(fault, "w", encoding="utf-8", errors="replace") as stream:
-        stream.write(f"{type(error).__name__}: {str(error).strip()[:6000]}")
-    os._exit(1)
-os._exit(0)
-"""
-
-
-def import_steps(
-    request: ProbeRequest, packages: Mapping[str, Distribution]
-) -> dict[str, Callable[[], str]]:
-    """Return a step for each package and module that the request names, by the step's name."""
-    steps: dict[str, Callable[[], str]] = {}
-    for name in request.packages:
-        steps[IMPORTED + name] = partial(_import_package, packages.get(normalise_name(name)))
-    for name in request.modules:
-        steps[IMPORTED + name] = partial(_import_modules, [name])
-    return {name: partial(needing_driver, step) for name, step in steps.items()}
 
 
 def own_modules(request: ProbeRequest, packages: Mapping[str, Distribution]) -> list[str]:
@@ -132,39 +97,6 @@ def _loads_as_operators(path: Path) -> bool:
         return False
 
 
-def _import_package(installed: Distribution | None) -> str:
-    if installed is None:
-        raise StepError("it is not installed")
-    modules = top_modules(installed.package.name, installed.files())
-    if not modules:
-        raise NotApplicableError("it has no module of its own")
-    return _import_modules(modules)
-
-
-def _import_modules(modules: list[str]) -> str:
-    try:
-        _import_afresh(modules)
-    except StepError as error:
-        # A bare extension finds the framework's libraries only once that has been imported.
-        missing = re.search(r"(lib[\w.-]+): cannot open shared object", str(error))
-        owners = _installed_frameworks().items() if missing else ()
-        first = [name for name, folder in owners if missing and any(folder.rglob(missing[1]))]
-        if not first:
-            raise
-        _import_afresh([first[0], *modules])
-    return f"imported {', '.join(modules)}"
-
-
-def _import_afresh(modules: list[str]) -> None:
-    """Import modules as a user would. What the probe has loaded could hide a clash of symbols."""
-    temporary = partial(tempfile.NamedTemporaryFile, "w+", encoding="utf-8")
-    with temporary() as fault, temporary() as sought:
-        status = subprocess.call([sys.executable, "-c", _IMPORT, fault.name, sought.name, *modules])
-        ImportLog.note(sought.read().split())
-        if status:
-            raise StepError(fault.read() or describe_exit(status))
-
-
 def _import_extension(module: str) -> None:
     try:
         import_module(module)
@@ -208,7 +140,7 @@ def describe_libraries(
     everything = []
     for group in found.values():
         everything += group
-    for framework, folder in _installed_frameworks().items():
+    for framework, folder in installed_frameworks().items():
         if any(binaries.symbols_from(framework, each) for each in everything):
             own = (path for path in folder.rglob("*.so*") if is_library(path.name))
             defined |= _read_libraries(folder, own)[1]
@@ -244,7 +176,7 @@ def _confirmed_by_loader(site: Path, library: NativeLibrary) -> NativeLibrary:
     return replace(library, unmet=[name for name in library.unmet if name not in found])
 
 
-def _installed_frameworks() -> dict[str, Path]:
+def installed_frameworks() -> dict[str, Path]:
     """Return the folder of each installed framework that extensions can link to."""
     specs = {name: find_spec(name) for name in FRAMEWORK_NAMES if framework_probe(name).SYMBOLS}
     return {name: Path(spec.origin).parent for name, spec in specs.items() if spec and spec.origin}

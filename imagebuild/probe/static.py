@@ -27,8 +27,9 @@ from .facts import (
 )
 from .fatbin import read_gpu_code
 from .frameworks import framework_probe
+from .imports import import_tasks
 from .libraries import LoadResult, findable_libraries, identify_library, library_files
-from .packages import describe_libraries, import_extensions, import_steps, own_modules
+from .packages import describe_libraries, import_extensions, own_modules
 from .steps import HostChannel, NotApplicableError, StepError
 from .system import Distribution, installed_packages, normalise_name
 
@@ -48,8 +49,10 @@ def static_tier(
         own_modules=own_modules(request, packages),
     )
     if found:
-        steps_apart = compiler_steps(channel, request.targets)
-        workers = channel.start_apart({**steps_apart, **import_steps(request, packages)})
+        tasks = import_tasks(channel, request, packages)
+        for name, step in compiler_steps(channel, request.targets).items():
+            tasks.append(partial(channel.attempt_apart, name, step))
+        workers = steps.start_tasks(tasks)
         _examine_framework(channel, request, *found, packages)
         for worker in workers:
             worker.result()
@@ -62,11 +65,13 @@ def repeat_steps(channel: HostChannel, request: ProbeRequest) -> None:
     if request.only:
         packages = installed_packages()
         channel.send(own_modules=own_modules(request, packages))
-        imports = import_steps(request, packages)
+        tasks = import_tasks(channel, request, packages)
         for package in request.compiled:
             step = partial(_import_framework_and_extensions, request, package, packages)
-            imports[facts.COMPILED + package] = partial(needing_driver, step)
-        for worker in channel.start_apart({name: imports[name] for name in request.only}):
+            name = facts.COMPILED + package
+            if name in request.only:
+                tasks.append(partial(channel.attempt_apart, name, partial(needing_driver, step)))
+        for worker in steps.start_tasks(tasks):
             worker.result()
     _run_commands(channel, request)
 

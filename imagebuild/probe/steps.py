@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 from functools import partial
-from typing import IO, Callable, Generic, Iterable, Mapping, TypeVar
+from typing import IO, Callable, Generic, Sequence, TypeVar
 
 from .facts import DONE, FACTS_PREFIX, FAILED, NEEDS_DRIVER, SKIPPED, STARTED, WRONG, StepOutcome
 
@@ -58,14 +58,6 @@ class ImportLog:
         if path is None and not self._file.closed:
             self._file.write(f"{name}\n")
 
-    @classmethod
-    def note(cls, names: Iterable[str]) -> None:
-        """Add what another interpreter looked for to the current step's log."""
-        for log in sys.meta_path:
-            if isinstance(log, cls):
-                for name in names:
-                    log.find_spec(name)
-
 
 class HostChannel:
     """The probe's original standard output. Child processes share it, and print to a log."""
@@ -110,24 +102,27 @@ class HostChannel:
         self.send(outcomes={name: outcome}, sought={name: sought.names})
         return outcome.state == DONE
 
-    def start_apart(self, steps: Mapping[str, Callable[[], str]]) -> list[ForkedCall[None]]:
-        """Start on steps that each get a new process, with as many at once as there are cores."""
-        names = list(steps)
-        queue = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the workers share its offset
-        queue.write(b"".join(index.to_bytes(4, "little") for index in range(len(names))))
-        queue.seek(0)
+    def attempt_apart(self, name: str, step: Callable[[], str]) -> None:
+        """Run a step in a new process, and send its outcome even if it crashes."""
+        try:
+            run_forked(partial(self.attempt, name, step))
+        except StepError as crash:
+            ending, _, log = str(crash).partition("\n")
+            self.outcome(name, StepOutcome(FAILED, ending, log))
 
-        def work() -> None:
-            for taken in iter(partial(queue.read, 4), b""):
-                name = names[int.from_bytes(taken, "little")]
-                try:
-                    run_forked(partial(self.attempt, name, steps[name]))
-                except StepError as crash:
-                    ending, _, log = str(crash).partition("\n")
-                    self.outcome(name, StepOutcome(FAILED, ending, log))
 
-        width = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE, len(names))
-        return [ForkedCall(work) for _ in range(width)]
+def start_tasks(tasks: Sequence[Callable[[], None]]) -> list[ForkedCall[None]]:
+    """Start on tasks in child processes, with as many at once as there are cores."""
+    queue = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the workers share its offset
+    queue.write(b"".join(index.to_bytes(4, "little") for index in range(len(tasks))))
+    queue.seek(0)
+
+    def work() -> None:
+        for taken in iter(partial(queue.read, 4), b""):
+            tasks[int.from_bytes(taken, "little")]()
+
+    width = min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE, len(tasks))
+    return [ForkedCall(work) for _ in range(width)]
 
 
 class ForkedCall(Generic[_Result]):

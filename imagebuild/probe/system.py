@@ -92,7 +92,9 @@ class Distribution(NamedTuple):
     def files(self) -> dict[str, str]:
         """Return the paths in its RECORD, relative to site-packages, with their recorded sizes."""
         return {
-            row[0]: row[-1] for row in csv.reader(_read(self.folder / "RECORD").splitlines()) if row
+            row[0]: row[-1]
+            for row in csv.reader(read_text(self.folder / "RECORD").splitlines())
+            if row
         }
 
     def libraries(self) -> dict[Path, str]:
@@ -106,14 +108,25 @@ def installed_packages() -> dict[str, Distribution]:
     found: dict[str, Distribution] = {}
     for site in (Path(entry) for entry in sys.path if os.access(entry, os.R_OK)):
         for folder in sorted([*site.glob("*.dist-info"), *site.glob("*.egg-info")]):
-            text = _read(folder / "METADATA") or _read(folder / "PKG-INFO") or _read(folder)
+            text = (
+                read_text(folder / "METADATA")
+                or read_text(folder / "PKG-INFO")
+                or read_text(folder)
+            )
             headers = HeaderParser().parsestr(text.partition("\n\n")[0])
             if headers["Name"] and headers["Version"]:
                 name = normalise_name(headers["Name"])
                 requires = headers.get_all("Requires-Dist", [])
-                package = PackageInfo(name, headers["Version"], requires)
+                package = PackageInfo(name, headers["Version"], requires, _console_scripts(folder))
                 found.setdefault(name, Distribution(package, folder))
     return found
+
+
+def _console_scripts(folder: Path) -> dict[str, str]:
+    """Return a package's console scripts, apart from those that say that they need an extra."""
+    sections = re.split(r"^\[(.*)\]\s*$", read_text(folder / "entry_points.txt"), flags=re.M)
+    lines = dict(zip(sections[1::2], sections[2::2])).get("console_scripts", "")
+    return dict(re.findall(r"^\s*([^\s=]+)\s*=\s*([\w.]+:[\w.]+)\s*$", lines, flags=re.M))
 
 
 def is_library(name: str) -> bool:
@@ -126,7 +139,7 @@ def normalise_name(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     """Return a file's text, or an empty string if it cannot be read."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")

@@ -40,7 +40,15 @@ from imagebuild.verification.evidence import ProbeResult
 _SOURCE: Final = Path(probe.__file__).parent
 # Under a name of its own, in case the image has an imagebuild installed.
 _PACKAGE: Final = "imagebuild_probe"
-_SENT_IN_PARTS: Final = ("loaded", "copies", "extensions", "refused", "outcomes", "sought")
+_SENT_IN_PARTS: Final = (
+    "loaded",
+    "copies",
+    "extensions",
+    "refused",
+    "outcomes",
+    "sought",
+    "entries",
+)
 
 NO_GPU: Final = {
     "NVIDIA_VISIBLE_DEVICES": "void",  # even where `nvidia` is the default runtime

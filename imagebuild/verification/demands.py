@@ -8,9 +8,9 @@ from imagebuild.compat.gpus import Gpu, find_gpu
 from imagebuild.model.claims import Claims
 from imagebuild.model.errors import InputError
 from imagebuild.model.report import Check, Report, Status, Tier
-from imagebuild.probe.facts import COMPILED, IMPORTED, ProbeRequest, is_turned_off
+from imagebuild.probe.facts import COMPILED, IMPORTED, TURNED_OFF, ProbeRequest, is_turned_off
 from imagebuild.probe.frameworks import FRAMEWORK_NAMES
-from imagebuild.verification.evidence import PROBE_CHECK, Evidence, ProbeResult
+from imagebuild.verification.evidence import PROBE_CHECK, PROGRAM_PROBE_CHECK, Evidence, ProbeResult
 from imagebuild.verification.gpu import gpu_checks, skipped_gpu_checks
 from imagebuild.verification.static import check_commands, static_checks
 
@@ -51,6 +51,9 @@ class Demands:
             packages=[name for name in packages if self._wants(IMPORTED + name)],
             modules=[name for name in modules if self._wants(IMPORTED + name)],
             targets=list(dict.fromkeys(gpu.target for gpu in self._cards())),
+            listed=list(claims.listed) if claims else [],
+            code_packages=list(claims.code_packages) if claims else [],
+            turned_off=self._turned_off,
         )
 
     def report(self, image: str, static: Evidence, on_gpu: ProbeResult | str) -> Report:
@@ -82,10 +85,11 @@ class Demands:
 
     def _unless_turned_off(self, check: Check) -> Check:
         # If the probe stopped early, the checks that are still wanted did not run either.
-        is_required = check.name == PROBE_CHECK or (self.require_gpu and check.tier is Tier.GPU)
+        is_required = check.name in (PROBE_CHECK, PROGRAM_PROBE_CHECK)
+        is_required = is_required or (self.require_gpu and check.tier is Tier.GPU)
         if is_required or self._wants(check.name):
             return check
-        return Check(check.name, Status.SKIPPED, "it is turned off", check.tier)
+        return Check(check.name, Status.SKIPPED, TURNED_OFF, check.tier)
 
     def _cards(self) -> tuple[Gpu, ...]:
         targets = self.claims.target_gpus if self.claims else ()

@@ -1,7 +1,7 @@
 """The evidence that the checks judge, and the functions that turn it into checks."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from imagebuild.compat.gpus import Gpu
@@ -26,6 +26,7 @@ from imagebuild.probe.facts import (
 
 ANY_UID: Final = 12345
 PROBE_CHECK: Final = "probe"
+PROGRAM_PROBE_CHECK: Final = "program-probe"
 REBUILD: Final = "Build the image again, and look for a step or a layer that changes it."
 REMEDIES: Final = {
     Cause.CUDNN_MISMATCH: "Install the cuDNN that this build asks for, and remove any other.",
@@ -50,6 +51,7 @@ class ProbeResult:
     facts: Facts = Facts()
     error_output: str = ""  # standard error, or our own message: why the probe did not finish
     timed_out: bool = False
+    refusal: str = ""  # why no container started
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,17 @@ class Evidence:
     imports: tuple[str, ...] = ()  # the packages and modules that must import
     excused: tuple[str, ...] = ()  # packages that are not judged
     is_sandboxed: bool = True  # False if the probe ran as the caller, with the host's limits
+    program: ProbeResult | str = "it is tried only in a container of its own"  # or why it was not
 
     @property
     def facts(self) -> Facts:
         """The facts that the probe sent."""
         return self.answer.facts
+
+    @property
+    def program_facts(self) -> Facts:
+        """The facts that the probe sent about the user's program."""
+        return Facts() if isinstance(self.program, str) else self.program.facts
 
     @property
     def cpu_build(self) -> bool:
@@ -124,6 +132,14 @@ def make_check(name: str, detail: str, findings: Iterable[Finding] = ()) -> Chec
 def skipped_check(name: str, reason: str, findings: Iterable[Finding] = ()) -> Check:
     """Return a check that was skipped for `reason`."""
     return Check(name, Status.SKIPPED, reason, findings=tuple(findings))
+
+
+def warning_check(failed: Check, why: str) -> Check:
+    """Return a failed check as one that is skipped and only warns, for the reason `why`."""
+    first, *others = (finding.as_warning() for finding in failed.findings)
+    findings = [replace(first, message=f"{first.message.rstrip('.')}. {why}"), *others]
+    faults = tuple(replace(fault, is_fatal=False) for fault in failed.import_faults)
+    return replace(skipped_check(failed.name, findings[0].message, findings), import_faults=faults)
 
 
 def step_check(

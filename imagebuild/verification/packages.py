@@ -1,7 +1,6 @@
-"""The checks of the packages beside the framework: their requirements, imports and libraries."""
+"""The checks of the packages beside the framework: their requirements and their libraries."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Final
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -13,13 +12,12 @@ from imagebuild.compat import binaries
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.report import Check
-from imagebuild.probe.facts import CUDART, IMPORTED, NativeLibrary, PackageInfo
+from imagebuild.probe.facts import CUDART, NativeLibrary, PackageInfo
 from imagebuild.verification.evidence import (
     REBUILD,
     Evidence,
     make_check,
     skipped_check,
-    step_check,
     unless_allowed,
 )
 
@@ -28,21 +26,7 @@ _LIBRARIES_CHECK: Final = "package-libraries"
 _GPU_CODE_CHECK: Final = "package-architectures"
 _CAUSES: Final = {"nvidia-cudnn": Cause.CUDNN_MISMATCH, "nvidia-nccl": Cause.NCCL_MISMATCH}
 _UNREADABLE = (InvalidRequirement, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName)
-_EXCUSE: Final = "To leave a package untested, name it under `verify.excuse`."
-
-
-def import_checks(evidence: Evidence) -> list[Check]:
-    """Check that each named package and module imports, in a process of its own."""
-    checks = []
-    for name in evidence.imports:
-        check = step_check(evidence, IMPORTED + name, f"Importing {name}")
-        if name in evidence.excused:
-            check = skipped_check(check.name, "it is excused")
-        elif any(finding.cause is Cause.NO_GPU_ACCESS for finding in check.findings):
-            check = skipped_check(check.name, f"it imports only with a GPU. {check.detail}")
-        findings = (replace(f, remedy=f"{f.remedy} {_EXCUSE}") for f in check.findings)
-        checks.append(replace(check, findings=tuple(findings)))
-    return checks
+EXCUSE: Final = "To leave a package untested, name it under `verify.excuse`."
 
 
 def library_checks(evidence: Evidence) -> list[Check]:
@@ -105,7 +89,7 @@ def _unloadable(title: str, libraries: Sequence[NativeLibrary]) -> Iterator[Find
             broken.append(group[-1])
     remedy = (
         "Name the system package that has it under `packages.apt`. For a lock that an earlier"
-        f" imagebuild wrote, run `imagebuild lock --upgrade`. {_EXCUSE}"
+        f" imagebuild wrote, run `imagebuild lock --upgrade`. {EXCUSE}"
     )
     if broken and len(broken) == len(groups):
         message = f"{title} cannot load: {broken[0].path} needs {broken[0].unmet[0]}."

@@ -2,7 +2,8 @@
 
 The facts are judged anew each time. Commands, which are the user's tests and the add-ons' checks,
 always run again. So does each import that reaches the user's own code, which may read any file, and
-each that looked for a module that has changed.
+each that looked for a module that has changed. The program is always tried again, though only its
+changed files are compiled.
 """
 
 import hashlib
@@ -15,10 +16,11 @@ from typing import Final
 
 from imagebuild.model import layout
 from imagebuild.model.report import Check, Report, Tier
-from imagebuild.probe.facts import COMPILED, IMPORTED, Facts, ProbeRequest
+from imagebuild.probe.facts import COMPILED, IMPORTED, SCRIPT, Facts, ProbeRequest
 from imagebuild.probe.system import is_library
 from imagebuild.util.files import cache_folder, write_atomically
 from imagebuild.verification.container import ProbeContainer, facts_from, probe_sources
+from imagebuild.verification.evidence import PROBE_CHECK
 
 # Programs read files here without being told to.
 _SYSTEM_FOLDERS: Final = (
@@ -28,6 +30,8 @@ _SYSTEM_FOLDERS: Final = (
 _USUAL_PLACE_FOR_CODE: Final = "/usr/src"
 _RUN_AT_START: Final = frozenset({"sitecustomize", "usercustomize"})
 _ALWAYS_SOUGHT: Final = _RUN_AT_START | sys.stdlib_module_names
+_REPEATABLE: Final = (IMPORTED, SCRIPT, COMPILED)
+_MOST_LISTED: Final = 200  # paths in a request, which is one variable
 _INSTALLERS_NOTES: Final = ("RECORD", "direct_url.json")
 
 
@@ -38,6 +42,7 @@ class CarriedFacts:
     image: str
     facts: Facts
     repeat: tuple[str, ...]
+    to_compile: list[str] | None = None  # the only files that may not compile. None: any
 
     def joined(self, fresh: Facts) -> Facts:
         """Return these facts, with those of the steps that ran again."""
@@ -49,9 +54,9 @@ class CarriedFacts:
             finished=fresh.finished,
         )
 
-    def marked(self, report: Report, commands: Iterable[str]) -> Report:
+    def marked(self, report: Report, also_run: Iterable[str]) -> Report:
         """Return the report with each carried check marked as such."""
-        fresh = {*self.repeat, *commands, "probe"}
+        fresh = {*self.repeat, *also_run, PROBE_CHECK}
 
         def mark(check: Check) -> Check:
             is_carried = check.tier is Tier.STATIC and check.name not in fresh
@@ -91,10 +96,18 @@ def carry_over(
     modules.update(facts.own_modules)
     affected = {step for step, sought in facts.sought.items() if modules.intersection(sought)}
     affected.update(IMPORTED + name for name in named_modules)
-    if modules & _RUN_AT_START or not all(s.startswith((IMPORTED, COMPILED)) for s in affected):
+    if modules & _RUN_AT_START or not all(s.startswith(_REPEATABLE) for s in affected):
         return None
     kept = {step: facts.outcomes[step] for step in facts.outcomes if step not in affected}
-    return CarriedFacts(image, replace(facts, outcomes=kept), tuple(sorted(affected)))
+    carried = replace(facts, outcomes=kept)
+    return CarriedFacts(image, carried, tuple(sorted(affected)), _to_compile(facts, changed))
+
+
+def _to_compile(facts: Facts, changed: Iterable[str]) -> list[str] | None:
+    if facts.code is None or facts.code.unreadable:
+        return None
+    files = sorted({*facts.code.invalid, *(path for path in changed if path.endswith(".py"))})
+    return files if len(files) <= _MOST_LISTED else None
 
 
 def _modules_at(

@@ -22,6 +22,7 @@ from imagebuild.verification.evidence import (
     step_check,
     unfinished_checks,
 )
+from imagebuild.verification.imports import import_checks
 from imagebuild.verification.native import (
     architectures_check,
     compiled_package_checks,
@@ -29,7 +30,8 @@ from imagebuild.verification.native import (
     loaded_library_checks,
     native_libraries_check,
 )
-from imagebuild.verification.packages import import_checks, library_checks, requirements_check
+from imagebuild.verification.packages import library_checks, requirements_check
+from imagebuild.verification.program import program_checks
 
 
 def static_checks(evidence: Evidence) -> list[Check]:
@@ -53,6 +55,7 @@ def static_checks(evidence: Evidence) -> list[Check]:
         *library_checks(evidence),
         *import_checks(evidence),
         *compiled_package_checks(evidence),
+        *program_checks(evidence),
         *_command_checks(evidence),
     ]
 

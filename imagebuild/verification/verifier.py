@@ -15,7 +15,7 @@ from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
 from imagebuild.model.report import Report, Status, Tier
 from imagebuild.oci.changes import changed_paths
 from imagebuild.oci.image import ImageInfo
-from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest
+from imagebuild.probe.facts import DONE, IMPORT, NEEDS_DRIVER, ProbeRequest, ProgramRequest
 from imagebuild.site.settings import Site
 from imagebuild.verification import reuse
 from imagebuild.verification.container import (
@@ -27,9 +27,13 @@ from imagebuild.verification.container import (
 )
 from imagebuild.verification.demands import DEFAULT_TIMEOUT, Demands
 from imagebuild.verification.evidence import ANY_UID, Evidence, ProbeResult
+from imagebuild.verification.imports import unimportable
+from imagebuild.verification.program import program_checks, program_request
 
 # What a launcher gives a user with no account. Our images see to it themselves.
 _ACCOUNT: Final = {"HOME": "/tmp", "USER": "user"}
+# There is no network, so these need not try for minutes.
+_OFFLINE: Final = {"HF_HUB_OFFLINE": "1", "PIP_RETRIES": "0"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,14 @@ class Verifier:
         evidence = Evidence(
             result, granted=needs, why_no_driver=why_no_driver, why_one_user=abilities.why_one_user
         )
+        if claims and (program := program_request(claims)):
+            self.notify("Trying the program")
+            program = replace(
+                program,
+                unimportable=unimportable(evidence, claims.listed),
+                changed=carried.to_compile if carried else None,
+            )
+            evidence = replace(evidence, program=tiers.program(container, result, program))
         on_gpu: ProbeResult | str
         if self.gpu_ids is None:
             on_gpu = "--gpus is none"
@@ -81,14 +93,18 @@ class Verifier:
 
         def judged(wanted: Demands) -> Report:
             report = replace(wanted.report(image.id, evidence, on_gpu), sandbox=sandbox.name)
-            return carried.marked(report, request.commands) if carried else report
+            if not carried:
+                return report
+            tried = [check.name for check in program_checks(replace(evidence, claims=claims))]
+            return carried.marked(report, [*request.commands, *tried])
 
         # A card, a module or a GPU that was wanted this once is no part of the image's claims.
         claimed, report, earlier = judged(Demands(claims)), judged(demands), find_report(image.id)
         if not demands.skip:  # or else `push` would take a part of the checks for all of them
             save_report(with_earlier_gpu_tier(claimed, earlier))
         if claims and claimed.passed and not (demands.gpus or demands.imports or demands.skip):
-            reuse.save_facts(image.id, key, result.facts, request.commands)
+            facts = replace(result.facts, code=evidence.program_facts.code)
+            reuse.save_facts(image.id, key, facts, request.commands)
         if earlier and earlier.failed_on_gpu:
             return with_earlier_gpu_tier(report, earlier)
         return report
@@ -161,6 +177,18 @@ class _Tiers:
             return ProbeResult(carried.facts)
         result = self._probe(container, replace(self._request, only=[*carried.repeat]), NO_GPU)
         return replace(result, facts=carried.joined(result.facts))
+
+    def program(
+        self, container: ProbeContainer, static: ProbeResult, wanted: ProgramRequest
+    ) -> ProbeResult | str:
+        """Try the program as the image's own user, or else say why that was not done."""
+        if not static.facts.finished:
+            return "the static tier stopped first"
+        own_user = replace(container, uid=None)
+        try:
+            return self._probe(own_user, replace(self._request, program=wanted), NO_GPU | _OFFLINE)
+        except NotStartedError as refusal:
+            return ProbeResult(refusal=str(refusal))
 
     def gpu(
         self, container: ProbeContainer, static: Evidence, notify: Callable[[str], None]

@@ -15,10 +15,12 @@ from tests.support.native import compile_library
 
 
 @contextmanager
-def altered(engine, image, *, files=None, remove=(), env=None, labels=None, in_store=False):
+def altered(
+    engine, image, *, files=None, remove=(), env=None, labels=None, in_store=False, settings=()
+):
     """The id of an engine's image with paths removed, then `files` (bytes, text or paths) put in.
 
-    The new image is in the engine too, or else `in_store`.
+    The new image is in the engine too, or else `in_store`. `settings` are such as User.
     """
     files = dict(files or {})
     for path in map(Path, remove):
@@ -30,6 +32,7 @@ def altered(engine, image, *, files=None, remove=(), env=None, labels=None, in_s
         sound = images.read(images.find(image).id)
         layer = backends.store.keep_tar([_archive(files)])
         config = json.loads(sound.config)
+        config["config"].update(settings)
         settings = config["config"]
         settings["Env"] = [f"{k}={v}" for k, v in (sound.info.environment | (env or {})).items()]
         settings["Labels"] = {**sound.info.labels, **(labels or {})}
