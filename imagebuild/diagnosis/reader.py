@@ -13,6 +13,7 @@ from pathlib import Path
 
 import webencodings
 
+from imagebuild.diagnosis import providers
 from imagebuild.diagnosis.signs import (
     Diagnosis,
     Pattern,
@@ -48,6 +49,12 @@ _SPELLINGS = (
     (b"\\u0027", b"'"),
     (b'\\"', b'"'),
 )
+_PROVIDERS = {
+    "program": providers.package_with_program,
+    "header": providers.package_with_header,
+    "module": providers.package_with_module,
+    "link": providers.package_to_link,
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class _SignMatch:
     strength: Strength
     line: int
     quote: str
+    provider: str  # a sentence on the package that has what is missing, or ""
 
 
 def explain_text(text: str) -> tuple[Finding, ...]:
@@ -110,7 +118,9 @@ def _explain(stream: BufferedIOBase) -> tuple[Finding, ...]:
                 earlier = earliest.get((diagnosis, strength))
                 if earlier is None or line < earlier.line:
                     quote = _quote(block.data, match)
-                    earliest[diagnosis, strength] = _SignMatch(diagnosis, strength, line, quote)
+                    earliest[diagnosis, strength] = _SignMatch(
+                        diagnosis, strength, line, quote, _name_provider(block.data, match)
+                    )
     return _rank_causes(earliest.values(), circumstances, table)
 
 
@@ -173,6 +183,16 @@ def _quote(data: bytes, match: re.Match[bytes]) -> str:
     return "".join(filter(str.isprintable, " ".join(f"{before}{found}{after}".split())))
 
 
+def _name_provider(data: bytes, match: re.Match[bytes]) -> str:
+    """Return a sentence on the system package that has what the match names, or ""."""
+    for group, find_package in _PROVIDERS.items():
+        if match.groupdict().get(group):
+            name = data[slice(*match.span(group))].decode()  # in its own case
+            if package := find_package(name) or find_package(name.lower()):
+                return f"Add {package} to `packages.apt`: on Debian and Ubuntu, it has {name}."
+    return ""
+
+
 def _rank_causes(
     matches: Iterable[_SignMatch], seen: set[Pattern], table: SignTable
 ) -> tuple[Finding, ...]:
@@ -205,7 +225,7 @@ def _finding(match: _SignMatch) -> Finding:
         cause=diagnosis.cause,
         severity=Severity.ERROR if sure else Severity.WARNING,
         message=f"{summary} Line {match.line}: {match.quote}",
-        remedy=diagnosis.remedy,
+        remedy=match.provider or diagnosis.remedy,
     )
 
 
