@@ -120,11 +120,14 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
     ]
     if build:
-        found += rules.known_failure_findings(build, cuda, nccl.used, cell.base, gpus, nvcc)
+        used = (cudnn.used, nccl.used)
+        found += rules.known_failure_findings(build, cuda, used, cell.base, gpus, nvcc)
     found += sweep_findings(usable)
     found += rules.toolkit_findings(cuda, platform)
     if build and pip:
         found += rules.numpy_findings(build, pip, cell.python, platform)
+    if pip:
+        found += rules.framework_axis_findings(cell.framework, pip)
     addons = addons_of(cell) if cell.addons else ()
     found += rules.addon_findings(addons, cell.framework, cuda, usable)
     if nvcc:

@@ -22,6 +22,7 @@ from imagebuild.model.versions import minor_of, numbers, starts_with
 OLDEST_PYTHON = "3.7"  # the probe's
 _NUMPY = re.compile(r"\s*numpy\s*[<>=!~]", re.IGNORECASE)
 _NUMPY_MINORS = [f"1.{minor}" for minor in range(27)] + [f"2.{minor}" for minor in range(30)]
+_NAME_AND_PIN = re.compile(r"\s*([\w.-]*)(?:\[.*?\])?\s*(?:==\s*(\d+(?:\.\d+)*))?")
 _KnownFailure = Mapping[str, Any]
 ENDED = ("11",)  # the CUDA majors that get no more releases of either
 
@@ -167,16 +168,45 @@ def numpy_findings(
     return (unless_confirmed(finding, "numpy" not in build.unconfirmed),)
 
 
+@lru_cache(maxsize=1024)
+def framework_axis_findings(framework: str, requirements: tuple[str, ...]) -> tuple[Finding, ...]:
+    """Return a warning if a cell with no framework has one among its packages."""
+    if FRAMEWORKS[framework].project:
+        return ()
+    pins = {}
+    for match in filter(None, map(_NAME_AND_PIN.match, requirements)):
+        pins[match[1].lower().replace("_", "-")] = match[2]
+    for each in sorted(FRAMEWORKS.values(), key=lambda each: -each.precedence):
+        names = [each.project]
+        if each.precedence:  # else its build for the CPU is often meant, to serve another package
+            names += each.rivals
+        for name in filter(pins.__contains__, filter(None, names)):
+            axis = f"{each.name}=={pins[name] or 'VERSION'}"
+            message = (
+                f"{name} is among the packages, and the `framework` axis is {framework}. So it may"
+                " be a build for the CPU or for another CUDA, and verification does not check that."
+            )
+            return (warning(Cause.CPU_BUILD, message, f"Write `framework: {axis}` instead."),)
+    return ()
+
+
 @lru_cache(maxsize=16384)
 def known_failure_findings(
-    build: Build, cuda: str, nccl: str | None, base_name: str, gpus: tuple[str, ...], nvcc: bool
+    build: Build,
+    cuda: str,
+    libraries: tuple[str | None, str | None],
+    base_name: str,
+    gpus: tuple[str, ...],
+    nvcc: bool,
 ) -> tuple[Finding, ...]:
-    """Return a finding for each reported failure that matches this combination."""
+    """Return a finding for each reported failure that matches. `libraries` are cuDNN and NCCL."""
+    cudnn, nccl = libraries
     base = describe_base(base_name)
     values = {
         "version": build.version,
         "build": build.cuda,
         "cuda": cuda,
+        "cudnn": cudnn,
         "nccl": nccl,
         "nvcc": cuda if nvcc else None,
         "glibc": base.glibc if base.known else None,

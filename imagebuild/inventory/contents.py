@@ -97,7 +97,7 @@ def locked_contents(image: LockedImage) -> Contents:
         size = sum(file.size for file in layer.files)
         hashes = " ".join(file.sha256 for file in layer.files)
         layers.append(Part(layer.name.removeprefix("wheel-"), size, hashes))
-    system = {f"{each.package} (system)": "any" for each in image.system_libraries}
+    system = {f"{name} (system)": "any" for name in image.system_packages}
     conda = {_name("conda", each.name): each.version for each in (*image.compiler, *image.python)}
     others = versions_in(replace(image, python=(), compiler=(), clients=()))
     return Contents(others | conda | system, layers)

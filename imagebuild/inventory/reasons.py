@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import addons_of, content_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Cell
-from imagebuild.model.locked import LockedImage
+from imagebuild.model.locked import LockedImage, NeedKind
 from imagebuild.model.origins import DIRECT
 from imagebuild.probe.nvidia import library_of
 
@@ -26,12 +26,23 @@ def _linked_libraries(image: LockedImage, package: str) -> Iterator[str]:
             )
 
 
+def _known_needs(image: LockedImage, name: str) -> Iterator[str]:
+    """Yield a sentence for each undeclared need of this package, program or library."""
+    for need in image.needs:
+        if need.kind is NeedKind.PYTHON:
+            if need.package == canonicalize_name(name):
+                yield need.sentence
+        elif need.package and name in (need.package, need.name):
+            yield f"{need.sentence} That is in the system package {need.package}."
+
+
 def reasons_for(
     name: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> list[str]:
     """Return a sentence for each reason that a package is there. `requires` is by wheel."""
     wanted = canonicalize_name(name)
     found = [*_chains(wanted, cell, image, requires)][:_MOST_REASONS]
+    found += _known_needs(image, name)
     if not found and wanted in requires:
         found = [_undeclared(wanted, cell, image)]
     for left_out, kept in image.left_out:

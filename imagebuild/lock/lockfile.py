@@ -24,7 +24,9 @@ from imagebuild.model.locked import (
     LockedFile,
     LockedImage,
     LockedSource,
+    NeedKind,
     SystemLibrary,
+    UndeclaredNeed,
 )
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.sizes import MIB, human_size
@@ -95,6 +97,13 @@ class _SystemLibraryForm(_Form):
     needed_by: Name
 
 
+class _NeedForm(_Form):
+    needed_by: Name | Literal[""] = ""  # none for the project's own code
+    kind: NeedKind
+    name: Annotated[str, Field(pattern=r"^\w[\w./+<>=!,-]{0,199}$")]
+    package: Annotated[str, Field(pattern=r"^([A-Za-z0-9/][\w./+()-]{0,199})?$")] = ""
+
+
 class _ImageForm(_Form):
     inputs: _InputsForm
     stack: _StackForm
@@ -103,6 +112,7 @@ class _ImageForm(_Form):
     left_out: dict[Name, Name | Literal[""]] = {}
     excused: tuple[Name, ...] = ()
     system_libraries: tuple[_SystemLibraryForm, ...] = ()
+    needs: tuple[_NeedForm, ...] = ()
     sources: dict[Name, _SourceForm] = {}
     python: Annotated[tuple[Key, ...], Field(min_length=1)]
     compiler: tuple[Key, ...] = ()
@@ -328,6 +338,7 @@ def _read_image(
         system_libraries=tuple(SystemLibrary(**dict(each)) for each in form.system_libraries),
         left_out=tuple(form.left_out.items()),
         excused=form.excused,
+        needs=tuple(UndeclaredNeed(**dict(each)) for each in form.needs),
     )
 
 
@@ -382,6 +393,7 @@ def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, A
             "left_out": dict(image.left_out),
             "excused": image.excused,
             "system_libraries": list(map(asdict, image.system_libraries)),
+            "needs": [_without_empty(asdict(need)) for need in image.needs],
             "sources": sources,
             "python": _file_keys(image.python),
             "compiler": _file_keys(image.compiler),

@@ -6,8 +6,9 @@ A fault is something wrong with the image. That resolving it today would give ot
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -25,6 +26,7 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Build, library_name
 from imagebuild.lock import format1
 from imagebuild.lock.lockfile import package_names
+from imagebuild.lock.unmet_needs import need_faults
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.dependencies import ReferenceKind
@@ -32,6 +34,7 @@ from imagebuild.model.finding import Cause
 from imagebuild.model.locked import LOCK_FORMAT, Inputs, Lock, LockedImage
 from imagebuild.model.versions import numbers
 from imagebuild.probe.nvidia import library_of
+from imagebuild.projects.code_needs import setuptools_for_folder
 from imagebuild.projects.packages.pyproject import read_sources
 from imagebuild.resolve import checksums
 from imagebuild.resolve.request import OLDEST_GLIBC_MINOR, TargetSystem, name_of
@@ -52,8 +55,14 @@ def stale_cells(lock: Lock, plan: Plan, inputs: Mapping[str, Inputs]) -> dict[st
             reasons[id_] = "is no longer in the matrix"
         elif id_ in lock.images:  # else its wheels refused it before the data did
             reasons[id_] = f"is now refused: {each.errors[0].message}"
+
+    @cache
+    def setuptools_for(project: str) -> str:
+        return setuptools_for_folder(plan.folder / project, plan.folder)
+
     for each in plan.images:
-        reasons[each.cell.id] = _why_stale(each, lock, inputs[each.cell.id], plan.folder)
+        id_ = each.cell.id
+        reasons[id_] = _why_stale(each, lock, inputs[id_], plan.folder, setuptools_for)
     return {id_: reason for id_, reason in reasons.items() if reason}
 
 
@@ -78,7 +87,13 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -> str | None:
+def _why_stale(
+    judgement: Judgement,
+    lock: Lock,
+    wanted: Inputs,
+    folder: Path,
+    setuptools_for: Callable[[str], str],
+) -> str | None:
     id_ = judgement.cell.id
     if id_ not in lock.inputs:
         return "is not locked"
@@ -88,6 +103,9 @@ def _why_stale(judgement: Judgement, lock: Lock, wanted: Inputs, folder: Path) -
         cell = judgement.cell
         image = lock.images[id_]
         faults = find_faults(judgement, image)
+        faults += need_faults(
+            cell, image, setuptools_for(cell.project.path) if cell.project else ""
+        )
         try:
             faults += _folder_faults(cell, image, folder)
             if lock.inputs[id_].format != LOCK_FORMAT:

@@ -106,6 +106,12 @@ class LockedImage:
         kinds = (NeedKind.PROGRAM, NeedKind.LIBRARY)
         return tuple(need for need in self.needs if need.kind in kinds and need.package)
 
+    @property
+    def system_packages(self) -> tuple[str, ...]:
+        """The system packages that the image gets for its Python packages."""
+        names = {library.package for library in self.system_libraries}
+        return tuple(sorted(names | {need.package for need in self.system_needs}))
+
     def build_needs(self, name: str) -> tuple[UndeclaredNeed, ...]:
         """Return what a source package's builder stage gets as system packages."""
         own = (need for need in self.needs if need.needed_by == name and need.package)

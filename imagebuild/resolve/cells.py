@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from imagebuild.addons import content_of
 from imagebuild.compat.judge import Judgement, Verdict
+from imagebuild.compat.rules import framework_axis_findings
 from imagebuild.matrix.plan import Plan, require_workable
 from imagebuild.model.cell import AUTO, Cell
 from imagebuild.model.errors import FailedError, ImagebuildError, NetworkError
@@ -19,6 +21,7 @@ from imagebuild.resolve.image import SharedParts, lock_image
 from imagebuild.resolve.newer import judge_from_wheels
 from imagebuild.resolve.references import ReferenceReader
 from imagebuild.resolve.resolver import Resolver
+from imagebuild.resolve.undeclared import NeedSupplier
 from imagebuild.site.settings import Site
 from imagebuild.util.tasks import checkpoint, run_all
 
@@ -33,6 +36,7 @@ def resolve_matrix(
     previous: Lock,
     site: Site,
     notify: Callable[[str], None],
+    resolver: Resolver | None = None,
 ) -> tuple[Lock, dict[str, ImagebuildError]]:
     """Return the plan's lock, and the errors of the cells that could not be resolved, by id.
 
@@ -59,7 +63,9 @@ def resolve_matrix(
             notes += judgement.cell.content.notes
     for note in dict.fromkeys(notes):
         notify(note)
-    work = _MatrixResolver(plan, previous, images, Resolver(site, notify))
+    resolver = resolver or Resolver(site, notify)
+    # A cell may be resolved twice, and says each thing once.
+    work = _MatrixResolver(plan, previous, images, replace(resolver, notify=cache(resolver.notify)))
     work.run(list(groups.values()))
     locked = {id_: each for id_, each in inputs.items() if id_ not in work.failures}
     return Lock(dict(sorted(images.items())), dropped, locked), work.failures
@@ -147,14 +153,29 @@ class _MatrixResolver:
         cell = judgement.cell
         self._resolver.notify(f"Resolving {cell.id}")
         done = [(j.cell, self._images[j.cell.id]) for j in group if j.cell.id in self._images]
+        preferred = _preferred_versions(cell, self._previous.images, done)
+
+        def lock_again(with_needs: Cell, first: LockedImage) -> LockedImage:
+            chosen = _versions(first)
+            others = [pin for pin in preferred if pin[0] not in chosen]
+            return self._lock(replace(judgement, cell=with_needs), (*chosen.items(), *others))
+
+        image = self._lock(judgement, preferred)
+        _warn_of_frameworks(cell, image, self._resolver.notify)
+        return NeedSupplier(cell, self._plan.folder, self._resolver, lock_again).supply(image)
+
+    def _lock(self, judgement: Judgement, preferred: Sequence[tuple[str, str]]) -> LockedImage:
+        folder = self._plan.folder
         return lock_image(
-            judgement,
-            self._parts,
-            _preferred_versions(cell, self._previous.images, done),
-            self._plan.folder,
-            self._resolver,
-            self._references,
+            judgement, self._parts, preferred, folder, self._resolver, self._references
         )
+
+
+def _warn_of_frameworks(cell: Cell, image: LockedImage, notify: Callable[[str], None]) -> None:
+    """Warn of a framework that came as an ordinary package, though only through another one."""
+    pins = tuple(f"{wheel.name}=={wheel.version}" for wheel in image.wheels)
+    for finding in framework_axis_findings(cell.framework, pins):
+        notify(f"warning: {cell.id}: {finding.message} {finding.remedy}")
 
 
 def _has_own_sources(judgement: Judgement) -> bool:

@@ -7,7 +7,7 @@ and libraries come from conda-forge, into the prefix of the image's Python.
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from packaging.specifiers import SpecifierSet
+from packaging.requirements import Requirement
 
 from imagebuild.addons import content_of
 from imagebuild.compat.bases import describe_base
@@ -54,7 +54,7 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
             return False
         releases = resolver.releases(name_of(spec.requirement))
         files = []
-        for version in SpecifierSet(spec.specifier).filter(releases):
+        for version in Requirement(spec.requirement).specifier.filter(releases):
             for file in releases[version]:
                 files.append(file.filename)
         # conda-forge's build spares the compiling of a source archive.

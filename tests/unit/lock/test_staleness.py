@@ -28,6 +28,7 @@ TORCH = Cell("torch", "2.8.0", "12.8", "3.12")
 OLD_TORCH = Cell("torch", "2.4.1", "12.1", "3.12")
 ONNX = Cell("onnxruntime", "1.23.2", "12.8", "3.12")
 JAX = Cell("jax", "0.11.0", "13.0", "3.13")
+TENSORFLOW = Cell("tensorflow", "2.20.0", "12.8", "3.12")
 NEWER = replace(TORCH, version="2.99.0")
 CELLS = {
     "torch": TORCH,
@@ -260,3 +261,20 @@ def test_checking_a_lock_loads_no_resolver_and_no_http_client():
         "assert not {'requests', 'uv', 'tomli_w', 'filelock', 'pypi_simple'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "setuptools", "reason"),
+    [
+        (TORCH, "82.0", "lacks setuptools<82, which tensorboard needs"),
+        (TORCH, "81.0", ""),
+        (TENSORFLOW, "82.0", ""),
+        (replace(TENSORFLOW, content=Content(pip=("TensorBoard",))), "82.0", "lacks setuptools<82"),
+    ],
+)
+def test_tensorboard_without_pkg_resources_is_a_fault_unless_it_came_unasked(
+    cell, setuptools, reason
+):
+    lock = with_wheels(lock_of(cell), tensorboard="2.20.0", setuptools=setuptools)
+    found = why_stale(lock, cell) or ""
+    assert (found[: len(reason)], bool(found)) == (reason, bool(reason))
