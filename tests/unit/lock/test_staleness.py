@@ -58,6 +58,7 @@ def image_of(cell):
         for each in map(Requirement, lines)
     } | {f"nvidia-cudnn-cu{cell.cuda[:2]}": cudnn}
     stack = Stack(cell.framework, cell.version, build.cuda, cell.cuda, cudnn, None, cell.python)
+    stack = replace(stack, linked_in=build.linked_in)
     return LockedImage(
         cell.id,
         replace(stack, gpu_code=build.gpu_code, lowest_driver=judgement.lowest_driver),
