@@ -36,6 +36,6 @@ def _is_there(need: UndeclaredNeed, cell: Cell, image: LockedImage) -> bool:
     stem = re.escape(need.name.partition(".so")[0].removeprefix("lib"))
     mention = re.compile(rf"(?i)\b({re.escape(need.package)}|(lib)?{stem})(?![a-z])")
     content = content_of(cell)
-    places = [*installed, *content.steps, *(file.destination for file in content.files)]
+    places = [*installed, *map(str, content.steps), *(file.destination for file in content.files)]
     places += [file.name for file in image.python]
     return any(mention.search(place) for place in places)
