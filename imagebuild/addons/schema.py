@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
@@ -16,8 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from imagebuild.model.cell import Addon, Content, FileCopy, SourcePackage
+from imagebuild.model.cell import Addon, Content, FileCopy, ShellStep, SourcePackage
 from imagebuild.model.dependencies import Dependencies, DirectReference, PackageIndex
+from imagebuild.model.variables import extension_of
 from imagebuild.projects import values
 from imagebuild.projects.packages import read_project_file
 from imagebuild.projects.packages.conda import parse_spec
@@ -29,7 +31,7 @@ from imagebuild.projects.packages.listing import (
     parse_index_place,
     parse_package,
 )
-from imagebuild.util.forms import Many, Section, one_of, optional, read_with, read_words, text_of
+from imagebuild.util.forms import Many, Section, normalize_key, one_of, optional, read_with, read_words, text_of
 
 _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
 
@@ -88,7 +90,19 @@ def _assignment(item: object) -> tuple[str, str]:
     return name, value
 
 
+def _check_extensions(variables: dict[str, str]) -> dict[str, str]:
+    """Refuse a value that was meant to extend a variable, and would not."""
+    for name, value in variables.items():
+        extension = extension_of(name, value)
+        if extension and "$" in "".join(extension.before + extension.after):
+            raise ValueError(f"in {name}, only one ${name} is expanded; write the rest out")
+        if name == "PATH" and not extension and not {"/bin", "/usr/bin"} & {*value.split(":")}:
+            raise ValueError("this PATH would hide the image's programs; end it with :$PATH")
+    return variables
+
+
 Command = Annotated[str, read_with(values.parse_command)]
+User = Annotated[str, read_with(values.parse_user)]
 SystemPackageNames = Annotated[tuple[str, ...], read_words(values.parse_system_package)]
 PackageNames = Annotated[tuple[str, ...], read_words(values.parse_package_name)]
 Requirements = Many[Annotated[str, read_with(values.normalize_requirement)]]
@@ -107,6 +121,7 @@ Variables = Annotated[
         Annotated[str, PlainValidator(variable_value)],
     ],
     BeforeValidator(as_variables),
+    AfterValidator(_check_extensions),
     WithJsonSchema({"type": ["object", "array", "string"]}),
 ]
 
@@ -270,6 +285,28 @@ class File(Section):
     )
 
 
+class Step(Section):
+    """A shell command, with who runs it and when."""
+
+    run: Command = Field(description="The command.")
+    user: User = optional("Who runs it. Default: root.", "")
+    before: Annotated[str, read_with(one_of(("project",), "a place for a step"))] = optional(
+        "project: it runs before the code is copied, so no edit runs it again.", ""
+    )
+
+
+def _read_step(given: object) -> str | ShellStep:
+    if not isinstance(given, dict) or not set(map(normalize_key, given)) & {*Step.model_fields}:
+        return values.parse_command(text_of(given))
+    step = Step.model_validate(given)
+    return ShellStep(step.run, step.user, before_project=bool(step.before))
+
+
+StepEntry = Annotated[
+    str | ShellStep, PlainValidator(_read_step, json_schema_input_type=Step | str | float)
+]
+
+
 class Verification(Section):
     """What verification tests, beside the framework and each package that is named."""
 
@@ -277,15 +314,21 @@ class Verification(Section):
         "More modules that must import."
     )
     excuse: PackageNames = optional("Packages that are installed, and not judged or tested.")
+    skip: Annotated[tuple[str, ...], read_words(values.parse_check_pattern)] = optional(
+        "Checks to turn off: their names, or globs."
+    )
 
 
 class UserContent(Section):
     """The keys that add content to an image, in a matrix and in an add-on alike."""
 
     packages: Packages = Packages()
-    env: Variables = optional("Variables. `$` stays literal.", {})
+    env: Variables = optional("Variables. `$` stays literal, but for `PATH: /x:$PATH` and the like.", {})
     files: Many[File] = optional("Files and folders to copy into the image.")
-    steps: Many[Command] = optional("Shell commands, run as root after the rest.")
+    steps: Many[StepEntry] = optional("Shell commands. By default root runs them, after the rest.")
+    secrets: Annotated[tuple[str, ...], read_words(values.parse_secret_name)] = optional(
+        "Variables of yours that steps and package builds get, and no layer keeps."
+    )
     templates: Many[Annotated[str, local_path("file")]] = optional(
         "Jinja files that override blocks of the Dockerfile."
     )
@@ -308,6 +351,8 @@ class UserContent(Section):
             tests=self.tests,
             imports=self.verify.imports,
             excused=self.verify.excuse,
+            skipped_checks=self.verify.skip,
+            secrets=self.secrets,
             dependencies=packages.as_dependencies(),
             from_files=tuple(sorted({*files.requirements} - named)),
             notes=tuple(dict.fromkeys(files.notes)),

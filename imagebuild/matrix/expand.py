@@ -92,6 +92,7 @@ class _CellOptions:
     project: ProjectCode | None = None
     service: Service = Service()
     run: RunDefaults = RunDefaults()
+    tags: tuple[str, ...] = ()
 
     def updated_by(self, options: Options) -> "_CellOptions":
         """Apply later options: lists add up, and for any other key the later value wins."""
@@ -104,6 +105,7 @@ class _CellOptions:
             content=_joined(self.content, options.as_content()),
             project=options.project or self.project,
             service=_service_with(self.service, options),
+            tags=tuple(sorted({*self.tags, *options.tags})),
             run=RunDefaults(
                 **{
                     key: tuple(dict.fromkeys((*earlier, *getattr(options.run, key))))
@@ -116,6 +118,7 @@ class _CellOptions:
 def _service_with(earlier: Service, options: Options) -> Service:
     return Service(
         command=options.command or earlier.command,
+        entrypoint=options.entrypoint or earlier.entrypoint,
         user=options.user or earlier.user,
         working_dir=options.working_dir or earlier.working_dir,
         ports=tuple(dict.fromkeys((*earlier.ports, *options.ports))),
@@ -249,7 +252,8 @@ def _content_faults(content: Content) -> Iterator[_Message]:
         > _LONGEST_LINE
     ):
         yield ("tests",), f"the tests are longer than a Dockerfile's line of 64 KiB; {script}"
-    if any(len(json.dumps(s, ensure_ascii=False).encode()) > _LONGEST_LINE for s in content.steps):
+    lines = (json.dumps(step.run, ensure_ascii=False) for step in content.shell_steps)
+    if any(len(line.encode()) > _LONGEST_LINE for line in lines):
         yield ("steps",), f"a step is longer than a Dockerfile's line of 64 KiB; {script}"
     if len(content.steps) > _MOST_STEPS:
         yield ("steps",), f"each step is a layer, and an image holds only {_MOST_STEPS}; join some"
@@ -331,6 +335,7 @@ class _Expander:
             project=options.project,
             service=options.service,
             run=options.run,
+            tags=options.tags,
             defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 

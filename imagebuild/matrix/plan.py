@@ -9,6 +9,7 @@ from pathlib import Path
 from imagebuild.compat.advice import describe_alternative, nearest
 from imagebuild.compat.judge import Judgement, Verdict, judge
 from imagebuild.matrix.expand import Matrix, load_matrix
+from imagebuild.matrix.tags import filled_tags, tag_faults
 from imagebuild.model.defaults import Compression
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.scan import ScanPolicy
@@ -77,18 +78,32 @@ def judge_matrix(matrix: Matrix) -> Plan:
         # A required cell wins, and among equals, the one that had this id before it was judged.
         if not earlier or (cell.required, judgement.cell == cell) > (earlier.cell.required, False):
             by_id[judgement.cell.id] = judgement
-    ordered = [by_id[name] for name in sorted(by_id)]
+    ordered = [_with_filled_tags(by_id[name], matrix.release) for name in sorted(by_id)]
+    images = tuple(each for each in ordered if each.verdict is not Verdict.REFUSED)
+    if fault := next(tag_faults(each.cell for each in images), None):
+        raise InputError(
+            f"{matrix.file}: {fault}",
+            "Change `tags`. To tell images apart, use a placeholder such as {cuda} or {id}, or"
+            " give the tag to one image under `overrides`.",
+        )
     return Plan(
         file=matrix.file,
         repository=matrix.repository,
         release=matrix.release,
         launchers=matrix.launchers,
-        images=tuple(each for each in ordered if each.verdict is not Verdict.REFUSED),
+        images=images,
         dropped=tuple(each for each in ordered if each.verdict is Verdict.REFUSED),
         warnings=matrix.warnings,
         compression=matrix.compression,
         scan=matrix.scan,
     )
+
+
+def _with_filled_tags(judgement: Judgement, release: str | None) -> Judgement:
+    cell = judgement.cell
+    if not cell.tags:
+        return judgement
+    return replace(judgement, cell=replace(cell, tags=filled_tags(cell.tags, cell, release)))
 
 
 def require_workable(plan: Plan) -> None:

@@ -23,6 +23,7 @@ from imagebuild.addons.schema import (
     AddonDefinition,
     Packages,
     Switch,
+    User,
     UserContent,
     Verification,
     local_path,
@@ -33,14 +34,15 @@ from imagebuild.compat.spellings import parse_driver, parse_framework, split_var
 from imagebuild.launchers import RUNTIMES
 from imagebuild.matrix.service_schema import (
     CommandLine,
+    Entrypoint,
     HealthEntry,
     ImageFolder,
     Labels,
     Ports,
     ProjectEntry,
     Run,
-    User,
 )
+from imagebuild.matrix.tags import parse_tag
 from imagebuild.model.cell import AUTO
 from imagebuild.model.defaults import DEFAULT_REPOSITORY, Compression
 from imagebuild.model.errors import InputError
@@ -317,12 +319,16 @@ class Options(UserContent):
     runtime: Runtime = Runtime()
     allow: Causes = optional("Causes of refusal to overrule. The labels say so.")
     project: ProjectEntry | None = optional("The folder of your own code.", None)
+    entrypoint: Entrypoint = optional("What the image always runs. It is given the command.")
     command: CommandLine = optional("What the image runs when it is given no command.")
     user: User = optional("Who runs it: a name, which is created, or a uid.", "")
     working_dir: ImageFolder = optional("Where it runs. Default: the project's folder.", "")
     ports: Ports = optional("The ports that it listens on.")
     healthcheck: HealthEntry | None = optional("A command that tells whether it is well.", None)
     labels: Labels = optional("Labels of your own.", {})
+    tags: Annotated[tuple[str, ...], read_words(parse_tag)] = optional(
+        "Tags of your own, such as latest or {release}-cuda{cuda}."
+    )
     run: Run = Run()
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
-from imagebuild.addons.schema import Switch, as_variables, local_path, variable_value
+from imagebuild.addons.schema import Switch, Variables, as_variables, local_path, variable_value
 from imagebuild.launchers.launch import parse_mount
 from imagebuild.model.cell import ProjectCode
 from imagebuild.model.claims import PREFIX
@@ -33,6 +33,17 @@ def _read_command(given: object) -> tuple[str, ...]:
     if _NEEDS_A_SHELL.search(text):
         return ("sh", "-c", text)
     return tuple(shlex.split(text))
+
+
+def _read_entrypoint(given: object) -> tuple[str, ...]:
+    """Return an entry point's words. One that needs a shell still gets the command's."""
+    words = _read_command(given)
+    if isinstance(given, list) or not _NEEDS_A_SHELL.search(text_of(given)):
+        return words
+    *shell, text = words
+    if not re.search(r"\$\{?[@*1-9]", text):
+        text += ' "$@"'
+    return (*shell, text, "sh")
 
 
 def _read_test(given: object) -> tuple[str, ...]:
@@ -62,12 +73,6 @@ def _parse_port(text: str) -> str:
     return port
 
 
-def _parse_user(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,31}(:\w[\w.-]{0,31})?", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a user; write one such as app, 1000 or 1000:1000")
-    return text
-
-
 def _parse_label(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][\w.-]*", text, re.ASCII):
         raise ValueError(f"{text!r} is not a label's name; use letters and digits, with . _ or -")
@@ -79,6 +84,7 @@ def _parse_label(text: str) -> str:
 _WORDS = WithJsonSchema({"type": ["string", "array"]})
 _Duration = Annotated[int, read_with(_parse_duration)]
 CommandLine = Annotated[tuple[str, ...], PlainValidator(_read_command), _WORDS]
+Entrypoint = Annotated[tuple[str, ...], PlainValidator(_read_entrypoint), _WORDS]
 ImageFolder = Annotated[
     str, read_with(lambda text: values.parse_image_path(text).rstrip("/") or "/")
 ]
@@ -88,7 +94,6 @@ Labels = Annotated[
     WithJsonSchema({"type": ["object", "array", "string"]}),
 ]
 Ports = Annotated[tuple[str, ...], read_words(_parse_port)]
-User = Annotated[str, read_with(_parse_user)]
 
 
 class Health(Section):
@@ -109,6 +114,7 @@ class Project(Section):
     path: Annotated[str, local_path("folder")] = optional("Relative to this file.", ".")
     destination: ImageFolder = optional("Its place in the image. Default: /app.", "/app")
     install: Switch | None = optional("Default: true if it is a Python package.", None)
+    env: Variables = optional("Variables set only while it is built.", {})
 
 
 def _check_volume(text: str) -> str:
@@ -173,7 +179,7 @@ def _read_project(given: object, info: ValidationInfo) -> ProjectCode:
         install = is_package(info.context / project.path)
     else:
         install = project.install
-    return ProjectCode(project.path, project.destination, install)
+    return ProjectCode(project.path, project.destination, install, tuple(sorted(project.env.items())))
 
 
 HealthEntry = Annotated[

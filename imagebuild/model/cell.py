@@ -11,6 +11,7 @@ from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.service import Service
 from imagebuild.model.stack import NO_FRAMEWORK, Platform
+from imagebuild.model.variables import merged_variables
 
 Pairs = tuple[tuple[str, str], ...]
 AUTO: Final = "auto"
@@ -52,6 +53,16 @@ class ProjectCode:
     path: str  # a folder, relative to the matrix file
     destination: str = "/app"
     install: bool = False  # whether it is a package, and is installed too
+    env: Pairs = ()  # set while its packages are built
+
+
+@dataclass(frozen=True)
+class ShellStep:
+    """One of the user's shell commands, with who runs it and when."""
+
+    run: str
+    user: str = ""  # empty for root
+    before_project: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class Content:
     sources: tuple[SourcePackage, ...] = ()
     env: Pairs = ()
     files: tuple[FileCopy, ...] = ()
-    steps: tuple[str, ...] = ()  # shell commands
+    steps: tuple[str | ShellStep, ...] = ()  # a text stands for a step with the defaults
     templates: tuple[str, ...] = ()  # Jinja files that override blocks, relative to the matrix file
     tests: tuple[str, ...] = ()  # shell commands that verification runs
     imports: tuple[str, ...] = ()  # modules that verification imports, beside the named packages
@@ -71,6 +82,13 @@ class Content:
     dependencies: Dependencies = Dependencies()
     from_files: tuple[str, ...] = ()  # those of `pip` that only a project's files name
     notes: tuple[str, ...] = ()  # on what those files say, and an image has no use for
+    skipped_checks: tuple[str, ...] = ()  # names or globs of the checks that are turned off
+    secrets: tuple[str, ...] = ()  # the caller's variables that steps and package builds get
+
+    @property
+    def shell_steps(self) -> tuple[ShellStep, ...]:
+        """The steps, in the order written."""
+        return tuple(ShellStep(each) if isinstance(each, str) else each for each in self.steps)
 
     def __add__(self, later: "Content") -> "Content":
         """Join both in order, without repeats. A variable that both set takes the later value."""
@@ -80,7 +98,7 @@ class Content:
             if each.name != "dependencies"
         }
         merged["dependencies"] = self.dependencies + later.dependencies
-        merged["env"] = tuple(dict(self.env + later.env).items())
+        merged["env"] = merged_variables(self.env + later.env)
         merged["steps"] = self.steps + later.steps  # running a step twice may be meant
         return Content(**merged)
 
@@ -134,6 +152,7 @@ class Cell:
     service: Service = Service()
     compiles_cuda: bool = False  # `lock` found CUDA code in a package that it must compile
     run: RunDefaults = RunDefaults()
+    tags: tuple[str, ...] = ()  # the user's own. In a plan, their placeholders are filled
 
     @cached_property
     def id(self) -> str:

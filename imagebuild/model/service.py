@@ -27,6 +27,7 @@ class Service:
     ports: tuple[str, ...] = ()  # such as 8000 or 53/udp
     healthcheck: HealthCheck | None = None
     labels: tuple[tuple[str, str], ...] = ()
+    entrypoint: tuple[str, ...] = ()  # ours starts it, with the command as its arguments
 
     @property
     def is_server(self) -> bool:

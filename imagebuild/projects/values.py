@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
 
+from imagebuild.projects.credentials import find_secrets
 from imagebuild.site.addresses import check_address
 
 PathKind = Literal["file", "folder", "file or folder"]
@@ -119,6 +120,29 @@ def parse_variable(text: str) -> str:
     if not _VARIABLE.fullmatch(text):
         raise ValueError(f"{text!r} is not a variable's name; use letters, digits and _")
     return text
+
+
+def parse_secret_name(text: str) -> str:
+    """Return the name of a variable that holds a secret. The error never quotes the text."""
+    if not _VARIABLE.fullmatch(text) or any(find_secrets(text)):
+        raise ValueError("write only a variable's name, such as HF_TOKEN, and never its value")
+    if text in ("ca", "netrc", "mirrors"):
+        raise ValueError(f"the site settings' own secret is called {text}; choose another name")
+    return text
+
+
+def parse_user(text: str) -> str:
+    """Return a user's name or uid, perhaps with a group."""
+    if not re.fullmatch(r"\w[\w.-]{0,31}(:\w[\w.-]{0,31})?", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a user; write one such as app, 1000 or 1000:1000")
+    return text
+
+
+def parse_check_pattern(text: str) -> str:
+    """Return the name of a check of verification, or a glob over such names."""
+    if not re.fullmatch(r"[\w.:*?\[\]!-]+", text, re.ASCII):
+        raise ValueError(f"{text!r} is not the name of a check, or a glob over names")
+    return text.lower()
 
 
 def parse_module(text: str) -> str:
