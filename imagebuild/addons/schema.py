@@ -31,7 +31,16 @@ from imagebuild.projects.packages.listing import (
     parse_index_place,
     parse_package,
 )
-from imagebuild.util.forms import Many, Section, normalize_key, one_of, optional, read_with, read_words, text_of
+from imagebuild.util.forms import (
+    Many,
+    Section,
+    normalize_key,
+    one_of,
+    optional,
+    read_with,
+    read_words,
+    text_of,
+)
 
 _read_switch = one_of(("true", "false", "yes", "no", "on", "off"), "true or false")
 
@@ -186,11 +195,11 @@ class RequirementsFile(Section):
     """A file in which a project lists its packages."""
 
     path: Annotated[str, read_with(str)] = Field(
-        description="A requirements file, pyproject.toml, uv.lock, pylock.toml, poetry.lock or"
-        " conda environment, relative to this file."
+        description="A requirements file, pyproject.toml, uv.lock, pylock.toml, poetry.lock,"
+        " pixi.toml, pixi.lock or conda environment, relative to this file."
     )
     extras: PackageNames = optional("The project's extras to install.")
-    groups: PackageNames = optional("The project's dependency groups to install.")
+    groups: PackageNames = optional("The project's dependency groups, or pixi's environment.")
 
 
 def _read_file(given: object, info: ValidationInfo) -> Listing:
@@ -323,7 +332,9 @@ class UserContent(Section):
     """The keys that add content to an image, in a matrix and in an add-on alike."""
 
     packages: Packages = Packages()
-    env: Variables = optional("Variables. `$` stays literal, but for `PATH: /x:$PATH` and the like.", {})
+    env: Variables = optional(
+        "Variables. `$` stays literal, but for `PATH: /x:$PATH` and the like.", {}
+    )
     files: Many[File] = optional("Files and folders to copy into the image.")
     steps: Many[StepEntry] = optional("Shell commands. By default root runs them, after the rest.")
     secrets: Annotated[tuple[str, ...], read_words(values.parse_secret_name)] = optional(
@@ -355,6 +366,7 @@ class UserContent(Section):
             secrets=self.secrets,
             dependencies=packages.as_dependencies(),
             from_files=tuple(sorted({*files.requirements} - named)),
+            stated_references=tuple(r for r in packages.pip if isinstance(r, DirectReference)),
             notes=tuple(dict.fromkeys(files.notes)),
         )
 

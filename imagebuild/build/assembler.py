@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Final, assert_never
 from urllib.parse import quote
@@ -33,6 +33,7 @@ from imagebuild.model.steps import (
     CopyFiles,
     CopyProject,
     ExtendPath,
+    GiveGitTags,
     InstallLayer,
     InstallStack,
     InstallSystemPackages,
@@ -51,8 +52,8 @@ from imagebuild.oci.store import Store, key_of, write_temporary
 from imagebuild.oci.streams import file_chunks
 from imagebuild.oci.tars import PLAIN_MODE, Entry, tree_tar
 from imagebuild.probe.nvidia import library_of
+from imagebuild.render.calls import compile_command
 from imagebuild.render.context import digest
-from imagebuild.render.steps import compile_arguments
 from imagebuild.site.settings import Site
 from imagebuild.util.tasks import TaskGroup
 
@@ -77,10 +78,11 @@ class Assembler:
         """Return the draft of the image that these steps make. No layer is made yet.
 
         System packages need nothing of the stack, so wherever their steps stand, they are
-        installed on the base alone. Then no change of a wheel installs them again.
+        installed on the base alone. Then no change of a wheel installs them again. Only
+        those that follow one of the user's commands stay in their place, or that would run again.
         """
         position = next(n for n, step in enumerate(steps) if isinstance(step, InstallStack))
-        later = steps[position:]
+        later = list(takewhile(lambda step: not _is_users_command(step), steps[position:]))
         draft = Draft.on(self.base)
         for step in steps[:position]:
             draft = self._apply(step, draft)
@@ -90,6 +92,8 @@ class Assembler:
         for step in later:
             if not isinstance(step, InstallSystemPackages):
                 draft = self._apply(step, draft)
+        for step in steps[position + len(later) :]:
+            draft = self._apply(step, draft)
         return draft
 
     def _apply(self, step: Step, draft: Draft) -> Draft:  # noqa: C901 (a case for each step)
@@ -113,7 +117,11 @@ class Assembler:
             case CheckOut():
                 return draft.with_layers(self._check_out(step))
             case RunCommand():
-                return draft.with_layers(self._command(_job_of(step), draft))
+                as_user = draft.configured(Configure(user=step.user))
+                return draft.with_layers(self._command(_job_of(step), as_user))
+            case GiveGitTags():
+                variables = ((step.variable, " ".join(step.tags)),)
+                return draft.configured(SetVariables(variables, only_for_build=True))
             case CompilePackage():
                 return draft.with_layers(self._compiled(step, draft))
             case LinkBuiltFiles():
@@ -177,8 +185,9 @@ class Assembler:
             title = " ".join(file.destination for file in step.added)
             return self._files(draft, title, inputs, lambda _: files.added_entries(step, context))
         if isinstance(step, CopyProject):
-            entries = partial(files.project_entries, step, project)
-            return self._files(draft, "the project", [step, project], lambda _: entries())
+            entries = partial(files.project_entries, step, self.recipe)
+            inputs = [step, project, *self.recipe.empty_folders]
+            return self._files(draft, "the project", inputs, lambda _: entries())
         copied = files.copied_files(step, context)
         title = _shortened(" ".join(destination for _, destination in step.copies))
         return self._files(
@@ -301,7 +310,7 @@ class Assembler:
             assert layer is not None
             with self._entries_of(layer) as built:
                 paths = [entry.path for entry in built if entry.kind == tarfile.REGTYPE]
-            return files.link_entries(step, paths, files.project_entries(copy, self.recipe.project))
+            return files.link_entries(step, paths, files.project_entries(copy, self.recipe))
 
         return self._files(draft, f"links to what {step.package} built", step, entries)
 
@@ -313,29 +322,40 @@ class Assembler:
                 yield entries_in(archive)
 
 
+def _is_users_command(step: Step) -> bool:
+    return isinstance(step, RunCommand) and step.is_users
+
+
 def _job_of(step: RunCommand) -> Job:
     if not step.is_users:
         return Job(step.title, step.arguments, step.scripts)
-    title = f"the step `{_shortened(step.title)}`"
-    named_as = (step.title.strip(),)
-    return Job(title, step.arguments, step.scripts, network=True, secrets=True, named_as=named_as)
+    return Job(
+        f"the step `{_shortened(step.title)}`",
+        step.arguments,
+        step.scripts,
+        network=True,
+        secrets=True,
+        named_as=(step.title.strip(),),
+        users_secrets=step.secrets,
+    )
 
 
 def _compile_job(step: CompilePackage) -> Job:
-    script, online = "compile-wheel.sh", "online.sh"
-    job = Job(
-        f"compiling {step.package}",
-        (f"{SCRIPT_FOLDER}/{script}", *compile_arguments(step)),
-        scripts=(script,),
+    for_archive = []
+    if step.archive:
+        for_archive = ["--no-index", _archive_address(step.archive, step.subdirectory)]
+    command = compile_command(step, for_archive)
+    return Job(
+        command.title,
+        command.arguments,
+        command.scripts,
         network=True,
+        secrets=step.archive is not None,
         folder=OUTPUT_FOLDER,
         named_as=(step.package,),
+        users_secrets=command.secrets,
+        compiles=step,
     )
-    if step.archive is None:
-        return job
-    address = _archive_address(step.archive, step.subdirectory)
-    arguments = (f"{SCRIPT_FOLDER}/{online}", f"{SCRIPT_FOLDER}/{script}", "--no-index", address)
-    return replace(job, arguments=arguments, scripts=(online, script), secrets=True)
 
 
 def _archive_address(archive: LockedFile, subdirectory: str) -> str:

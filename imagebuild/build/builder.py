@@ -9,6 +9,7 @@ from pathlib import Path
 from imagebuild.build.cleaning import free_image
 from imagebuild.build.disk import disk_needed, free_disk, storage_of
 from imagebuild.build.logs import BuildLog, open_log
+from imagebuild.build.secrets import require_secrets
 from imagebuild.build.session import SECONDS_TO_UNWIND, BuildSession
 from imagebuild.diagnosis.reader import explain_file
 from imagebuild.engine.ledger import find_report, record
@@ -274,6 +275,7 @@ def build_images(
                 present.append(builder.recipe)
             elif not builder.is_published():
                 pending.append(builder)
+        require_secrets(builder.recipe.cell for builder in pending)
         large = [builder.recipe for builder in pending if not builder.has_large_layers()]
         _estimate_disk(large, present, session, reporter)
         if jobs > 1:

@@ -2,14 +2,17 @@
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from imagebuild.addons import content_of
 from imagebuild.backends import Backend, uses_loopback
+from imagebuild.build.failures import BuilderOutput, CommandError
 from imagebuild.build.logs import BuildLog
+from imagebuild.build.secrets import write_secret_files
 from imagebuild.build.site_settings import (
     build_arguments,
     names_loopback,
@@ -22,8 +25,9 @@ from imagebuild.engine.client import Engine
 from imagebuild.engine.ledger import temporary_repository
 from imagebuild.engine.podman import Podman, PodmanBuilder
 from imagebuild.fetch.conda import conda_tool
-from imagebuild.model.errors import EngineError, ImagebuildError
+from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, InputError
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.steps import CompilePackage
 from imagebuild.oci.archive import manifest_blob, write_layout
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.render.context import write_file
@@ -47,6 +51,8 @@ class DockerfileBuilder:
         self, recipe: Recipe, base: Image, labels: Mapping[str, str], log: BuildLog
     ) -> ImageInfo:
         """Build a recipe's Dockerfile on a base, and return the image, which has no tag."""
+        if not isinstance(self.engine, Podman):
+            _refuse_undecodable([*recipe.context, *recipe.project, *recipe.empty_folders])
         program = self._find_program(log)
         log.step(f"building the Dockerfile on {self.builder or 'the engine'}")
         with ExitStack() as scope:
@@ -56,7 +62,7 @@ class DockerfileBuilder:
                 request = self._with_base_as_context(request, base, scratch / "base")
             else:
                 request = self._with_base_in_engine(request, base, scope, log)
-            digests = program.build(request, log.line, partial(hide_mirror_paths, site=self.site))
+            digests = self._run(program, request, recipe, log)
         for digest in digests:
             if image := self.engine.find_image(digest):
                 return image
@@ -65,13 +71,34 @@ class DockerfileBuilder:
             "Use a builder with the remote, kubernetes or docker-container driver.",
         )
 
+    def _run(
+        self, program: Buildx | PodmanBuilder, request: BuildRequest, recipe: Recipe, log: BuildLog
+    ) -> list[str]:
+        """Run the builder. Raises CommandError if a package does not compile."""
+        output = BuilderOutput()
+
+        def on_line(line: str) -> None:
+            output.add(line)
+            log.line(line)
+
+        try:
+            return program.build(request, on_line, partial(hide_mirror_paths, site=self.site))
+        except FailedError as error:
+            for step in recipe.steps:
+                if isinstance(step, CompilePackage) and output.has_failed_in(step):
+                    title = f"compiling {step.package}"
+                    raise CommandError(title, [step.package], output.failed, 1, step) from error
+            raise
+
     def _request(self, recipe: Recipe, labels: Mapping[str, str], scratch: Path) -> BuildRequest:
         _write_context(recipe, scratch / "context")
-        arguments = build_arguments(self.site)
+        arguments = {**build_arguments(self.site), **recipe.git_tags}
         # A user's template that declares a mirror gets it as an argument, since it reads no secret.
         for name, address in private_mirrors(self.site).items():
             if name in recipe.template_arguments:
                 arguments[name] = address
+        secret_files = write_secrets(self.site, scratch / "secrets")
+        secret_files |= write_secret_files(content_of(recipe.cell).secrets, scratch / "secrets")
         return BuildRequest(
             context=scratch / "context",
             dockerfile=scratch / "context" / recipe.home / "Dockerfile",
@@ -79,7 +106,7 @@ class DockerfileBuilder:
             platform=recipe.cell.platform,
             arguments=arguments,
             labels=labels,
-            secrets=write_secrets(self.site, scratch / "secrets"),
+            secrets=secret_files,
             host_network=uses_loopback(self.site) or names_loopback(recipe),
             no_cache=self.no_cache,
             quick_gzip=self.engine.has_containerd_store,
@@ -121,12 +148,24 @@ class DockerfileBuilder:
             return site_buildx(self.site, self.builder, log.message)
 
 
+def _refuse_undecodable(names: Iterable[str]) -> None:
+    for name in names:
+        shown = os.fsencode(name).decode(errors="backslashreplace")
+        if shown != name:
+            raise InputError(
+                f"BuildKit cannot take a file whose name is not UTF-8: {shown}",
+                "Rename it. Or build with no template, --builder or --no-splice, and it goes in.",
+            )
+
+
 def _write_context(recipe: Recipe, folder: Path) -> None:
     """Copy a build's files, so that the image matches its hash even if they change meanwhile."""
     files = {recipe.home + name: file for name, file in recipe.context.items()}
     files.pop(f"{recipe.home}Dockerfile.dockerignore", None)  # these are chosen already
     for name, file in {**files, **recipe.project}.items():
         write_file(folder / name, file)
+    for name in recipe.empty_folders:
+        (folder / name).mkdir(parents=True, exist_ok=True)
     for parent, _, _ in os.walk(folder):  # or the user's umask would reach the image
         Path(parent).chmod(0o755)
 

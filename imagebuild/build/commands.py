@@ -12,9 +12,10 @@ from typing import Final
 from imagebuild.build.draft import Draft
 from imagebuild.build.failures import CommandError, CommandOutput
 from imagebuild.build.logs import BuildLog
+from imagebuild.build.secrets import write_secret_files
 from imagebuild.build.site_settings import proxy_variables, write_secrets
 from imagebuild.engine.sandbox import Command, NotStartedError, Sandbox
-from imagebuild.model.steps import SCRIPT_FOLDER
+from imagebuild.model.steps import SCRIPT_FOLDER, CompilePackage
 from imagebuild.oci.changes import entries_in, entries_under
 from imagebuild.oci.image import ImageInfo
 from imagebuild.oci.store import Store, key_of
@@ -46,6 +47,8 @@ class Job:
     secrets: bool = False  # whether it gets the site's CA, logins and mirrors
     folder: str = "/"  # what it changes elsewhere is dropped
     named_as: tuple[str, ...] = ()  # what the matrix may say that asks for it
+    users_secrets: tuple[str, ...] = ()  # the caller's variables that it finds as files
+    compiles: CompilePackage | None = None
 
     def key(self, draft: Draft) -> str:
         """Return a hash of all that its result in this image depends on."""
@@ -108,7 +111,12 @@ class CommandRunner:
             write_file(scratch / "scripts" / name, our_script(name))
         if job.secrets:
             mounts[_SECRETS_FOLDER] = scratch / "secrets"
-            write_secrets(self.site, scratch / "secrets")
+            for path in write_secrets(self.site, scratch / "secrets").values():
+                if draft.settings.get("User") not in (None, "", "root"):
+                    path.chmod(0o444)
+        if job.users_secrets:
+            mounts[_SECRETS_FOLDER] = scratch / "secrets"
+            write_secret_files(job.users_secrets, scratch / "secrets")
         for folder in mounts.values():
             folder.chmod(0o755)
         variables = {**_FIXED_VARIABLES, **draft.build_variables}
@@ -133,7 +141,7 @@ class CommandRunner:
             on_line(f"error: {refusal}")
             status = os.EX_OSERR
         if status:
-            raise CommandError(job.title, job.named_as, output, status)
+            raise CommandError(job.title, job.named_as, output, status, job.compiles)
 
     def _open_shell(self, image: ImageInfo, command: Command, job: Job) -> None:
         assert self.shell

@@ -16,6 +16,7 @@ from typing import Any, Final, Generic, Self, TypeVar
 from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.service import HealthCheck
 from imagebuild.model.steps import Configure, ExtendPath, SetVariables
+from imagebuild.model.variables import Extension, extended
 from imagebuild.oci.image import Image, StoredLayer, variables_of
 from imagebuild.oci.tars import MTIME
 
@@ -106,8 +107,9 @@ class Draft:
             case SetVariables():
                 return self._with_variables(dict(step.variables))
             case ExtendPath():
-                folders = [*step.before, self.variables["PATH"], *step.after]
-                return self._with_variables({"PATH": ":".join(folders)})
+                name = step.variable or "PATH"
+                value = extended(self.variables.get(name, ""), Extension(step.before, step.after))
+                return self._with_variables({name: value})
         return self._with(**_settings_of(step, self.settings))
 
     def _with_variables(self, variables: Mapping[str, str]) -> Self:
@@ -197,6 +199,7 @@ def _settings_of(step: Configure, earlier: Mapping[str, Any]) -> dict[str, objec
         settings["User"] = step.user
     if step.entrypoint:
         settings["Entrypoint"] = list(step.entrypoint)
+        settings["Cmd"] = None
     if step.command:
         settings["Cmd"] = list(step.command)
     if step.ports:

@@ -1,7 +1,7 @@
 """Says why a command of a build failed: which line of the matrix asked for it, and the cause."""
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final
@@ -9,13 +9,17 @@ from typing import Final
 from imagebuild.engine.buildx import is_network_fault
 from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, FailedError, ImagebuildError, NetworkError
+from imagebuild.model.steps import CompilePackage
+from imagebuild.render.stages import stage_name
 from imagebuild.util.files import read_text
 from imagebuild.util.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
 
 _TAIL: Final = 8
 _LONGEST_LINE: Final = 400
+_SAVED_SECRET: Final = re.compile(r"^error: the secret \w+ was written to ")
 # Lines that may tell the cause, the surest first. Among those of one kind, the first is taken.
 _CAUSES: Final = (
+    _SAVED_SECRET,
     re.compile(r"^\S+[:(]\d+[:)\d]* *(fatal )?error\b|^\S*(nvcc|ld|cc1\w*) ?(fatal)? *: (?!warn)"),
     re.compile(r"^(E: |Error: |CMake Error|fatal: |error(\[E\d+\]): )"),
     re.compile(r"^(\w+\.)*(?!CalledProcess)\w+(Error|Exception): "),
@@ -35,6 +39,7 @@ class CommandOutput:
 
     def __init__(self) -> None:
         self.tail: deque[str] = deque(maxlen=_TAIL)
+        self.last_words: tuple[str, ...] = ()  # of a package's build, before pip's own report
         self.may_lack_package = False
         self._causes: dict[int, str] = {}  # by their place in _CAUSES
 
@@ -45,6 +50,7 @@ class CommandOutput:
             return
         if _PIPS_REPORT.match(line) and self.tail:
             self._causes.setdefault(len(_CAUSES), self.tail[-1])
+            self.last_words = self.last_words or tuple(self.tail)
         self.tail.append(line)
         if _LACKS_PACKAGE.search(line):
             self.may_lack_package = True
@@ -60,17 +66,56 @@ class CommandOutput:
         return self.tail[-1] if self.tail else ""
 
 
+class BuilderOutput:
+    """Tells apart the steps in what BuildKit or Podman prints, to find the one that failed."""
+
+    def __init__(self) -> None:
+        self._stages: dict[str, str] = {}  # by BuildKit's number for a step. Podman's is empty
+        self._outputs: dict[str, CommandOutput] = defaultdict(CommandOutput)
+        self._failed = ""
+
+    def add(self, line: str) -> None:
+        """Take the next line."""
+        if found := re.match(r"#(\d+) \[(?:\S+ )?(\S+) +\d+/\d+\]", line):
+            self._stages[found[1]] = found[2]
+        elif found := re.match(r"#(\d+) \d+\.\d+ (.*)", line):
+            self._outputs[found[1]].add(found[2])
+        elif found := re.match(r"#(\d+) ERROR", line):
+            self._failed = self._failed or found[1]
+        elif re.match(r"(\[\d+/\d+\] )?STEP \d+", line):
+            self._outputs[""] = CommandOutput()
+            if found := re.search(r": FROM \S+ AS (\S+)$", line):
+                self._stages[""] = found[1]
+        elif not line.startswith("Error: building at STEP"):
+            self._outputs[""].add(line)
+
+    @property
+    def failed(self) -> CommandOutput:
+        """The output of the step that failed."""
+        return self._outputs[self._failed]
+
+    def has_failed_in(self, step: CompilePackage) -> bool:
+        """Return True if that step is in the stage that compiles a package."""
+        return self._stages.get(self._failed) == f"compile-{stage_name(step.package)}"
+
+
 class CommandError(Exception):
     """A command of a build has failed."""
 
     def __init__(
-        self, title: str, named_as: Sequence[str], output: CommandOutput, status: int
+        self,
+        title: str,
+        named_as: Sequence[str],
+        output: CommandOutput,
+        status: int,
+        compiles: CompilePackage | None = None,
     ) -> None:
         super().__init__(title)
         self.title = title
         self.named_as = named_as
         self.output = output
         self.status = status
+        self.compiles = compiles
 
 
 def explained(error: CommandError, matrix: Path, image_id: str) -> ImagebuildError:
@@ -89,12 +134,42 @@ def explained(error: CommandError, matrix: Path, image_id: str) -> ImagebuildErr
     if line:
         headline = f"{matrix.name}:{line}: {error.title}"
     message = f"{headline} failed: {cause}"
-    if list(output.tail) != [cause]:
-        message += "".join(f"\n  {each}" for each in output.tail)
-    if any(map(is_network_fault, (cause, *output.tail))):
+    shown = output.last_words or tuple(output.tail)
+    if shown != (cause,):
+        message += "".join(f"\n  {each}" for each in shown)
+    if _SAVED_SECRET.match(cause):
+        remedy = "Anyone who has the image could read it. Remove that file in the same command."
+        return FailedError(message, remedy)
+    if any(map(is_network_fault, (cause, *shown))):
         remedy = "Check the network, or name a mirror, a proxy or a CA in the site settings."
         return NetworkError(message, remedy)
-    return FailedError(message, f"To look around at that point: imagebuild shell {image_id}")
+    remedies = _compile_remedies(error.compiles, cause) if error.compiles else []
+    remedies.append(f"To look around at that point: imagebuild shell {image_id}")
+    return FailedError(message, "\n".join(remedies))
+
+
+def _compile_remedies(step: CompilePackage, cause: str) -> list[str]:
+    """Return what may let a package compile, the likeliest first."""
+    tools = f"`packages.extra_build_dependencies: {{{step.package}: [%s]}}`"
+    if found := re.search(r"No module named '(\w+)'", cause):
+        wanted = '"setuptools<81"' if found[1] == "pkg_resources" else found[1]
+        return [f"Give its build the package that has {found[1]}, as in {tools % wanted}."]
+    if re.search(r"\.p(yx|xd)\b", cause):
+        older = tools % '"cython<3"'
+        remedies = [f"It may be older than today's Cython. Try {older}."]
+    else:
+        remedies = ["If it lacks a header or a program, name its package under `packages.apt`."]
+    if step.is_in_project:
+        remedies.append(
+            "Give the build variables under `project.env`. If the project need not be installed,"
+            " write `project: {install: false}`."
+        )
+    elif step.archive:
+        remedies.append(
+            f"{step.package} {step.archive.version} is compiled from its source. Another release"
+            " of it, or another Python, may have a wheel."
+        )
+    return remedies
 
 
 def line_in_matrix(matrix: Path, texts: Sequence[str]) -> int | None:

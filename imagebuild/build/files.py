@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from imagebuild.model.errors import InputError
-from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile
+from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile, Recipe
 from imagebuild.model.steps import AddFiles, CopyFiles, CopyProject, LinkBuiltFiles
 from imagebuild.oci.outline import WHITEOUT, Outline
 from imagebuild.oci.tars import EXECUTABLE_MODE, PLAIN_MODE, Entry
@@ -38,9 +38,13 @@ def copied_entries(step: CopyFiles, context: ContextFiles, below: Outline) -> li
     return entries
 
 
-def project_entries(step: CopyProject, project: ContextFiles) -> list[Entry]:
-    """Return the entries of the project's files, which are given by path from the matrix."""
-    return _tree(step.destination, project, step.path)
+def project_entries(step: CopyProject, recipe: Recipe) -> list[Entry]:
+    """Return the entries of the project's files and empty folders."""
+    entries = _tree(step.destination, recipe.project, step.path)
+    for name in recipe.empty_folders:
+        inside = posixpath.relpath(name, step.path)
+        entries.append(folder_entry(posixpath.join(step.destination, inside)))
+    return entries
 
 
 def link_entries(

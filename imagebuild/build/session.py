@@ -18,6 +18,7 @@ from imagebuild.build.kept import KeptResults, PublishedResults
 from imagebuild.build.logs import BuildLog
 from imagebuild.build.order import soonest_first, stack_order
 from imagebuild.build.provenance import Provenance
+from imagebuild.build.secrets import require_secrets
 from imagebuild.build.stack import LayerMaker
 from imagebuild.build.uploads import EarlyUploads
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
@@ -79,6 +80,10 @@ def open_session(
     site, notify = load_site(), reporter.message
     with using_limited_cache(site, notify), Backends(options.engine, site, notify) as backends:
         backend = _choose_backend(backends, plan, cells, options)
+        if not options.push:  # an image that is not here must be built, so say it before locking
+            find = backend.images.find
+            named = [cell for cell in cells if content_of(cell).secrets]
+            require_secrets(cell for cell in named if not find(f"{plan.repository}:{cell.id}"))
         provenance, freshness = Provenance(plan, options.take_over), Freshness(site, backends)
         publisher = None
         if options.push:
@@ -212,7 +217,10 @@ class BuildSession:
         # The Dockerfile sets the others, unless a template has changed them. It lacks the project.
         own = labels_of(recipe.claims, recipe.cell)
         added = {k: v for k, v in labels.items() if k not in own or k.startswith(RECIPE_LABEL)}
-        return self._dockerfile_builder(recipe, reason).build(recipe, base.image, added, log)
+        try:
+            return self._dockerfile_builder(recipe, reason).build(recipe, base.image, added, log)
+        except CommandError as error:
+            raise explained(error, self.plan.file, recipe.id) from error
 
     def _assemble(
         self,

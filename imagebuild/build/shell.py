@@ -2,6 +2,7 @@
 
 from imagebuild.build.commands import ShellEnded
 from imagebuild.build.logs import open_log
+from imagebuild.build.secrets import require_secrets
 from imagebuild.build.session import BuildSession
 from imagebuild.engine.ledger import record
 from imagebuild.engine.sandbox import Command, NotStartedError
@@ -17,6 +18,7 @@ def open_shell(
 ) -> int:
     """Run a shell or a command where a build fails, or else in its image. Return its status."""
     arguments = command or _SHELL
+    require_secrets([recipe.cell])
     try:
         with open_log(session.plan.folder, f"{recipe.id}.shell", reporter) as log:
             session.start_layers(recipe)

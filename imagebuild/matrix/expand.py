@@ -93,6 +93,7 @@ class _CellOptions:
     service: Service = Service()
     run: RunDefaults = RunDefaults()
     tags: tuple[str, ...] = ()
+    slim: bool = False
 
     def updated_by(self, options: Options) -> "_CellOptions":
         """Apply later options: lists add up, and for any other key the later value wins."""
@@ -105,6 +106,7 @@ class _CellOptions:
             content=_joined(self.content, options.as_content()),
             project=options.project or self.project,
             service=_service_with(self.service, options),
+            slim=self.slim if options.slim is None else options.slim,
             tags=tuple(sorted({*self.tags, *options.tags})),
             run=RunDefaults(
                 **{
@@ -336,6 +338,7 @@ class _Expander:
             service=options.service,
             run=options.run,
             tags=options.tags,
+            slim=options.slim,
             defined_addons=tuple(self._defined[name] for name in sorted(defined)),
         )
 

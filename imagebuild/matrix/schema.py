@@ -314,6 +314,7 @@ class Options(UserContent):
     base: Annotated[str, read_with(_parse_base)] | None = optional(
         "Default: debian:12-slim. {cuda} stands for the cell's CUDA release.", None
     )
+    slim: Switch | None = optional("Leave out the compiler and the RDMA libraries.", None)
     addons: Addons = ()
     targets: Hardware = Hardware()
     runtime: Runtime = Runtime()

@@ -179,7 +179,9 @@ def _read_project(given: object, info: ValidationInfo) -> ProjectCode:
         install = is_package(info.context / project.path)
     else:
         install = project.install
-    return ProjectCode(project.path, project.destination, install, tuple(sorted(project.env.items())))
+    return ProjectCode(
+        project.path, project.destination, install, tuple(sorted(project.env.items()))
+    )
 
 
 HealthEntry = Annotated[

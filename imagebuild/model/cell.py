@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Final
 
 from imagebuild.model.defaults import DEFAULT_BASE
-from imagebuild.model.dependencies import Dependencies
+from imagebuild.model.dependencies import Dependencies, DirectReference
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.service import Service
@@ -64,6 +64,9 @@ class ShellStep:
     user: str = ""  # empty for root
     before_project: bool = False
 
+    def __str__(self) -> str:
+        return self.run
+
 
 @dataclass(frozen=True)
 class Content:
@@ -81,6 +84,7 @@ class Content:
     excused: tuple[str, ...] = ()  # packages that neither `lock` nor verification judges
     dependencies: Dependencies = Dependencies()
     from_files: tuple[str, ...] = ()  # those of `pip` that only a project's files name
+    stated_references: tuple[DirectReference, ...] = ()  # those that the matrix itself names
     notes: tuple[str, ...] = ()  # on what those files say, and an image has no use for
     skipped_checks: tuple[str, ...] = ()  # names or globs of the checks that are turned off
     secrets: tuple[str, ...] = ()  # the caller's variables that steps and package builds get
@@ -153,6 +157,7 @@ class Cell:
     compiles_cuda: bool = False  # `lock` found CUDA code in a package that it must compile
     run: RunDefaults = RunDefaults()
     tags: tuple[str, ...] = ()  # the user's own. In a plan, their placeholders are filled
+    slim: bool = False  # it has no compiler and no RDMA libraries
 
     @cached_property
     def id(self) -> str:

@@ -62,6 +62,8 @@ class Recipe:
     notes: tuple[str, ...] = ()  # on the files that ignore files keep out
     template_arguments: tuple[str, ...] = ()  # the build arguments of the user's templates
     steps: tuple[Step, ...] = ()
+    empty_folders: tuple[str, ...] = ()  # of the project, by path from the matrix's folder
+    git_tags: Mapping[str, str] = field(default_factory=dict)  # by the build argument of each list
 
     @property
     def home(self) -> str:

@@ -41,6 +41,7 @@ class InstallStack:
     """Install NVIDIA's libraries, Python and the wheels, and compile their bytecode."""
 
     layers: tuple[Layer, ...]
+    remark: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class InstallSystemPackages:
 
     installer: str  # our script
     names: tuple[str, ...]
-    for_wheels: tuple[str, ...] = ()  # the wheels that link to them, if that is why
+    for_wheels: tuple[str, ...] = ()  # the wheels that need them, if that is why
     remark: str = field(default="", compare=False)
 
 
@@ -110,6 +111,17 @@ class RunCommand:
     # A user's command has the network and the site's secrets. Ours have neither, and so give
     # the same result each time.
     is_users: bool = False
+    user: str = ""  # who runs it, if not root
+    secrets: tuple[str, ...] = ()  # the caller's variables that it finds in /run/secrets
+
+
+@dataclass(frozen=True)
+class GiveGitTags:
+    """Set a variable of the build to the Git tags from which a package takes its version."""
+
+    variable: str
+    # They count in the project's hash, so that a new tag changes no Dockerfile.
+    tags: tuple[str, ...] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -123,6 +135,7 @@ class CompilePackage:
     subdirectory: str = ""  # in its source
     is_in_project: bool = False
     sees: tuple[str, ...] | None = None  # the image's wheels that its build needs. None: all
+    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -145,10 +158,11 @@ class SetVariables:
 
 @dataclass(frozen=True)
 class ExtendPath:
-    """Add folders at the start and the end of PATH."""
+    """Add folders at the start and the end of PATH, or of another such list."""
 
     before: tuple[str, ...]
     after: tuple[str, ...] = ()
+    variable: str = ""  # if it is not PATH
     remark: str = field(default="", compare=False)
 
 
@@ -161,7 +175,7 @@ class SetWorkingFolder:
 
 @dataclass(frozen=True)
 class Configure:
-    """Set how the image starts. What is empty here stays as it was."""
+    """Set how the image starts. What is empty stays, but an entry point drops the command."""
 
     user: str = ""
     entrypoint: tuple[str, ...] = ()
@@ -180,6 +194,7 @@ Step = (
     | CopyProject
     | CheckOut
     | RunCommand
+    | GiveGitTags
     | CompilePackage
     | LinkBuiltFiles
     | SetVariables

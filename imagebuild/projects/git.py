@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from imagebuild.model.errors import InputError
@@ -40,18 +41,42 @@ def exclude_files(top: Path) -> list[Path]:
     return [top / name.removesuffix("\n") for name in names]
 
 
+def ignored_folders(folder: Path, names: Sequence[str]) -> frozenset[str]:
+    """Return those of some folders under a folder that Git's patterns ignore."""
+    if not names or work_tree(folder) is None:
+        return frozenset()
+    asked = os.fsencode("".join(f"./{name}\0" for name in names))
+    done = _run(folder, "check-ignore", "--no-index", "-z", "--stdin", given=asked)
+    return frozenset(name.removeprefix("./") for name in os.fsdecode(done.stdout).split("\0"))
+
+
+def reachable_tags(folder: Path) -> list[str]:
+    """Return the tags in the history of a folder's checkout, those of the oldest commits first."""
+    if work_tree(folder) is None:
+        return []
+    # Only one of the first two is there, as the tag is a plain or an annotated one.
+    fields = "%(committerdate:unix)%(*committerdate:unix) %(refname:strip=2)"
+    order = ("--sort=version:refname", "--sort=creatordate")
+    done = _run(folder, "for-each-ref", "--merged=HEAD", *order, f"--format={fields}", "refs/tags")
+    dates = {}
+    for line in done.stdout.decode(errors="replace").splitlines():  # none before a first commit
+        seconds, _, tag = line.partition(" ")
+        dates[tag] = int(seconds or 0)
+    return sorted(dates, key=dates.__getitem__)
+
+
 def _list_files(folder: Path, *options: str) -> frozenset[str]:
     listed = _output(folder, _run(folder, "ls-files", "-z", *options))
     return frozenset(path.removesuffix("/") for path in listed.split("\0") if path)
 
 
-def _run(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+def _run(folder: Path, *arguments: str, given: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     environment = {**os.environ, "LC_ALL": "C"}
     for name in _OF_ONE_REPOSITORY:
         environment.pop(name, None)
     command = ["git", "-C", str(folder), "-c", "core.fsmonitor=", *arguments]
     try:
-        return subprocess.run(command, input=b"", capture_output=True, env=environment)
+        return subprocess.run(command, input=given, capture_output=True, env=environment)
     except FileNotFoundError:
         raise InputError(
             f"{folder} is in a Git repository, and only Git can say which of its files to publish.",

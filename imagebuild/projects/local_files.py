@@ -74,6 +74,11 @@ class LocalFiles:
             self._projects[source] = files
         return self._projects[source]
 
+    def empty_folders(self, source: str) -> tuple[str, ...]:
+        """Return a project's empty folders by their path from the matrix's folder."""
+        names = self.select(source).empty_folders
+        return tuple(posixpath.normpath(f"{source}/{name}") for name in names)
+
     def followed(self, source: str) -> dict[str, Path]:
         """Return the files of a path, with each link replaced by the file that it leads to."""
         files = dict(self.select(source).files)

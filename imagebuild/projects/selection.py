@@ -10,6 +10,7 @@ from typing import Final
 from imagebuild.model.errors import InputError
 from imagebuild.model.recipe import RENDERED, RENDERED_LISTING
 from imagebuild.projects import credentials
+from imagebuild.projects import git as git_program
 from imagebuild.projects.dockerignore import DOCKERIGNORE, DockerIgnore
 from imagebuild.projects.git_view import GitFiles, GitView, PatternView
 from imagebuild.projects.gitignore import GITIGNORE, GitIgnore
@@ -38,6 +39,7 @@ class Selection:
     left_out: dict[Path, Reason] = field(default_factory=dict)  # a folder stands for all in it
     docker_rules: DockerRules = field(default_factory=dict)
     gitignores: list[Path] = field(default_factory=list)  # those in it that Git would commit
+    empty_folders: list[str] = field(default_factory=list)  # by path from there
 
 
 def select_files(root: Path, git: GitFiles) -> Selection:
@@ -96,18 +98,22 @@ class _Walk:
         except OSError as error:
             message = f"Cannot read {error.filename}: {error.strerror}."
             raise InputError(message, "List it in .dockerignore, or make it readable.") from error
-        return replace(found, files=dict(sorted(found.files.items())))
+        ignored = git_program.ignored_folders(self.root, found.empty_folders)
+        empty = [name for name in found.empty_folders if name not in ignored]
+        return replace(found, files=dict(sorted(found.files.items())), empty_folders=empty)
 
     def _visit(self, folder: Path, view: GitView, found: Selection) -> None:
-        for entry in sorted(os.scandir(folder), key=lambda each: each.name):
+        entries = sorted(os.scandir(folder), key=lambda each: each.name)
+        if not entries and folder != self.root:
+            self._add_empty(folder, found)
+        for entry in entries:
             path = folder / entry.name
             is_folder = entry.is_dir(follow_symlinks=False)
             is_special = not (is_folder or entry.is_symlink() or entry.is_file())
             if is_special or entry.name in NEVER or (is_folder and self._is_rendered(path)):
                 continue
             if not view.keeps(path, is_folder):
-                if any(files_under(path, DockerIgnore(), self.top)):  # Git lists no empty folder
-                    found.left_out[path] = Reason.GIT
+                self._visit_unlisted(path, view, found)
                 continue
             if entry.name == GITIGNORE:
                 found.gitignores.append(path)
@@ -121,6 +127,24 @@ class _Walk:
                 found.left_out[path] = reason
             else:
                 found.files[_relative(path, self.root)] = path
+
+    def _visit_unlisted(self, path: Path, view: GitView, found: Selection) -> None:
+        """Record a path of which Git keeps nothing. It lists no empty folder, ignored or not."""
+        if any(files_under(path, DockerIgnore(), self.top)):
+            found.left_out[path] = Reason.GIT
+            return
+        if isinstance(view, PatternView):
+            return
+        for parent, folders, files in os.walk(path):
+            if not folders and not files:
+                self._add_empty(Path(parent), found)
+            folders[:] = sorted(set(folders) - set(NEVER))
+
+    def _add_empty(self, folder: Path, found: Selection) -> None:
+        for home, patterns in found.docker_rules.items():
+            if patterns.ignores(_relative(folder, home)):
+                return
+        found.empty_folders.append(_relative(folder, self.root))
 
     def _is_rendered(self, folder: Path) -> bool:
         """Return True for what `render` writes, for this matrix or for one further down."""

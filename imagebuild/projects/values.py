@@ -140,7 +140,7 @@ def parse_user(text: str) -> str:
 
 def parse_check_pattern(text: str) -> str:
     """Return the name of a check of verification, or a glob over such names."""
-    if not re.fullmatch(r"[\w.:*?\[\]!-]+", text, re.ASCII):
+    if not re.fullmatch(r"[\w.:/*?\[\]!-]+", text, re.ASCII):
         raise ValueError(f"{text!r} is not the name of a check, or a glob over names")
     return text.lower()
 

@@ -234,7 +234,8 @@ def shell_code(script: str) -> str:
 def _without_git(content: Content) -> Content:
     """Drop what the pins cover, and repositories' addresses, which may depend on the host."""
     sources = tuple(replace(each, git=None) for each in content.sources)
-    return replace(content, sources=sources, dependencies=Dependencies(), from_files=(), notes=())
+    content = replace(content, dependencies=Dependencies(), stated_references=(), from_files=())
+    return replace(content, sources=sources, notes=())
 
 
 def _as_json(value: object) -> object:

@@ -22,6 +22,7 @@ from imagebuild.model.steps import (
     CopyFiles,
     CopyProject,
     ExtendPath,
+    GiveGitTags,
     InstallLayer,
     InstallStack,
     InstallSystemPackages,
@@ -34,7 +35,9 @@ from imagebuild.model.steps import (
     Step,
 )
 from imagebuild.render import stages
-from imagebuild.render.steps import SHELL, Parts, compile_arguments
+from imagebuild.render.accounts import has_other_user
+from imagebuild.render.calls import compile_command
+from imagebuild.render.steps import SHELL, Parts
 from imagebuild.render.templating import (
     exec_form,
     instruction,
@@ -74,7 +77,10 @@ def dockerfile(
         "fetch_base": stages.fetch_base(cell),
         "secrets": _SECRETS,
         "write": _Writer(str(values["here"])),
-        "compile_arguments": compile_arguments,
+        "compile_command": compile_command,
+        "has_other_user": has_other_user(cell),
+        "users_secrets": content_of(cell).secrets,
+        "git_tags": [each for step in packages for each in step.setup if _is_git_tags(each)],
         "is_check_out": lambda step: isinstance(step, CheckOut),
         "is_tools": _is_tools,
     }
@@ -83,6 +89,10 @@ def dockerfile(
 
 def _is_tools(step: Step) -> bool:
     return isinstance(step, InstallLayer) and step.layer.kind is LayerKind.TOOLS
+
+
+def _is_git_tags(step: Step) -> bool:
+    return isinstance(step, GiveGitTags)
 
 
 def copy_scripts(steps: Iterable[Step], files: Iterable[str]) -> dict[str, str]:
@@ -118,6 +128,13 @@ class _Writer:
         """Return the flag that gives a `RUN` one of our scripts."""
         return self._mount(f"scripts/{name}", name)
 
+    def mounts(self, step: RunCommand) -> list[str]:
+        """Return the flags that give a `RUN` a command's scripts and the user's secrets."""
+        flags = [self.script(name) for name in step.scripts]
+        for name in step.secrets:
+            flags.append(f"--mount=type=secret,id={name},required=true,mode=0444")
+        return flags
+
     def _mount(self, path: str, name: str) -> str:
         return f"--mount=source={self.here}{path},target={SCRIPT_FOLDER}/{name}"
 
@@ -145,6 +162,8 @@ class _Writer:
                 return [f"COPY --from={stage} {SOURCE_FOLDER} {SOURCE_FOLDER}"]
             case RunCommand():
                 return self._run_command(step)
+            case GiveGitTags():
+                return [f"ARG {step.variable}"]
             case CompilePackage():
                 return [f"COPY --from=compile-{stages.stage_name(step.package)} {OUTPUT_FOLDER}/ /"]
             case LinkBuiltFiles():
@@ -154,8 +173,7 @@ class _Writer:
                     return [f"ARG {name}={quote_word(value)}" for name, value in step.variables]
                 return [instruction("ENV", dict(step.variables))]
             case ExtendPath():
-                folders = [*map(quote_word, step.before), "$PATH", *map(quote_word, step.after)]
-                return [f"ENV PATH={':'.join(folders)}"]
+                return [_extend_path(step)]
             case SetWorkingFolder():
                 return [f"WORKDIR {quote_word(step.folder)}"]
             case Configure():
@@ -180,11 +198,15 @@ class _Writer:
         return f"COPY {exec_form([self.here + path, quote_word(destination)])}"
 
     def _run_command(self, step: RunCommand) -> list[str]:
-        scripts = [self.script(name) for name in step.scripts]
-        if step.is_users:
-            return ["ARG PYTHON_INDEX", _run(_SECRETS, *scripts, exec_form(list(step.arguments)))]
-        line = step.arguments[len(SHELL)]
-        return [_run(*scripts, line.replace(" && ", " \\\n    && "))]
+        mounts = self.mounts(step)
+        if not step.is_users:
+            line = step.arguments[len(SHELL)]
+            return [_run(*mounts, line.replace(" && ", " \\\n    && "))]
+        call = exec_form(list(step.arguments))
+        if not step.user:
+            return ["ARG PYTHON_INDEX", _run(_SECRETS, *mounts, call)]
+        readable = _SECRETS.replace("id=netrc", "id=netrc,mode=0444")
+        return ["ARG PYTHON_INDEX", f"USER {step.user}", _run(readable, *mounts, call), "USER root"]
 
     def _link_built_files(self, step: LinkBuiltFiles) -> str:
         stage, script = f"compile-{stages.stage_name(step.package)}", "link-built-files.sh"
@@ -197,6 +219,17 @@ class _Writer:
 
 def _run(*lines: str) -> str:
     return "RUN " + " \\\n    ".join(lines)
+
+
+def _extend_path(step: ExtendPath) -> str:
+    before = ":".join(map(quote_word, step.before))
+    after = ":".join(map(quote_word, step.after))
+    if not step.variable:
+        return "ENV PATH=" + ":".join(filter(None, [before, "$PATH", after]))
+    name = step.variable  # it may be unset, and an empty part would stand for the working folder
+    if not before:
+        return f"ENV {name}=${{{name}:+${name}:}}{after}"
+    return f"ENV {name}=" + ":".join(filter(None, [f"{before}${{{name}:+:${name}}}", after]))
 
 
 def _copy_layer(layer: Layer) -> str:

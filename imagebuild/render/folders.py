@@ -66,6 +66,8 @@ class RenderedFolders:
                 compared -= private
             stale += [folder / name for name in compared if not _equal(folder / name, files[name])]
             stale += [folder / name for name in self._listed(folder) - set(files)]
+            if _is_damaged(folder):
+                stale.append(folder / RENDERED_LISTING)
         return sorted(stale)
 
     def write(self, wanted: Mapping[str, ContextFiles]) -> None:
@@ -75,7 +77,7 @@ class RenderedFolders:
             for folder, files in self._folders(wanted):
                 self._refuse_shared(folder)
                 _refuse_tracked(folder, _private_names(files))
-                listed = self._listed(folder)
+                listed = set(files) if _is_damaged(folder) else self._listed(folder)
                 changed = [name for name in files if not _equal(folder / name, files[name])]
                 # The ignore file goes last and comes first, so no copy is ever without it.
                 changed.sort(key=lambda name: name != GITIGNORE)
@@ -207,6 +209,11 @@ def _read_listing(folder: Path) -> Mapping[str, object]:
         if isinstance(listing, dict):
             return listing
     return {}
+
+
+def _is_damaged(folder: Path) -> bool:
+    """Return True if a folder's listing cannot be read. It still shows that the folder is ours."""
+    return (folder / RENDERED_LISTING).exists() and not _read_listing(folder)
 
 
 def _equal(path: Path, wanted: ContextFile | CopiedFile) -> bool:

@@ -1,5 +1,6 @@
 """Turns a locked cell into a recipe: its steps, its build context, its labels and their hashes."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,18 +14,21 @@ from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import Claims, to_labels
+from imagebuild.model.dependencies import DirectReference
 from imagebuild.model.locked import Lock, LockedImage
 from imagebuild.model.origins import DIRECT
-from imagebuild.model.recipe import ContextFile, CopiedFile, Recipe, home_of
+from imagebuild.model.recipe import PROJECT_IGNORE_FILE, ContextFile, CopiedFile, Recipe, home_of
 from imagebuild.model.stack import Stack
 from imagebuild.model.steps import CompilePackage, Step
 from imagebuild.probe.nvidia import library_of
 from imagebuild.projects.local_files import LocalFiles, path_inside
-from imagebuild.render import context, stages
+from imagebuild.render import context, slim, stages
+from imagebuild.render.accounts import has_other_user
 from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
 from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
+from imagebuild.render.versions import git_tags_for
 from imagebuild.util.files import read_text
 
 OCI = "org.opencontainers.image."
@@ -54,13 +58,18 @@ def make_recipe(
     """Return the recipe of one locked cell. The user's paths are relative to `folder`."""
     local = local or LocalFiles(folder)
     cell = replace(cell, compiles_cuda=any(source.package.cuda for source in locked.sources))
+    slim.refuse_run_time_compilers(cell, locked)
     pin_base = locked.base_digest is not None and "@" not in cell.base
     base = f"{cell.base}@{locked.base_digest}" if pin_base else cell.base
     copied = context.user_files(local, cell, locked)
-    project = local.project(cell.project.path) if cell.project else {}
+    project = _project_files(cell, local)
+    git_tags = {}
+    for source in locked.sources:
+        if (tags := git_tags_for(source, folder)) is not None:
+            git_tags[source.package.name] = tags
     script_paths, scripts = _addon_scripts(cell)
     copies = tuple(context.copies_of(folder, content_of(cell).files))
-    parts = plan_steps(locked, cell, UserFiles(copies, script_paths, tuple(project)))
+    parts = plan_steps(locked, cell, UserFiles(copies, script_paths, tuple(project), git_tags))
     steps, layers = parts.in_order(), stages.plan_layers(locked)
     templates = [read_text(path_inside(folder, name)) for name in content_of(cell).templates]
 
@@ -99,25 +108,43 @@ def make_recipe(
         notes=local.notes_on(context.local_paths(cell, locked)),
         template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", "\n".join(templates))),
         steps=steps,
+        git_tags={stages.git_tags_argument(name): " ".join(t) for name, t in git_tags.items()},
     )
     return _with_project(recipe, local)
 
 
+def _project_files(cell: Cell, local: LocalFiles) -> dict[str, CopiedFile]:
+    """Return the project's files. They belong to root, so another user needs leave to read them."""
+    if cell.project is None:
+        return {}
+    files = local.project(cell.project.path)
+    if not has_other_user(cell):
+        return files
+    readable = {}
+    for name, file in files.items():
+        readable[name] = replace(file, mode=file.mode | (0o555 if file.mode & 0o111 else 0o444))
+    return readable
+
+
 def _with_project(recipe: Recipe, local: LocalFiles) -> Recipe:
-    """Add the project's files. They count in the hashes, though not in those of the Dockerfile.
+    """Count the project's files and Git's tags in the hashes, but not in the Dockerfile's.
 
     So an edit of the code makes the image stale, and leaves `dockerfiles/` as it is.
     """
-    if not (project := recipe.cell.project):
+    if project := recipe.cell.project:
+        ignore = ContextFile(os.fsencode(local.dockerignore(project.path, recipe.home)))
+        files = {**recipe.context, PROJECT_IGNORE_FILE: ignore}
+        recipe = replace(recipe, context=files, empty_folders=local.empty_folders(project.path))
+    elif not recipe.git_tags:
         return recipe
-    files, claims = recipe.project, recipe.claims
-    ignore = ContextFile(local.dockerignore(project.path, recipe.home).encode())
-    code = context.digest(files)
+    claims = recipe.claims
+    code = context.digest(
+        {**recipe.project, **dict.fromkeys(recipe.empty_folders), **recipe.git_tags}
+    )
     inputs = {**claims.inputs, "project": code[:8]}
     return replace(
         recipe,
         claims=replace(claims, recipe=context.digest(claims.recipe, code), inputs=inputs),
-        context={**recipe.context, "Dockerfile.dockerignore": ignore},
     )
 
 
@@ -182,8 +209,40 @@ def _named_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
     return tuple(sorted(named & installed - {FRAMEWORKS[cell.framework].project}))
 
 
+def _listed_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
+    """Return the named packages that only the project's files ask for."""
+    content, twins = cell.content, dict(locked.left_out)
+    stated = {*_code_packages(locked, cell), *(each.name for each in content.sources)}
+    for line in set(content.pip) - set(content.from_files):
+        stated.add(canonicalize_name(Requirement(line).name))
+    for reference in content.stated_references:
+        stated.update(_packages_at(reference, locked))
+    stated = {twins.get(name, name) for name in stated}
+    return tuple(name for name in _named_packages(locked, cell) if name not in stated)
+
+
+def _packages_at(reference: DirectReference, locked: LockedImage) -> list[str]:
+    """Return the packages that a reference stands for. Only one to a repository may lack a name."""
+    names = [reference.name]
+    for source in locked.sources:
+        if source.package.git == reference.location:
+            names.append(source.package.name)
+    return names
+
+
+def _code_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
+    names = []
+    for source in locked.sources:
+        if context.path_in_project(source.package, cell) is not None:
+            names.append(source.package.name)
+    return tuple(sorted(names))
+
+
 def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
     content = content_of(cell)
+    skipped_checks = content.skipped_checks
+    if cell.slim:
+        skipped_checks += slim.SKIPPED_CHECKS
     return Claims(
         id=cell.id,
         stack=locked.stack,
@@ -202,6 +261,10 @@ def _unhashed_claims(locked: LockedImage, cell: Cell) -> Claims:
         addon_checks={addon.name: addon.check for addon in cell.defined_addons},
         packages=_named_packages(locked, cell),
         modules=content.imports,
+        listed=_listed_packages(locked, cell),
+        code_folder=cell.project.destination if cell.project else "",
+        code_packages=_code_packages(locked, cell),
+        skipped_checks=skipped_checks,
         excused=tuple(sorted({*content.excused, *locked.excused})),
         left_out=tuple(name for name, _ in locked.left_out),
         service=replace(cell.start, labels=()),

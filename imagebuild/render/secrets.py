@@ -16,6 +16,7 @@ _MOST_SCANNED = 8 * MIB  # of each file
 _MOST_SHOWN = 10
 _REMEDY = f"""\
 Give a token when the image starts: `run: {{environment: [NAME]}}`, or `imagebuild run -e NAME`.
+Give one to steps and package builds with `secrets: [NAME]`.
 Put the login of an index or a download in the site settings' `netrc`, which no layer keeps.
 If it may be published, end its line with the comment `# {credentials.ALLOW_COMMENT}`."""
 _FOR_FILES = "\nOr leave the file out with .dockerignore, or name it under `files` to publish it."

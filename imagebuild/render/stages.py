@@ -15,7 +15,7 @@ from imagebuild.model.cell import Cell
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.dependencies import FLAT_INDEX
 from imagebuild.model.layout import CUDA_HOME
-from imagebuild.model.locked import LockedFile, LockedImage
+from imagebuild.model.locked import LockedFile, LockedImage, SystemLibrary, UndeclaredNeed
 from imagebuild.model.origins import CONDA_FORGE, DIRECT, PYPI
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import MIB
@@ -32,10 +32,15 @@ _CUDA_ORDER = ("cublas", "cufft", "curand", "cuda-nvrtc", "nvjitlink", "cusparse
 # These have axes of their own, so they vary more than the rest.
 _OWN_AXIS = ("cudnn", "nccl")
 _PYTHON_3_10 = (2, 35)  # the glibc of the first distributions that have it
-SHARED_PACKAGES = {
+SHARED_PACKAGES: Mapping[str, tuple[str, ...]] = {
     "apt": ("ca-certificates", "g++", "ibverbs-providers", "libgomp1", "libibverbs1", "librdmacm1"),
     "dnf": ("ca-certificates", "findutils", "gcc-c++", "libgomp", "libibverbs", "librdmacm"),
 }
+_SLIM_PACKAGES = {
+    "apt": ("ca-certificates", "libatomic1", "libgomp1", "libstdc++6"),
+    "dnf": ("ca-certificates", "findutils", "libatomic", "libgomp", "libstdc++"),
+}
+_COMPILER_PACKAGES = {"apt": "g++", "dnf": "gcc-c++"}
 _BASE_CUDA_HOME = "/usr/local/cuda"
 
 
@@ -170,6 +175,11 @@ def index_argument(source: str) -> str:
     return f"{stage_name(source)}-index".replace("-", "_").upper()
 
 
+def git_tags_argument(package: str) -> str:
+    """Return the build argument for the tags that give a package its version: `GIT_TAGS_DEMO`."""
+    return f"git-tags-{stage_name(package)}".replace("-", "_").upper()
+
+
 def stage_name(name: str) -> str:
     """Return a package's name in a form that is safe in the name of a stage or a file."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())
@@ -182,33 +192,53 @@ class SystemPackages:
     installer: str  # the script
     shared: tuple[str, ...]  # the same for every image on this base
     own: tuple[str, ...]  # this image's
-    for_wheels: tuple[str, ...]  # those with the libraries that its wheels link to
+    for_wheels: tuple[str, ...]  # those with the libraries and programs that its wheels need
     reasons: tuple[str, ...]  # for those, a sentence for each wheel
+    needed_by: tuple[str, ...]  # those wheels
     may_have_user: bool  # the base may leave another user than root in force
+    for_compiling: tuple[str, ...] = ()  # what a slim image has only where a package is compiled
 
 
 def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...]) -> SystemPackages:
     """Return the system packages that the cell's wheels, add-ons, compilers and user need."""
     base = describe_base(cell.base)
     family = "apt" if base.package_manager == "apt" else "dnf"
-    wanted = {*compilers, *content_of(cell).apt}
+    shared, wanted = SHARED_PACKAGES[family], set(content_of(cell).apt)
+    for_compiling: tuple[str, ...] = ()
+    if cell.slim:
+        shared, for_compiling = _SLIM_PACKAGES[family], (_COMPILER_PACKAGES[family], *compilers)
+    else:
+        wanted.update(compilers)
     for addon in addons_of(cell):
         wanted.update(addon.system_packages.get(family, ()))
-    for_wheels = sorted({library.package for library in locked.system_libraries})
-    if family == "dnf" and for_wheels:
-        # The names for dnf are guesses. Verification reports a library that is still missing.
-        for_wheels.insert(0, "--setopt=strict=0")
+    for_wheels = sorted({each.package for each in _for_wheels(locked)})
     sonames: dict[str, list[str]] = {}
     for library in locked.system_libraries:
         sonames.setdefault(library.needed_by, []).append(library.soname)
+    reasons = [f"{name} links to {', '.join(sonames[name])}." for name in sorted(sonames)]
+    reasons += [need.sentence for need in locked.system_needs]
     return SystemPackages(
         installer=f"install-{family}.sh",
-        shared=SHARED_PACKAGES[family],
-        own=tuple(sorted(wanted - set(SHARED_PACKAGES[family]))),
-        for_wheels=tuple(for_wheels),
-        reasons=tuple(f"{name} links to {', '.join(sonames[name])}." for name in sorted(sonames)),
+        shared=shared,
+        own=tuple(sorted(wanted - set(shared))),
+        for_wheels=derived_names(f"install-{family}.sh", for_wheels),
+        reasons=tuple(reasons),
+        needed_by=tuple(sorted({each.needed_by for each in _for_wheels(locked)})),
         may_have_user=cell.base != DEFAULT_BASE,
+        for_compiling=for_compiling,
     )
+
+
+def _for_wheels(locked: LockedImage) -> list[SystemLibrary | UndeclaredNeed]:
+    return [*locked.system_libraries, *locked.system_needs]
+
+
+def derived_names(installer: str, names: Sequence[str]) -> tuple[str, ...]:
+    """Return an installer's arguments for packages that the lock, and not the user, has named."""
+    if names and installer == "install-dnf.sh":
+        # The names for dnf are guesses. Verification or the compile reports what is still missing.
+        return ("--setopt=strict=0", *names)
+    return tuple(names)
 
 
 def fetch_base(cell: Cell) -> str | None:

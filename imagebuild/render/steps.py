@@ -1,15 +1,15 @@
 """Plans a locked cell's steps: all that makes its image, in order."""
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import PurePosixPath
 
 from imagebuild.addons import content_of
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model import layout
 from imagebuild.model.cell import Cell, FileCopy, Pairs
-from imagebuild.model.locked import LockedImage, LockedSource
+from imagebuild.model.locked import LockedImage, LockedSource, NeedKind
 from imagebuild.model.steps import (
     SCRIPT_FOLDER,
     SOURCE_FOLDER,
@@ -21,6 +21,7 @@ from imagebuild.model.steps import (
     CopyFiles,
     CopyProject,
     ExtendPath,
+    GiveGitTags,
     InstallLayer,
     InstallStack,
     InstallSystemPackages,
@@ -32,8 +33,11 @@ from imagebuild.model.steps import (
     SetWorkingFolder,
     Step,
 )
+from imagebuild.model.variables import extension_of
 from imagebuild.model.versions import numbers
 from imagebuild.render import stages
+from imagebuild.render.accounts import account_command, first_to_need
+from imagebuild.render.calls import compile_command, users_command
 from imagebuild.render.context import path_in_project
 
 SHELL = ("/bin/sh", "-c")
@@ -54,6 +58,7 @@ class Parts:
     libraries: tuple[Step, ...]  # packages are compiled against all up to here
     compiled: tuple[Step, ...]
     files: tuple[Step, ...]
+    early_steps: tuple[Step, ...]  # if there are any, the project is compiled on all up to here
     project: tuple[Step, ...]
     steps: tuple[Step, ...]
     scripts: tuple[Step, ...]
@@ -75,6 +80,8 @@ class UserFiles:
     copies: Pairs  # each source in the build context, and its destination
     addon_scripts: Mapping[str, str]  # by name, their paths in the build context
     project: tuple[str, ...] = ()  # the names of its files
+    # For each package that takes its version from Git.
+    git_tags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
@@ -84,49 +91,80 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
     system = stages.system_packages(cell, locked, compiler.system_packages)
     prepared = {
         "system": _system_steps(system),
-        "stack": (InstallStack(stages.plan_layers(locked)),),
+        "stack": (_stack_step(locked),),
         "environment": _environment_steps(locked),
         "links": _link_steps(locked, cell),
         "packages": _package_steps(system),
         "libraries": _library_steps(locked, system, compiler),
     }
     below: tuple[Step, ...] = sum(prepared.values(), ())
-    compiled: list[Step] = []
-    of_project: list[CompilePackage] = []
-    for source in locked.sources:
-        step = _compile_step(source, locked, cell, compiler, below, user_files)
-        (of_project if step.is_in_project else compiled).append(step)
+    planner = _CompilePlanner(locked, cell, compiler, system, user_files)
+    own = [each for each in locked.sources if path_in_project(each.package, cell) is not None]
+    compiled: list[Step] = [planner.step(each, below) for each in locked.sources if each not in own]
 
+    early, late, accounts = _users_steps(cell)
     # The user's own commands may create the account. Otherwise it comes before what is edited.
-    has_commands = bool(content.steps or content.templates)
-    account = _account_steps(cell)
-    if not has_commands:
-        compiled += account
+    has_late_commands = bool(late or content.templates)
+    if not has_late_commands:
+        (early or compiled).extend(accounts)
     if compiler.kept and compiler.torch_targets:
         compiled.append(SetVariables(_cuda_variables(compiler), only_for_build=True))
-    if variables := _variables(locked, cell):
-        compiled.append(SetVariables(variables))
+    variables = _variable_steps(_variables(locked, cell))
+    compiled += variables
+    files = _copy_steps(user_files.copies, content.files)
 
+    # The project is built with the image's variables, and with what the early steps have done.
+    of_project = []
+    for source in own:
+        if early:
+            step = planner.step(source, (*below, *compiled, *files, *early))
+            of_project.append(replace(step, sees=None))
+        else:
+            of_project.append(planner.step(source, below, variables))
     project = _project_steps(locked, cell, of_project)
-    service = list(account) if has_commands else []
-    if not has_commands and not of_project:  # nothing uses the code, so an edit changes one layer
-        service += project
-        project = []
+    service = accounts if has_late_commands else []
+    if not has_late_commands and not own:  # nothing uses the code, so an edit changes one layer
+        service, project = project, []
     if cell.start.working_dir:
         project.append(SetWorkingFolder(cell.start.working_dir))
     return Parts(
         **prepared,
         compiled=tuple(compiled),
-        files=_copy_steps(user_files.copies, content.files),
+        files=files,
+        early_steps=tuple(early),
         project=tuple(project),
-        steps=tuple(_users_command(text) for text in content.steps),
+        steps=tuple(late),
         scripts=_script_steps(user_files.addon_scripts),
-        entrypoint=(
-            AddFiles((AddedFile("scripts/entrypoint.sh", layout.ENTRYPOINT, _EXECUTABLE),)),
-            Configure(entrypoint=(layout.ENTRYPOINT,), command=("bash",)),
-        ),
+        entrypoint=_entrypoint_steps(cell),
         service=(*service, _service_step(cell, compiler)),
     )
+
+
+def _users_steps(cell: Cell) -> tuple[list[Step], list[Step], list[Step]]:
+    """Return the steps before the project, those after it, and any that then makes the user."""
+    content = content_of(cell)
+    written = sorted(content.shell_steps, key=lambda step: not step.before_project)
+    users = dict.fromkeys([cell.start.user, *(step.user for step in written)])
+    accounts: dict[int, list[Step]] = {}
+    for user in users:
+        if line := account_command(user):
+            creation = RunCommand(f"creating the user {user}", (*SHELL, line))
+            accounts.setdefault(first_to_need(user, written), []).append(creation)
+    early: list[Step] = []
+    late: list[Step] = []
+    for position, step in enumerate(written):
+        steps = early if step.before_project else late
+        steps += [*accounts.get(position, ()), users_command(step, content.secrets)]
+    if early and cell.start.working_dir:
+        early.insert(0, SetWorkingFolder(cell.start.working_dir))
+    return early, late, accounts.get(len(written), [])
+
+
+def _entrypoint_steps(cell: Cell) -> tuple[Step, ...]:
+    script = AddFiles((AddedFile("scripts/entrypoint.sh", layout.ENTRYPOINT, _EXECUTABLE),))
+    if cell.start.entrypoint:
+        return script, Configure(entrypoint=(layout.ENTRYPOINT, *cell.start.entrypoint))
+    return script, Configure(entrypoint=(layout.ENTRYPOINT,), command=("bash",))
 
 
 def _system_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
@@ -138,8 +176,15 @@ def _system_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
         "A compiler for kernels that frameworks generate at run time, and the RDMA libraries for"
         " NCCL."
     )
+    if system.for_compiling:
+        remark = "A slim image has no compiler and no RDMA libraries."
     steps.append(InstallSystemPackages(system.installer, system.shared, remark=remark))
     return tuple(steps)
+
+
+def _stack_step(locked: LockedImage) -> InstallStack:
+    needs = [need for need in locked.needs if need.kind is NeedKind.PYTHON and need.package]
+    return InstallStack(stages.plan_layers(locked), "\n".join(need.sentence for need in needs))
 
 
 def _environment_steps(locked: LockedImage) -> tuple[Step, ...]:
@@ -197,11 +242,6 @@ def _our_command(title: str, *calls: list[str]) -> RunCommand:
     return RunCommand(title, (*SHELL, line), scripts=tuple(call[0] for call in calls))
 
 
-def _users_command(text: str) -> RunCommand:
-    arguments = (f"{SCRIPT_FOLDER}/online.sh", "sh", "-ec", text)
-    return RunCommand(text, arguments, scripts=("online.sh",), is_users=True)
-
-
 def _package_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
     if not system.own:
         return ()
@@ -213,8 +253,7 @@ def _library_steps(
 ) -> tuple[Step, ...]:
     steps: list[Step] = []
     if system.for_wheels:
-        wheels = tuple(sorted({library.needed_by for library in locked.system_libraries}))
-        remark = "\n".join(system.reasons)
+        wheels, remark = system.needed_by, "\n".join(system.reasons)
         steps.append(InstallSystemPackages(system.installer, system.for_wheels, wheels, remark))
     if compiler.kept:
         steps += _nvcc_steps(locked, compiler)
@@ -235,63 +274,103 @@ def _cuda_variables(compiler: stages.CompilerSettings) -> Pairs:
     return (("TORCH_CUDA_ARCH_LIST", compiler.torch_targets), ("FORCE_CUDA", "1"))
 
 
-def _compile_step(
-    source: LockedSource,
-    locked: LockedImage,
-    cell: Cell,
-    compiler: stages.CompilerSettings,
-    prepared: tuple[Step, ...],
-    user_files: UserFiles,
-) -> CompilePackage:
-    package, name = source.package, stages.stage_name(source.package.name)
-    setup: list[Step] = []
-    if package.cuda and not compiler.kept:
-        setup += _nvcc_steps(locked, compiler)
-    if compiler.torch_targets:
-        targets = (("TORCH_CUDA_ARCH_LIST", compiler.torch_targets),)
-        setup.append(SetVariables(targets, only_for_build=True))
-    if package.cuda:
-        remark = "Many packages leave their CUDA code out, without a word, where they see no GPU."
-        setup.append(SetVariables((("FORCE_CUDA", "1"),), only_for_build=True, remark=remark))
-    if source.build_wheels:
-        tools = layout.site_packages(locked.stack.python, layout.TOOLS_PREFIX)
-        setup.append(InstallLayer(Layer(f"tools-{name}", LayerKind.TOOLS, source.build_wheels)))
-        setup.append(ExtendPath(before=(f"{layout.TOOLS_PREFIX}/bin",)))
-        setup.append(SetVariables((("PYTHONPATH", tools),)))
-    if package.env:
-        setup.append(SetVariables(package.env))
+@dataclass(frozen=True)
+class _CompilePlanner:
+    """Plans the images in which one cell's packages are compiled."""
 
-    in_project = path_in_project(package, cell)
-    subdirectory, sees = package.subdirectory, source.sees
-    if in_project is not None and cell.project:
-        setup.append(CopyProject(cell.project.path, SOURCE_FOLDER))
-        subdirectory = str(PurePosixPath(in_project, subdirectory))
-        # Each edit builds the project again. With nothing to compile, that is quickest in the
-        # image that is there already.
-        if not any(file.endswith(_NATIVE_SOURCES) for file in user_files.project):
-            sees = None
-    elif package.remote_git and package.git and package.commit:
-        setup.append(CheckOut(package.name, package.git, package.commit))
-    elif source.archive is None:
-        setup.append(CopyFiles(((f"sources/{name}", SOURCE_FOLDER),)))
-    return CompilePackage(
-        package.name,
-        prepared,
-        tuple(setup),
-        source.archive,
-        subdirectory,
-        is_in_project=in_project is not None,
-        sees=sees,
-    )
+    locked: LockedImage
+    cell: Cell
+    compiler: stages.CompilerSettings
+    system: stages.SystemPackages
+    user_files: UserFiles
+
+    def step(
+        self, source: LockedSource, prepared: tuple[Step, ...], variables: Sequence[Step] = ()
+    ) -> CompilePackage:
+        """Return the step that compiles a package on the `prepared` steps."""
+        package, project = source.package, self.cell.project
+        setup = [*self._system_packages(source), *variables, *self._tools(source)]
+        setup += _variable_steps(package.env)
+        in_project = path_in_project(package, self.cell)
+        if project and package.path and package not in content_of(self.cell).sources:
+            setup += _variable_steps(project.env)  # a workspace's members get them too
+        if (tags := self.user_files.git_tags.get(package.name)) is not None:
+            setup.append(GiveGitTags(stages.git_tags_argument(package.name), tags))
+
+        subdirectory, sees = package.subdirectory, source.sees
+        if in_project is not None and project:
+            setup.append(CopyProject(project.path, SOURCE_FOLDER))
+            subdirectory = str(PurePosixPath(in_project, subdirectory))
+            # Each edit builds the project again. With nothing to compile, that is quickest in the
+            # image that is there already.
+            if not any(file.endswith(_NATIVE_SOURCES) for file in self.user_files.project):
+                sees = None
+        elif package.remote_git and package.git and package.commit:
+            setup.append(CheckOut(package.name, package.git, package.commit))
+        elif source.archive is None:
+            folder = f"sources/{stages.stage_name(package.name)}"
+            setup.append(CopyFiles(((folder, SOURCE_FOLDER),)))
+        return CompilePackage(
+            package.name,
+            prepared,
+            tuple(setup),
+            source.archive,
+            subdirectory,
+            is_in_project=in_project is not None,
+            sees=sees,
+            secrets=content_of(self.cell).secrets,
+        )
+
+    def _system_packages(self, source: LockedSource) -> list[Step]:
+        name = source.package.name
+        steps: list[Step] = []
+        if self.system.for_compiling:
+            steps.append(InstallSystemPackages(self.system.installer, self.system.for_compiling))
+        if needs := self.locked.build_needs(name):
+            installer = self.system.installer
+            names = stages.derived_names(installer, sorted({need.package for need in needs}))
+            remark = "\n".join(need.sentence for need in needs)
+            steps.append(InstallSystemPackages(installer, names, remark=remark))
+        if name in self.user_files.git_tags and "git" not in self.system.own:
+            remark = f"{name} takes its version from Git."
+            steps.append(InstallSystemPackages(self.system.installer, ("git",), remark=remark))
+        return steps
+
+    def _tools(self, source: LockedSource) -> list[Step]:
+        package, compiler = source.package, self.compiler
+        steps: list[Step] = []
+        if package.cuda and not compiler.kept:
+            steps += _nvcc_steps(self.locked, compiler)
+        if compiler.torch_targets:
+            targets = (("TORCH_CUDA_ARCH_LIST", compiler.torch_targets),)
+            steps.append(SetVariables(targets, only_for_build=True))
+        if package.cuda:
+            remark = (
+                "Many packages leave their CUDA code out, without a word, where they see no GPU."
+            )
+            steps.append(SetVariables((("FORCE_CUDA", "1"),), only_for_build=True, remark=remark))
+        if source.build_wheels:
+            name = f"tools-{stages.stage_name(package.name)}"
+            tools = layout.site_packages(self.locked.stack.python, layout.TOOLS_PREFIX)
+            steps.append(InstallLayer(Layer(name, LayerKind.TOOLS, source.build_wheels)))
+            steps.append(ExtendPath(before=(f"{layout.TOOLS_PREFIX}/bin",)))
+            steps.append(SetVariables((("PYTHONPATH", tools),)))
+        return steps
 
 
-def _account_steps(cell: Cell) -> list[Step]:
-    account = cell.start.user.partition(":")[0]
-    if not account or account.isdecimal():
-        return []
-    name = shlex.quote(account)
-    line = f"getent passwd {name} || useradd --create-home {name}"
-    return [RunCommand(f"creating the user {account}", (*SHELL, line))]
+def _variable_steps(variables: Pairs) -> list[Step]:
+    """Return the steps that set some variables, or extend those that name themselves."""
+    plain = []
+    steps: list[Step] = []
+    for name, value in variables:
+        extension = extension_of(name, value)
+        if extension is None:
+            plain.append((name, value))
+        elif any(extension):
+            steps.append(ExtendPath(*extension, variable="" if name == "PATH" else name))
+    if plain:
+        steps.insert(0, SetVariables(tuple(plain)))
+    return steps
 
 
 def _variables(locked: LockedImage, cell: Cell) -> Pairs:
@@ -347,14 +426,6 @@ def _service_step(cell: Cell, compiler: stages.CompilerSettings) -> Configure:
     )
 
 
-def compile_arguments(step: CompilePackage) -> list[str]:
-    """Return what `compile-wheel.sh` takes for a package whose source is in SOURCE_FOLDER."""
-    arguments = ["--no-index"]
-    if step.is_in_project:
-        arguments.append("--ignore-requires-python")
-    return [*arguments, str(PurePosixPath(SOURCE_FOLDER, step.subdirectory))]
-
-
 def files_needed(steps: tuple[Step, ...]) -> set[str]:
     """Return the paths in the build context of our own files that the steps use."""
     paths = set()
@@ -367,10 +438,7 @@ def files_needed(steps: tuple[Step, ...]) -> set[str]:
             case AddFiles():
                 paths.update(file.source for file in step.added)
             case CompilePackage():
-                paths |= files_needed(step.setup) | {
-                    "scripts/compile-wheel.sh",
-                    "scripts/online.sh",
-                }
+                paths |= files_needed((*step.setup, compile_command(step))) | {"scripts/online.sh"}
             case CheckOut():
                 paths.add("scripts/fetch-git.sh")
             case LinkBuiltFiles():

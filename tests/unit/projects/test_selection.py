@@ -219,3 +219,11 @@ def test_the_work_is_linear_in_the_number_of_files(folder):
         return pstats.Stats(profile).total_calls
 
     assert calls(60) * 4.2 > calls(240)
+
+
+def test_an_empty_folder_is_kept_unless_it_is_ignored(folder):
+    ignoring = {".gitignore": "cache/\nlogs/*", ".dockerignore": "tmp"}
+    write_files(folder, empty("src/a.py") | ignoring)
+    for name in ("out/deep", "src/new", "cache/deep", "logs/old", "tmp/deep", ".venv"):
+        (folder / name).mkdir(parents=True)
+    assert LocalFiles(folder).empty_folders(".") == ("out/deep", "src/new")

@@ -60,3 +60,13 @@ def test_a_listing_cannot_reach_outside_its_folder(folders, tmp_path):
     (folders.root / "two/.rendered.json").write_text(json.dumps(listing))
     folders.write({"one": FILES})
     assert (tmp_path / "precious").read_text() == "mine"
+
+
+def test_a_truncated_listing_is_stale_and_is_made_again(folders):
+    listing = folders.root / "one/.rendered.json"
+    whole = listing.read_text()
+    listing.write_text(whole[:30])
+    changed = {"one": FILES | {"Dockerfile": ContextFile(b"FROM b\n")}, "two": FILES}
+    assert listing in folders.stale_paths(changed)
+    folders.write(changed)
+    assert (listing.read_text(), folders.stale_paths(changed)) == (whole, [])
