@@ -32,6 +32,7 @@ _IMPORT = re.compile(
 _MOST_MAINS = 3  # each has a process of its own
 _MOST_ENTRIES = 24
 _DEEPEST_SHELL_SCRIPT = 2
+_LARGEST_SCRIPT = 100_000
 
 
 @dataclass(frozen=True)
@@ -205,12 +206,16 @@ class _Reader:
                     break
         elif _PYTHON.fullmatch(program) or program in (*_LAUNCHERS, *_SERVERS):
             yield from self._launched(command)
-        elif program.endswith(".py"):
-            # A README's line that starts with a bare name is prose, or a list of the files.
-            if self.is_command or words[0].startswith("./") or (len(words) > 1 and "/" in words[0]):
+        elif program in SHELLS:
+            scripts = [word for word in words[1:] if not word.startswith("-")]
+            yield from self._shell_script("".join(scripts[:1]))
+        # A README's line that starts with a bare name is prose, or a list of the files.
+        elif self.is_command or words[0].startswith("./") or ("/" in words[0] and words[1:]):
+            first_line = _script_text(self.folder / words[0]).partition("\n")[0]
+            if program.endswith(".py") or re.match(r"#!.*python", first_line):
                 yield from self._script(words)
-        elif program in SHELLS or program.endswith(".sh") or words[0].startswith(("./", "/")):
-            yield from self._shell_script(words)
+            elif program.endswith(".sh") or first_line.startswith("#!"):
+                yield from self._shell_script(words[0])
 
     def _launched(self, command: SimpleCommand) -> Iterator[Job]:
         """Yield the first script, module or application among a launcher's arguments."""
@@ -234,6 +239,10 @@ class _Reader:
                 target = f"{application[1]}:{application[2]}"
                 yield Job(PROGRAM + application[1], FUNCTION, target, [here], here)
                 return
+        # The command's module may be a package's, or misspelt. With no project, it may be mounted.
+        is_sure = self.is_command and self.depth == 0 and self.project.folder is not None
+        if is_sure and _PYTHON.fullmatch(command.program) and words[1:2] == ["-m"] and words[2:]:
+            yield Job(PROGRAM + words[2], MODULE, words[2], [here], here, words[3:])
 
     def _script(self, words: Sequence[str]) -> Iterator[Job]:
         script = self.folder / words[0]
@@ -241,25 +250,29 @@ class _Reader:
         if is_program and os.path.isfile(script):  # noqa: PTH113
             yield replace(_file_job(self.project, script, self.folder), arguments=[*words[1:]])
 
-    def _shell_script(self, words: Sequence[str]) -> Iterator[Job]:
-        for word in words[:3]:
-            script = self.folder / word
-            if self.depth >= _DEEPEST_SHELL_SCRIPT or Path(word).name in SHELLS:
-                continue
-            is_small = os.path.isfile(script) and script.stat().st_size < 100_000  # noqa: PTH113
-            if is_small and (self.is_command or not _PREPARES.search(word)):
-                # A script has conditions and variables, so only its first program is sure to run.
-                reader = replace(self, depth=self.depth + 1)
-                jobs = reader.jobs(commands_in(read_text(script)))
-                for job in jobs:
-                    if not _PREPARES.search(job.name):
-                        yield replace(job, is_path_known=False)
-                        return
+    def _shell_script(self, name: str) -> Iterator[Job]:
+        """Yield a script's first program, since its conditions may keep the others from running."""
+        if self.depth < _DEEPEST_SHELL_SCRIPT and (self.is_command or not _PREPARES.search(name)):
+            reader = replace(self, depth=self.depth + 1)
+            for job in reader.jobs(commands_in(_script_text(self.folder / name))):
+                if not _PREPARES.search(job.name):
+                    yield replace(job, is_path_known=False)
+                    return
 
     def _python_path(self, command: SimpleCommand) -> list[str]:
         given = re.sub(r"\$\{?PWD\}?|\$\(pwd\)", ".", command.environment.get("PYTHONPATH", ""))
         parts = [part for part in given.split(":") if part and "$" not in part]
         return [os.path.normpath(self.folder / part) for part in parts]
+
+
+def _script_text(path: Path) -> str:
+    """Return a file's text, unless it is too large to be a script."""
+    try:
+        if path.is_file() and path.stat().st_size < _LARGEST_SCRIPT:
+            return read_text(path)
+    except (OSError, ValueError):
+        pass
+    return ""
 
 
 def _is_usable(name: str, value: str) -> bool:

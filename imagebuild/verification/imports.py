@@ -106,7 +106,7 @@ def _loading_check(evidence: Evidence, name: str, what: str, package: str) -> Ch
         return step_check(evidence, name, what)
     is_package = evidence.claims is not None and package in evidence.claims.packages
     finding = import_finding(evidence, what, failure, [package])
-    obstacle = obstacle_to_import(failure.error)
+    obstacle = obstacle_to_import(failure.error, "" if failure.is_crash else failure.log)
     if finding.cause is Cause.NO_GPU_ACCESS or obstacle:
         return skipped_check(name, f"it imports only with {obstacle or 'a GPU'}. {finding.message}")
     fault = import_fault(evidence, failure, package if is_package else "")

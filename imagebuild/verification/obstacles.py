@@ -13,7 +13,8 @@ _OF_THE_HOST: Final = {
     GPU: (
         rf"\b(no|requires?|needs?|without|only)\b[^\n'\"/]{{0,30}}{_GPU_WORD}(?! toolkit)",
         rf"{_GPU_WORD}[^\n'\"/]{{0,30}}(not available|unavailable|required|not found|not detected)",
-        r"cuda\.is_available\(\)|nvidia-smi|NVMLError|invalid device (id|ordinal)",
+        r"cuda\.is_available\(\)|torch/cuda/__init__|nvidia-smi|NVMLError",
+        r"invalid device (id|ordinal)",
         r"failed to infer device type|unable to initialize backend '(cuda|gpu)|unknown backend",
     ),
     "the network": (
@@ -46,19 +47,21 @@ _EXCEPTION = re.compile(r"^[\w.]*(Error|Exception|Exit)\b(: .*)?$", re.MULTILINE
 _ABOUT_CODE: Final = ("ModuleNotFoundError", "ImportError", "SyntaxError", "IndentationError")
 
 
-def obstacle_to_import(error: str) -> str:
+def obstacle_to_import(error: str, log: str = "") -> str:
     """Return what an import lacked, such as "a GPU", or else an empty text."""
     if any(finding.cause is Cause.NO_GPU_ACCESS for finding in explain_text(error)):
         return GPU
     if re.search(r"No module named|cannot import name|cannot open shared|undefined symbol", error):
         return ""
-    return _first_match(_OF_THE_HOST, error)
+    if error.startswith(("AttributeError: module", *_ABOUT_CODE)):
+        return _first_match(_OF_THE_HOST, error)
+    return _first_match(_OF_THE_HOST, error) or _first_match(_OF_THE_HOST, log)
 
 
 def obstacle_to_program(error: str, log: str) -> str:
     """Return what a program lacked that ended with this error and log, or else an empty text."""
     found = obstacle_to_import(error)
-    if found or error.startswith(_ABOUT_CODE):
+    if found or error.startswith(_ABOUT_CODE) or "cannot open shared object" in error:
         return found
     # The error says most. A log may also hold complaints that the program got over.
     for text in (error, log):

@@ -1,6 +1,7 @@
 """The checks of the user's own program: its user, its code, its entries and its service."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Final
@@ -45,6 +46,7 @@ _PATIENCE_WITH_PORTS: Final = 10.0
 _DOCKERS_INTERVAL: Final = 30
 _DOCKERS_RETRIES: Final = 3
 _FROM_THE_DRIVER: Final = ("nvidia-smi",)  # the runtime puts these in the container
+_ABOUT_THE_RUN = re.compile(r"FileNotFoundError|KeyError: '[A-Z_]+'|MemoryError")
 _NO_SUCH_APPLICATION: Final = ("Could not import module", ": No module named", "does not exist")
 
 
@@ -87,9 +89,7 @@ def program_checks(evidence: Evidence) -> list[Check]:
     checks = unfinished_checks(answer, PROGRAM_PROBE_CHECK)
     for name in names:
         checks.append(by_name.get(name) or skipped_check(name, "the probe stopped first"))
-    for name, trial in answer.facts.entries.items():
-        checks.append(_entry_check(evidence, name, trial))
-    return checks
+    return checks + _entry_checks(evidence, answer.facts.entries)
 
 
 def _command_of(service: Service) -> tuple[str, ...]:
@@ -145,6 +145,20 @@ def _some(names: Sequence[str]) -> str:
     return text
 
 
+def _entry_checks(evidence: Evidence, trials: Mapping[str, EntryTrial]) -> list[Check]:
+    """Judge each entry. Many share their modules, so the lesser ones warn once of each fault."""
+    checks = []
+    told: set[str] = set()
+    for name, trial in trials.items():
+        check = _entry_check(evidence, name, trial)
+        errors = [fault.error for fault in check.import_faults]
+        if errors and not trial.is_main:
+            check = replace(check, findings=() if errors[0] in told else check.findings[:1])
+        told.update(errors[:1])
+        checks.append(check)
+    return checks
+
+
 def _entry_check(evidence: Evidence, name: str, trial: EntryTrial) -> Check:
     """Judge an entry. Only a fault in the imports of a main one fails, and only a certain one."""
     if not trial.was_tried:
@@ -172,12 +186,13 @@ def _entry_check(evidence: Evidence, name: str, trial: EntryTrial) -> Check:
 
 def _is_fault(failure: Failure) -> bool:
     """Return True if an import failed in a way that a GPU, the network or a mount cannot mend."""
-    if failure.is_about_code:
-        return not obstacle_to_import(failure.error)
-    is_signal = failure.is_crash and failure.error.startswith("killed by")
-    if failure.is_in_package or is_signal:
-        return not obstacle_to_program(failure.error, failure.log if is_signal else "")
-    return False
+    if failure.is_crash:
+        is_signal = failure.error.startswith("killed by")
+        return is_signal and not obstacle_to_program(failure.error, failure.log)
+    # As it is imported, a package may also read a file or a variable that a real run has.
+    is_packages_fault = failure.is_in_package and not _ABOUT_THE_RUN.match(failure.error)
+    is_fault = failure.is_about_code or is_packages_fault
+    return is_fault and not obstacle_to_import(failure.error, failure.log)
 
 
 def _faulty_entry_check(evidence: Evidence, name: str, what: str, faults: list[Failure]) -> Check:

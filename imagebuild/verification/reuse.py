@@ -95,6 +95,9 @@ def carry_over(
         return None
     modules.update(facts.own_modules)
     affected = {step for step, sought in facts.sought.items() if modules.intersection(sought)}
+    for step, sought in facts.sought.items():
+        if step.startswith((IMPORTED, SCRIPT)) and not sought:  # it died before it could tell
+            affected.add(step)
     affected.update(IMPORTED + name for name in named_modules)
     if modules & _RUN_AT_START or not all(s.startswith(_REPEATABLE) for s in affected):
         return None

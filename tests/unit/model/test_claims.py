@@ -1,4 +1,5 @@
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -59,6 +60,17 @@ FORMAT_1 = {
     "imagebuild.recipe": "abc",
     "imagebuild.recipe.inputs": "base=12",
 }
+
+
+def test_what_is_known_of_the_program_survives_the_labels():
+    claims = replace(
+        CLAIMS,
+        listed=("rich",),
+        code_folder="/srv/my app",
+        code_packages=("demo",),
+        skipped_checks=("program:tools/*",),
+    )
+    assert from_labels(to_labels(claims)) == claims
 
 
 def test_format_1_is_written_and_read():

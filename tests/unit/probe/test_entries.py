@@ -8,6 +8,7 @@ from imagebuild.probe.entries import Project, find_entries
 from tests.support.git import write_files
 
 FILES = dict.fromkeys(["a.py", "b.py", "download.py", "setup.py", "pkg/cli.py", "sub/c.py"], "")
+FILES["NOTES.md"] = "python b.py"
 FILES["run.sh"] = "set -e\npython download.py\ntorchrun --nproc 2 \\\n  b.py\npython a.py"
 
 
@@ -31,6 +32,7 @@ def mains(folder, files, command="", **project):
         ("uvicorn pkg.cli:api --host 0.0.0.0", "pkg.cli"),
         ("cd sub && python c.py", "sub/c.py"),
         ("bash run.sh", "b.py"),
+        ("./NOTES.md has more\nrun.sh trains\npython a.py", "a.py"),
         ("python -m pytest a.py\npython b.py", "b.py"),
         ("```python\nimport torch\nfrom pkg.cli import (\n  x,\n)\n```\npython a.py", "README"),
     ],
@@ -46,6 +48,7 @@ def test_the_main_entry_is_the_readmes_first_command(tmp_path, readme, main):
         ("sh -c 'cd sub; exec python c.py --port $PORT'", ["program:sub/c.py"]),
         ("gunicorn -k uvicorn.workers.UvicornWorker -b 0.0.0.0:80 b:api", ["program:b"]),
         ("./run.sh", ["program:b.py"]),
+        ("python -m misspelt", ["program:misspelt"]),
         ("jupyter lab", []),
         ("bash", ["program:a.py"]),
     ],

@@ -27,6 +27,7 @@ def bench(tmp_path):
     bench.install("old-ui", {"oldui/__init__.py": "from hub import Folder"})
     bench.install("eager", {"eager.py": NO_GPU})
     bench.install("clash", {"clash.py": "raise TypeError('Descriptors cannot be created')"})
+    bench.install("ops", {"ops.py": "raise RuntimeError('operator vision::nms does not exist')"})
     bench.install("lazy", {"lazy.py": LAZY})
     return bench
 
@@ -45,6 +46,7 @@ FAULTY = {
     "a lost name of Python's": ({"run.py": "from collections import Mapping"}, "'Mapping'"),
     "a lost name of its own": ({"run.py": "from a import b", "a.py": ""}, "'b'"),
     "a package that raises": ({"run.py": "import clash"}, "Descriptors"),
+    "one built for another framework": ({"run.py": "import ops"}, "vision::nms"),
     "a lazy package": ({"run.py": "from lazy import Model"}, "'absent'"),
     "a crash": ({"run.py": "import a", "a.py": "import os; os.abort()"}, "SIGABRT"),
     "a fallback that is missing too": (
@@ -149,8 +151,9 @@ def test_leftovers_and_side_scripts_only_warn_and_none_of_them_is_run(bench):
         "program:run.py": "passed",
         "program:train.py": "passed",
         "program:export.py": "warns",
-        "program:plot.py": "warns",
+        "program:plot.py": "skipped",  # for the same reason
     }
+    assert "'Folder'" in checks["program:plot.py"].detail
     assert "old/two.py (line 1" in checks["code"].findings[0].message
     assert not (bench.app / "trained").exists()
 

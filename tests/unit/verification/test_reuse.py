@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from imagebuild.probe.facts import DONE, Facts, StepOutcome, SystemInfo
+from imagebuild.probe.facts import DONE, CodeReport, Facts, StepOutcome, SystemInfo
 from imagebuild.verification.reuse import carry_over
 
 SITE = "/opt/python/lib/python3.12/site-packages"
@@ -78,3 +78,17 @@ def test_what_reaches_the_users_own_code_runs_again_whatever_changed():
 def test_nothing_is_carried_over_if_the_framework_runs_the_users_own_code(module):
     facts = replace(FACTS, own_modules=[module])
     assert carry_over("sha256:1", facts, {"/app/cfg.json": True}, ENVIRONMENT) is None
+
+
+def test_a_script_runs_again_like_an_import_and_so_does_an_import_that_crashed():
+    facts = replace(FACTS, sought=SOUGHT | {"script:show": ["helper"], "import:dead": []})
+    carried = carry_over("sha256:1", facts, {"/app/helper.py": True}, ENVIRONMENT)
+    assert carried.repeat == ("import:dead", "script:show")
+
+
+def test_only_changed_files_and_those_that_did_not_compile_are_compiled_again():
+    changed = {"/app/train.py": True, "/app/cfg.json": True}
+    assert carry_over("sha256:1", FACTS, changed, ENVIRONMENT).to_compile is None
+    facts = replace(FACTS, code=CodeReport(9, invalid={"/app/old.py": "line 1"}))
+    carried = carry_over("sha256:1", facts, changed, ENVIRONMENT)
+    assert carried.to_compile == ["/app/old.py", "/app/train.py"]
