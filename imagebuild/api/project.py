@@ -26,6 +26,7 @@ from imagebuild.util.locks import image_lock, lease, using_cache
 if TYPE_CHECKING:
     from imagebuild.api.inspecting import ListedImage
     from imagebuild.build.builder import BuildResult
+    from imagebuild.build.session import BuildSession
     from imagebuild.lock.locking import UnlockedCellsError
     from imagebuild.publish.publisher import PushResult
     from imagebuild.publish.retention import Expired
@@ -102,15 +103,15 @@ class Project:
 
         Cells that cannot be resolved raise FailedError, after the others have been written.
         """
-        from imagebuild.lock.locking import current_lock, update_lock
+        from imagebuild.lock.locking import current_lock, notifier, site_for, update_lock
 
         plan = self.workable_plan()
-        notify = self.reporter.message
+        notify = notifier(self.reporter)
         if check:
             return current_lock(plan)
         return update_lock(
             plan,
-            load_site(),
+            site_for(plan),
             upgrade=upgrade,
             upgrade_packages=upgrade_packages,
             refresh_base=refresh_base,
@@ -148,8 +149,9 @@ class Project:
     ) -> list["BuildResult"]:
         """Lock, render, build and verify the images, and with `push` publish those that pass.
 
-        An image that fails does not stop the others: its result has an `error`. `gpu_ids` and
-        `timeout` are those of `verify`.
+        An image that fails does not stop the others: its result has an `error`. If an import
+        fails, earlier releases are tried, and locked if they pass. `gpu_ids` and `timeout` are
+        those of `verify`.
         """
         from imagebuild.build.builder import BuildResult, BuildStatus, build_images
         from imagebuild.build.session import BuildOptions, open_session
@@ -184,8 +186,10 @@ class Project:
         )
         cells = [judgement.cell for judgement in chosen.values()]
         with open_session(plan, cells, options, reporter) as session:
-            recipes, failures = self._render_chosen(chosen.keys())
+            lock, recipes, failures = self._render_chosen(chosen.keys())
             results = build_images(recipes, session, reporter, jobs)
+            if any(result.error for result in results):
+                results = self._retry(results, recipes, lock, session, failures)
         results += (
             BuildResult(name, BuildStatus.FAILED, f"{plan.repository}:{name}", error=failures[name])
             for name in chosen.keys() & failures.keys()
@@ -206,7 +210,7 @@ class Project:
         plan = self.workable_plan()
         _, cell = from_matrix(image, plan.file)
         with open_session(plan, [cell], BuildOptions(engine=engine), self.reporter) as session:
-            recipes, failures = self._render_chosen({cell.id})
+            _, recipes, failures = self._render_chosen({cell.id})
             if not recipes:
                 raise failures[cell.id]
             return open_shell(recipes[0], session, tuple(command), self.reporter)
@@ -354,10 +358,32 @@ class Project:
             )
         return jobs
 
+    def _retry(
+        self,
+        results: Sequence["BuildResult"],
+        recipes: Sequence[Recipe],
+        lock: Lock,
+        session: "BuildSession",
+        unlocked: Collection[str],
+    ) -> list["BuildResult"]:
+        """Try earlier releases in each image where an import failed, and render those that pass."""
+        from imagebuild.build.retry import Retry, fatal_faults
+
+        by_id = {recipe.id: recipe for recipe in recipes}
+        retried = []
+        for result in results:
+            if fatal_faults(result):
+                result, taken = Retry(by_id[result.id], lock, result, session, self.reporter).run()
+                if taken != lock:
+                    lock = taken
+                    self._render(self._recipes(lock), write=True, spared=unlocked)
+            retried.append(result)
+        return retried
+
     def _render_chosen(
         self, chosen: Set[str]
-    ) -> tuple[list[Recipe], Mapping[str, ImagebuildError]]:
-        """Lock and render. Return the chosen recipes, and the cells that did not resolve."""
+    ) -> tuple[Lock, list[Recipe], Mapping[str, ImagebuildError]]:
+        """Lock and render. Return the lock, the chosen recipes, and the cells that failed."""
         lock, unlocked = self._lock_what_resolves()
         failures = unlocked.failures if unlocked else {}
         if not chosen & lock.images.keys():
@@ -371,16 +397,16 @@ class Project:
             self.reporter.warning(f"{name} is dropped: {lock.dropped[name][0].as_text()}")
         recipes = self._recipes(lock)
         self._render(recipes, write=True, spared=failures)
-        return [recipe for recipe in recipes if recipe.id in chosen], failures
+        return lock, [recipe for recipe in recipes if recipe.id in chosen], failures
 
     def _lock_what_resolves(self) -> tuple[Lock, "UnlockedCellsError | None"]:
-        from imagebuild.lock.locking import UnlockedCellsError, update_lock
+        from imagebuild.lock.locking import UnlockedCellsError, notifier, site_for, update_lock
 
         plan = self.workable_plan()
-        notify = self.reporter.message
+        notify = notifier(self.reporter)
         try:
             # A build does not wait for a registry that `lock` could not reach.
-            return update_lock(plan, load_site(), retry_bases=False, notify=notify), None
+            return update_lock(plan, site_for(plan), retry_bases=False, notify=notify), None
         except UnlockedCellsError as error:
             if not error.lock.images:
                 raise

@@ -1,6 +1,7 @@
 """Finds a file's address at its source, which may be a folder."""
 
 import io
+import re
 from dataclasses import replace
 from functools import lru_cache
 from html import escape
@@ -18,13 +19,15 @@ from imagebuild.fetch.names import index_url, is_flat
 from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import CONDA_FORGE, DIRECT
-from imagebuild.site.network import network_errors, session
+from imagebuild.site.addresses import host_of
+from imagebuild.site.network import HOW_TO_LOG_IN, network_errors, session
 from imagebuild.site.settings import Site
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
 _CHECK_IT = "Check its address in the site settings."
+_LOGIN_PAGE = re.compile(r"""type=["']?password|\b(log|sign)[ -]?(in|on)\b(?!-)""", re.IGNORECASE)
 
 
 def file_url(file: LockedFile, site: Site) -> str:
@@ -87,7 +90,12 @@ def _read_page(url: str, name: str, source: str, site: Site) -> "list[Distributi
             f"The index {source} answered with something that is not a list of files.",
             _CHECK_IT,
         ) from error
-    return [_named_by_address(link, name) for link in page.packages]
+    links = [_named_by_address(link, name) for link in page.packages]
+    if not any(link.version for link in links) and _LOGIN_PAGE.search(response.text):
+        raise NetworkError(
+            f"The index {source} at {host_of(url)} answered with a login page.", HOW_TO_LOG_IN
+        )
+    return links
 
 
 def _named_by_address(link: "DistributionPackage", name: str) -> "DistributionPackage":

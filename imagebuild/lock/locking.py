@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.utils import canonicalize_name
 
@@ -11,17 +12,24 @@ from imagebuild.addons import content_of
 from imagebuild.lock.lockfile import describe_changes, format_lock, package_names, read_lock
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan
-from imagebuild.model.cell import Cell
+from imagebuild.model.cell import Cell, SourcePackage
+from imagebuild.model.dependencies import PackageIndex
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
+from imagebuild.model.progress import Reporter
 from imagebuild.resolve.checksums import inputs_of
-from imagebuild.site.settings import Site
+from imagebuild.site.index_logins import with_index_logins
+from imagebuild.site.settings import Site, load_site
 from imagebuild.util.files import write_atomically
 from imagebuild.util.locks import named_lock, using_cache
 from imagebuild.util.yaml_tree import suggestion
 
+if TYPE_CHECKING:
+    from imagebuild.resolve.resolver import Resolver
+
 _MOST_SHOWN = 10
+_WARNING = "warning: "
 
 
 class UnlockedCellsError(FailedError):
@@ -59,6 +67,16 @@ def lock_path(plan: Plan) -> Path:
     if path == plan.file:
         raise InputError(f"{path} has the name of its own lock file.", "Give it the ending .yaml.")
     return path
+
+
+def site_for(plan: Plan) -> Site:
+    """Return the site's settings, with the logins of the indexes that the plan's cells name."""
+    indexes: set[PackageIndex] = set()
+    for judgement in plan.images:
+        steering = content_of(judgement.cell).dependencies
+        indexes.update(steering.indexes)
+        indexes.update(pin.index for pin in steering.kept if pin.index)
+    return with_index_logins(load_site(), indexes)
 
 
 def current_lock(plan: Plan) -> Lock:
@@ -104,6 +122,7 @@ def update_lock(
 
     # Imported here, since most runs end above and these are slow to load.
     from imagebuild.resolve.cells import pin_bases, resolve_matrix, without_pins
+    from imagebuild.resolve.vendors import with_way_round
 
     with using_cache(notify), named_lock(path.resolve()):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
@@ -117,6 +136,9 @@ def update_lock(
         again = {*stale, *_images_with(names, before)}
         previous = Lock() if upgrade else without_pins(before, names)
         lock, failures = resolve_matrix(plan, inputs, again, previous, site, notify)
+        for judgement in plan.images:
+            if error := failures.get(judgement.cell.id):
+                failures[judgement.cell.id] = with_way_round(error, judgement, site)
         if failures and not lock.images:
             unreachable = (each for each in failures.values() if isinstance(each, NetworkError))
             raise next(unreachable, UnlockedCellsError(failures, lock))
@@ -131,6 +153,43 @@ def update_lock(
     if failures:
         raise UnlockedCellsError(failures, _with_matrix_details(lock, plan))
     return _with_matrix_details(lock, plan)
+
+
+def trial_lock(plan: Plan, lock: Lock, id_: str, resolver: "Resolver") -> Lock:
+    """Return the lock with one image resolved again by this resolver. Nothing is written."""
+    from imagebuild.resolve.cells import resolve_matrix
+
+    own = replace(plan, images=tuple(each for each in plan.images if each.cell.id == id_))
+    trial, failures = resolve_matrix(
+        own, _inputs(own), {id_}, lock, resolver.site, resolver.notify, resolver
+    )
+    if failures:
+        raise failures[id_]
+    trial = replace(lock, images=trial.images, inputs={**lock.inputs, **trial.inputs})
+    return _with_matrix_details(trial, plan)
+
+
+def write_trial(plan: Plan, trial: Lock, id_: str, notify: Callable[[str], None]) -> None:
+    """Put a trial's image in the lock file, and leave the others as they are there."""
+    path = lock_path(plan)
+    cell = next(each.cell for each in plan.images if each.cell.id == id_)
+    with named_lock(path.resolve()):
+        before = read_lock(path) or Lock()
+        images = {**before.images, id_: _without_details(trial.images[id_], cell)}
+        after = replace(before, images=images, inputs={**before.inputs, id_: trial.inputs[id_]})
+        _write(path, before, after, plan, notify)
+
+
+def notifier(reporter: Reporter) -> Callable[[str], None]:
+    """Return a function that hands each line to a reporter, and a warning as a warning."""
+
+    def notify(text: str) -> None:
+        if text.startswith(_WARNING):
+            reporter.warning(text.removeprefix(_WARNING))
+        else:
+            reporter.message(text)
+
+    return notify
 
 
 def _write(
@@ -175,6 +234,15 @@ def _image_with_details(image: LockedImage, cell: Cell, bases: Mapping[str, str]
         for source in image.sources
     )
     return replace(image, base_digest=bases.get(cell.base), sources=sources)
+
+
+def _without_details(image: LockedImage, cell: Cell) -> LockedImage:
+    bare = {each.name: SourcePackage(each.name, cuda=False) for each in content_of(cell).sources}
+    sources = tuple(
+        replace(source, package=bare.get(source.package.name, source.package))
+        for source in image.sources
+    )
+    return replace(image, base_digest=None, sources=sources)
 
 
 def _inputs(plan: Plan) -> dict[str, Inputs]:

@@ -1,179 +1,210 @@
-"""Finds releases that satisfy every declared range, and still belong to another time.
+"""The rule on ages: an old package gets the dependencies of its own time.
 
 Authors seldom cap their requirements, so a resolver may pair a package with one from years before
-or after it. Such a pair installs, and fails at its first use.
+or after it. Such a pair installs, and fails at its first use. `build` applies the rule where an
+import has failed. `lock` applies it where the axes make a package old, and reads no dates for that.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from packaging.version import Version
 
 from imagebuild.frameworks import FRAMEWORKS
-from imagebuild.frameworks.framework import Framework
-from imagebuild.model.cell import Cell
-from imagebuild.model.locked import LockedFile
+from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import PYPI
-from imagebuild.model.versions import numbers, starts_with
-from imagebuild.probe.binaries import symbols_from
-from imagebuild.probe.frameworks import framework_probe
-from imagebuild.resolve.request import Resolution, ResolveRequest, UnsolvableError
+from imagebuild.model.report import ImportFault
+from imagebuild.probe.nvidia import library_of
+from imagebuild.resolve.lost_names import last_release_with
+from imagebuild.resolve.request import Ceilings, Proposal, TargetSystem, name_of
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.wheel_contents import WheelReader
+from imagebuild.util.tasks import run_all
 
-_LEAD = timedelta(days=2)  # an extension may come out a little before its framework
+_AT_ONCE = 8
 _LARGEST_MAJOR = 20  # a greater first number is a year, or counts every release
+_MOST_MAJORS = 2  # a bound that is further behind was never kept up, and tells no time
+_LAG = timedelta(days=14)  # with which what builds on a release follows it
+# Where other packages refuse a release of the time, the next of these later times is taken.
+_DELAYS = tuple(timedelta(days=days) for days in (0, 45, 90, 180, 360, 720))
+_ALWAYS_NEWEST = ("certifi", "pip", "pytz", "tzdata")  # an old one has only older facts
 
 
 @dataclass(frozen=True)
-class Proposal:
-    """Other releases of a package that are worth trying."""
+class Attempt:
+    """Earlier releases that may mend a failed import."""
 
-    name: str
-    bounds: str
-    reason: str
-    is_upgrade: bool = False
-
-    @property
-    def constraint(self) -> str:
-        """The proposal as the resolver takes it."""
-        return self.name + self.bounds
+    title: str  # such as "the dependencies of gradio 4.44.1's own time (2024-09-30)"
+    ceilings: Ceilings
 
 
 @dataclass(frozen=True)
-class Choices:
-    """The wheels that a resolution added to a cell's stack."""
+class OwnTimes:
+    """Works out what to try when an import has failed in a locked image."""
 
-    cell: Cell
-    request: ResolveRequest
-    wheels: Sequence[LockedFile]
+    image: LockedImage
+    system: TargetSystem
+    project_time: datetime | None  # when the project's code last changed
     resolver: Resolver
-    reader: WheelReader
 
-    def proposals(self, first: Mapping[str, Version], named: Collection[str]) -> Iterator[Proposal]:
-        """Yield proposals for the packages that no lock holds. `first` is what uv tried first."""
-        pins = self.request.preferred
-        free = [w for w in self.wheels if w.source == PYPI and (w.name, w.version) not in pins]
-        for wheel in free:
-            newest = first.get(wheel.name)
-            if newest and self._is_held_back(wheel, newest):
-                reason = f"{wheel.name} {wheel.version} is old, and only lets others be newer."
-                yield Proposal(wheel.name, f">={newest}", reason, is_upgrade=True)
-        yield from self._later_majors({w.name: w for w in free if w.name not in named})
-        yield from filter(None, map(self._propose_older_extension, free))
+    def attempts(self, fault: ImportFault) -> Iterator[Attempt]:
+        """Yield the times of those that had a part in a fault, the likeliest first."""
+        names = dict.fromkeys((fault.package, *fault.through, fault.lacking))
+        parties = [name for name in names if name in self._versions]
+        if not parties:
+            return
+        dated = sorted((time, name) for name in parties if (time := self._released(name)))
+        for time, name in dated:
+            yield self._of_package(name, time, parties)
+        if self.project_time and not fault.package:
+            title = f"the packages of the project's own time ({self.project_time:%Y-%m-%d})"
+            yield Attempt(title, self._as_of(self.project_time, self._files))
+        if fault.wanted and self._may_move(fault.lacking):
+            file = self._files[fault.lacking]
+            if last := last_release_with(fault.wanted, file, self.system, self.resolver):
+                title = f"{file.name} {last}, the last release that has {fault.wanted}"
+                yield Attempt(title, {file.name: (last,)})
+        # A package may be too new for the framework, though no line of that has run.
+        if self._framework not in parties and (time := self._released(self._framework)):
+            yield self._of_package(self._framework, time, [*parties, self._framework])
 
-    def reject_outdated_fallbacks(
-        self, chosen: Resolution, first: Mapping[str, Version], named: Collection[str]
-    ) -> None:
-        """Raise UnsolvableError if a package fits only because it is too old to name a release.
+    def _of_package(self, name: str, time: datetime, parties: Sequence[str]) -> Attempt:
+        """Take what a package calls from its time and, if it is held back, what calls it too."""
+        place = parties.index(name)
+        ceilings: dict[str, tuple[Version, ...]] = {}
+        if self._is_superseded(name):
+            ceilings |= self._as_of(time + _LAG, self._with_dependencies(parties[:place]) - {name})
+        if name != self._framework:
+            ceilings |= self._as_of(time, self._with_dependencies(parties[place:]) - {name})
+        release = f"{name} {self._versions[name]}"
+        return Attempt(f"the packages of {release}'s own time ({time:%Y-%m-%d})", ceilings)
 
-        That is so if its newest release pins another release of the framework, and the chosen one
-        came out before this one did.
-        """
-        project = self._framework.project
-        for name in sorted(chosen.keys() & named & first.keys()):
-            file = chosen[name]
-            newest = first[file.name]
-            if not project or file.source != PYPI or newest <= Version(file.version):
-                continue
-            if file in self.wheels and self.reader.listing(file).caps(project):
-                continue
-            wheel = self.resolver.wheel_of(file.name, newest, self.request.system)
-            bounds = self.reader.listing(wheel).bounds if wheel else {}
-            needed = re.match(r"==([\w.]+)", bounds.get(project, ""))
-            if (
-                needed
-                and not starts_with(self.cell.version, needed[1].rstrip("."))
-                and self._is_earlier(file)
-            ):
-                raise UnsolvableError(
-                    f"No release of {file.name} is made for {project} {self.cell.version}. The"
-                    f" newest, {newest}, needs {project}=={needed[1]}."
-                )
+    def _as_of(self, time: datetime, names: Iterable[str]) -> dict[str, tuple[Version, ...]]:
+        moving = sorted(filter(self._may_move, names))
+        found = {}
+        for name, dates in zip(moving, run_all(self._usable, moving, _AT_ONCE), strict=True):
+            if ceilings := releases_as_of(time, dates, Version(self._versions[name])):
+                found[name] = ceilings
+        return found
+
+    def _usable(self, name: str) -> dict[Version, datetime]:
+        """Return the dates of the releases that come in the same form as the locked one."""
+        dates = {}
+        for version, time in self.resolver.release_dates(name).items():
+            is_archive = not self._files[name].filename.endswith(".whl")
+            if self.resolver.offers(name, version, self.system, or_archive=is_archive):
+                dates[version] = time
+        return dates
+
+    def _with_dependencies(self, names: Iterable[str]) -> set[str]:
+        found = list(names)
+        for name in found:  # which grows
+            if name in self._files and name != self._framework and not library_of(name):
+                found += sorted(self._requirements(name) - {*found})
+        return {*found}
+
+    def _requirements(self, name: str) -> set[str]:
+        file = self._files[name]
+        if file.filename.endswith(".whl"):
+            return {*self._reader.listing(file).bounds}
+        lines = self.resolver.metadata(file).requires or ()
+        return {name_of(each.name) for each in self.system.needed(lines)}
+
+    def _may_move(self, name: str) -> bool:
+        """Return False for the GPU stack, what is made for it, and what PyPI does not serve."""
+        file = self._files.get(name)
+        if file is None or file.source != PYPI:
+            return False
+        if name in (self._framework, *_ALWAYS_NEWEST) or library_of(name):
+            return False
+        is_wheel = file.filename.endswith(".whl")
+        return not (is_wheel and self._framework in self._reader.listing(file).pinned)
+
+    def _released(self, name: str) -> datetime | None:
+        file = self._files.get(name)
+        if file is None or (file.source != PYPI and name != self._framework):
+            return None
+        return self.resolver.release_dates(name).get(Version(Version(file.version).public))
+
+    def _is_superseded(self, name: str) -> bool:
+        return has_later_release(name, self._versions[name], self.resolver)
 
     @property
-    def _framework(self) -> Framework:
-        return FRAMEWORKS[self.cell.framework]
+    def _framework(self) -> str:
+        return FRAMEWORKS[self.image.stack.framework].project
 
-    def _is_held_back(self, wheel: LockedFile, newest: Version) -> bool:
-        """Return True if a later release suits this system, and no other package refuses it."""
-        return (
-            newest > Version(wheel.version)
-            and not any(self.reader.listing(each).caps(wheel.name) for each in self.wheels)
-            and self.resolver.wheel_of(wheel.name, newest, self.request.system) is not None
-        )
+    @cached_property
+    def _reader(self) -> WheelReader:
+        return WheelReader(self.resolver, self.system)
 
-    def _is_earlier(self, file: LockedFile) -> bool:
-        """Return True unless a release is known to be no older than this minor of the framework."""
-        dates = self.resolver.release_dates
-        minor = numbers(self.cell.version)[:2]
-        starts = [at for v, at in dates(self._framework.project).items() if v.release[:2] == minor]
-        own = dates(file.name).get(Version(file.version))
-        return not (own and starts and own + _LEAD >= min(starts))
+    @cached_property
+    def _files(self) -> dict[str, LockedFile]:
+        files = {wheel.name: wheel for wheel in self.image.wheels}
+        for source in self.image.sources:
+            if source.archive and source.archive.source == PYPI:
+                files[source.package.name] = source.archive
+        return files
 
-    def _propose_older_extension(self, wheel: LockedFile) -> Proposal | None:
-        """Propose a release of the framework's own time for an extension from after it.
-
-        A framework's C++ classes change between its minors, though their symbols may not. So an
-        extension that takes such symbols, and names no release, is for the newest of its day.
-        """
-        framework = self._framework
-        dates = self.resolver.release_dates
-        listing = self.reader.listing(wheel)
-        if not framework_probe(framework.name).SYMBOLS or listing.caps(framework.project):
-            return None
-        libraries = self.reader.libraries(wheel)
-        symbols = []
-        for library in libraries:
-            symbols += symbols_from(framework.name, library)
-        if not any(symbol.startswith("_Z") for symbol in symbols):
-            return None
-        own_time = releases_of_same_period(
-            dates(wheel.name), dates(framework.project), self.cell.version
-        )
-        if not own_time or Version(wheel.version) <= max(own_time):
-            return None
-        reason = f"{wheel.name} {wheel.version} is from the time of a later {framework.title}."
-        return Proposal(wheel.name, f">={min(own_time)},<={max(own_time)}", reason)
-
-    def _later_majors(self, free: Mapping[str, LockedFile]) -> Iterator[Proposal]:
-        """Propose the majors of its day for what a package that pins the framework requires.
-
-        The axes hold such a package at an old release, while all that it needs moves on.
-        """
-        dates = self.resolver.release_dates
-        for held in self.wheels:
-            if held.source != PYPI:
-                continue
-            listing = self.reader.listing(held)
-            if self._framework.project not in listing.pinned:
-                continue
-            for name in sorted(listing.bounds.keys() & free.keys() - {"numpy"}):
-                lowest = re.match(r">=?(\d+)", listing.bounds[name])
-                major = _major(free[name])
-                if not lowest or not int(lowest[1]) < major <= _LARGEST_MAJOR:
-                    continue
-                made = dates(held.name).get(Version(held.version))
-                known = [v for v, at in dates(name).items() if made and at <= made]
-                then = max((v.major for v in known if not v.is_prerelease), default=major)
-                if then < major:
-                    reason = f"{name} {major} came out after {held.name} {held.version}."
-                    yield Proposal(name, f"<{then + 1}", reason)
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return installed_versions(self.image)
 
 
-def _major(file: LockedFile) -> int:
-    return Version(file.version).major
+def releases_as_of(
+    time: datetime, dates: Mapping[Version, datetime], locked: Version
+) -> tuple[Version, ...]:
+    """Return the newest release at a time, and then at later ones, until it is the locked one.
+
+    The oldest release stands in for a time before any.
+    """
+    finals = [version for version in dates if not version.is_prerelease]
+    ceilings = []
+    for delay in _DELAYS:
+        known = [version for version in finals if dates[version] <= time + delay]
+        newest = max(known, default=min(finals, default=locked))
+        if newest < locked and newest not in ceilings:
+            ceilings.append(newest)
+    return tuple(ceilings)
 
 
-def releases_of_same_period(
-    package: Mapping[Version, datetime], framework: Mapping[Version, datetime], release: str
-) -> list[Version]:
-    """Return the package's releases from the time when this minor was the framework's newest."""
-    minor = numbers(release)[:2]
-    start = min((at for v, at in framework.items() if v.release[:2] == minor), default=None)
-    later = [at for v, at in framework.items() if v.release[:2] > minor and not v.is_prerelease]
-    if start is None or not later:
-        return []
-    return [version for version, at in package.items() if start <= at + _LEAD < min(later)]
+def could_mend(fault: ImportFault, before: LockedImage, after: LockedImage) -> bool:
+    """Return True if another image has the same GPU stack, and differs where the fault lies."""
+    old = installed_versions(before)
+    new = installed_versions(after)
+    changed = {name for name in {*old, *new} if old.get(name) != new.get(name)}
+    if before.stack != after.stack or any(map(library_of, changed)):
+        return False
+    if changed & {fault.package, *fault.through, fault.lacking}:
+        return True
+    if fault.missing:  # earlier releases may bring it along
+        return bool(fault.package or fault.through) and bool(new.keys() - old.keys())
+    return not fault.lacking and bool(changed)
+
+
+def installed_versions(image: LockedImage) -> dict[str, str]:
+    """Return the version of each Python package in an image."""
+    versions = {wheel.name: wheel.version for wheel in image.wheels}
+    return versions | {source.package.name: source.version for source in image.sources}
+
+
+def has_later_release(name: str, version: str, resolver: Resolver) -> bool:
+    """Return True if PyPI has a later final release of a package."""
+    finals = [each for each in resolver.releases(name) if not each.is_prerelease]
+    return any(each > Version(version) for each in finals)
+
+
+def declared_majors(
+    held: LockedFile, bounds: Mapping[str, str], free: Collection[LockedFile]
+) -> Iterator[Proposal]:
+    """Propose, for what an old package requires, the majors that its own lower bounds name."""
+    for wheel in free:
+        lowest = re.fullmatch(r">=?(\d+)[^<]*", bounds.get(wheel.name, ""))
+        major = Version(wheel.version).major
+        if not lowest or wheel.name == "numpy" or major > _LARGEST_MAJOR:
+            continue
+        if 0 < major - int(lowest[1]) <= _MOST_MAJORS:
+            reason = f"{held.name} {held.version} is from the time of {wheel.name} {lowest[1]}."
+            yield Proposal(wheel.name, f"<{int(lowest[1]) + 1}", reason)

@@ -27,14 +27,19 @@ from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of, symbols_from, with_missing_symbols, with_unmet_needs
 from imagebuild.probe.facts import NativeLibrary
 from imagebuild.probe.nvidia import cuda_major_of, library_of, library_with
-from imagebuild.resolve.ages import Choices, Proposal
-from imagebuild.resolve.request import Resolution, ResolveRequest, UnsolvableError, name_of
+from imagebuild.resolve.ages import declared_majors, has_later_release
+from imagebuild.resolve.fallbacks import Fallbacks
+from imagebuild.resolve.request import (
+    Proposal,
+    Resolution,
+    ResolveRequest,
+    UnsolvableError,
+    name_of,
+)
 from imagebuild.resolve.resolver import Resolver
-from imagebuild.resolve.uv import origins
 from imagebuild.resolve.wheel_contents import WheelListing, WheelReader
 from imagebuild.util.tasks import run_all
 
-_MOST_RELEASES = 12  # of one package, to try before giving up
 _AT_ONCE = 8
 _SMALL = 64 * MIB  # such wheels are read side by side, before any is known to be needed
 _MAJOR_IN_NAME = re.compile(r"-cu(?:da)?(1\d)[\dx]?(?:-|$)")  # -cu12, -cu121, -cuda11x
@@ -94,7 +99,7 @@ class Fitter:
         """Make the first repair that applies. Return None if none does."""
         return (
             self._without_twin(state)
-            or self._align_release_dates(state)
+            or self._with_better_release(state)
             or self._without_misfit(state)
         )
 
@@ -140,14 +145,30 @@ class Fitter:
         is_for_gpu = re.search(r"gpu|cuda|-cu\d\d", wheel.name) is not None
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
-    def _align_release_dates(self, state: Fitted) -> Fitted | None:
-        """Apply the first proposed change of release that lowers no other package."""
+    def _proposals(self, state: Fitted) -> Iterator[Proposal]:
+        """Yield other releases to try, of the packages that no lock holds."""
         wheels = [
             w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
         ]
-        choices = Choices(self.cell, state.request, wheels, self.resolver, self.reader)
-        choices.reject_outdated_fallbacks(state.resolution, state.first_choices, self.named)
-        for proposal in choices.proposals(state.first_choices, self.named):
+        fallbacks = Fallbacks(
+            self.cell, state.request, wheels, state.first_choices, self.resolver, self.reader
+        )
+        for name in sorted(state.resolution.keys() & self.named):
+            fallbacks.reject_outdated(state.resolution[name])
+        pins = state.request.preferred
+        free = [w for w in wheels if w.source == PYPI and (w.name, w.version) not in pins]
+        yield from fallbacks.upgrades(free)
+        # The axes hold a package that pins the framework, while all that it needs moves on.
+        indirect = [wheel for wheel in free if wheel.name not in self.named]
+        companions = FRAMEWORKS[self.cell.framework].companions
+        for name in sorted(self._pinning_framework(state) - {*companions}):
+            held = state.wheels[name]
+            if held.source == PYPI and has_later_release(name, held.version, self.resolver):
+                yield from declared_majors(held, self.reader.listing(held).bounds, indirect)
+
+    def _with_better_release(self, state: Fitted) -> Fitted | None:
+        """Apply the first proposed change of release that lowers no other package."""
+        for proposal in self._proposals(state):
             if proposal.constraint not in self._tried:
                 self._tried.add(proposal.constraint)
                 if better := self._with_proposal(proposal, state):
@@ -218,7 +239,7 @@ class Fitter:
         state = replace(
             state, request=state.request.adding(constraints=held, never_compiled=[name])
         )
-        for _ in range(_MOST_RELEASES):
+        while True:
             try:
                 state = self._settled(state, constraints=misfit.way_out if misfit else ())
             except UnsolvableError:
@@ -227,14 +248,15 @@ class Fitter:
             misfit = self._misfit(wheel, state) if wheel else None
             if not misfit:
                 return state
-        return None
+            if {*misfit.way_out} <= {*state.request.constraints}:
+                return None
 
     def _excuse_or_refuse(self, wheel: LockedFile, misfit: _Misfit, state: Fitted) -> Fitted:
         finding = misfit.finding
         name = wheel.name
         through = []
         if name not in self.named:
-            through = origins(state.request, self.resolver.site).get(name, [])[:-1]
+            through = self.resolver.origins(state.request).get(name, [])[:-1]
         path = f" It comes through {' > '.join(through)}." if through else ""
         # The makers of a package for this very framework have tested it with what it requires.
         trusted = finding.cause is Cause.PACKAGE_CONFLICT and {*through} & self._pinning_framework(

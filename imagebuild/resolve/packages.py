@@ -90,6 +90,8 @@ class PackageResolver:
             cell = self.judgement.cell
             cuda = self.cuda_pins
             fitter = Fitter(cell, self.stack_files, named, cuda, self.resolver, self._reader)
+            if self.resolver.ceilings:
+                request = self._under_ceilings(request, [*stated, *listed])
             fitted = fitter.fit(request)
         self._check_hashes(fitted, pins)
         self._report_extras(fitted)
@@ -208,6 +210,17 @@ class PackageResolver:
             exempt_from_cutoff=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
         )
         return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
+
+    def _under_ceilings(self, request: ResolveRequest, lines: Sequence[str]) -> ResolveRequest:
+        """Add a trial's ceilings. No version moves that the project's files pin or lock."""
+        before = dict(self.stack.preferred)
+        pinned = {*reconcile.exact_pins(lines), *self._pins, *self._versions.fixed}
+        staying = [f"{name}=={before[name]}" for name in sorted(pinned & before.keys())]
+        ceilings = {n: each for n, each in self.resolver.ceilings.items() if n not in pinned}
+        # An old release with no wheel for this Python would seldom compile.
+        wheels = [n for n in ceilings if self.resolver.offers(n, ceilings[n][0], request.system)]
+        request = request.adding(constraints=staying, never_compiled=wheels)
+        return self.resolver.settle_under(ceilings, request)
 
     def _stack_bounds(self) -> list[str]:
         """Return the bounds on the stack. What the axes leave open may move for others' pins."""

@@ -23,6 +23,8 @@ _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 OLDEST_GLIBC_MINOR = 17  # an older base is resolved for this one
 _KNOWN_TO_UV = (OLDEST_GLIBC_MINOR, 28, *range(31, 41))  # minor versions of glibc 2
 Resolution = dict[str, LockedFile]  # by name
+# By name, the highest release to take, and then higher ones in case other packages refuse that.
+Ceilings = Mapping[str, tuple[Version, ...]]
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,21 @@ class Answer:
     first_choices: Mapping[str, Version]  # the version that it tried first, of every package met
     urls: Mapping[LockedFile, str]
     unknown_extras: tuple[tuple[str, str], ...] = ()  # a package, and an extra that it lacks
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Other releases of a package that are worth trying."""
+
+    name: str
+    bounds: str
+    reason: str
+    is_upgrade: bool = False
+
+    @property
+    def constraint(self) -> str:
+        """The proposal as the resolver takes it."""
+        return self.name + self.bounds
 
 
 @dataclass

@@ -5,10 +5,12 @@ Each round therefore looks at what uv tried first, and tells it what the archive
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,36 +19,34 @@ from packaging.version import Version
 from imagebuild.fetch.downloads import fetch_file, remote_size
 from imagebuild.fetch.index import file_url, project_links
 from imagebuild.fetch.names import served_file, version_of
+from imagebuild.fetch.upload_times import UploadTimes, dated_index
 from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex
+from imagebuild.model.errors import NetworkError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import PYPI
 from imagebuild.model.sizes import human_size
 from imagebuild.probe.nvidia import library_of
 from imagebuild.resolve.request import (
     Answer,
+    Ceilings,
     ResolveRequest,
     TargetSystem,
     UnsolvableError,
     name_of,
 )
 from imagebuild.resolve.source_metadata import SourceMetadata, archive_files, read_source_metadata
-from imagebuild.resolve.uv import origins, resolve
+from imagebuild.resolve.uv import UndatedFilesError, not_found, origins, resolve
 from imagebuild.site.settings import Site
 from imagebuild.util.tasks import run_all
 
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
-_MOST_ROUNDS = 40
-_MOST_ARCHIVES = 4  # of one package, to read before giving up on its older releases
 _AT_ONCE = 8
 _SHORT = 500  # characters of an explanation
 _FOR_LINUX = re.compile(r"-(any|[^-]*linux[^-]*)\.whl$")
-_NOT_FOUND = re.compile(
-    r"([\w.-]+) was not found in the package registry|there (?:is|are) no versions? of ([\w.-]+)"
-    r"|only ([\w.-]+)[<>=]"
-)
 _WITHOUT_ARCHIVES = re.compile(r"source distribution is required for `([\w.-]+)`")
+_Result = TypeVar("_Result")
 _Releases = dict[Version, list["DistributionPackage"]]
 
 
@@ -56,19 +56,24 @@ class Resolver:
 
     site: Site
     notify: Callable[[str], None]
+    ceilings: Ceilings = field(default_factory=dict)  # on an image's packages, for a trial
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
     _urls: dict[LockedFile, str] = field(default_factory=dict)
     _pages: dict[str, list["DistributionPackage"]] = field(default_factory=dict)
     _releases: dict[tuple[str, str, str], _Releases] = field(default_factory=dict)
+    _undated: set[str] = field(default_factory=set)  # projects that the mirror gave no times of
+    _warned: set[str] = field(default_factory=set)
 
     def settle(self, request: ResolveRequest) -> tuple[ResolveRequest, Answer]:
         """Resolve until the request needs no additions, and return it with its answer.
 
         Raises UnsolvableError.
         """
-        for _ in range(_MOST_ROUNDS):
+        asked = []
+        while request not in asked:
+            asked.append(request)
             try:
-                answer = resolve(request, self.site)
+                answer = self._ask(resolve, request)
             except UnsolvableError as error:
                 completed = self._after_failure(request, error)
                 if completed == request:
@@ -77,11 +82,33 @@ class Resolver:
                 self._urls.update(answer.urls)
                 completed = self._after_success(request, answer)
                 if completed == request:
+                    self._report_undated(request, answer)
                     return request, answer
             request = completed
         raise UnsolvableError(
             f"None of the newest releases of {', '.join(request.archives)} fits the other packages."
         )
+
+    def settle_under(self, ceilings: Ceilings, request: ResolveRequest) -> ResolveRequest:
+        """Return the request with the lowest ceilings that its other packages allow."""
+        left = {name: list(versions) for name, versions in ceilings.items()}
+        for name in (*request.direct, *request.excluded):
+            left.pop(name, None)
+        while True:
+            bounds = [f"{name}<={versions[0]}" for name, versions in left.items() if versions]
+            try:
+                return self.settle(request.adding(constraints=bounds))[0]
+            except UnsolvableError as error:
+                words = {*re.findall(r"[\w-]+", error.explanation)}
+                refused = [name for name in words & left.keys() if left[name]]
+                if not refused:
+                    raise
+                for name in refused:
+                    del left[name][0]
+
+    def origins(self, request: ResolveRequest) -> dict[str, list[str]]:
+        """Return, for each package, the shortest chain to it from one that was asked for."""
+        return self._ask(origins, request)
 
     def explain(self, request: ResolveRequest, error: UnsolvableError) -> str:
         """Return why a request fails. Of a package with no release that fits, one is explained."""
@@ -122,11 +149,29 @@ class Resolver:
         return self._releases[name, source, address]
 
     def release_dates(self, name: str) -> dict[Version, datetime]:
-        """Return when each release of a project came out, as far as the index tells."""
-        times = {}
-        for version, files in self.releases(name).items():
-            times[version] = [f.upload_time for f in files]
-        return {v: min(filter(None, each)) for v, each in times.items() if any(each)}
+        """Return when each release of a project came out. Warn if that cannot be found out."""
+        self.releases(name)  # a fault of the mirror itself is an error
+        try:
+            links = self._dated_links(name)
+        except NetworkError as error:
+            self._warn_once(f"{error.message} {error.remedy}")
+            return {}
+        dates: dict[Version, datetime] = {}
+        for link in links:
+            if link.upload_time and (version := version_of(link.version)):
+                dates[version] = min(link.upload_time, dates.get(version, link.upload_time))
+        return dates
+
+    def offers(
+        self, name: str, version: Version, system: TargetSystem, *, or_archive: bool = False
+    ) -> bool:
+        """Return True if PyPI has a wheel of a release for a system, and it is not yanked."""
+        filenames = []
+        for link in self.releases(name).get(version, ()):
+            if not link.is_yanked and system.takes(link.requires_python):
+                filenames.append(link.filename)
+        has_archive = any(each.endswith((".tar.gz", ".zip")) for each in filenames)
+        return (or_archive and has_archive) or system.best_wheel(filenames) is not None
 
     def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
         """Return PyPI's wheel of a release for a system, if it has one and states its hash."""
@@ -169,12 +214,53 @@ class Resolver:
         unfit = [index for index, _ in having(IndexRole.BEST)]
         return next(iter([*named, *default, *extra, *unfit]), None)
 
+    def _ask(
+        self, question: Callable[[ResolveRequest, Site, str], _Result], request: ResolveRequest
+    ) -> _Result:
+        """Ask uv. If it needs upload times that the mirror lacks, they are filled in for it."""
+        if not (request.exclude_newer and self._undated):
+            with suppress(UndatedFilesError):
+                return question(request, self.site, "")
+        with dated_index(self._dated_links) as index:
+            return question(request, self.site, index)
+
+    @cached_property
+    def _times(self) -> UploadTimes:
+        return UploadTimes(self.site)
+
+    def _dated_links(self, name: str) -> Sequence["DistributionPackage"]:
+        links = []
+        for files in self.releases(name).values():
+            links += files
+        if not all(link.upload_time for link in links):
+            self._undated.add(name)
+        return self._times.filled_in(name, links)
+
+    def _report_undated(self, request: ResolveRequest, answer: Answer) -> None:
+        """Warn of the chosen files that `exclude_newer` could not be applied to."""
+        if not request.exclude_newer:
+            return
+        names = []
+        for name in sorted(answer.files.keys() & self._undated - {*request.exempt_from_cutoff}):
+            file = answer.files[name]
+            if file.source == PYPI and Version(file.version) not in self.release_dates(name):
+                names.append(name)
+        if names:
+            self._warn_once(
+                f"`exclude_newer` is not applied to {', '.join(names)}, since no index says when"
+                " their files were uploaded."
+            )
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.notify(f"warning: {text}")
+
     def _after_failure(self, request: ResolveRequest, error: UnsolvableError) -> ResolveRequest:
         text = error.explanation
         words = {*re.findall(r"[\w-]+", text)}
         involved = {name: version for name, version in error.first_choices.items() if name in words}
-        lacking = {name_of("".join(groups)) for groups in _NOT_FOUND.findall(text)}
-        lacking |= {*error.without_wheels}
+        lacking = {*not_found(text), *error.without_wheels}
         moved = self._with_other_indexes(request, {*lacking, *involved})
         if moved != request:
             return moved
@@ -194,7 +280,7 @@ class Resolver:
         if moved != request:
             return moved
         if request.reached:  # PyPI's package of some name may have led to others
-            needed = origins(request, self.site)
+            needed = self.origins(request)
             reached = tuple(n for n in request.reached if n in needed)
             if reached != request.reached:
                 return replace(request, reached=reached)
@@ -230,9 +316,9 @@ class Resolver:
             if file.version not in known:
                 known = {**known, file.version: metadata.requires or ()}
                 request = replace(request, archives={**request.archives, file.name: known})
-                if len(known) == _MOST_ARCHIVES:
-                    oldest = min(known, key=Version)
-                    request = request.adding(constraints=[f"{file.name}>={oldest}"])
+                # One that does not state its needs only seems to fit where later ones did not.
+                if metadata.requires is None and Version(file.version) < max(map(Version, known)):
+                    request = request.adding(constraints=[f"{file.name}!={file.version}"])
         return request
 
     def _with_other_indexes(self, request: ResolveRequest, names: Iterable[str]) -> ResolveRequest:

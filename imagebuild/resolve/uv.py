@@ -4,6 +4,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -14,12 +15,13 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from imagebuild.fetch.downloads import fetch_file, fetch_unpinned, remote_size
+from imagebuild.fetch.index import project_links
 from imagebuild.fetch.names import index_url, is_flat, served_file, version_of
-from imagebuild.model.errors import NetworkError
+from imagebuild.model.errors import NetworkError, OutsideError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.resolve.request import Answer, ResolveRequest, UnsolvableError, name_of
-from imagebuild.site.network import child_environment, hide_mirror_paths
+from imagebuild.site.network import HOW_TO_LOG_IN, child_environment, hide_mirror_paths
 from imagebuild.site.settings import Site
 from imagebuild.util.files import cache_folder, scratch_folder
 from imagebuild.util.programs import run_program
@@ -31,7 +33,13 @@ _KEPT_VARIABLES = re.compile(r"UV_(HTTP_|CONCURRENT_|INSECURE_HOST|NATIVE_TLS|SY
 _NO_SOLUTION = "No solution found when resolving dependencies"
 _NOT_ANSWERED = re.compile(r"could not be queried|returned a 40[13]")
 _WITHOUT_WHEELS = re.compile(r"Wheels are required for `([\w.-]+)`")
+_NOT_FOUND = re.compile(
+    r"([\w.-]+) was not found in the package registry|there (?:is|are) no versions? of ([\w.-]+)"
+    r"|only ([\w.-]+)[<>=]"
+)
 _NO_SUCH_EXTRA = re.compile(r"package `([\w.-]+)[^`]*` does not have an extra named `([^`]+)`")
+_UNDATED = re.compile(r"is missing an upload date|has no publish time")
+_MOST_CHECKED = 3
 _TRACE = "uv_resolver::candidate_selector=trace"
 _CHOICE = re.compile(
     r"^TRACE (?:Found candidate for package (\S+) with .* steps: (\S+) version"
@@ -40,10 +48,19 @@ _CHOICE = re.compile(
 )
 
 
-def resolve(request: ResolveRequest, site: Site) -> Answer:
-    """Return one file for each package that the request needs. Raises UnsolvableError."""
-    listing, said, first_choices = _compile(request, site, "pylock.toml")
+class UndatedFilesError(Exception):
+    """uv passed over files because the index does not say when they were uploaded."""
+
+
+def resolve(request: ResolveRequest, site: Site, stand_in: str = "") -> Answer:
+    """Return one file for each package that the request needs. Raises UnsolvableError.
+
+    `stand_in` is an index on loopback that takes the place of the site's.
+    """
+    listing, said, first_choices = _compile(request, site, stand_in, "pylock.toml")
     packages = tomllib.loads(listing).get("packages", [])
+    if not first_choices and any(each["name"] not in request.direct for each in packages):
+        raise _not_understood("which releases it tried")
     chosen = dict(run_all(lambda package: _chosen_file(package, request, site), packages, 8))
     urls = {file: url for file, url in chosen.items() if not url.startswith("file:")}
     return Answer(
@@ -54,15 +71,17 @@ def resolve(request: ResolveRequest, site: Site) -> Answer:
     )
 
 
-def origins(request: ResolveRequest, site: Site) -> dict[str, list[str]]:
+def origins(request: ResolveRequest, site: Site, stand_in: str = "") -> dict[str, list[str]]:
     """Return, for each package that is needed, the shortest chain from one that was asked for."""
-    listing, _, _ = _compile(request, site, "requirements.txt", "--annotation-style", "line")
+    listing, _, _ = _compile(request, site, stand_in, "requirements.txt", "--annotation-style=line")
     needs: dict[str, list[str]] = {}
     for name, via in re.findall(r"^([\w.-]+)(?:==| @).*# via (.*)$", listing, re.MULTILINE):
         for parent in via.split(", "):
             needs.setdefault(parent.split()[0], []).append(name)
     asked = {*map(name_of, request.requirements), *request.direct}
     chains = {name: [name] for name in needs.get(_PROJECT, ()) if name in asked}
+    if "==" in listing and not needs:
+        raise _not_understood("which package needs which")
     waiting = list(chains)
     for parent in waiting:  # which grows
         for name in needs.get(parent, ()):
@@ -72,42 +91,60 @@ def origins(request: ResolveRequest, site: Site) -> dict[str, list[str]]:
     return chains
 
 
+def not_found(explanation: str) -> set[str]:
+    """Return the packages of which uv says that their index lacks a release."""
+    return {name_of("".join(groups)) for groups in _NOT_FOUND.findall(explanation)}
+
+
 def _compile(
-    request: ResolveRequest, site: Site, output: str, *options: str
+    request: ResolveRequest, site: Site, stand_in: str, output: str, *options: str
 ) -> tuple[str, str, dict[str, Version]]:
     environment = {}
     for variable, value in child_environment(site).items():
         if not variable.startswith("UV_") or _KEPT_VARIABLES.match(variable):
             environment[variable] = value
+    index = stand_in or index_url(PYPI, site)
+    if stand_in:
+        exempt = environment.get("no_proxy") or environment.get("NO_PROXY") or "127.0.0.1"
+        environment["no_proxy"] = environment["NO_PROXY"] = f"{exempt},127.0.0.1"
     with scratch_folder() as folder:
+        # uv's cache goes by the index's address, and a stand-in's is never the same again.
+        cache = Path(folder, "cache") if stand_in else cache_folder("uv")
         for name, text in _input_files(request, site).items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        command = [find_uv_bin(), *_arguments(request, site), "--output-file", output, *options]
+        command = [find_uv_bin(), *_arguments(request, index, cache), "--output-file", output]
+        command += options
         result = run_program(
             command, environment | {"RUST_LOG": _TRACE, "UV_NO_WRAP": "1"}, folder=Path(folder)
         )
+    if _UNDATED.search(result.stderr):
+        raise UndatedFilesError
     first_choices = {}
     for found, newest, kept, preferred in reversed(_CHOICE.findall(result.stderr)):
         if version := version_of(newest or preferred):
             first_choices[found or kept] = version
     if result.returncode:
         said = re.sub(r"(?m)^TRACE .*\n?", "", result.stderr)
+        # uv takes a refusal or a login page for an index that has nothing. This raises for those.
+        for name in sorted(not_found(said))[:_MOST_CHECKED]:
+            source, address = request.source_of(name)
+            project_links(name, source, site, address)
         raise _failure(hide_mirror_paths(said, site), first_choices)
     return result.stdout, result.stderr, first_choices
 
 
-def _arguments(request: ResolveRequest, site: Site) -> list[str]:
+def _arguments(request: ResolveRequest, index: str, cache: Path) -> list[str]:
     options = {
         "--config-file": "uv.toml",
         "--constraints": "constraints.txt",
         "--overrides": "overrides.txt",
         "--excludes": "excludes.txt",
-        "--default-index": index_url(PYPI, site),
+        "--default-index": index,
         "--python": sys.executable,
         "--python-version": request.system.python,
         "--python-platform": request.system.uv_platform,
         "--only-binary": ":all:",
-        "--cache-dir": str(cache_folder("uv")),
+        "--cache-dir": str(cache),
         "--color": "never",
     }
     arguments = ["pip", "compile", "pyproject.toml", "--no-python-downloads", "--no-header"]
@@ -140,13 +177,13 @@ def _input_files(request: ResolveRequest, site: Site) -> dict[str, str]:
         sources[name] = {"index": source}
         preferred += [pin | {"index": url} for pin in preferred if pin["name"] == name]
     settings = {"index": list(indexes.values()), "sources": sources}
-    metadata: list[dict[str, Any]] = [{"name": name} for name in request.archives]
+    known: list[dict[str, Any]] = [{"name": name} for name in request.archives]
     for name, versions in request.archives.items():
         for version, requirements in versions.items():
-            metadata.append({"name": name, "version": version, "requires-dist": requirements})
+            known.append({"name": name, "version": version, "requires-dist": requirements})
     return {
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": settings}}),
-        "uv.toml": tomli_w.dumps({"dependency-metadata": metadata}),
+        "uv.toml": tomli_w.dumps({"dependency-metadata": known}),
         "constraints.txt": "\n".join(request.constraints),
         "overrides.txt": "\n".join(request.overrides),
         "excludes.txt": "\n".join(request.excluded),
@@ -171,9 +208,16 @@ def _failure(stderr: str, first_choices: Mapping[str, Version]) -> Exception:
         lines = [line.removeprefix("hint: ") for line in lines if _NOT_ANSWERED.search(line)]
     elif len(lines) > 2:
         lines = [next((line for line in lines if "Failed to" in line), lines[0]), lines[-1]]
-    return NetworkError(
-        f"A package index could not be read: {': '.join(lines)}",
-        "Check the network. Mirrors, credentials, proxies and a CA go in the site settings.",
+    remedy = "Check the network. Mirrors, credentials, proxies and a CA go in the site settings."
+    if re.search(r"\b40[13] [A-Z]", said):
+        remedy = HOW_TO_LOG_IN
+    return NetworkError(f"A package index could not be read: {': '.join(lines)}", remedy)
+
+
+def _not_understood(what: str) -> OutsideError:
+    return OutsideError(
+        f"uv {metadata.version('uv')} does not say {what} in the way that imagebuild reads.",
+        "Upgrade imagebuild, or install the lowest uv that it allows.",
     )
 
 

@@ -157,12 +157,12 @@ def _parse_netrc(path: Path) -> netrc.netrc:
             ) from None
 
 
-def write_netrc(logins: Mapping[str, Login]) -> Path:
+def write_netrc(logins: Mapping[str, Login], name: str = "logins.netrc") -> Path:
     """Write a netrc file that only this user can read, and that goes when the process ends.
 
     It is not in the cache, which CI jobs save and share.
     """
-    path = scratch_until_exit() / "logins.netrc"
+    path = scratch_until_exit() / name
     with atomic_writer(path, mode=0o600) as stream:
         for host, login in logins.items():
             user = _quote_for_netrc(login.user)

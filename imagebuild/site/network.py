@@ -21,6 +21,10 @@ from imagebuild.site.settings import Site
 from imagebuild.site.tool_settings import CA_VARIABLES
 
 _REASON = re.compile(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^\"'()]+)")
+HOW_TO_LOG_IN = (
+    "Check the credentials in the site settings or in ~/.netrc. An index that a project names also"
+    " takes UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD."
+)
 _CHECK_THE_NETWORK = "Check the network. Mirrors, proxies and a CA go in the site settings."
 
 
@@ -51,8 +55,8 @@ def child_environment(site: Site, *, git_repository: str = "") -> dict[str, str]
         environment[name] = environment[name.upper()] = address
     if site.ca_bundle:
         environment |= dict.fromkeys((*CA_VARIABLES, "GIT_SSL_CAINFO"), str(site.ca_bundle))
-    if site.netrc:
-        environment["NETRC"] = str(site.netrc)
+    if netrc := site.host_netrc or site.netrc:
+        environment["NETRC"] = str(netrc)
     if site.python_index:
         environment.pop("UV_INDEX_URL", None)
         environment["UV_DEFAULT_INDEX"] = environment["PIP_INDEX_URL"] = site.python_index
@@ -98,7 +102,7 @@ def _diagnose(error: Exception) -> tuple[str, str]:
     if isinstance(error, requests.HTTPError) and error.response is not None:
         answer = f"it answered {error.response.status_code} {error.response.reason}"
         if error.response.status_code in (401, 403, 407):
-            return answer, "Check the credentials in the site settings or in ~/.netrc."
+            return answer, HOW_TO_LOG_IN
         return answer, "Try again later. If it is a mirror, check its address in the site settings."
     if isinstance(error, requests.exceptions.SSLError):
         remedy = "Behind a TLS proxy or a private mirror, name its CA as `ca` in the site settings."
@@ -113,8 +117,8 @@ def _diagnose(error: Exception) -> tuple[str, str]:
 
 
 def _logins(site: Site) -> dict[str, Login]:
-    if site.netrc:
-        return read_netrc(site.netrc)
+    if netrc := site.host_netrc or site.netrc:
+        return read_netrc(netrc)
     return {}
 
 

@@ -18,6 +18,7 @@ _SYSTEM_SETTINGS = Path("/etc/imagebuild/settings.yaml")
 _VARIABLES = (
     "repository",
     "python_index",
+    "upload_times",
     "conda_channel",
     "apt_mirror",
     "registry_mirror",
@@ -45,11 +46,13 @@ class Site:
     proxy_logins: Mapping[str, Login] = field(default_factory=dict, repr=False)
     system_mirrors: Mapping[str, str] = field(default_factory=dict)  # apt's and dnf's, by prefix
     cache_limit: int = _CACHE_LIMIT  # in bytes
+    upload_times: str | None = None  # the index that gives those which the mirror lacks
+    host_netrc: Path | None = None  # `netrc` and the project's indexes' logins, for this host alone
 
     @property
     def mirrors(self) -> tuple[str, ...]:
         """The addresses of the mirrors of packages and of Git repositories."""
-        single = (self.apt_mirror, self.python_index, self.conda_channel)
+        single = (self.apt_mirror, self.python_index, self.conda_channel, self.upload_times)
         tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors)
         addresses = [address for address in single if address]
         for table in tables:
@@ -66,6 +69,7 @@ def load_site() -> Site:
     return Site(
         repository=_strongest(sources, "repository", addresses.repository),
         python_index=mirrors.address("python_index", addresses.mirror),
+        upload_times=mirrors.address("upload_times", addresses.mirror),
         vendor_indexes=mirrors.address_table("vendor_indexes"),
         conda_channel=mirrors.address("conda_channel", addresses.mirror),
         apt_mirror=mirrors.address("apt_mirror", addresses.mirror),

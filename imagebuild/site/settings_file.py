@@ -38,6 +38,7 @@ class Mirrors(Section):
     apt: Mirror | None = None
     system: dict[MirroredPrefix, Mirror] = Field(default_factory=dict)
     python: Mirror | None = None
+    upload_times: Mirror | None = None
     vendors: dict[VendorSource, Mirror] = Field(default_factory=dict)
     conda: Mirror | None = None
     git: dict[MirroredGitPrefix, GitPrefix] = Field(default_factory=dict)
@@ -72,6 +73,7 @@ def read_settings(path: Path) -> SettingsSource:
         origin=str(path),
         repository=settings.repository,
         python_index=mirrors.python,
+        upload_times=mirrors.upload_times,
         vendor_indexes=mirrors.vendors,
         conda_channel=mirrors.conda,
         apt_mirror=mirrors.apt,

@@ -25,6 +25,7 @@ class SettingsSource:
     origin: str  # for messages
     repository: str | None = None
     python_index: str | None = None
+    upload_times: str | None = None
     vendor_indexes: Mapping[str, str] = field(default_factory=dict)
     conda_channel: str | None = None
     apt_mirror: str | None = None

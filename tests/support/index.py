@@ -35,7 +35,7 @@ class Index:
     # For a file's name, what to do to its next downloads: "drop", "stall", "corrupt" or a status.
     faults: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Range header) of each request
-    dates: dict = field(default_factory=dict)  # for a file's name, the day of its upload
+    dates: dict = field(default_factory=dict)  # for a file's name, the day of its upload, or None
     pages: dict = field(default_factory=dict)  # for a path, the HTML to answer with
     closing: threading.Event = field(default_factory=threading.Event)
 
@@ -145,7 +145,8 @@ class _Handler(BaseHTTPRequestHandler):
                 digest = hashlib.sha256(file.read_bytes()).hexdigest()
                 address = f"/files/{quote(file.name)}" + f"#sha256={digest}" * index.hashes
                 links.append(f'<a href="{address}">{file.name}</a><br>')
-                time = f"{index.dates.get(file.name, '2020-01-01')}T12:00:00Z"
+                day = index.dates.get(file.name, "2020-01-01")
+                time = day and f"{day}T12:00:00Z"
                 hashes = {"sha256": digest}
                 dated.append(
                     {"filename": file.name, "url": address, "hashes": hashes, "upload-time": time}

@@ -10,7 +10,7 @@ from uv import find_uv_bin
 
 from imagebuild.compat.cuda import toolkit
 from imagebuild.fetch import conda
-from imagebuild.lock.locking import current_lock, update_lock
+from imagebuild.lock.locking import current_lock, site_for, update_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.errors import FailedError
 from imagebuild.site.settings import load_site
@@ -89,7 +89,7 @@ class Project:
 
     def lock(self, **options):
         plan = load_plan(self.workspace / "matrix.yaml")
-        lock = update_lock(plan, load_site(), notify=self.said.append, **options)
+        lock = update_lock(plan, site_for(plan), notify=self.said.append, **options)
         assert current_lock(plan) == lock
         return lock
 
@@ -112,6 +112,7 @@ def project(tmp_path, monkeypatch):
     )
     with serve_index(tmp_path / "index", pass_on=False) as index:
         monkeypatch.setenv("IMAGEBUILD_PYTHON_INDEX", index.url)
+        monkeypatch.setenv("IMAGEBUILD_UPLOAD_TIMES", index.url)
         project = Project(Workspace(tmp_path / "project"), index).write()
         for wheels in (TOOLS, BUILD_TOOLS, *(toolkit(c).wheels for c in ("12.6", "12.8", "12.9"))):
             for name, version in wheels.items():

@@ -52,6 +52,13 @@ def test_a_pin_is_refused_with_the_release_that_no_pin_falls_back_to(project, pu
     assert wanting(project, "ops==3.0", verify={"excuse": ["ops"]}).versions()["ops"] == "3.0"
 
 
+def test_the_search_goes_back_as_far_as_it_takes(project, publish):
+    publish("ops", "1.0", **SOUND)
+    for minor in range(1, 15):
+        publish("ops", f"1.{minor}", **SOUND | FAULTS["package-conflict"])
+    assert wanting(project, "ops").versions()["ops"] == "1.0"
+
+
 def test_a_dependency_without_code_for_a_target_is_named_with_its_origin(project, publish):
     publish("attention", "1.0", sass=["90"])
     project.publish("server", "1.0", "attention==1.0", "torch==2.8.0")

@@ -1,10 +1,6 @@
-from datetime import datetime
-
 import pytest
-from packaging.version import Version
 
 from imagebuild.model.stack import Platform
-from imagebuild.resolve.ages import releases_of_same_period
 from imagebuild.resolve.fitting import twins
 from imagebuild.resolve.reconcile import replacements
 from imagebuild.resolve.request import TargetSystem
@@ -45,19 +41,6 @@ def test_a_requirement_may_agree_with_the_axes_but_not_replace_them():
     assert conflicts[1].message.endswith("the image's nvidia-cudnn-cu12 9.10.2.21.")
     assert len(conflicts) == 2
     assert "`cudnn` axis" in conflicts[1].remedy
-
-
-def test_the_releases_of_a_frameworks_time_end_where_its_next_minor_begins():
-    def dated(**days):
-        return {Version(v[1:].replace("_", ".")): datetime(2025, *day) for v, day in days.items()}
-
-    torch = dated(v2_8_0=(8, 6), v2_8_1=(11, 1), v2_9_0=(10, 15))
-    codec = dated(v0_5=(7, 23), v0_6=(8, 5), v0_7=(9, 8), v0_8=(10, 14), v0_9=(12, 4))
-    assert releases_of_same_period(codec, torch, "2.8.1") == [Version("0.6"), Version("0.7")]
-    assert (
-        releases_of_same_period(codec, torch, "2.9.0") == []
-    )  # nothing is too late for the newest
-    assert releases_of_same_period(codec, {}, "2.8.0") == []  # a mirror that tells no dates
 
 
 @pytest.mark.parametrize(
