@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -19,6 +20,7 @@ from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.report import ImportFault
 from imagebuild.render.recipes import OCI, recipes_for
 from imagebuild.resolve.ages import OwnTimes, could_mend, installed_versions
+from imagebuild.resolve.lost_names import wanted_name
 from imagebuild.resolve.request import Ceilings, TargetSystem
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.util.locks import image_lock, lease
@@ -105,10 +107,9 @@ class Retry:
                 return trial.lock, result
             self._discard(result)
             left = fatal_faults(result)
-            if left and fault not in left and (found := self._search(trial, result)):
+            is_past = left and not any(_is_same(fault, other) for other in left)
+            if is_past and (found := self._search(trial, result)):
                 return found
-            if len(self._tried) >= _MOST_BUILDS:
-                break
         return None
 
     def _trials(self, start: _Trial, fault: ImportFault) -> Iterator[_Trial]:
@@ -116,9 +117,10 @@ class Retry:
         image = start.lock.images[self._id]
         cell = self.recipe.cell
         system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
-        for attempt in OwnTimes(image, system, self._project_time, self._resolver).attempts(fault):
-            if not attempt.ceilings or len(self._tried) >= _MOST_BUILDS:
-                continue
+        times = OwnTimes(image, system, self._project_times(fault), self._resolver)
+        for attempt in times.attempts(fault):
+            if len(self._tried) >= _MOST_BUILDS:
+                return
             ceilings = {**start.ceilings, **attempt.ceilings}
             # The first lock has said all that there is to say of these packages.
             resolver = replace(self._resolver, ceilings=ceilings, notify=lambda _: None)
@@ -172,16 +174,16 @@ class Retry:
                 f" {lock_path(self.session.plan).name}.\n{error.remedy}"
             )
 
-    @cached_property
-    def _project_time(self) -> datetime | None:
-        """When the project's Python code last changed, if Git knows."""
+    def _project_times(self, fault: ImportFault) -> list[datetime]:
+        """Return when the project's code and the file that failed last changed, if Git knows."""
         project = self.recipe.cell.project
         folder = self.session.plan.folder / (project.path if project else "")
-        command = ("git", "log", "-1", "--no-show-signature", "--format=%at", "--", "*.py")
-        try:
-            return datetime.fromtimestamp(int(capture(command, cwd=folder).stdout), UTC)
-        except (OSError, ValueError):
-            return None
+        times = set()
+        for path in filter(None, ("*.py", fault.file)):
+            command = ("git", "log", "-1", "--no-show-signature", "--format=%at", "--", path)
+            with suppress(OSError, ValueError):
+                times.add(datetime.fromtimestamp(int(capture(command, cwd=folder).stdout), UTC))
+        return sorted(times, reverse=True)
 
 
 class _AheadOfCommit(Provenance):
@@ -194,8 +196,15 @@ class _AheadOfCommit(Provenance):
         return labels
 
 
+def _is_same(one: ImportFault, other: ImportFault) -> bool:
+    """Return True for one fault in two images, whose messages may name other paths or versions."""
+    if wanted := wanted_name(one.error):
+        return wanted == wanted_name(other.error)
+    return replace(one, error="") == replace(other, error="")
+
+
 def _describe(fault: ImportFault) -> str:
-    culprit = fault.package or "the project"
-    if fault.wanted:
-        return f"{culprit} fails for want of {fault.wanted}"
+    culprit = fault.package or fault.file or "the project"
+    if wanted := wanted_name(fault.error):
+        return f"{culprit} needs {wanted}, which is not there"
     return f"{culprit} fails to load"

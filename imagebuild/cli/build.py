@@ -182,6 +182,9 @@ def verify(
         "A module that must import. May be repeated.", "--import", metavar="MODULE"
     ),
     excuse: list[str] | None = option("A package not to judge. May be repeated.", metavar="NAME"),
+    skip: list[str] | None = option(
+        "A check not to run, or a glob such as 'script:*'. May be repeated.", metavar="CHECK"
+    ),
     timeout: int = _TIMEOUT,
     engine: BuildEngine | None = ENGINE,
     junit: Path | None = option("Also write the report as JUnit XML.", metavar="FILE"),
@@ -206,6 +209,7 @@ def verify(
         "gpu_ids": _gpu_ids(gpus, require_gpu),
         "framework": framework,
         "imports": imports or (),
+        "skip": skip or (),
         "timeout": timeout,
         "file": file,
     }

@@ -121,7 +121,7 @@ class _QuietServer(ThreadingHTTPServer):
 
 def _as_json(link: "DistributionPackage") -> dict[str, object]:
     """Return a file as PEP 691 and PEP 700 describe it."""
-    return {
+    fields = {
         "filename": link.filename,
         "url": link.url,
         "hashes": link.digests,
@@ -131,3 +131,4 @@ def _as_json(link: "DistributionPackage") -> dict[str, object]:
         "size": link.size,
         "upload-time": link.upload_time.isoformat() if link.upload_time else _LONG_AGO,
     }
+    return {key: value for key, value in fields.items() if value is not None}

@@ -18,7 +18,7 @@ from imagebuild.model.locked import LockedFile, LockedImage
 from imagebuild.model.origins import PYPI
 from imagebuild.model.report import ImportFault
 from imagebuild.probe.nvidia import library_of
-from imagebuild.resolve.lost_names import last_release_with
+from imagebuild.resolve.lost_names import last_release_with, wanted_name
 from imagebuild.resolve.request import Ceilings, Proposal, TargetSystem, name_of
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.wheel_contents import WheelReader
@@ -47,29 +47,46 @@ class OwnTimes:
 
     image: LockedImage
     system: TargetSystem
-    project_time: datetime | None  # when the project's code last changed
+    project_times: Sequence[datetime]  # when its code last changed, and the file that failed
     resolver: Resolver
 
-    def attempts(self, fault: ImportFault) -> Iterator[Attempt]:
-        """Yield the times of those that had a part in a fault, the likeliest first."""
+    def attempts(self, fault: ImportFault) -> list[Attempt]:
+        """Return the times of those that had a part in a fault, the likeliest first."""
         names = dict.fromkeys((fault.package, *fault.through, fault.lacking))
         parties = [name for name in names if name in self._versions]
         if not parties:
-            return
+            return []
+        found = []
         dated = sorted((time, name) for name in parties if (time := self._released(name)))
         for time, name in dated:
-            yield self._of_package(name, time, parties)
-        if self.project_time and not fault.package:
-            title = f"the packages of the project's own time ({self.project_time:%Y-%m-%d})"
-            yield Attempt(title, self._as_of(self.project_time, self._files))
-        if fault.wanted and self._may_move(fault.lacking):
-            file = self._files[fault.lacking]
-            if last := last_release_with(fault.wanted, file, self.system, self.resolver):
-                title = f"{file.name} {last}, the last release that has {fault.wanted}"
-                yield Attempt(title, {file.name: (last,)})
+            found.append(self._of_package(name, time, parties))
+        for time in () if fault.package else self.project_times:
+            title = f"the packages of the project's own time ({time:%Y-%m-%d})"
+            found.append(Attempt(title, self._as_of(time, self._files)))
+        found = self._with_lost_name(fault, found)
         # A package may be too new for the framework, though no line of that has run.
         if self._framework not in parties and (time := self._released(self._framework)):
-            yield self._of_package(self._framework, time, [*parties, self._framework])
+            found.append(self._of_package(self._framework, time, [*parties, self._framework]))
+        return [attempt for attempt in found if attempt.ceilings]
+
+    def _with_lost_name(self, fault: ImportFault, attempts: list[Attempt]) -> list[Attempt]:
+        """Put the last release that had the missing name before the times that are too late."""
+        wanted = wanted_name(fault.error)
+        name = fault.lacking
+        if not (wanted and self._may_move(name)):
+            return attempts
+        last = last_release_with(wanted, self._files[name], self.system, self.resolver)
+        if last is None:
+            return attempts
+        early = []
+        late = []
+        for attempt in attempts:
+            if name in attempt.ceilings and attempt.ceilings[name][0] <= last:
+                early.append(attempt)
+            else:
+                late.append(attempt)
+        title = f"{name} {last}, the last release that has {wanted}"
+        return [*early, Attempt(title, {name: (last,)}), *late]
 
     def _of_package(self, name: str, time: datetime, parties: Sequence[str]) -> Attempt:
         """Take what a package calls from its time and, if it is held back, what calls it too."""

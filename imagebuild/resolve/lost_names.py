@@ -13,6 +13,19 @@ from imagebuild.resolve.resolver import Resolver
 from imagebuild.util.tasks import run_all
 
 _AT_ONCE = 8
+_ERRORS = (
+    r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'",
+    r"module '?(?P<module>[\w.]+)'? has no attribute '?(?P<name>\w+)",
+    r"No module named '(?P<module>[\w.]+)\.(?P<name>\w+)'",
+)
+
+
+def wanted_name(error: str) -> str:
+    """Return the dotted name that an exception's message says is missing, or nothing."""
+    for pattern in _ERRORS:
+        if match := re.search(pattern, error):
+            return f"{match['module']}.{match['name']}"
+    return ""
 
 
 def last_release_with(

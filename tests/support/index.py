@@ -146,11 +146,10 @@ class _Handler(BaseHTTPRequestHandler):
                 address = f"/files/{quote(file.name)}" + f"#sha256={digest}" * index.hashes
                 links.append(f'<a href="{address}">{file.name}</a><br>')
                 day = index.dates.get(file.name, "2020-01-01")
-                time = day and f"{day}T12:00:00Z"
                 hashes = {"sha256": digest}
-                dated.append(
-                    {"filename": file.name, "url": address, "hashes": hashes, "upload-time": time}
-                )
+                dated.append({"filename": file.name, "url": address, "hashes": hashes})
+                if day:
+                    dated[-1]["upload-time"] = f"{day}T12:00:00Z"
         if links and index.dates:
             page = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": dated})
             self.answer(200, page.encode(), {"Content-Type": "application/vnd.pypi.simple.v1+json"})

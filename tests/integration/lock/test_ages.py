@@ -36,12 +36,12 @@ def release(project):
     return publish
 
 
-def first_trial(project, fault, project_time=None):
+def first_trial(project, fault, *project_times):
     """What the first trial for a fault would change."""
     lock = project.lock()
     plan = load_plan(project.workspace / "matrix.yaml")
     before, site = lock.images[TORCH_ID], site_for(plan)
-    for attempt in OwnTimes(before, SYSTEM, project_time, Resolver(site, print)).attempts(fault):
+    for attempt in OwnTimes(before, SYSTEM, project_times, Resolver(site, print)).attempts(fault):
         resolver = Resolver(site, print, attempt.ceilings)
         after = trial_lock(plan, lock, TORCH_ID, resolver).images[TORCH_ID]
         if could_mend(fault, before, after):
@@ -88,12 +88,13 @@ def test_a_package_that_fails_alone_goes_back_to_the_frameworks_time(project, re
 
 
 def test_the_projects_own_import_goes_by_its_time_or_else_by_the_name(project, release):
-    fault = ImportFault(lacking="hub", wanted="hub.Folder")
+    fault = ImportFault(lacking="hub", error="cannot import name 'Folder' from 'hub'")
     project.require("hub\ntable")
     then = datetime(2022, 3, 1, tzinfo=UTC)
     assert first_trial(project, fault, then) == {"hub": "1.0", "table": "1.0"}
+    assert first_trial(project, fault, then.replace(year=2024)) == {"hub": "2.0"}
     assert first_trial(project, fault) == {"hub": "2.0"}
-    assert first_trial(project, ImportFault(lacking="hub", wanted="hub.Typo")) is None
+    assert first_trial(project, ImportFault(lacking="hub", error="No module named 'hub.typo'")) is None
 
 
 def test_a_package_that_the_axes_hold_keeps_the_majors_that_it_names(project, release):
