@@ -84,6 +84,7 @@ def test_a_new_package_goes_back_to_the_time_of_an_old_one_that_it_calls(project
 
 def test_a_package_that_fails_alone_goes_back_to_the_frameworks_time(project, release):
     project.index.dates["torch-2.8.0-py3-none-any.whl"] = "2024-02-01"
+    release("2025-01-01", "torch", "2.9.0")
     assert first_trial(project.require("hub"), ImportFault("hub")) == {"hub": "3.0"}
 
 
@@ -94,7 +95,9 @@ def test_the_projects_own_import_goes_by_its_time_or_else_by_the_name(project, r
     assert first_trial(project, fault, then) == {"hub": "1.0", "table": "1.0"}
     assert first_trial(project, fault, then.replace(year=2024)) == {"hub": "2.0"}
     assert first_trial(project, fault) == {"hub": "2.0"}
-    assert first_trial(project, ImportFault(lacking="hub", error="No module named 'hub.typo'")) is None
+    assert (
+        first_trial(project, ImportFault(lacking="hub", error="No module named 'hub.typo'")) is None
+    )
 
 
 def test_a_package_that_the_axes_hold_keeps_the_majors_that_it_names(project, release):
