@@ -13,7 +13,6 @@ from imagebuild.model.stack import Platform
 from imagebuild.resolve.ages import OwnTimes, could_mend, installed_versions
 from imagebuild.resolve.request import TargetSystem
 from imagebuild.resolve.resolver import Resolver
-from tests.support.tools import free_port
 from tests.support.wheels import make_sdist
 from tests.support.workspace import TORCH_ID
 
@@ -143,13 +142,14 @@ def test_a_mirror_that_lacks_upload_times_gives_the_same_lock(
     assert not [path for _, path, _ in project.index.requests if path.startswith("/files/")]
 
 
-def test_upload_times_that_cannot_be_had_are_no_conflict(project, release, monkeypatch):
+def test_upload_times_that_cannot_be_had_are_no_conflict(project, release, other, monkeypatch):
     project.index.dates.clear()
     project.require("hub", exclude_newer="2022-12-31").lock()
     assert project.has_said("`exclude_newer` is not applied to hub")
 
     project.lock_file.unlink()
-    monkeypatch.setenv("IMAGEBUILD_UPLOAD_TIMES", f"http://127.0.0.1:{free_port()}/simple")
+    other.password = "s3cret"
+    monkeypatch.setenv("IMAGEBUILD_UPLOAD_TIMES", other.url)
     with pytest.raises(NetworkError, match="does not say when its files were uploaded"):
         project.lock()
     assert project.require("hub").versions()["hub"] == "4.0"
