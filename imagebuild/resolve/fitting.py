@@ -9,12 +9,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imagebuild.addons import content_of
 from imagebuild.compat import binaries
 from imagebuild.compat.builds import releases
 from imagebuild.compat.gpus import find_gpu
+from imagebuild.compat.undeclared import companion_bounds
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import library_name
 from imagebuild.model.cell import Cell, Pairs
@@ -146,7 +148,7 @@ class Fitter:
         return wheel.name in self.stack, is_for_gpu, wheel.name in self.named, wheel.size
 
     def _proposals(self, state: Fitted) -> Iterator[Proposal]:
-        """Yield other releases to try, of the packages that no lock holds."""
+        """Yield other releases to try. Only the framework's companions leave a locked version."""
         wheels = [
             w for w in self._added(state) if not (library_of(w.name) or self._known_misfit(w))
         ]
@@ -155,6 +157,7 @@ class Fitter:
         )
         for name in sorted(state.resolution.keys() & self.named):
             fallbacks.reject_outdated(state.resolution[name])
+        yield from self._companions(state)
         pins = state.request.preferred
         free = [w for w in wheels if w.source == PYPI and (w.name, w.version) not in pins]
         yield from fallbacks.upgrades(free)
@@ -165,6 +168,15 @@ class Fitter:
             held = state.wheels[name]
             if held.source == PYPI and has_later_release(name, held.version, self.resolver):
                 yield from declared_majors(held, self.reader.listing(held).bounds, indirect)
+
+    def _companions(self, state: Fitted) -> Iterator[Proposal]:
+        """Propose the companions' releases for this framework. Symbols do not always tell them."""
+        title = f"{FRAMEWORKS[self.cell.framework].title} {self.cell.version}"
+        for bound in map(Requirement, companion_bounds(self.cell.framework, self.cell.version)):
+            wheel = state.wheels.get(bound.name)
+            if wheel and not bound.specifier.contains(wheel.version, prereleases=True):
+                reason = f"{wheel.name} {wheel.version} is not made for {title}."
+                yield Proposal(wheel.name, str(bound.specifier), reason)
 
     def _with_better_release(self, state: Fitted) -> Fitted | None:
         """Apply the first proposed change of release that lowers no other package."""

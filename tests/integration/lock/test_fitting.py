@@ -59,6 +59,12 @@ def test_the_search_goes_back_as_far_as_it_takes(project, publish):
     assert wanting(project, "ops").versions()["ops"] == "1.0"
 
 
+def test_a_companion_that_names_no_framework_gets_its_release_for_this_one(project):
+    for version in ("0.5", "0.7.0", "0.9.1"):
+        project.publish("torchcodec", version)
+    assert wanting(project, "torchcodec").versions()["torchcodec"] == "0.7.0"
+
+
 def test_a_dependency_without_code_for_a_target_is_named_with_its_origin(project, publish):
     publish("attention", "1.0", sass=["90"])
     project.publish("server", "1.0", "attention==1.0", "torch==2.8.0")
