@@ -147,7 +147,8 @@ class OwnTimes:
         return self.resolver.release_dates(name).get(Version(Version(file.version).public))
 
     def _is_superseded(self, name: str) -> bool:
-        return has_later_release(name, self._versions[name], self.resolver)
+        finals = [each for each in self.resolver.releases(name) if not each.is_prerelease]
+        return any(each > Version(self._versions[name]) for each in finals)
 
     @property
     def _framework(self) -> str:
@@ -207,12 +208,6 @@ def installed_versions(image: LockedImage) -> dict[str, str]:
     return versions | {source.package.name: source.version for source in image.sources}
 
 
-def has_later_release(name: str, version: str, resolver: Resolver) -> bool:
-    """Return True if PyPI has a later final release of a package."""
-    finals = [each for each in resolver.releases(name) if not each.is_prerelease]
-    return any(each > Version(version) for each in finals)
-
-
 def declared_majors(
     held: LockedFile, bounds: Mapping[str, str], free: Collection[LockedFile]
 ) -> Iterator[Proposal]:
@@ -223,5 +218,5 @@ def declared_majors(
         if not lowest or wheel.name == "numpy" or major > _LARGEST_MAJOR:
             continue
         if 0 < major - int(lowest[1]) <= _MOST_MAJORS:
-            reason = f"{held.name} {held.version} is from the time of {wheel.name} {lowest[1]}."
+            reason = f"{held.name} {held.version} was made with {wheel.name} {lowest[1]} in mind."
             yield Proposal(wheel.name, f"<{int(lowest[1]) + 1}", reason)

@@ -29,7 +29,7 @@ from imagebuild.model.versions import numbers
 from imagebuild.probe.binaries import names_of, symbols_from, with_missing_symbols, with_unmet_needs
 from imagebuild.probe.facts import NativeLibrary
 from imagebuild.probe.nvidia import cuda_major_of, library_of, library_with
-from imagebuild.resolve.ages import declared_majors, has_later_release
+from imagebuild.resolve.ages import declared_majors
 from imagebuild.resolve.fallbacks import Fallbacks
 from imagebuild.resolve.request import (
     Proposal,
@@ -166,8 +166,7 @@ class Fitter:
         companions = FRAMEWORKS[self.cell.framework].companions
         for name in sorted(self._pinning_framework(state) - {*companions}):
             held = state.wheels[name]
-            if held.source == PYPI and has_later_release(name, held.version, self.resolver):
-                yield from declared_majors(held, self.reader.listing(held).bounds, indirect)
+            yield from declared_majors(held, self.reader.listing(held).bounds, indirect)
 
     def _companions(self, state: Fitted) -> Iterator[Proposal]:
         """Propose the companions' releases for this framework. Symbols do not always tell them."""

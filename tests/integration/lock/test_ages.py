@@ -99,14 +99,6 @@ def test_the_projects_own_import_goes_by_its_time_or_else_by_the_name(project, r
     )
 
 
-def test_a_package_that_the_axes_hold_keeps_the_majors_that_it_names(project, release):
-    project.publish("server", "1.0", "torch==2.8.0", "hub>=3.0", "table")
-    project.publish("server", "2.0", "torch==2.9.0", "hub>=4.0")
-    project.index.dates.clear()
-    versions = project.require("server").versions()
-    assert (versions["hub"], versions["table"]) == ("3.0", "2.0")
-
-
 def test_a_release_from_before_a_package_pinned_the_framework_is_no_fit(project):
     project.publish("server", "0.1", "torch")
     project.publish("server", "3.0", "torch==2.9.0")

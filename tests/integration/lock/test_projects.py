@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from itertools import product
 
 import pytest
 
@@ -271,11 +272,12 @@ def test_a_package_is_not_held_back_for_the_sake_of_what_it_needs(project):
     assert (versions["core"], versions["user"]) == ("1.0", "2.0")
 
 
-def test_a_package_that_the_axes_hold_gets_the_majors_of_its_day(project):
-    dated(project, "2025-01-01", project.publish("models", "4.1"))
-    dated(project, "2025-02-01", project.publish("serve", "1.0", "torch==2.8.0", "models>=4"))
-    dated(project, "2025-03-01", project.publish("models", "4.2"), project.publish("models", "5.0"))
-    assert project.require("serve").versions()["models"] == "4.2"
+def test_a_package_that_the_axes_hold_gets_the_majors_that_it_names(project):
+    for name, version in product(("models", "table"), ("1.0", "4.1", "4.2", "5.0")):
+        project.publish(name, version)
+    project.publish("serve", "1.0", "torch==2.8.0", "models>=4", "table>=1")
+    versions = project.require("serve").versions()
+    assert (versions["models"], versions["table"]) == ("4.2", "5.0")
 
 
 @pytest.mark.parametrize("nccl", ["auto", "2.27.3"])
