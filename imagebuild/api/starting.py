@@ -1,24 +1,35 @@
 """Writing a first matrix, and the workflows that publish its images."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imagebuild.api.options import parse_targets
 from imagebuild.compat.gpus import find_gpu
 from imagebuild.model.cell import Targets
+from imagebuild.model.defaults import DEFAULT_REPOSITORY
 from imagebuild.model.errors import InputError
 from imagebuild.model.progress import Reporter
-from imagebuild.projects.packages.listing import Listing, joined, parse_package
+from imagebuild.projects.packages.listing import Listing, index_name
+from imagebuild.resolve.resolver import Resolver
 from imagebuild.scaffold import starter
+from imagebuild.scaffold.axes import AxesFinder
+from imagebuild.scaffold.package_files import Chosen, FileReader
+from imagebuild.scaffold.repository import Repository
+from imagebuild.scaffold.survey import Survey
+from imagebuild.scaffold.trials import Trials
+from imagebuild.scaffold.workspaces import member_named
 from imagebuild.site.settings import load_site
-from imagebuild.util.files import write_atomically
+from imagebuild.util.files import read_text, write_atomically
 
 if TYPE_CHECKING:
     from imagebuild.scaffold.ci import CiService
 
 _STARTER_FRAMEWORK = "torch"
+_LONGEST_NAME = 60
 _INCLUDED = ".gitlab/images.yml"
 
 
@@ -34,44 +45,66 @@ def first_matrix(
     folder = file.absolute().parent
     given = parse_targets(gpus, driver)
     targets = Targets(tuple(find_gpu(name).name for name in given.gpus), given.driver)
-    if from_file or packages:
-        wanted = _asked_for(from_file, packages, folder)
-    elif found := starter.find_project(folder, reporter.warning):
-        wanted = found
-    elif targets == Targets():
-        return starter.starter_text()
+
+    def notify(text: str) -> None:
+        if not text.startswith(
+            "Reading "
+        ):  # a source archive, which is none of the project's files
+            reporter.message(text)
+
+    resolver = Resolver(load_site(), notify)
+    finder = AxesFinder(Trials(folder, resolver), targets)
+    member = None
+    if len(packages) == 1 and not from_file:
+        member = member_named(packages[0], folder)
+    name = DEFAULT_REPOSITORY
+    if not member and (from_file or packages):
+        chosen, listing = _asked_for(from_file, packages, folder)
+        draft = starter.Draft(finder.find(listing), chosen)
     else:
-        wanted = starter.Wanted(Listing.of(_STARTER_FRAMEWORK))
+        home = folder / (member or "")
+        found = Survey(Repository(home), Trials(home, resolver), targets, reporter).draft()
+        if found:
+            draft = found.seen_from_above(member) if member else found
+            name = home.resolve().name
+        elif member:
+            chosen, listing = _asked_for(folder / member / "pyproject.toml", (), folder)
+            draft = starter.Draft(finder.find(listing), chosen, starter.ProjectEntry(member))
+            name = home.name
+        elif targets == Targets():
+            reporter.message(
+                "Nothing here lists or imports a package, so this is a starter matrix."
+            )
+            return starter.starter_text()
+        else:
+            draft = starter.Draft(finder.find(Listing.of(_STARTER_FRAMEWORK)), Chosen())
+    starter.report(draft, reporter)
+    return starter.matrix_text(draft, _repository_for(file, name))
 
-    from imagebuild.resolve.resolver import Resolver
-    from imagebuild.scaffold.axes import AxesFinder
 
-    if wanted.file:
-        reporter.message(
-            f"Reading {wanted.file}" + "".join(f", with its extra {e}" for e in wanted.extras)
-        )
-    resolver = Resolver(load_site(), reporter.message)
-    axes = AxesFinder(wanted.listing, targets, folder, resolver).find()
-    cell = axes.cell
-    why = axes.reasons
-    reporter.message(f"Framework: {f'{cell.framework} {cell.version}'.strip()}. {why['framework']}")
-    reporter.message(f"CUDA: {cell.cuda}. {why['cuda']}")
-    reporter.message(f"Python: {cell.python}. {why['python']}")
-    if axes.exclude_newer:
-        reporter.message(f"Packages as of {axes.exclude_newer}. {starter.WHY_DATED}")
-    return starter.matrix_text(wanted, cell, why, axes.exclude_newer, folder)
-
-
-def _asked_for(file: str | Path | None, packages: Sequence[str], folder: Path) -> starter.Wanted:
+def _asked_for(
+    file: str | Path | None, packages: Sequence[str], folder: Path
+) -> tuple[Chosen, Listing]:
+    reader = FileReader(folder)
+    chosen = Chosen(pip=tuple(packages))
     try:
-        path = os.path.relpath(Path(file).absolute(), folder) if file else ""
-        read = starter.read_wanted(path, folder) if path else starter.Wanted(Listing())
-        named = joined(Listing.of(parse_package(each, folder)) for each in packages)
+        if file:
+            chosen += Chosen((reader.for_gpu(os.path.relpath(Path(file).absolute(), folder)),))
+        return chosen, reader.listing(chosen)
     except ValueError as error:
         raise InputError(
             f"{error}.".replace("?.", "?"), "Correct it, and run `init` again."
         ) from error
-    return starter.Wanted(read.listing + named, read.file, read.extras, tuple(packages))
+
+
+def _repository_for(file: Path, name: str) -> str:
+    """Return a name for the images that no other matrix in the folder gives its own."""
+    name = index_name(name)[:_LONGEST_NAME].strip("-")
+    for other in file.absolute().parent.glob("*.y*ml"):
+        with suppress(InputError):
+            if re.search(rf"(?m)^repository: *{name}(\s|$)", read_text(other)):
+                return f"{name}-{index_name(file.stem)[:_LONGEST_NAME].strip('-')}"
+    return name
 
 
 def write_workflows(file: Path, service: "CiService", reporter: Reporter) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from imagebuild.model.dependencies import DirectReference, ReferenceKind
 from imagebuild.projects.packages.conda import read_environment
 from imagebuild.projects.packages.listing import Listing
+from imagebuild.projects.packages.pixi import manifest_of, read_pixi
 from imagebuild.projects.packages.pyproject import read_lock, read_pyproject
 from imagebuild.projects.packages.requirements import read_requirements
 from imagebuild.projects.values import parse_local_path
@@ -21,6 +22,8 @@ def read_project_file(
     """Return what a file asks for. Its name tells its kind, and its path starts at `folder`."""
     path = parse_local_path(text, folder, "file")
     name = posixpath.basename(path).lower()
+    if manifest := manifest_of(path, folder):
+        return read_pixi(path, manifest, folder, extras, groups)
     if name in ("uv.lock", "poetry.lock") or (name.startswith("pylock.") and name[-5:] == ".toml"):
         return read_lock(path, folder, extras, groups)
     if name.endswith(".toml"):

@@ -58,8 +58,12 @@ class CondaSpec:
 
     @property
     def requirement(self) -> str:
-        """The spec, written as a requirement for PyPI."""
-        return values.normalize_requirement(PYPI_NAMES.get(self.name, self.name) + self.specifier)
+        """The spec as a requirement for PyPI, less any version that only conda can spell."""
+        name = PYPI_NAMES.get(self.name, self.name).strip("._-")
+        try:
+            return values.normalize_requirement(name + self.specifier)
+        except ValueError:  # such as openssl's 1.1.1l
+            return values.normalize_requirement(name)
 
 
 def parse_spec(text: str) -> CondaSpec:
@@ -110,13 +114,14 @@ def read_environment(path: str, folder: Path) -> Listing:
         elif isinstance(entry, str) and not _OTHER_SYSTEM.search(rows[number - 1]):
             try:
                 check_encoding(entry)
-                found.append(_listing_of(parse_spec(entry)))
+                found.append(listing_of(parse_spec(entry)))
             except ValueError as error:
                 raise ValueError(f"{path}:{number}: {error}") from None
     return joined(found)
 
 
-def _listing_of(spec: CondaSpec) -> Listing:
+def listing_of(spec: CondaSpec) -> Listing:
+    """Return what one conda package asks for."""
     if spec.name == "python":
         return Listing(python=(spec.specifier,))
     if _CUDA.fullmatch(spec.name):

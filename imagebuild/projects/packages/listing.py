@@ -40,6 +40,7 @@ class Listing:
     notes: tuple[str, ...] = ()
     python: tuple[str, ...] = ()  # specifiers, for `init`
     cuda: tuple[str, ...] = ()  # releases that it names outright, for `init`
+    included: tuple[str, ...] = ()  # the requirements files that it was read from, for `init`
 
     @classmethod
     def of(cls, wanted: str | DirectReference) -> Self:

@@ -103,7 +103,7 @@ class _Reader:
                 self.faults.append(f"{path}:{number}: {error}")
             else:
                 found.append(listing + Listing(notes=login_notes(path, line)))
-        return joined(found)
+        return joined(found) + Listing(included=(path,))
 
     def _line(self, path: str, line: str) -> Listing:
         check_encoding(line)
