@@ -1,3 +1,6 @@
+# `imagebuild init --ci -f FILE` adds a matrix or its secrets. It reads this list:
+#   matrix: matrix.yaml
+
 name: Publish images
 
 on:
@@ -33,11 +36,20 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # a project's version may come from its Git tags
+          filter: blob:none
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.13"
       - name: Install imagebuild
         run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Keep the logins of private indexes
+        env:
+          LOGINS: ${{ secrets.IMAGEBUILD_NETRC }}
+        run: |
+          [ -n "$LOGINS" ] || exit 0
+          (umask 077 && printf '%s\n' "$LOGINS" > "$RUNNER_TEMP/netrc")
+          echo "NETRC=$RUNNER_TEMP/netrc" >> "$GITHUB_ENV"
       - name: Log in
         env:
           GITHUB_TOKEN: ${{ github.token }}
@@ -75,11 +87,20 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # a project's version may come from its Git tags
+          filter: blob:none
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.13"
       - name: Install imagebuild
         run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Keep the logins of private indexes
+        env:
+          LOGINS: ${{ secrets.IMAGEBUILD_NETRC }}
+        run: |
+          [ -n "$LOGINS" ] || exit 0
+          (umask 077 && printf '%s\n' "$LOGINS" > "$RUNNER_TEMP/netrc")
+          echo "NETRC=$RUNNER_TEMP/netrc" >> "$GITHUB_ENV"
       - name: Log in
         env:
           GITHUB_TOKEN: ${{ github.token }}
@@ -118,11 +139,20 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # a project's version may come from its Git tags
+          filter: blob:none
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.13"
       - name: Install imagebuild
         run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Keep the logins of private indexes
+        env:
+          LOGINS: ${{ secrets.IMAGEBUILD_NETRC }}
+        run: |
+          [ -n "$LOGINS" ] || exit 0
+          (umask 077 && printf '%s\n' "$LOGINS" > "$RUNNER_TEMP/netrc")
+          echo "NETRC=$RUNNER_TEMP/netrc" >> "$GITHUB_ENV"
       - name: Log in
         env:
           GITHUB_TOKEN: ${{ github.token }}
@@ -139,7 +169,8 @@ jobs:
   tag:
     name: Tag and sign
     needs: [plan, build, gpu]
-    if: ${{ !failure() && !cancelled() }} # also when nothing was built: a release needs only tags
+    # Also when nothing was built: a release needs only tags.
+    if: ${{ !failure() && !cancelled() && needs.plan.result == 'success' }}
     runs-on: ubuntu-24.04
     permissions:
       contents: read
@@ -149,11 +180,20 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0 # a project's version may come from its Git tags
+          filter: blob:none
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: "3.13"
       - name: Install imagebuild
         run: pip install --quiet "${SOURCE:?Give SOURCE a default at the top of this workflow}"
+      - name: Keep the logins of private indexes
+        env:
+          LOGINS: ${{ secrets.IMAGEBUILD_NETRC }}
+        run: |
+          [ -n "$LOGINS" ] || exit 0
+          (umask 077 && printf '%s\n' "$LOGINS" > "$RUNNER_TEMP/netrc")
+          echo "NETRC=$RUNNER_TEMP/netrc" >> "$GITHUB_ENV"
       - name: Log in
         env:
           GITHUB_TOKEN: ${{ github.token }}
@@ -168,7 +208,7 @@ jobs:
           RELEASE: ${{ github.ref_type == 'tag' && github.ref_name || 'none' }}
           GPU: ${{ vars.IMAGEBUILD_GPU_RUNNER }}
         run: |
-          imagebuild push --release "$RELEASE" ${GPU:+--require-gpu} --json > "$RUNNER_TEMP/pushed.json"
+          imagebuild push --release "${RELEASE##*/}" ${GPU:+--require-gpu} --json > "$RUNNER_TEMP/pushed.json"
       - name: Sign what is not signed yet
         shell: bash
         run: |

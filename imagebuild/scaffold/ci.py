@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Final, Literal
 from urllib.parse import quote
 
@@ -32,6 +32,9 @@ _TYPICAL_LIBRARIES = 8 * GIB
 _TYPICAL_REST = 4 * GIB
 GITLAB_PIPELINE: Final = ".gitlab-ci.yml"
 CiService = Literal["github", "gitlab"]
+Served = dict[str, tuple[str, ...]]  # the names of each matrix's secrets, by its path
+_HEADER = "# `imagebuild init --ci -f FILE` adds a matrix or its secrets. It reads this list:\n"
+_LONGEST_NAME = 40
 _FILES = {
     "github": {
         ".github/workflows/check-images.yml": "check.yml.j2",
@@ -188,14 +191,59 @@ def ci_logins(registry: str, environment: Mapping[str, str]) -> dict[str, Creden
     return logins
 
 
+@dataclass(frozen=True)
+class CiMatrix:
+    """One of the matrices that a repository's CI files serve."""
+
+    path: str  # from the top of the repository
+    name: str  # fits in a job's id, a Git tag and the name of an image repository
+    secrets: Sequence[str]
+    is_first: bool  # its jobs, images and catalogue stay where they were while it was alone
+
+    @property
+    def flag(self) -> str:
+        """What makes a command read it."""
+        return "" if self.path == "matrix.yaml" else f" -f {self.path}"
+
+    @property
+    def lock(self) -> str:
+        """The path of its lock."""
+        return Path(self.path).with_suffix(".lock").as_posix()
+
+    @property
+    def suffix(self) -> str:
+        """The end of its jobs' ids."""
+        return "" if self.is_first else f"-{self.name}"
+
+    @property
+    def title(self) -> str:
+        """The end of its jobs' titles."""
+        return "" if self.is_first else f" for {self.name}"
+
+    @property
+    def below(self) -> str:
+        """The end of its default image repository, and of its catalogue's folder."""
+        return "" if self.is_first else f"/{self.name}"
+
+
 def workflow_files(
     matrix: str, source: str | None, service: CiService = "github"
 ) -> dict[str, str]:
+    """Return a CI service's files for one matrix that has no secrets."""
+    return pipeline_files({matrix: ()}, source, service)
+
+
+def pipeline_files(served: Served, source: str | None, service: CiService) -> dict[str, str]:
     """Return a CI service's files by path. `source` is what pip installs imagebuild from."""
-    if not _PLAIN_NAME.fullmatch(matrix):
-        raise InputError(
-            f"A workflow cannot name the file {matrix!r}.", "Use letters, digits, '.', '_' and '-'."
-        )
+    matrices: list[CiMatrix] = []
+    for path, secrets in served.items():
+        if not _PLAIN_NAME.fullmatch(path):
+            raise InputError(
+                f"A workflow cannot name the file {path!r}.",
+                "Use letters, digits, '.', '_' and '-'.",
+            )
+        name = _short_name(path, [each.name for each in matrices])
+        matrices.append(CiMatrix(path, name, secrets, is_first=not matrices))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("imagebuild.scaffold", service),
         undefined=jinja2.StrictUndefined,
@@ -207,14 +255,41 @@ def workflow_files(
         comment_start_string="<#",
     )
     values = {
-        "file": "" if matrix == "matrix.yaml" else f" -f {matrix}",
-        "lock": Path(matrix).with_suffix(".lock").as_posix(),
+        "matrices": matrices,
+        "several": len(matrices) > 1,
         "source": quote(source or "", safe=_SAFE_IN_SOURCE),
     }
+    header = _HEADER
+    for matrix in matrices:
+        header += f"#   matrix: {' '.join([matrix.path, *matrix.secrets])}\n"
     return {
-        path: environment.get_template(name).render(values)
+        path: f"{header}\n{environment.get_template(name).render(values)}"
         for path, name in _FILES[service].items()
     }
+
+
+def served_by(text: str) -> Served:
+    """Return what the top of one of our CI files lists. Any other file lists nothing."""
+    served = {}
+    for line in re.findall(r"^#   matrix: (\S.*)", text, re.MULTILINE):
+        path, *secrets = line.split()
+        served[path] = tuple(secrets)
+    return served
+
+
+def _short_name(path: str, taken: Sequence[str]) -> str:
+    """Name a matrix for its folder and its file: `api` for services/api/matrix.yaml."""
+    file = PurePosixPath(path)
+    words = file.parent.name
+    if file.stem != "matrix":
+        words += f"-{file.stem}"
+    plain = re.sub("[^a-z0-9]+", "-", words.lower())[:_LONGEST_NAME].strip("-") or "root"
+    name = plain
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{plain}-{number}"
+    return name
 
 
 def repository_root(matrix: Path) -> Path:

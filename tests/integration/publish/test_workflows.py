@@ -9,16 +9,18 @@ import pytest
 import yaml
 
 from imagebuild.scaffold import ci
-from imagebuild.scaffold.ci import own_source, workflow_files
+from imagebuild.scaffold.ci import own_source, pipeline_files, workflow_files
 from imagebuild.site.credentials import find_credentials
 from tests.support.cli import ROOT, imagebuild
 from tests.support.debian import archive_address
+from tests.support.git import write_files
 from tests.support.hosts import write_program
 from tests.support.processes import output_of
 from tests.support.tools import conda_program, debian_files
 from tests.support.workspace import Workspace
 
 OURS = workflow_files("matrix.yaml", source=".")
+SEVERAL = {"matrix.yaml": ("GITHUB_TOKEN",), "services/api/matrix.yaml": ("HF_TOKEN",)}
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +38,12 @@ def test_ours_are_those_that_users_get():
 
 
 @pytest.mark.parametrize("linter", [["actionlint"], ["zizmor", "--offline", "--persona=pedantic"]])
-def test_linters_pass_them(linter, users):
+def test_linters_pass_them(linter, users, tmp_path):
+    write_files(tmp_path, pipeline_files(SEVERAL, ".", "github"))
     tools = [Path(sys.executable).parent, conda_program("actionlint", "shellcheck") / "bin"]
     env = os.environ | {"PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
-    files = [file for folder in (ROOT, users) for file in folder.glob(".github/workflows/*")]
+    folders = (ROOT, users, tmp_path)
+    files = [file for folder in folders for file in folder.glob(".github/workflows/*")]
     result = subprocess.run([*linter, *files], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -110,6 +114,8 @@ def test_gitlabs_files_and_each_planned_pipeline_fit_its_schema(tmp_path):
     (tmp_path / "planned.yml").write_text(planned)
     (tmp_path / "empty.yml").write_text(json.dumps(ci.gitlab_jobs([])))
     files = [*workflow_files("matrix.yaml", None, "gitlab"), "planned.yml", "empty.yml"]
+    write_files(tmp_path / "several", pipeline_files(SEVERAL, None, "gitlab"))
+    files += [f"several/{name}" for name in files[:2]]
     schema = ["--builtin-schema=vendor.gitlab-ci", "--data-transform=gitlab-ci"]
     output_of(sys.executable, "-m", "check_jsonschema", *schema, *files, cwd=tmp_path)
 
