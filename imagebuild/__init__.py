@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from imagebuild.api.inspecting import diff, size
     from imagebuild.api.launching import launcher
     from imagebuild.api.project import Project
+    from imagebuild.api.releasing import promote, sbom
     from imagebuild.api.running import container, run_command
     from imagebuild.model.errors import ImagebuildError
     from imagebuild.model.progress import Reporter
@@ -32,7 +33,9 @@ __all__ = [
     "explain",
     "export",
     "launcher",
+    "promote",
     "run_command",
+    "sbom",
     "size",
     "verify",
     "write_probe",
@@ -43,6 +46,7 @@ _MODULES = {
     "api.inspecting": ("diff", "size"),
     "api.launching": ("launcher",),
     "api.project": ("Project",),
+    "api.releasing": ("promote", "sbom"),
     "api.running": ("container", "run_command"),
     "model.errors": ("ImagebuildError",),
     "model.progress": ("Reporter",),

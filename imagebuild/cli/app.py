@@ -23,7 +23,7 @@ COMMANDS = {
     "Describe": ("init", "plan", "check", "schema"),
     "Build": ("lock", "render", "build", "verify", "shell", "clean"),
     "Inspect": ("list", "diff", "why", "size"),
-    "Publish": ("push", "login", "prune", "catalog", "export"),
+    "Publish": ("push", "promote", "sbom", "login", "prune", "catalog", "export"),
     "Run": ("run", "launcher", "doctor", "explain"),
 }
 _FUNCTIONS = {"list": "list_images"}

@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -47,12 +47,70 @@ def push(
     if as_json:
         print_json({"images": results})
     else:
-        rows = (
-            [r["id"], r["status"], human_size(r.get("uploaded", 0)), " ".join(r.get("moved", ()))]
-            for r in results
-        )
-        print_table(["IMAGE", "RESULT", "UPLOADED", "TAGS SET"], rows)
+        _show_results(results)
     raise typer.Exit(FailedError.exit_status if any(each.error for each in pushed) else 0)
+
+
+def promote(
+    source: str = argument("A published image. With --release, it may be a whole repository."),
+    destination: str | None = argument("The repository to copy it to. Default: its own.", None),
+    release: str | None = option(
+        "The release to take or, if the source lacks it, to make.", metavar="VERSION"
+    ),
+    require_gpu: bool = switch("--require-gpu", "Refuse an image that has not passed on a GPU."),
+    take_over: bool = switch("--take-over", "Replace tags that another project holds."),
+    no_signatures: bool = switch("--no-signatures", "Copy only the image, its report and SBOM."),
+    file: Path = FILE,
+    as_json: bool = AS_JSON,
+) -> None:
+    """Copy a published image with its evidence, or roll the moving tags back to it.
+
+    It needs no engine and no matrix, and keeps the digest.
+
+    \b
+    Examples:
+      imagebuild promote ghcr.io/acme/staging ghcr.io/acme/ml --release 1.5.0
+      imagebuild promote ghcr.io/acme/ml --release 1.4.0
+    """
+    promoted = imagebuild.promote(
+        source,
+        destination,
+        release=release,
+        require_gpu=require_gpu,
+        take_over=take_over,
+        signatures=not no_signatures,
+        file=file,
+        reporter=TERMINAL,
+    )
+    results = [each.as_json() for each in promoted]
+    if as_json:
+        print_json({"images": results})
+    else:
+        _show_results(results)
+
+
+def _show_results(results: list[dict[str, Any]]) -> None:
+    rows = (
+        [r["id"], r["status"], human_size(r.get("uploaded", 0)), " ".join(r.get("moved", ()))]
+        for r in results
+    )
+    print_table(["IMAGE", "RESULT", "UPLOADED", "TAGS SET"], rows)
+
+
+def sbom(
+    image: str = argument("An id of the matrix, or any image."),
+    platform: str | None = option("For a tag that serves two. Default: linux/amd64."),
+    engine: BuildEngine | None = ENGINE,
+    file: Path = FILE,
+    as_json: bool = switch("--json", "It prints JSON anyway."),
+) -> None:
+    """Print an image's SBOM, as CycloneDX JSON. A published image is not pulled.
+
+    Example: imagebuild sbom ghcr.io/acme/ml:torch2.8.0-cuda12.8-py3.12 | grype
+    """
+    print_json(
+        imagebuild.sbom(image, platform=platform, engine=engine, file=file, reporter=TERMINAL)
+    )
 
 
 def login(

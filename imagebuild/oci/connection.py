@@ -135,7 +135,11 @@ class Response:
 class Connection:
     """An HTTP connection to one repository that logs in on demand. Threads may share it."""
 
-    def __init__(self, reference: Reference, site: Site, actions: str) -> None:
+    def __init__(
+        self, reference: Reference, site: Site, actions: str, also_reads: str = ""
+    ) -> None:
+        """`also_reads` is another repository of the registry, for which tokens must serve too."""
+        self._also_reads = also_reads
         self._reference = reference
         self._host = reference.registry
         if is_loopback(self._host):
@@ -292,13 +296,13 @@ class Connection:
 
     def _fetch_token(self, challenge: Mapping[str, str]) -> str:
         realm, credentials = challenge.get("realm", ""), self._credentials
-        wanted = {
-            "service": challenge.get("service"),
-            "scope": f"repository:{self._reference.repository}:{self._actions}",
-        }
+        scopes = [f"repository:{self._reference.repository}:{self._actions}"]
+        if self._also_reads:
+            scopes.append(f"repository:{self._also_reads}:{READ}")
+        wanted = {"service": challenge.get("service"), "scope": scopes}
         if credentials and credentials.identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": credentials.identity_token}
-            form = {**wanted, **grant, "client_id": "imagebuild"}
+            form = {**wanted, **grant, "scope": " ".join(scopes), "client_id": "imagebuild"}
             answer = self._send("POST", realm, "", data=form, allow_redirects=False)
         else:
             answer = self._send("GET", realm, self._basic_authorization(), params=wanted)

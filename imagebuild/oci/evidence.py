@@ -10,7 +10,7 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Final
@@ -23,8 +23,10 @@ from imagebuild.oci.registry import Registry
 
 REPORT_TYPE: Final = "application/vnd.imagebuild.report.v1+json"
 SBOM_TYPE: Final = "application/vnd.cyclonedx+json"
+TAGS_TYPE: Final = "application/vnd.imagebuild.tags.v1+json"  # the matrix's own, for `promote`
+OUR_TYPES: Final = (SBOM_TYPE, REPORT_TYPE, TAGS_TYPE)
 
-_NAMES = {REPORT_TYPE: "report", SBOM_TYPE: "sbom"}
+_NAMES = {REPORT_TYPE: "report", SBOM_TYPE: "sbom", TAGS_TYPE: "tags"}
 _NO_CONFIG = manifests.blob_of(b"{}", "application/vnd.oci.empty.v1+json")
 _EVIDENCE_TAG = re.compile(r"sha256-([0-9a-f]{64})(\.[\w.-]+)?")  # cosign's have this form too
 _MOST_REVISIONS = 1000
@@ -100,6 +102,23 @@ def referrers(registry: Registry, digest: str) -> list[Any]:
         return registry.referrers(digest) or _listed_under_tag(registry, digest)
 
 
+def list_under_tag(
+    registry: Registry, digest: str, entries: Sequence[Any], replacing: Collection[str] = ()
+) -> None:
+    """Add referrers to the list of a registry that keeps none itself, in place of some types."""
+    if not entries:
+        return
+    with parsing("a list of referrers", registry.reference.registry):
+        listed = _listed_under_tag(registry, digest)  # signatures are in it too
+        others = [entry for entry in listed if entry.get("artifactType") not in replacing]
+    registry.put_manifest(manifests.make_index([*others, *entries]), tag_of(digest))
+
+
+def tag_of(digest: str) -> str:
+    """Return the tag for a manifest's list of referrers. Other tags of evidence start with it."""
+    return digest.replace(":", "-")
+
+
 def subject_of(tag: str) -> str | None:
     """Return the digest of the manifest whose evidence or signature a tag holds, if it does."""
     match = _EVIDENCE_TAG.fullmatch(tag)
@@ -116,11 +135,7 @@ def _attach_as_referrers(registry: Registry, subject: Manifest, new: Mapping[str
         )
         if "OCI-Subject" not in registry.put_manifest(manifest).headers:
             unlisted.append(manifest.descriptor | metadata)
-    if unlisted:
-        with parsing("a list of referrers", registry.reference.registry):
-            listed = _listed_under_tag(registry, subject.digest)  # signatures are in it too
-            others = [entry for entry in listed if entry.get("artifactType") not in new]
-        registry.put_manifest(manifests.make_index(others + unlisted), _tag(subject.digest))
+    list_under_tag(registry, subject.digest, unlisted, replacing=new)
     return sent
 
 
@@ -172,13 +187,9 @@ def _first_layer(registry: Registry, digest: str) -> bytes | None:
 
 
 def _listed_under_tag(registry: Registry, digest: str) -> list[Any]:
-    index = registry.manifest(_tag(digest))
+    index = registry.manifest(tag_of(digest))
     return list(index.json().get("manifests") or ()) if index else []
 
 
 def _plain_tag(digest: str, kind: str, revision: int) -> str:
-    return f"{_tag(digest)}.{_NAMES[kind]}-{revision}"
-
-
-def _tag(digest: str) -> str:
-    return digest.replace(":", "-")
+    return f"{tag_of(digest)}.{_NAMES[kind]}-{revision}"

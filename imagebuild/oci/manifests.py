@@ -15,6 +15,7 @@ CONFIG_TYPE: Final = "application/vnd.oci.image.config.v1+json"
 LAYER_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+gzip"
 ZSTD_TYPE: Final = "application/vnd.oci.image.layer.v1.tar+zstd"
 CREATED: Final = "org.opencontainers.image.created"  # a label, and an annotation
+VERSION: Final = "org.opencontainers.image.version"  # a label: the release, or else the id
 ACCEPTED_TYPES: Final = (
     MANIFEST_TYPE,
     INDEX_TYPE,
@@ -133,6 +134,12 @@ def make_manifest(config: Blob, layers: Iterable[Blob], **extra_fields: object) 
 def make_index(descriptors: Iterable[Mapping[str, Any]]) -> Manifest:
     """Return an OCI index that lists the descriptors."""
     return _serialize(INDEX_TYPE, manifests=list(descriptors))
+
+
+def with_fields(manifest: Manifest, **fields: object) -> Manifest:
+    """Return a manifest like this one, with some fields replaced."""
+    document = manifest.json() | fields
+    return Manifest(json.dumps(document, separators=(",", ":")).encode(), manifest.media_type)
 
 
 def _descriptor(blob: Blob) -> dict[str, object]:

@@ -50,7 +50,7 @@ class Registry:
     The reference's tag and digest are ignored. `to_push` asks for write access from the start:
     some registries admit only then that a new repository is empty. Others never do. So if it
     `may_be_new`, a repository that denies even its list of tags counts as empty until it gets a
-    manifest, and `denial` holds the registry's words.
+    manifest, and `denial` holds the registry's words. `mounts_from` is where `mount` looks.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Registry:
         to_push: bool = False,
         to_delete: bool = False,
         may_be_new: bool = False,
+        mounts_from: Reference | None = None,
         on_sent: Callable[[str, int, int], None] = lambda digest, done, size: None,
     ) -> None:
         self.reference = reference
@@ -68,7 +69,10 @@ class Registry:
         self._may_be_new = may_be_new or to_push
         self._on_sent = on_sent
         actions = DELETE if to_delete else WRITE if to_push else READ
-        self._connection = Connection(reference, site, actions)
+        self._mounts_from = ""
+        if mounts_from and mounts_from.registry == reference.registry:
+            self._mounts_from = mounts_from.repository
+        self._connection = Connection(reference, site, actions, self._mounts_from)
         self._locks: dict[str, threading.Lock] = {}  # by digest
         self._present: set[str] = set()
         self._manifests: dict[str, manifests.Manifest] = {}  # by digest, as are the small blobs
@@ -253,6 +257,23 @@ class Registry:
             sent = with_retries(lambda: self._upload_once(blob))
             self._present.add(blob.digest)
             return sent
+
+    def has_blob(self, digest: str) -> bool:
+        """Return True if the repository holds a blob."""
+        with suppress(DeniedError):  # an upload tells a new repository from a closed one
+            return self._connection.request("HEAD", f"blobs/{self._check_version(digest)}").ok
+        return False
+
+    def mount(self, digest: str) -> bool:
+        """Have the registry link a blob of another of its repositories. False if it will not."""
+        if not self._mounts_from:
+            return False
+        path = f"blobs/uploads/?mount={self._check_version(digest)}&from={self._mounts_from}"
+        with suppress(RequestRefusedError):
+            if self._connection.request("POST", path).status == 201:
+                return self.has_blob(digest)
+        self._mounts_from = ""  # each refusal leaves an unused upload open
+        return False
 
     def _upload_once(self, blob: manifests.Blob) -> int:
         with suppress(DeniedError):  # the upload itself tells a new repository from a closed one

@@ -5,12 +5,14 @@ import shlex
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Final, Literal
+from urllib.parse import quote
 
 import jinja2
 
@@ -35,6 +37,7 @@ from imagebuild.oci.evidence import read_report
 from imagebuild.oci.manifests import CREATED
 from imagebuild.oci.registry import Registry
 from imagebuild.publish import places
+from imagebuild.publish.ownership import Ownership
 from imagebuild.site.settings import Site, load_site
 from imagebuild.util.files import write_atomically
 from imagebuild.util.tasks import run_all
@@ -92,6 +95,7 @@ def list_entries(
     cells = [judgement.cell for judgement in plan.images]
     found = existing_images(plan, cells, registry, notify)
     repository = registry.reference.name if registry else plan.repository
+    ownership = Ownership(plan)
     for cell in cells:
         image = found.get(cell.id)
         if image is None:
@@ -99,6 +103,8 @@ def list_entries(
         claims = readable_claims(image.labels)
         if claims is None:
             notify(f"{cell.id} is left out: its labels cannot be read.")
+        elif neighbour := ownership.neighbour_of(image.labels):
+            notify(f"{cell.id} is left out: its tag is on the image of {neighbour}.")
         elif image.report is None or not image.report.passed:
             notify(f"{cell.id} is left out: it has no report of a passed verification.")
         else:
@@ -222,6 +228,35 @@ def make_grid(plan: Plan, listed: Collection[str]) -> Grid:
     return Grid(sorted({each.cell.cuda for each in judgements}, key=numbers), rows)
 
 
+def default_folder(plan: Plan) -> Path:
+    """Return `catalog` beside the matrix or, if another matrix there has that, a folder in it."""
+    top = plan.file.parent / "catalog"
+    own = top / plan.file.stem
+    holder = Path(str(_read_catalog(top).get("matrix", plan.file.name))).name
+    is_taken = holder != plan.file.name and (plan.file.parent / holder).is_file()
+    if is_taken or _read_catalog(own):
+        return own
+    return top
+
+
+def _read_catalog(folder: Path) -> Mapping[str, Any]:
+    """Return the `catalog.json` in a folder if it is ours, and else nothing."""
+    with suppress(OSError, ValueError):
+        document = json.loads((folder / "catalog.json").read_bytes())
+        if isinstance(document, dict) and document.get("generator") == "imagebuild":
+            return document
+    return {}
+
+
+def _links_below(folder: Path) -> dict[str, str]:
+    """Return the addresses of the other matrices' catalogues in a folder, by their names."""
+    links = {}
+    for file in sorted(folder.glob("*/catalog.json")):
+        if _read_catalog(file.parent):
+            links[file.parent.name] = f"./{quote(file.parent.name)}/index.html"
+    return links
+
+
 def write_catalog(
     plan: Plan, site: Site, folder: Path, notify: Callable[[str], None]
 ) -> dict[str, Any]:
@@ -237,7 +272,8 @@ def write_catalog(
     registry = Registry(destination, site, may_be_new=True) if destination else None
     entries = list(list_entries(plan, registry, notify))
     document = make_document(plan, destination.name if destination else plan.repository, entries)
-    page = render_page(document, make_grid(plan, {entry.cell.id for entry in entries}))
+    grid = make_grid(plan, {entry.cell.id for entry in entries})
+    page = render_page(document, grid, _links_below(folder))
     write_atomically(folder / "catalog.json", json.dumps(document) + "\n")
     write_atomically(folder / "index.html", page)
     return document
@@ -255,6 +291,7 @@ def make_document(plan: Plan, repository: str, entries: Sequence[CatalogEntry]) 
     return {
         "format": FORMAT,
         "generator": "imagebuild",
+        "matrix": plan.file.name,
         "repository": repository,
         "images": images,
         "missing": [each.as_json() for each in plan.images if each.cell.id not in listed],
@@ -305,7 +342,9 @@ def _commands(entry: CatalogEntry) -> dict[str, str]:
     return {name: shlex.join(words) for name, words in commands.items() if words}
 
 
-def render_page(document: Mapping[str, Any], grid: Grid) -> str:
+def render_page(
+    document: Mapping[str, Any], grid: Grid, links: Mapping[str, str] | None = None
+) -> str:
     """Return the HTML page. It loads nothing, and shows every image even without scripts."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "catalog_page"),
@@ -320,6 +359,7 @@ def render_page(document: Mapping[str, Any], grid: Grid) -> str:
     return environment.get_template("page.html.j2").render(
         document,
         grid=grid,
+        links=links,
         generator=GENERATOR,
         style=(assets / "page.css").read_text("utf-8"),
         script=(assets / "page.js").read_text("utf-8"),

@@ -24,16 +24,26 @@ from imagebuild.oci.evidence import (
 )
 from imagebuild.oci.image import ImageInfo, StoredLayer
 from imagebuild.oci.manifests import (
+    VERSION,
     Manifest,
     RemoteImage,
 )
 from imagebuild.oci.pushing import RegistryDestination
 from imagebuild.oci.registry import Registry
 from imagebuild.publish.freshness import Freshness
+from imagebuild.publish.ownership import Ownership
 from imagebuild.publish.places import published_images, require_destination
+from imagebuild.publish.relabelling import relabelled
 from imagebuild.publish.sbom import list_system_packages, make_sbom
 from imagebuild.publish.scanning import VulnerabilityGate
-from imagebuild.publish.tags import Tagger, candidate_tag, valid_tag
+from imagebuild.publish.tags import (
+    Tagger,
+    candidate_tag,
+    chosen_release,
+    record_tags,
+    release_tag,
+    valid_tag,
+)
 from imagebuild.site.settings import Site
 from imagebuild.verification.demands import Demands
 from imagebuild.verification.verifier import Verifier
@@ -80,6 +90,7 @@ class Publisher:
     """Writes images to the matrix's repository.
 
     With `hold`, an image gets only its candidate tag, and a later `push` sets the public ones.
+    `release` is that of `push --release`.
     `require_own` is given each tag that would move, with its image's labels and ids, and may raise.
     """
 
@@ -90,10 +101,12 @@ class Publisher:
         site: Site,
         notify: Callable[[str], None],
         *,
+        release: str | None = None,
         hold: bool = False,
         meter: Meter | None = None,
         require_own: Callable[[str, Mapping[str, str], Iterable[str]], None] | None = None,
     ) -> None:
+        release = chosen_release(plan.release, release)
         destination = require_destination(plan, site)
         meter = meter or Meter(SILENT, "uploading")
         self.registry = Registry(destination, site, to_push=True, on_sent=meter.update)
@@ -107,7 +120,8 @@ class Publisher:
         self._require_own = require_own
         self._plan = plan
         self._gate = plan.scan and VulnerabilityGate(plan.scan, plan.folder, site, notify)
-        self._tagger = Tagger(self.registry, plan.release, {one.cell.id for one in plan.images})
+        ids = {one.cell.id for one in plan.images}
+        self._tagger = Tagger(self.registry, release, ids, Ownership(plan).is_foreign)
         self._tagging = threading.Lock()
 
     def find(self, recipe: Recipe, tag: str) -> RemoteImage | None:
@@ -211,7 +225,12 @@ class Publisher:
         tagger = self._tagger
         if tagger.lacking(manifest, (recipe.id,)):
             return False
-        return self._hold or not tagger.lacking(manifest, tagger.tags_for(recipe, manifest.digest))
+        if self._hold:
+            return True
+        if self._mislabelled(recipe, manifest):
+            return False
+        tags = tagger.tags_for(recipe, manifest.digest, self._own_tags(recipe))
+        return not tagger.lacking(manifest, tags)
 
     def tag(self, recipe: Recipe, manifest: Manifest, uploaded: int = 0) -> Published:
         """Point the recipe's tags at a manifest. The caller must have checked its report."""
@@ -221,7 +240,10 @@ class Publisher:
                 held = (valid_tag(candidate_tag(recipe.id)),)
                 self._check_holders(recipe, manifest, tagger.lacking(manifest, held))
                 return Published(manifest.digest, held, uploaded, tagger.apply(manifest, held))
-            tags = tagger.tags_for(recipe, manifest.digest)
+            manifest, sent = self._with_release_label(recipe, manifest)
+            uploaded += sent
+            own = self._own_tags(recipe)
+            tags = tagger.tags_for(recipe, manifest.digest, own)
             lacking = tagger.lacking(manifest, tags)
             self._check_holders(
                 recipe, manifest, [*lacking, *tagger.shared_tags(recipe.cell, lacking)]
@@ -230,8 +252,44 @@ class Publisher:
                 self._gate.check(
                     recipe.id, read_attachment(self.registry, manifest.digest, SBOM_TYPE)
                 )
+            if own and lacking:
+                uploaded += record_tags(self.registry, manifest, own)
             moved = tagger.apply(manifest, tags, recipe.cell)
             return Published(manifest.digest, tags, uploaded, moved, tagger.index_of(recipe.cell))
+
+    def _own_tags(self, recipe: Recipe) -> list[str]:
+        """Return the matrix's `tags`. Those that name its release wait until that is made."""
+        stated = self._plan.release
+        if stated and not self._tagger.release:
+            return [tag for tag in recipe.cell.tags if stated.replace("+", "_") not in tag]
+        return list(recipe.cell.tags)
+
+    def _mislabelled(self, recipe: Recipe, manifest: Manifest) -> RemoteImage | None:
+        """Return the image if the matrix's release is being made, and its label says another."""
+        stated = self._plan.release
+        if not (stated and self._tagger.release) or VERSION in dict(recipe.cell.service.labels):
+            return None
+        image = self.registry.read_image(manifest.digest)
+        if image and image.labels.get(VERSION, stated) != stated:
+            return image
+        return None
+
+    def _with_release_label(self, recipe: Recipe, manifest: Manifest) -> tuple[Manifest, int]:
+        """Return the manifest that is to get the release's tags, and the bytes sent to make it."""
+        image = self._mislabelled(recipe, manifest)
+        release = self._plan.release
+        if image is None or release is None:
+            return manifest, 0
+        exact = valid_tag(release_tag(recipe.id, release))
+        released = self.registry.read_image(exact, recipe.cell.platform)
+        if released is None:
+            return relabelled(self.registry, image, release)
+        is_same = released.diff_ids == image.diff_ids
+        if is_same and released.labels.get(RECIPE_LABEL) == recipe.hash:
+            report = read_report(self.registry, released.digest)
+            if report and report.passed:
+                return released.manifest, 0
+        return manifest, 0  # which is refused, unless it is that release itself
 
     def _check_holders(self, recipe: Recipe, manifest: Manifest, tags: Iterable[str]) -> None:
         """Raise FailedError if one of these tags is on another project's image."""

@@ -6,12 +6,10 @@ Deleting a manifest removes every tag that points to it. So one goes only if all
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
-
-from semver import Version
 
 from imagebuild.model.claims import ID_LABEL, MADE_LABEL
 from imagebuild.model.errors import FailedError
@@ -19,10 +17,11 @@ from imagebuild.oci.connection import parsing
 from imagebuild.oci.evidence import published_at, referrers, subject_of
 from imagebuild.oci.registry import Registry
 from imagebuild.publish.places import PARALLEL_READS
-from imagebuild.publish.tags import CANDIDATE
+from imagebuild.publish.tags import CANDIDATE, release_in
 from imagebuild.util.tasks import run_all
 
 Kind = Literal["candidate", "pre-release", "system", "evidence"]
+IsForeign = Callable[[Mapping[str, str]], bool]  # by an image's labels
 _MAYBE_PRE_RELEASE = re.compile(r"-[0-9]+\.[0-9]+\.[0-9]+-")
 _SYSTEM_TAG = re.compile(r"system-[0-9a-f]{12}")  # no build reads or writes one any longer
 
@@ -40,22 +39,26 @@ def kind_of(tag: str, image_id: str) -> Kind | None:
     """Return what a tag is to the image with this id, or None for a tag that is always kept."""
     if tag == CANDIDATE + image_id:
         return "candidate"
-    release = tag.removeprefix(f"{image_id}-").replace("_", "+")
-    is_release = tag.startswith(f"{image_id}-") and Version.is_valid(release)
-    if is_release and Version.parse(release).prerelease:
+    release = release_in(tag, image_id)
+    if release and release.prerelease:
         return "pre-release"
     return None
 
 
-def find_expired(registry: Registry, before: datetime) -> list[Expired]:
-    """List what may go, in an order in which to delete it. Images must be older than `before`."""
+def find_expired(
+    registry: Registry, before: datetime, is_foreign: IsForeign | None = None
+) -> list[Expired]:
+    """List what may go, in an order in which to delete it.
+
+    An image must be older than `before`, and must not be another matrix's.
+    """
     listed = registry.tags()
     tags: dict[str, list[str]] = defaultdict(list)  # by digest
     for tag, digest in zip(listed, run_all(registry.digest, listed, PARALLEL_READS), strict=True):
         if digest:
             tags[digest].append(tag)
     with parsing("a manifest", registry.reference.registry):
-        images = _expired_images(registry, tags, before)
+        images = _expired_images(registry, tags, before, is_foreign)
         evidence = _orphaned_evidence(registry, tags, [each.digest for each in images])
         # An image goes first, so that an interrupted run never leaves one without its report.
         return list({each.digest: each for each in (*images, *evidence)}.values())
@@ -74,10 +77,15 @@ def delete_expired(registry: Registry, expired: Iterable[Expired]) -> None:
 
 
 def _expired_images(
-    registry: Registry, tags: Mapping[str, Sequence[str]], before: datetime
+    registry: Registry,
+    tags: Mapping[str, Sequence[str]],
+    before: datetime,
+    is_foreign: IsForeign | None,
 ) -> list[Expired]:
     images = [digest for digest, names in tags.items() if not all(map(subject_of, names))]
-    kinds = {digest: _expired_kind(registry, digest, tags[digest], before) for digest in images}
+    kinds = {}
+    for digest in images:
+        kinds[digest] = _expired_kind(registry, digest, tags[digest], before, is_foreign)
     if not any(kinds.values()):
         return []
     kept = [digest for digest, kind in kinds.items() if kind is None]
@@ -91,7 +99,11 @@ def _expired_images(
 
 
 def _expired_kind(
-    registry: Registry, digest: str, tags: Sequence[str], before: datetime
+    registry: Registry,
+    digest: str,
+    tags: Sequence[str],
+    before: datetime,
+    is_foreign: IsForeign | None,
 ) -> Kind | None:
     if all(map(_SYSTEM_TAG.fullmatch, tags)):
         if _is_old_system_image(registry, digest, before):
@@ -101,6 +113,8 @@ def _expired_kind(
         return None  # without a read, which Docker Hub would count
     image = registry.read_image(digest)
     if image is None or ID_LABEL not in image.labels:
+        return None
+    if is_foreign and is_foreign(image.labels):
         return None
     kinds = {kind_of(tag, image.labels[ID_LABEL]) for tag in tags}
     if None in kinds or published_at(registry, image) >= before:

@@ -1,16 +1,19 @@
 """An image's software bill of materials, in CycloneDX 1.6."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from packageurl import PackageURL
+from packaging.utils import canonicalize_name
 
 from imagebuild.addons import keeps_nvcc
 from imagebuild.backends import Backend
 from imagebuild.engine.sandbox import Command, NotStartedError, Outcome
+from imagebuild.model.claims import readable_claims
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.origins import CONDA_FORGE
@@ -30,7 +33,16 @@ elif command -v rpm > /dev/null; then
 '%{SOURCERPM}\n'
 fi
 """
-# A layer that has none of these cannot change what that script prints.
+# Folder names, so that no code of the image's Python runs.
+LIST_FOLDERS = """
+for prefix in /opt/python /opt/conda /opt/venv /usr/local /usr; do
+    ls -d $prefix/conda-meta/*.json $prefix/lib/python3*/*-packages/*.dist-info 2> /dev/null
+done
+true
+"""
+DIST_INFO = re.compile(r"^/\S*/([^/\s-]+)-([^/\s-]+)\.dist-info$", re.MULTILINE)
+CONDA_RECORD = re.compile(r"^/\S*/conda-meta/(\S+)-([^\s-]+)-[^\s-]+\.json$", re.MULTILINE)
+# A layer that has none of these cannot change what LIST_PACKAGES prints.
 _PACKAGE_FOLDERS = frozenset({"etc", "usr/lib", "var/lib"})
 Component = dict[str, Any]
 
@@ -103,16 +115,40 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
         *map(_locked_component, (*locked.python, *compiler, *locked.wheels)),
         *map(_source_component, locked.sources),
     ]
+    properties = {"imagebuild:recipe": recipe.hash, "imagebuild:base": recipe.base}
+    return _document(recipe.id, digest, properties, components)
+
+
+def surveyed_sbom(backend: Backend, info: ImageInfo, name: str) -> bytes:
+    """Return the SBOM of an image that no lock describes, from what is installed in it."""
+    outcome = run_script(backend, info, LIST_PACKAGES + LIST_FOLDERS)
+    if outcome.status:
+        raise FailedError(
+            f"The packages of {name} could not be listed: {outcome.stderr[-300:].strip()}",
+            "Only an image with /bin/sh and /etc/os-release can be looked into.",
+        )
+    system = parse_packages(outcome.stdout)
+    components = [*map(_distribution_component, system[:1]), *map(_system_component, system)]
+    conda = dict(CONDA_RECORD.findall(outcome.stdout))
+    if claims := readable_claims(info.labels):  # our images keep no list of their conda packages
+        conda["python"] = claims.stack.python
+    for package, release in conda.items():
+        components.append(_component("conda", package, release, {}))
+    for package, release in DIST_INFO.findall(outcome.stdout):
+        components.append(_component("pypi", canonicalize_name(package), release, {}))
+    return _document(name, info.id, {}, components)
+
+
+def _document(
+    name: str, digest: str, properties: Mapping[str, str], components: Sequence[Component]
+) -> bytes:
     by_reference = {component["bom-ref"]: component for component in components}
     image = {
         "type": "container",
-        "bom-ref": recipe.id,
-        "name": recipe.id,
+        "bom-ref": name,
+        "name": name,
         "version": digest,
-        "properties": [
-            {"name": "imagebuild:recipe", "value": recipe.hash},
-            {"name": "imagebuild:base", "value": recipe.base},
-        ],
+        "properties": [{"name": key, "value": value} for key, value in properties.items()],
     }
     tool = {"type": "application", "name": "imagebuild", "version": version("imagebuild")}
     document = {
@@ -121,7 +157,7 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
         "version": 1,
         "metadata": {"component": image, "tools": {"components": [tool]}},
         "components": list(by_reference.values()),
-        "dependencies": [{"ref": recipe.id, "dependsOn": list(by_reference)}],
+        "dependencies": [{"ref": name, "dependsOn": list(by_reference)}],
     }
     return json.dumps(document, indent=1).encode()
 

@@ -1,22 +1,27 @@
 """The tags of an image, and the rules for moving them."""
 
-from collections.abc import Collection, Iterable
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Final
 
 from semver import Version
 
-from imagebuild.model.cell import AUTO, Cell
+from imagebuild.model.cell import Cell
 from imagebuild.model.claims import ID_LABEL
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.recipe import Recipe
 from imagebuild.model.stack import Platform, Stack
 from imagebuild.model.versions import numbers
+from imagebuild.oci.connection import parsing
+from imagebuild.oci.evidence import TAGS_TYPE, attach, read_attachment
 from imagebuild.oci.manifests import Manifest, make_index
 from imagebuild.oci.reference import TAG
 from imagebuild.oci.registry import Registry
 
 CANDIDATE: Final = "candidate-"
+_VERSIONS = re.compile(r"cuda[^-]+(-cudnn[^-]+)?(-nccl[^-]+)?-py[^-]+")
 
 
 def candidate_tag(image_id: str) -> str:
@@ -25,15 +30,18 @@ def candidate_tag(image_id: str) -> str:
 
 
 def full_tag(cell: Cell, stack: Stack) -> str:
-    """Return the id with every version spelt out as the framework really uses it."""
-    exact = replace(
-        cell,
-        cuda=stack.cuda,
-        cudnn=stack.cudnn if numbers(stack.cudnn) else AUTO,
-        nccl=stack.nccl if stack.nccl and numbers(stack.nccl) else AUTO,
-        python=stack.python,
-    )
-    return _as_tag(exact.id)
+    """Return a cell's id with every version spelt out as the framework really uses it."""
+    return full_tag_of(cell.id, stack)
+
+
+def full_tag_of(image_id: str, stack: Stack) -> str:
+    """Return the full tag of the image that has this id and this stack."""
+    versions = f"cuda{stack.cuda}"
+    if numbers(stack.cudnn):
+        versions += f"-cudnn{stack.cudnn}"
+    if stack.nccl and numbers(stack.nccl):
+        versions += f"-nccl{stack.nccl}"
+    return _as_tag(_VERSIONS.sub(f"{versions}-py{stack.python}", image_id, count=1))
 
 
 def release_tag(image_id: str, release: str) -> str:
@@ -46,7 +54,7 @@ def moving_tags(image_id: str, release: str, existing: Iterable[str]) -> tuple[s
     version = Version.parse(release)
     if version.prerelease:
         return ()
-    later = [other for other in _releases(image_id, existing) if other > version]
+    later = [other for other in releases_among(image_id, existing) if other > version]
     families = [(version.major, version.minor), (version.major,)]
     tags = []
     for family in families:
@@ -71,11 +79,37 @@ def chosen_release(stated: str | None, asked: str | None) -> str | None:
     return release
 
 
-def _releases(image_id: str, tags: Iterable[str]) -> list[Version]:
-    prefix = f"{image_id}-"
-    texts = [tag.removeprefix(prefix).replace("_", "+") for tag in tags if tag.startswith(prefix)]
-    versions = [Version.parse(text) for text in texts if Version.is_valid(text)]
-    return [version for version in versions if not version.prerelease]
+def release_in(tag: str, image_id: str) -> Version | None:
+    """Return the exact release of an image that a tag names, if it names one."""
+    text = tag.removeprefix(f"{image_id}-").replace("_", "+")
+    if tag.startswith(f"{image_id}-") and Version.is_valid(text):
+        return Version.parse(text)
+    return None
+
+
+def releases_among(image_id: str, tags: Iterable[str]) -> list[Version]:
+    """Return an image's releases that some tags name, in order, without its pre-releases."""
+    versions = (release_in(tag, image_id) for tag in tags)
+    return sorted(version for version in versions if version and not version.prerelease)
+
+
+def listed_tags(registry: Registry, at_stake: Iterable[str]) -> list[str]:
+    """List a repository's tags. A list is trusted only if it has those that could move."""
+    return registry.tags([tag for tag in at_stake if registry.digest(valid_tag(tag))])
+
+
+def record_tags(registry: Registry, manifest: Manifest, tags: Sequence[str]) -> int:
+    """Store the matrix's own tags beside an image, for `promote`. Return the bytes sent."""
+    return attach(registry, manifest, {TAGS_TYPE: json.dumps({"tags": tags}).encode()})
+
+
+def recorded_tags(registry: Registry, digest: str) -> list[str]:
+    """Return the matrix's own tags that an image was last pushed with."""
+    document = read_attachment(registry, digest, TAGS_TYPE)
+    if document is None:
+        return []
+    with parsing("a list of tags", registry.reference.registry):
+        return [tag for tag in json.loads(document)["tags"] if TAG.fullmatch(tag)]
 
 
 def _as_tag(text: str) -> str:
@@ -93,22 +127,27 @@ class Tagger:
     registry: Registry
     release: str | None
     matrix_ids: Collection[str]
+    is_foreign: Callable[[Mapping[str, str]], bool] | None = None  # by an image's labels
 
-    def tags_for(self, recipe: Recipe, digest: str) -> tuple[str, ...]:
+    def tags_for(self, recipe: Recipe, digest: str, own: Sequence[str] = ()) -> tuple[str, ...]:
         """Return the tags that an image should get, in the order in which to set them.
 
         The id comes first, so that the next run can finish after an interruption. The exact release
-        comes before the moving tags, which rely on it never to go backwards.
+        comes before the moving tags, which rely on it never to go backwards. `own` are the user's.
         """
         tags = [recipe.id]
         full = full_tag(recipe.cell, recipe.locked.stack)
         if not self._is_taken(full, recipe):
             tags.append(full)
+        existing = []
         if self.release:
-            existing = self._existing_tags(recipe, self.release)
-            tags.append(self._exact_release(recipe, digest, self.release, existing))
-            tags += moving_tags(recipe.id, self.release, existing)
-        return tuple(map(valid_tag, tags))
+            exact = release_tag(recipe.id, self.release)
+            family = moving_tags(recipe.id, self.release, ())
+            existing = listed_tags(self.registry, (exact, *family))
+            tags += [exact, *moving_tags(recipe.id, self.release, existing)]
+        wanted = tuple(dict.fromkeys(map(valid_tag, (*tags, *own))))
+        self._require_unreleased(recipe, digest, wanted, existing)
+        return wanted
 
     def apply(
         self, manifest: Manifest, tags: tuple[str, ...], cell: Cell | None = None
@@ -174,24 +213,25 @@ class Tagger:
         if tag in self.matrix_ids:
             return True
         holder = self.registry.read_image(valid_tag(tag), recipe.cell.platform)
-        owner = holder.labels.get(ID_LABEL) if holder else None
-        return owner != recipe.id and owner in self.matrix_ids
+        if holder is None or holder.labels.get(ID_LABEL, recipe.id) == recipe.id:
+            return False
+        if holder.labels[ID_LABEL] in self.matrix_ids:
+            return True
+        return self.is_foreign is not None and self.is_foreign(holder.labels)
 
-    def _existing_tags(self, recipe: Recipe, release: str) -> list[str]:
-        """List the repository's tags. A list is trusted only if it has those that could move."""
-        at_stake = (release_tag(recipe.id, release), *moving_tags(recipe.id, release, ()))
-        return self.registry.tags([tag for tag in at_stake if self.registry.digest(valid_tag(tag))])
-
-    def _exact_release(
-        self, recipe: Recipe, digest: str, release: str, existing: Collection[str]
-    ) -> str:
-        tag = release_tag(recipe.id, release)
-        if tag in existing and not self._leads_to(tag, digest):
-            raise FailedError(
-                f"Release {release} of {recipe.id} is published already, with other content.",
-                "Raise `release` in the matrix, or run `imagebuild push --release none`.",
-            )
-        return tag
+    def _require_unreleased(
+        self, recipe: Recipe, digest: str, tags: Iterable[str], existing: Collection[str]
+    ) -> None:
+        """Raise FailedError if one of the tags is an exact release that has other content."""
+        for tag in tags:
+            release = release_in(tag, recipe.id)
+            if release is None or not (tag in existing or self.registry.digest(tag)):
+                continue
+            if not self._leads_to(tag, digest):
+                raise FailedError(
+                    f"Release {release} of {recipe.id} is published already, with other content.",
+                    "Raise `release` in the matrix, or run `imagebuild push --release none`.",
+                )
 
 
 def valid_tag(tag: str) -> str:

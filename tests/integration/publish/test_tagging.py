@@ -81,6 +81,21 @@ def test_two_cells_with_the_same_versions_do_not_fight_over_the_full_tag(registr
     assert publish(registry, "b") == (ID, FULL)
 
 
+def test_the_full_tag_stays_with_another_matrixs_cell(registry):
+    publish(registry, "theirs", recipe=TWIN)
+    digest = store(registry, RECIPE).digest
+    assert Tagger(registry, None, {ID}, lambda labels: True).tags_for(RECIPE, digest) == (ID,)
+    assert Tagger(registry, None, {ID}, lambda labels: False).tags_for(RECIPE, digest) == (ID, FULL)
+
+
+def test_a_users_own_tag_cannot_overwrite_a_release(registry):
+    publish(registry, "a", "1.4.0")
+    with pytest.raises(FailedError, match="other content"):
+        Tagger(registry, None, {ID}).tags_for(
+            RECIPE, store(registry, RECIPE).digest, [f"{ID}-1.4.0"]
+        )
+
+
 def test_a_tag_that_is_too_long_stops_all_of_them(registry):
     with pytest.raises(InputError, match="128"):
         publish(registry, "a", "1.0.0-" + "x" * 110)
