@@ -129,9 +129,9 @@ def _plan_launch(options: _LauncherOptions, reporter: Reporter) -> Launch:
 
     found, stated = _find_for_elsewhere(options.image, options.file, options.host, reporter)
     name = options.name or _job_name(found.reference)
+    id_ = found.claims.id if found.claims else _job_name(found.reference)
     torchrun = options.torchrun
     if torchrun is None:  # for PyTorch images, and third-party images whose framework is unknown
-        id_ = found.claims.id if found.claims else _job_name(found.reference)
         may_be_pytorch = "torchrun" in commands_for(id_) or not IMAGE_ID.fullmatch(id_)
         torchrun = options.nodes > 1 and may_be_pytorch
     stated_needs = stated.needs if stated else None
@@ -147,11 +147,15 @@ def _plan_launch(options: _LauncherOptions, reporter: Reporter) -> Launch:
         torchrun=torchrun,
         srun=options.srun,
         pyxis=options.through == "pyxis",
-        extra_commands=commands_for(name),
+        extra_commands=commands_for(id_) or commands_for(name),
         service=_service_of(options.image, found, options.file),
         ports=options.ports,
         is_third_party=not stated and is_third_party(found, options.file),
+        has_own_name=bool(options.name),
+        needs_zstd=found.needs_zstd or bool(stated and _compression(options.file) == "zstd"),
     )
+    if launch.pyxis and launch.needs_zstd and not is_image_file(launch.image):
+        reporter.warning(f"{launch.image} uses zstd, which Enroot imports only from 4.0.")
     if stated:
         launch = launch.with_defaults(stated.run, options.file.parent)
     if options.runtime in (*_RUNTIMES_FOR_FILES, "spark"):
@@ -182,6 +186,12 @@ def _find_for_elsewhere(
     found, stated = ImageFinder(file, engine_if_any(), host, reporter).find(image)
     check_hardware(found, host, reporter.warning, force=True)
     return found, stated
+
+
+def _compression(matrix: Path) -> str:
+    from imagebuild.matrix.expand import load_matrix
+
+    return load_matrix(matrix).compression
 
 
 def _service_of(image: str, found: FoundImage, file: Path) -> Service:

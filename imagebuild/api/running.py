@@ -11,6 +11,7 @@ from imagebuild.engine.interface import NO_ENGINE
 from imagebuild.launchers.launch import Mount, cache_suffix, is_image_file
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import EngineError, InputError
+from imagebuild.model.layout import ENTRYPOINT
 from imagebuild.model.progress import SILENT, Reporter
 from imagebuild.run.host import (
     Host,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from testcontainers.core.container import DockerContainer
 
     from imagebuild.engine.program import EngineProgram
+    from imagebuild.model.service import Service
     from imagebuild.run.command import RunCommand
     from imagebuild.run.search import FoundImage
 
@@ -85,12 +87,12 @@ def run_command(
     chosen = chosen_needs(
         needs, stated and stated.needs, found.claims, machine.memory, reporter.warning
     )
-    if found.claims and found.claims.service.command and not (options.command or options.workdir):
-        options = replace(options, workdir=found.claims.service.working_dir or None)
+    if found.claims:
+        options = _fitted_to(found.claims.service, options)
     if described is None and program:
         wants_gpus = bool(visible.gpus) or chosen.gpus == "required"
         local_image = found.reference if found.is_local else None
-        described = describe_engine(program, local_image, gpus=wants_gpus)
+        described = describe_engine(program, local_image, gpus=wants_gpus, gpu_ids=options.gpu_ids)
         suffix = cache_suffix(found.reference) if is_foreign else ""
         files = HostFiles(program, found.local, options, Caller.current(), suffix)
         if not dry_run:
@@ -115,6 +117,18 @@ def run_command(
         program=program.name if program and not dry_run else None,
         image_user=found.local.user if found.local else "",
     )
+
+
+def _fitted_to(service: "Service", options: RunOptions) -> RunOptions:
+    """Return the options for one of our images, whose own program starts in its own folder."""
+    if options.entrypoint is not None:  # it replaces the matrix's, and ours stays in front
+        program = (options.entrypoint,) if options.entrypoint else ()
+        command = (*program, *options.command) or ("bash",)
+        return replace(options, entrypoint=ENTRYPOINT, command=command)
+    is_own_program = service.entrypoint or (service.command and not options.command)
+    if is_own_program and not options.workdir:
+        return replace(options, workdir=service.working_dir or None)
+    return options
 
 
 @contextmanager

@@ -5,17 +5,19 @@ engine restarts.
 """
 
 import hashlib
+import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
 from imagebuild.engine.interface import ContainerEngine, ContainerSpec, GpuRoute
-from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.needs import OPEN_FILES, UNLIMITED
 from imagebuild.model.sizes import KIB
 from imagebuild.util.files import cache_folder, write_atomically
 
@@ -24,8 +26,10 @@ from imagebuild.util.files import cache_folder, write_atomically
 _ABSENT: Final = "/proc/absent"
 _NETWORK_FAULT = re.compile(r"network|bridge|veth|iptables|netavark|slirp|pasta", re.IGNORECASE)
 _MEMLOCK_LINE = re.compile(r"^Max locked memory +\S+ +(unlimited|\d{1,19}) ", re.MULTILINE)
+_OPEN_FILES_LINE = re.compile(r"^Max open files +(?P<soft>\d{1,19}) +(?P<hard>\d{1,19}) ", re.M)
 _ALWAYS_ALLOWED_MEMLOCK: Final = 64 * KIB
 _NO_LIMIT: Final = {"memlock": UNLIMITED}
+_CDI_KIND: Final = "nvidia.com/gpu"
 _CDI_FOLDERS: Final = ("/etc/cdi", "/var/run/cdi")
 _KEPT_SECONDS: Final = 6 * 3600  # a remote engine restarts unseen
 
@@ -75,34 +79,74 @@ def memlock_ceiling(engine: ContainerEngine, image: str) -> int:
     return ceiling
 
 
-def gpu_route(engine: ContainerEngine, image: str | None = None) -> GpuRoute | None:
-    """Return how the engine gives out GPUs, if it does. With `image`, a trial may find a way."""
-    podman = engine.is_podman
-    if _has_cdi_specification(engine.info, podman):
-        return GpuRoute.CDI
-    if not podman and (
-        "nvidia" in (engine.info.get("Runtimes") or ())
-        or shutil.which("nvidia-container-runtime-hook")
-    ):
-        return GpuRoute.HOOK
-    if image is None:
-        return None
-    route = GpuRoute.CDI if podman else GpuRoute.HOOK  # Podman 4 takes --gpus and ignores it
+def open_files_to_ask(engine: ContainerEngine, image: str) -> int | None:
+    """Return the limit on open files to ask for, or None if the engine gives all that it can."""
 
     def find_out() -> int | None:
+        said = _trial(engine, image, ("cat", "/proc/self/limits"))
+        if match := _OPEN_FILES_LINE.search(said):
+            wanted = min(int(match["hard"]), OPEN_FILES)
+            return wanted if int(match["soft"]) < wanted else 0
+        return None
+
+    return _cached_answer(engine, "nofile", find_out) or None
+
+
+def gpu_route(
+    engine: ContainerEngine, image: str | None = None, ids: Sequence[str] = ()
+) -> GpuRoute | None:
+    """Return how the engine gives out these GPUs, or all. With `image`, trials settle any doubt.
+
+    CDI comes first, since the hook's containers can lose their GPUs. `run.sh` chooses alike.
+    """
+
+    def accepts(route: GpuRoute) -> bool:
+        if image is None:
+            return False
         # A refusal is not kept: installing the toolkit must take effect at once.
-        return _ABSENT in _trial(engine, image, gpus=route) or None
+        tried = partial(_trial, engine, image, gpus=route)
+        return bool(_cached_answer(engine, f"gpus-{route}", lambda: _ABSENT in tried() or None))
 
-    return route if _cached_answer(engine, "gpus", find_out) else None
+    listed = _cdi_gpus(engine.info, engine.is_podman)
+    # On WSL2 only `all` is listed. After a driver's upgrade, a listed one may no longer start.
+    if set(ids or ["all"]) <= listed and (image is None or accepts(GpuRoute.CDI)):
+        return GpuRoute.CDI
+    if not engine.is_podman:  # Podman 4 takes --gpus and ignores it
+        runtimes = engine.info.get("Runtimes") or ()
+        has_hook = "nvidia" in runtimes or shutil.which("nvidia-container-runtime-hook")
+        if has_hook or accepts(GpuRoute.HOOK):
+            return GpuRoute.HOOK
+    if not listed and accepts(GpuRoute.CDI):  # its files are where we cannot see them
+        return GpuRoute.CDI
+    return None
 
 
-def _has_cdi_specification(info: Mapping[str, Any], podman: bool) -> bool:
+def _cdi_gpus(info: Mapping[str, Any], podman: bool) -> set[str]:
+    """Return the names, such as `0` and `all`, by which CDI knows the engine's GPUs."""
+    names = set()
+    for device in info.get("DiscoveredDevices") or ():  # from Docker's API 1.50
+        kind, _, name = device.get("ID", "").partition("=")
+        if kind == _CDI_KIND:
+            names.add(name)
+    if names:
+        return names
     for folder in _CDI_FOLDERS if podman else info.get("CDISpecDirs") or ():
         for file in Path(folder).glob("*"):
-            with suppress(OSError):
-                if b"nvidia.com/gpu" in file.read_bytes():
-                    return True
-    return False
+            if file.suffix in (".json", ".yaml"):
+                names |= _gpus_specified_in(file)
+    return names
+
+
+def _gpus_specified_in(file: Path) -> set[str]:
+    import yaml  # most starts have no such file to read
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
+        data = file.read_bytes()
+        document = json.loads(data) if file.suffix == ".json" else yaml.load(data, loader)
+        if document["kind"] == _CDI_KIND:
+            return {str(device["name"]) for device in document["devices"]}
+    return set()
 
 
 def _trial(

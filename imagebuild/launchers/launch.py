@@ -93,6 +93,8 @@ class Launch:
     inputs: str = ""  # how the label of an up-to-date image's inputs starts, if that is known
     matrix_folder: str = ""  # where its SIF may lie. In a rendered launcher it is "."
     is_third_party: bool = False  # then it does not get the cache that holds the user's tokens
+    has_own_name: bool = False  # the user chose `name`
+    needs_zstd: bool = False  # to be pulled
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):

@@ -28,7 +28,7 @@ from imagebuild.model.layout import (
     SCRIPTS,
     SHARED_CACHE,
 )
-from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
+from imagebuild.model.needs import OPEN_FILES, UNLIMITED, RuntimeNeeds
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.service import HealthCheck
 from imagebuild.model.sizes import flag_size
@@ -42,6 +42,7 @@ Compose cannot ask the engine what it allows. If the start fails with
   "error setting rlimit type 8": lower memlock to the engine's ceiling, in bytes
   "could not select device driver": install the NVIDIA Container Toolkit, or remove `deploy`
   an error about the network: add `network_mode: host`
+For "Too many open files", add `nofile: {nofile}` to `ulimits`. imagebuild's images need none.
 """
 _COMPOSE_RUN = (
     "IMAGEBUILD_USER=$(id -u):$(id -g) docker compose run --rm --service-ports main COMMAND"
@@ -60,6 +61,7 @@ What /dev/shm holds counts toward the pod's memory. A pod cannot set ulimits, so
 put these in containerd's systemd unit on each node:
   LimitMEMLOCK={memlock}
   LimitSTACK={stack}
+  LimitNOFILE={nofile}
 Add `runtimeClassName: nvidia` where that is not the default runtime.
 For InfiniBand, add the site's device resource to `limits`, such as rdma/hca_shared_devices_a.
 """
@@ -73,7 +75,9 @@ Settings = Iterator[tuple[str, str]]
 def _compose(launch: Launch) -> dict[str, ContextFile]:
     """Return `compose.yaml`, with one service."""
     comment = _COMPOSE_COMMENT.format(
-        name=launch.name, command="docker compose up --detach" if launch.is_server else _COMPOSE_RUN
+        name=launch.name,
+        command="docker compose up --detach" if launch.is_server else _COMPOSE_RUN,
+        nofile=OPEN_FILES,
     )
     if launch.needs.infiniband == "auto":
         comment += _INFINIBAND_COMMENT
@@ -125,7 +129,7 @@ def _compose_service(launch: Launch) -> dict[str, object]:
     if writable:
         service["tmpfs"] = writable
     service |= _compose_memory(needs)
-    if launch.service.command and not launch.command:
+    if launch.service.entrypoint or (launch.service.command and not launch.command):
         service["working_dir"] = _for_compose(launch.service.working_dir or WORKSPACE)
     if launch.is_server:  # it has its own user and code, and its health check is in the image
         del service["user"], service["working_dir"]
@@ -203,13 +207,14 @@ def _kubernetes(launch: Launch) -> dict[str, ContextFile]:
     }
     documents = _deployment(launch) if launch.is_server else [job]
     kind = documents[0]["kind"]
-    comment = _JOB_COMMENT.format(kind=kind, name=launch.name, memlock=memlock, stack=needs.stack)
+    limits = {"memlock": memlock, "stack": needs.stack, "nofile": OPEN_FILES}
+    comment = _JOB_COMMENT.format(kind=kind, name=launch.name, **limits)
     return {"kubernetes.yaml": yaml_file(comment, *documents)}
 
 
 def _deployment(launch: Launch) -> list[dict[str, object]]:
     """Return a Deployment and, if the image has ports, the Service in front of it."""
-    name = _dns_label(launch.name)
+    name = _service_name(launch)
     labels = {"app.kubernetes.io/name": name}
     pod = _pod(launch) | {"restartPolicy": "Always"}
     template = {"metadata": {"labels": dict(labels)}, "spec": pod}
@@ -224,6 +229,19 @@ def _deployment(launch: Launch) -> list[dict[str, object]]:
     if ports:
         documents.append({"apiVersion": "v1", "kind": "Service", **service})
     return documents
+
+
+def _service_name(launch: Launch) -> str:
+    """Return a Deployment's name. It starts with the repository's, since services share ids."""
+    repository = repository_of(launch.image).rpartition("/")[2]
+    if launch.has_own_name or launch.name.startswith(f"{repository}-"):
+        return _dns_label(launch.name)
+    whole = f"{repository}-{launch.name}"
+    if len(whole) <= _LONGEST_NAME:
+        return _dns_label(whole)
+    # What tells two images apart may be at the very end.
+    mark = hashlib.sha256(whole.encode(errors="replace")).hexdigest()[:8]
+    return _dns_label(f"{whole[: _LONGEST_NAME - len(mark) - 1]}-{mark}")
 
 
 def _ports(launch: Launch) -> list[tuple[int, str]]:

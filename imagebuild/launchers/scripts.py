@@ -31,7 +31,11 @@ def _podman(launch: Launch) -> dict[str, ContextFile]:
 
 def _apptainer(launch: Launch) -> dict[str, ContextFile]:
     """Return `run-apptainer.sh`. Apptainer's containers inherit the caller's limits."""
-    return {"run-apptainer.sh": _through_apptainer("apptainer.sh", launch, f"{_HERE}/../..")}
+    return {
+        "run-apptainer.sh": _through_apptainer(
+            "apptainer.sh", launch, f"{_HERE}/../..", as_built=True
+        )
+    }
 
 
 def _slurm(launch: Launch) -> dict[str, ContextFile]:
@@ -44,8 +48,13 @@ def _slurm(launch: Launch) -> dict[str, ContextFile]:
     return {"job.sbatch": from_template("slurm.sh", launch, source=source, mounts=mounts)}
 
 
-def _through_apptainer(template: str, launch: Launch, to_matrix: str) -> ContextFile:
-    """Render a script. `to_matrix` leads from a rendered one to its matrix's folder."""
+def _through_apptainer(
+    template: str, launch: Launch, to_matrix: str, as_built: bool = False
+) -> ContextFile:
+    """Render a script. `to_matrix` leads from a rendered one to its matrix's folder.
+
+    Unless the image starts `as_built`, the arguments bypass the matrix's `entrypoint`.
+    """
     beside = ""
     if launch.matrix_folder:
         folder = to_matrix if launch.matrix_folder == "." else shlex.quote(launch.matrix_folder)
@@ -57,6 +66,7 @@ def _through_apptainer(template: str, launch: Launch, to_matrix: str) -> Context
         flags=apptainer_flags(launch),
         sif_link="" if is_image_file(launch.image) else sif_link_name(launch.image),
         sif_beside=beside,
+        bypasses=bool(launch.service.entrypoint) and not as_built,
     )
 
 

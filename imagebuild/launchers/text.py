@@ -19,8 +19,8 @@ from imagebuild.launchers.launch import (
     parents_in_home,
     repository_of,
 )
-from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
-from imagebuild.model.needs import UNLIMITED
+from imagebuild.model.layout import ENTRYPOINT, LAUNCHED_VARIABLE, PORTS_VARIABLE
+from imagebuild.model.needs import OPEN_FILES, UNLIMITED
 from imagebuild.model.recipe import ContextFile
 from imagebuild.model.sizes import flag_size, human_size
 
@@ -101,5 +101,7 @@ def _templates() -> jinja2.Environment:
         WORKSPACE=WORKSPACE,
         LAUNCHED=LAUNCHED_VARIABLE,
         UNLIMITED=UNLIMITED,
+        OPEN_FILES=OPEN_FILES,
+        ENTRYPOINT=ENTRYPOINT,
     )
     return templates

@@ -6,6 +6,8 @@ from typing import Final, Literal
 from imagebuild.model.sizes import GIB, MIB
 
 UNLIMITED: Final = -1
+# Data loaders and NCCL run out of the 1,024 that Docker 29 gives. This is its hard limit.
+OPEN_FILES: Final = 524288
 
 Ipc = Literal["private", "host"]
 # "auto" uses what the host has and goes on without; "required" stops when it has none.

@@ -27,7 +27,7 @@ from imagebuild.launchers.launch import (
 from imagebuild.model.errors import EngineError, FailedError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity, errors_among
 from imagebuild.model.layout import LAUNCHED_VARIABLE, PORTS_VARIABLE
-from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
+from imagebuild.model.needs import OPEN_FILES, UNLIMITED, RuntimeNeeds
 from imagebuild.model.sizes import human_size
 from imagebuild.oci.reference import Reference, is_loopback
 from imagebuild.run.diagnosis import (
@@ -238,6 +238,8 @@ def engine_arguments(
     if engine.init is not False:
         arguments.append("--init")
     arguments += memory_flags(needs)
+    if engine.nofile:
+        arguments += ["--ulimit", f"nofile={engine.nofile}"]
     arguments += _gpus(needs, options, engine)
     if infiniband:
         arguments += _pairs("--device", *infiniband)
@@ -248,6 +250,8 @@ def engine_arguments(
         arguments += ["--network", "host"]
     arguments += _pairs("--publish", *options.ports)
     arguments += _pairs("--env", f"{LAUNCHED_VARIABLE}=1", *_published(options), *options.variables)
+    if options.entrypoint is not None:
+        arguments.append(f"--entrypoint={options.entrypoint}")
     return [*arguments, *options.engine_flags, image, *options.command]
 
 
@@ -265,6 +269,9 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
         variables.append(f"CUDA_VISIBLE_DEVICES={','.join(options.gpu_ids)}")
     unset = [name for name in HOST_ONLY_VARIABLES if name not in options.variables]
     command = ["prlimit", f"--memlock={needs.memlock}:", f"--stack={needs.stack}:"]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < min(hard, OPEN_FILES):
+        command.append(f"--nofile={min(hard, OPEN_FILES)}:")
     command += ["env", *_pairs("-u", *unset)]
     if not shutil.which("apptainer"):
         fetched = fetched_program("apptainer", "apptainer")
@@ -272,13 +279,16 @@ def apptainer_command(image: str, needs: RuntimeNeeds, options: RunOptions) -> l
             command.append(f"PATH={os.environ.get('PATH', os.defpath)}:{fetched.parent}")
     command += [f"APPTAINERENV_{variable}" for variable in variables]
     plain_http = not is_image_file(image) and is_loopback(Reference.parse(image).registry)
-    command += ["apptainer", "run"]
+    command += ["apptainer", "run" if options.entrypoint is None else "exec"]
     command += apptainer_flags(Launch(image, "run", needs, mounts=options.mounts))
     if plain_http:
         command.append("--no-https")
     if not options.workspace:
         command += ["--no-mount", "cwd"]
-    return [*command, *options.engine_flags, apptainer_source(image), *options.command]
+    command += [*options.engine_flags, apptainer_source(image)]
+    if options.entrypoint:
+        command.append(options.entrypoint)
+    return [*command, *options.command]
 
 
 def _published(options: RunOptions) -> Words:

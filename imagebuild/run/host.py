@@ -58,6 +58,7 @@ class HostEngine:
     bridge: bool | None = None
     init: bool | None = None  # whether it has a program for --init
     lacks_igzip: bool = False  # it has containerd's store, which would unpack gzip sooner with it
+    nofile: int | None = None  # the limit on open files to ask for, where it gives fewer unasked
 
     @property
     def pulls_zstd(self) -> bool:
@@ -202,18 +203,21 @@ def engine_if_any(wanted: str | None = None) -> EngineProgram | None:
     return None
 
 
-def describe_engine(program: EngineProgram, image: str | None, *, gpus: bool) -> HostEngine:
+def describe_engine(
+    program: EngineProgram, image: str | None, *, gpus: bool, gpu_ids: tuple[str, ...] = ()
+) -> HostEngine:
     """Describe an engine. Without a local `image` to try, some abilities stay unknown."""
     return HostEngine(
         name="podman" if program.is_podman else "docker",
         version=program.version,
         rootless=program.is_rootless,
         keep_id=program.can_keep_id,
-        gpu_route=abilities.gpu_route(program, image if gpus else None),
+        gpu_route=abilities.gpu_route(program, image if gpus else None, gpu_ids),
         memlock=abilities.memlock_ceiling(program, image) if image else None,
         bridge=abilities.has_bridge(program, image) if image else None,
         init=abilities.has_init(program, image) if image else None,
         lacks_igzip=program.lacks_igzip,
+        nofile=abilities.open_files_to_ask(program, image) if image else None,
     )
 
 

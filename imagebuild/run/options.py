@@ -37,6 +37,7 @@ class RunOptions:
     engine_flags: tuple[str, ...] = ()
     workdir: str | None = None  # in the container. None: where the workspace appears
     cache: bool = True  # whether it gets the caches of earlier runs
+    entrypoint: str | None = None  # a program in place of the image's own. Empty: none
 
     def with_defaults(self, defaults: RunDefaults, folder: Path) -> "RunOptions":
         """Add what a matrix in `folder` gives each start. These options win."""

@@ -86,6 +86,7 @@ class _Gpu(HostGpu):
 
 @dataclass(frozen=True)
 class _Engine(HostEngine):
+    nofile: _Size | None = None
     memlock: _Limit | None = None
 
 

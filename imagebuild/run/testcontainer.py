@@ -15,6 +15,8 @@ class NeedsContainer(DockerContainer):
     def __init__(self, start: RunCommand) -> None:
         needs, infiniband = start.granted()
         limits = {"memlock": needs.memlock, "stack": needs.stack}
+        if start.engine.nofile:
+            limits["nofile"] = start.engine.nofile
         route = None if needs.gpus == "none" else start.engine.gpu_route
         self._needs: dict[str, Any] = {
             "ulimits": [{"name": name, "soft": n, "hard": n} for name, n in limits.items()],

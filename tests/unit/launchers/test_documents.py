@@ -10,8 +10,10 @@ from imagebuild.launchers import RUNTIMES, launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB
 
+SERVER = Service(("serve",), ports=("8000",))
 TEXTS = st.text() | st.text("$(){}#:'\"\\\n\r a数")
 
 
@@ -80,3 +82,17 @@ def test_all_launchers_fit_in_one_folder_and_say_who_wrote_them():
 def test_what_is_not_quoted_is_checked(settings):
     with pytest.raises(InputError):
         Launch(**{"image": "i:1", "name": "n"} | settings)
+
+
+def test_services_on_one_stack_have_their_own_names():
+    def name(repository, id_, **more):
+        launch = Launch(f"ghcr.io/{repository}:{id_}", id_, service=SERVER, **more)
+        [same] = {
+            d["metadata"]["name"] for d in yaml.safe_load_all(main_file("kubernetes", launch))
+        }
+        return same
+
+    assert name("acme/api", "cuda12.8-py3.12") == "api-cuda12-8-py3-12"
+    assert name("acme/api", "mine", has_own_name=True) == "mine"
+    long_names = {name("a" * 60, f"cuda12.8-py3.12-{end}") for end in ("api", "worker")}
+    assert [len(each) for each in long_names] == [63, 63]

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import resource
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch, Mount
 from imagebuild.model.errors import InputError
+from imagebuild.model.layout import ENTRYPOINT
 from imagebuild.model.needs import RuntimeNeeds
+from imagebuild.model.service import Service
 from tests.support.hosts import write_program
 
 PIECES = [*" '\"$`\\,:;#*%=\n-a数", "$(touch hacked)", "${HOME}", "{{ 1 }}", "\n#SBATCH --x\n"]
@@ -157,3 +160,42 @@ def test_a_path_that_a_runtime_cannot_spell_is_refused(runtime, pyxis):
 
     with pytest.raises(InputError, match="cannot mount"):
         launcher_files(runtime, launch)
+
+
+def test_pyxis_keeps_the_hosts_compilers_out_and_raises_open_files(stand_ins):
+    host = dict.fromkeys(["CC", "CUDA_HOME", "PYTHONPATH", "LD_LIBRARY_PATH"], "/host")
+    launch = Launch("i:1", "n", variables=(("CC", "mine"),), pyxis=True)
+    script = 'train "$CC" "$CUDA_HOME$PYTHONPATH$LD_LIBRARY_PATH" "$(ulimit -Sn)"'
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, hard))
+    try:
+        calls, _, _ = run("slurm", launch, stand_ins | host, "sh", "-c", script)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+    assert calls["train"] == ["mine", "", str(min(hard, 524288))]
+
+
+def test_an_old_enroot_is_not_given_zstd(stand_ins, tmp_path):
+    def run_with(version):
+        write_program(tmp_path, "enroot", f"#!/bin/sh\necho {version}\n")
+        env = {"PATH": f"{tmp_path}:{stand_ins['PATH']}"}
+        return run("slurm", Launch("i:1", "n", pyxis=True, needs_zstd=True), env, "train")[0]
+
+    assert "train" in run_with("4.0.1")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run_with("3.5.0")
+    assert b"zstd" in failure.value.stderr
+
+
+def test_an_entry_point_runs_under_torchrun_and_a_module_bypasses_it(stand_ins):
+    service = Service(("default",), entrypoint=("python", "app.py"))
+    launch = Launch("i.sif", "n", service=service, torchrun=True)
+
+    called = run("slurm", launch, stand_ins | {"SLURM_JOB_ID": "1"})[0]["apptainer"]
+
+    after = called[called.index("i.sif") + 1 :]
+    assert (called[0], after[:2]) == ("exec", [ENTRYPOINT, "torchrun"])
+    assert after[-3:] == ["python", "app.py", "default"]
+    assert run("apptainer", launch, stand_ins)[0]["apptainer"][0] == "run"
+    assert b"apptainer exec" in launcher_files("module", launch)["wrappers/n/in-image"].data

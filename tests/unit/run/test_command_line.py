@@ -135,3 +135,8 @@ def test_a_launcher_replaces_its_own_files_and_no_others(call, tmp_path):
 )
 def test_mistakes_get_one_clear_message(call, arguments, status, message):
     assert message in call(*arguments, status=status).stderr
+
+
+def test_a_module_with_a_name_of_its_own_keeps_torchrun(call, tmp_path):
+    call("launcher", OLD_ID, "--for", "module", "--name", "myjob", "-o", "apps")
+    assert (tmp_path / "apps/wrappers/myjob/torchrun").is_file()
