@@ -49,7 +49,8 @@ class NeedSupplier:
         """Return the image with what it needs. A need that cannot be met only warns."""
         found = [*undeclared.known_needs(self.cell, image), *self._needs_in_code(image)]
         of_python = [need for need in found if need.kind is NeedKind.PYTHON]
-        image = self._with_python_packages(image, of_python)
+        declared = image
+        image = self._with_python_packages(declared, of_python)
         needs = set()
         for need in of_python:
             needs.add(need if undeclared.is_met(need, image) else replace(need, package=""))
@@ -59,7 +60,7 @@ class NeedSupplier:
         needs.update(undeclared.build_needs(self.cell, image))
         needs.update(self._programs_of_project(image))
         image = replace(image, needs=tuple(sorted(needs)))
-        self._report(image)
+        self._report(declared, image)
         return image
 
     def _with_python_packages(
@@ -138,21 +139,26 @@ class NeedSupplier:
         write_atomically(kept, f"{line}\n")
         return line
 
-    def _report(self, image: LockedImage) -> None:
+    def _report(self, declared: LockedImage, image: LockedImage) -> None:
+        """Say what the image has beyond the `declared` one, and what it still lacks."""
         cell = self.cell
+        notify = self.resolver.notify
+        versions = undeclared.installed_versions(image)
         for need in image.needs:
-            if need.package:
-                continue
-            if need.kind is NeedKind.PYTHON:
-                remedy = "No such release fits the other packages, so it may fail when it runs."
-            else:
+            is_python = need.kind is NeedKind.PYTHON
+            if is_python and not need.package:
+                outcome = "No such release fits the other packages, so it may fail when it runs."
+                notify(f"warning: {cell.id}: {need.sentence} {outcome}")
+            elif not need.package:
                 remedy = f"Name the package of {cell.base} that has it under `packages.apt`."
-            self.resolver.notify(f"warning: {cell.id}: {need.sentence} {remedy}")
+                notify(f"warning: {cell.id}: {need.sentence} {remedy}")
+            elif is_python and not undeclared.is_met(need, declared):
+                notify(f"{cell.id}: {need.sentence} {versions[need.package]} is used.")
         users: dict[str, list[str]] = {}
         for need in image.system_needs:
             users.setdefault(need.package, []).append(need.needed_by or "the project")
         for package in sorted(users.keys() - undeclared.system_packages_named(cell)):
-            self.resolver.notify(
+            notify(
                 f"{cell.id}: {package} is installed for {', '.join(dict.fromkeys(users[package]))}."
                 " To leave it out, name it under `packages.exclude_dependencies`."
             )

@@ -8,6 +8,7 @@ from imagebuild import Project
 from imagebuild.lock.locking import current_lock
 from imagebuild.matrix.plan import load_plan
 from imagebuild.model.errors import FailedError
+from imagebuild.render.recipes import recipes_for
 from tests.support.wheels import make_sdist
 
 LINUX = "py3-none-manylinux_2_28_x86_64"
@@ -25,6 +26,11 @@ def needs(image):
 def why(project, name):
     (reasons,) = Project.load(project.workspace / "matrix.yaml").why(name).values()
     return reasons
+
+
+def dockerfile(project):
+    (recipe,) = recipes_for(load_plan(project.workspace / "matrix.yaml"), project.lock())
+    return recipe.context["Dockerfile"].data.decode()
 
 
 def forget_needs(project):
@@ -48,6 +54,8 @@ def test_programs_and_libraries_come_with_their_reasons(project):
     assert needs(image) == [("pydub", "ffmpeg"), ("sounddevice", "libportaudio2")]
     assert why(project, "ffmpeg")[0].startswith("pydub runs the program ffmpeg.")
     assert project.has_said("ffmpeg is installed for pydub.")
+    assert "install-apt.sh ffmpeg libportaudio2" in dockerfile(project)
+    assert "# sounddevice loads libportaudio.so.2." in dockerfile(project)
 
     image = wanting(project, "player", "sounddevice", exclude_dependencies=["ffmpeg"]).image()
     assert needs(image) == [("sounddevice", "libportaudio2")]
@@ -72,6 +80,8 @@ def test_a_wheel_that_imports_pkg_resources_gets_a_setuptools_that_has_it(projec
     assert project.versions(wanting(project, "new").image())["setuptools"] == "82.0"
     assert project.versions(wanting(project, "old").image())["setuptools"] == "80.0"
     assert "old needs setuptools<82 without saying so." in why(project, "setuptools")
+    assert project.has_said("old needs setuptools<82 without saying so. 80.0 is used.")
+    assert "# old needs setuptools<82 without saying so." in dockerfile(project)
 
 
 def test_a_source_archive_is_read_too(project):
@@ -124,6 +134,7 @@ def test_a_compile_gets_its_headers_and_the_image_only_the_library(project):
     image = wanting(project, "pyaudio").image()
     assert [need.package for need in image.build_needs("pyaudio")] == ["portaudio19-dev"]
     assert [need.package for need in image.system_needs] == ["libportaudio2"]
+    assert "install-apt.sh portaudio19-dev" in dockerfile(project)
     project.publish("pyaudio", "2.0", tag=LINUX)
     assert wanting(project, "pyaudio>=2").image().needs == ()
 

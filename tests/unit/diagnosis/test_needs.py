@@ -69,6 +69,7 @@ def test_the_remedy_names_the_key_and_the_package(log, cause, package):
             "python3-dev",
         ),
         ("a.c:1:10: fatal error: cuda_runtime.h: No such file", "cuda-library-missing", "devel"),
+        ("OSError: PortAudio library not found", "native-library-path", "libportaudio2"),
         ("sh: 1: nvcc: not found", "cuda-library-missing", "devel"),
         ("OSError: [Errno 24] Too many open files: 'a.png'", "nofile-too-low", "nofile="),
         (
