@@ -146,5 +146,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=d37d98caf7fafff3f743497dd1cdc6d366c4fd4b25acdd152a61c7e94ff2249e \
+      imagebuild.recipe=99003039b5cf8571608f7491965cf874632d4480644f50d19b97d07716b16bab \
       imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

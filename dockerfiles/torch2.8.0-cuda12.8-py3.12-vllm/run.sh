@@ -103,14 +103,19 @@ elif [ "$infiniband" = required ]; then
     stop 1 "InfiniBand is required, and this host has no /dev/infiniband."
 fi
 
-# The hard limit that a container gets with these flags. Some engines refuse a request that is too
+# The limits that a container gets with these flags. Some engines refuse a request that is too
 # high, and rootless Podman lowers it without a word.
 granted() {
     docker run --rm --network none --entrypoint cat "$@" "$image" /proc/self/limits \
-        2>/dev/null </dev/null | awk '/^Max locked memory/ { print ($5 == "unlimited" ? -1 : $5) }'
+        2>/dev/null </dev/null || true
 }
-ceiling=$(granted --ulimit "memlock=$memlock")
-[ -n "$ceiling" ] || ceiling=$(granted)
+limits=$(granted --ulimit "memlock=$memlock")
+[ -n "$limits" ] || limits=$(granted)
+flags=$flags$(printf '%s\n' "$limits" | awk '/^Max open files/ {
+    most = $5 < 524288 ? $5 : 524288
+    if ($4 < most) print " --ulimit nofile=" most
+}')
+ceiling=$(printf '%s\n' "$limits" | awk '/^Max locked memory/ { print ($5 == "unlimited" ? -1 : $5) }')
 if [ -n "$ceiling" ] && [ "$ceiling" != "$memlock" ]; then
     warn "This engine allows a memlock limit of only $((ceiling / 1024)) KiB. InfiniBand needs more."
     memlock=$ceiling

@@ -1,5 +1,6 @@
 """What the builds of one run share, and the two ways in which a recipe becomes an image."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from imagebuild.build.secrets import require_secrets
 from imagebuild.build.stack import LayerMaker
 from imagebuild.build.uploads import EarlyUploads
 from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architecture
+from imagebuild.lock.locking import site_for
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
 from imagebuild.model.claims import BASE_ORIGIN_LABEL, MADE_LABEL, RECIPE_LABEL
@@ -34,8 +36,8 @@ from imagebuild.oci.registry import Registry
 from imagebuild.publish.freshness import Freshness
 from imagebuild.publish.places import find_destination
 from imagebuild.publish.publisher import Publisher
-from imagebuild.render.recipes import labels_of
-from imagebuild.site.settings import Site, load_site
+from imagebuild.render.recipes import OCI, labels_of
+from imagebuild.site.settings import Site
 from imagebuild.util.tasks import TaskGroup
 from imagebuild.verification.demands import DEFAULT_TIMEOUT
 
@@ -77,7 +79,7 @@ def open_session(
     plan: Plan, cells: Sequence[Cell], options: BuildOptions, reporter: Reporter
 ) -> Iterator["BuildSession"]:
     """Get ready to build some cells of a plan. Raises EngineError if nothing here can."""
-    site, notify = load_site(), reporter.message
+    site, notify = site_for(plan), reporter.message
     with using_limited_cache(site, notify), Backends(options.engine, site, notify) as backends:
         backend = _choose_backend(backends, plan, cells, options)
         if not options.push:  # an image that is not here must be built, so say it before locking
@@ -216,7 +218,7 @@ class BuildSession:
             return self.backend.images.write(self._assemble(recipe, base, labels, kept, runner))
         # The Dockerfile sets the others, unless a template has changed them. It lacks the project.
         own = labels_of(recipe.claims, recipe.cell)
-        added = {k: v for k, v in labels.items() if k not in own or k.startswith(RECIPE_LABEL)}
+        added = {k: v for k, v in labels.items() if own.get(k) != v or k.startswith(RECIPE_LABEL)}
         try:
             return self._dockerfile_builder(recipe, reason).build(recipe, base.image, added, log)
         except CommandError as error:
@@ -261,9 +263,14 @@ class BuildSession:
         return DockerfileBuilder(self.backend, engine, self.site, options.builder, options.refresh)
 
     def _labels(self, recipe: Recipe, base: Base) -> dict[str, str]:
+        # The base's own commit and repository must not pass for this image's.
+        inherited = (json.loads(base.image.config).get("config") or {}).get("Labels") or {}
+        of_base = inherited.keys() & {f"{OCI}revision", f"{OCI}source"}
         return {
-            **self.provenance.labels(recipe),
+            **dict.fromkeys(sorted(of_base), ""),
             **labels_of(recipe.claims, recipe.cell),
+            **self.provenance.labels(recipe),
+            **dict(recipe.cell.service.labels),
             BASE_ORIGIN_LABEL: base.origin,
             MADE_LABEL: "final",
         }

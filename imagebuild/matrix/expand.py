@@ -293,13 +293,16 @@ class _Expander:
     def product(self) -> Iterator[Cell]:
         if self._file.matrix:
             for point in _combinations(self._file.matrix):
+                if self._file.name:
+                    point = replace(point, name=self._file.name)
                 if not self._excludes.matching(point):
                     yield self._with_options(point, self._options_for(point))
 
     def included(self, entry: Include) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
+        name = "-".join(filter(None, (entry.name, self._file.name))) or None
         for bare in _combinations(entry):
-            point = replace(bare, name=entry.name, own_addons=entry.addons, required=True)
+            point = replace(bare, name=name, own_addons=entry.addons, required=True)
             yield self._with_options(point, self._options_for(point).updated_by(own))
 
     def unused_entries(self) -> Iterator[_Message]:

@@ -394,6 +394,9 @@ class MatrixFile(Options):
     release: Annotated[str, read_with(_parse_release)] | None = optional(
         "The semantic version of this set of images.", None
     )
+    name: Annotated[str, read_with(_parse_image_name)] | None = optional(
+        "A suffix for every id, for matrices that share a repository.", None
+    )
     matrix: Axes | None = None
     exclude: Many[SelectorEntry] = optional("Cells of `matrix` to leave out.")
     include: Many[Include] = optional("Further images, each named outright.")

@@ -62,13 +62,14 @@ class Recipe:
     notes: tuple[str, ...] = ()  # on the files that ignore files keep out
     template_arguments: tuple[str, ...] = ()  # the build arguments of the user's templates
     steps: tuple[Step, ...] = ()
+    rendered_as: str = ""  # its folder in `dockerfiles/`, if that is not its id
     empty_folders: tuple[str, ...] = ()  # of the project, by path from the matrix's folder
     git_tags: Mapping[str, str] = field(default_factory=dict)  # by the build argument of each list
 
     @property
     def home(self) -> str:
         """The path from the build context to the Dockerfile's folder, with its last slash."""
-        return home_of(self.cell)
+        return home_of(self.cell, self.rendered_as)
 
     @property
     def id(self) -> str:
@@ -81,10 +82,10 @@ class Recipe:
         return self.claims.recipe
 
 
-def home_of(cell: Cell) -> str:
+def home_of(cell: Cell, rendered_as: str = "") -> str:
     """Return the path from a cell's build context to its Dockerfile's folder, with a last slash."""
     if cell.project:
-        return f"{RENDERED}/{cell.id}/"
+        return f"{RENDERED}/{rendered_as or cell.id}/"
     return ""
 
 

@@ -56,6 +56,13 @@ class RenderedFolders:
         """The path of `dockerfiles/`."""
         return self.matrix.parent / RENDERED
 
+    def name_for(self, image_id: str) -> str:
+        """Return the name of an image's folder: its id, unless another matrix here has that."""
+        own = f"{image_id}@{re.sub('[^A-Za-z0-9_.-]', '_', self.matrix.stem)}"
+        if (self.root / own / RENDERED_LISTING).exists() or self._other_owner(self.root / image_id):
+            return own
+        return image_id
+
     def stale_paths(self, wanted: Mapping[str, ContextFiles]) -> list[Path]:
         """Return the paths that `write` would change, given every image's files by id."""
         stale = []
@@ -94,12 +101,15 @@ class RenderedFolders:
                     _write_once(folder / name, files[name], copies)
 
     def _refuse_shared(self, folder: Path) -> None:
-        owner = str(_read_listing(folder).get("matrix", self.matrix.name))
-        if owner != self.matrix.name and self.matrix.with_name(Path(owner).name).is_file():
-            raise InputError(
-                f"{owner} and {self.matrix.name} both have an image {folder.name}.",
-                "Give one of them a `name` under `include`, or move one matrix to another folder.",
-            )
+        if owner := self._other_owner(folder):
+            raise InputError(f"{owner} has just been rendered into {folder}.", "Run this again.")
+
+    def _other_owner(self, folder: Path) -> str | None:
+        """Return the name of the other matrix in this folder whose image is rendered there."""
+        owner = Path(str(_read_listing(folder).get("matrix", self.matrix.name))).name
+        if owner != self.matrix.name and (self.matrix.parent / owner).is_file():
+            return owner
+        return None
 
     def _folders(self, wanted: Mapping[str, ContextFiles]) -> Iterable[tuple[Path, ContextFiles]]:
         """Return the wanted folders, and with no files, those that this matrix no longer has."""
@@ -107,7 +117,7 @@ class RenderedFolders:
             listing.parent.name: {}
             for listing in self.root.glob(f"*/{RENDERED_LISTING}")
             if _read_listing(listing.parent).get("matrix") == self.matrix.name
-            and listing.parent.name not in self.spared
+            and listing.parent.name.partition("@")[0] not in self.spared
         }
         return ((self.root / name, files) for name, files in {**earlier, **wanted}.items())
 
@@ -130,12 +140,13 @@ class RenderedFolders:
 
 
 def folder_contents(plan: Plan, recipes: Iterable[Recipe]) -> dict[str, ContextFiles]:
-    """Return each image's build context and launchers, by image id."""
+    """Return each image's build context and launchers, by the name of its folder."""
     contents: dict[str, ContextFiles] = {}
     originals = GitFiles(plan.folder.resolve())
     for recipe in recipes:
         private = _private_copies(recipe, originals)
-        contents[recipe.id] = {**recipe.context, **_launchers(plan, recipe), **private}
+        files = {**recipe.context, **_launchers(plan, recipe), **private}
+        contents[recipe.rendered_as or recipe.id] = files
     return contents
 
 

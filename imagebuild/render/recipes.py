@@ -25,6 +25,7 @@ from imagebuild.projects.local_files import LocalFiles, path_inside
 from imagebuild.render import context, slim, stages
 from imagebuild.render.accounts import has_other_user
 from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
+from imagebuild.render.folders import RenderedFolders
 from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
@@ -45,15 +46,21 @@ def recipes_for(plan: Plan, lock: Lock, *patterns: str | None) -> tuple[Recipe, 
         if judgement.cell.id in lock.images  # `lock` may refuse a release that the data lacks
     }
     local = LocalFiles(plan.folder, (plan.file.name, plan.file.with_suffix(".lock").name))
+    folders = RenderedFolders(plan.file)
     recipes = tuple(
-        make_recipe(lock.images[id_], cells[id_], plan.folder, local) for id_ in sorted(cells)
+        make_recipe(lock.images[id_], cells[id_], plan.folder, local, folders.name_for(id_))
+        for id_ in sorted(cells)
     )
     refuse_secrets(recipes, plan.file)
     return recipes
 
 
 def make_recipe(
-    locked: LockedImage, cell: Cell, folder: Path, local: LocalFiles | None = None
+    locked: LockedImage,
+    cell: Cell,
+    folder: Path,
+    local: LocalFiles | None = None,
+    rendered_as: str = "",
 ) -> Recipe:
     """Return the recipe of one locked cell. The user's paths are relative to `folder`."""
     local = local or LocalFiles(folder)
@@ -93,7 +100,7 @@ def make_recipe(
         "title": _title(locked.stack),
         "base": base,
         "labels": labels_of(claims, cell),
-        "here": home_of(cell),
+        "here": home_of(cell, rendered_as),
     }
     files["Dockerfile"] = ContextFile(dockerfile(parts, cell, locked, folder, values).encode())
     recipe = Recipe(
@@ -108,6 +115,7 @@ def make_recipe(
         notes=local.notes_on(context.local_paths(cell, locked)),
         template_arguments=tuple(re.findall(r"(?i:ARG)\s+(\w+)", "\n".join(templates))),
         steps=steps,
+        rendered_as=rendered_as,
         git_tags={stages.git_tags_argument(name): " ".join(t) for name, t in git_tags.items()},
     )
     return _with_project(recipe, local)

@@ -19,6 +19,10 @@ if [ -z "${IMAGEBUILD_LAUNCHED:-}" ]; then
     fi
 fi
 
+# Data loaders and NCCL run out of the 1,024 open files that newer engines give.
+# shellcheck disable=SC3045
+[ "$(ulimit -Sn)" -ge 524288 ] || ulimit -Sn 524288 2> /dev/null || ulimit -Sn "$(ulimit -Hn)"
+
 # A user with no account in the image has no home either.
 [ -w "${HOME:-}" ] || export HOME=/tmp
 

@@ -67,7 +67,7 @@ def test_every_checkout_is_the_same_project(tmp_path, addresses, options):
     first = checkout(tmp_path / "first", addresses[0])
     second = clone(first, tmp_path / "elsewhere", *options, origin=addresses[1])
     one, other = project(first), project(second)
-    assert other.marks.items() <= one.marks.items()
+    assert other.ownership.marks.items() <= one.ownership.marks.items()
     assert may_replace(one, other)
     assert may_replace(other, one, built_here=True)
     assert not [word for word in ("s3cret", tmp_path.name) if word in str(other.labels(RECIPE))]
