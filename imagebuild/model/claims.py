@@ -181,7 +181,8 @@ class _Reader:
             raise ValueError(f"{PREFIX}service holds a wrong port or health check")
         times = {key: int(str(check[key])) for key in _HEALTH_NUMBERS if key in check}
         health = HealthCheck(_texts(check.get("test")), **times) if check else None
-        return Service(_texts(given.get("command", [])), user, folder, ports, health)
+        command, entrypoint = (_texts(given.get(key, [])) for key in ("command", "entrypoint"))
+        return Service(command, user, folder, ports, health, entrypoint=entrypoint)
 
     def stack(self) -> Stack:
         return Stack(

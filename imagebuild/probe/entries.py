@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
@@ -22,6 +24,7 @@ _TOOLS = ("pip", "pytest", "unittest", "venv", "black", "ruff", "mypy", "flake8"
 _NO_PROGRAM = re.compile(r"(setup|conftest|hubconf|noxfile|__init__)\.py|test_.*|.*_test\.py")
 # What a README runs before the program, or outside the container.
 _PREPARES = re.compile(r"download|install|prepar|preprocess|convert|setup|docker|\btests?/|check")
+_INSTALLS = re.compile(r"(\S+ -m |uv )?pip3? install |uv sync|(source|\.|conda) \S*activate\b")
 _USUAL_MAINS = ("main.py", "app.py", "__main__.py")
 _USUAL_SCRIPTS = re.compile(r"(train|run|serve|server|demo|infer|inference|predict|webui|cli)\.py")
 _GUARD = re.compile(r"""^if\s+__name__\s*==\s*["']__main__["']""", re.MULTILINE)
@@ -179,6 +182,7 @@ class _Reader:
     folder: Path
     is_command: bool = False  # the image's command must work, whereas a README's may be a sketch
     depth: int = 0
+    doubt: str = ""
 
     def jobs(self, commands: Sequence[SimpleCommand]) -> list[Job]:
         jobs = []
@@ -187,7 +191,11 @@ class _Reader:
                 if os.path.isdir(self.folder / command.words[1]):  # noqa: PTH112
                     self.folder = Path(os.path.normpath(self.folder / command.words[1]))
                 continue
+            # The image stands for what a README installs, whereas a script installs it each time.
+            if (self.is_command or self.depth) and _INSTALLS.match(" ".join(command.words)):
+                self.doubt = "a script installs packages or enters an environment first"
             for job in self._jobs_of(command):
+                job = replace(job, doubt=job.doubt or self.doubt)
                 plain = {k: v for k, v in command.environment.items() if _is_usable(k, v)}
                 path = [*job.path, *self._python_path(command)]
                 jobs.append(replace(job, path=path, environment={**plain, **job.environment}))
@@ -207,15 +215,15 @@ class _Reader:
         elif _PYTHON.fullmatch(program) or program in (*_LAUNCHERS, *_SERVERS):
             yield from self._launched(command)
         elif program in SHELLS:
-            scripts = [word for word in words[1:] if not word.startswith("-")]
-            yield from self._shell_script("".join(scripts[:1]))
+            scripts = [*dropwhile(lambda word: word.startswith("-"), words[1:])]
+            yield from self._shell_script(scripts or [""])
         # A README's line that starts with a bare name is prose, or a list of the files.
         elif self.is_command or words[0].startswith("./") or ("/" in words[0] and words[1:]):
             first_line = _script_text(self.folder / words[0]).partition("\n")[0]
             if program.endswith(".py") or re.match(r"#!.*python", first_line):
                 yield from self._script(words)
             elif program.endswith(".sh") or first_line.startswith("#!"):
-                yield from self._shell_script(words[0])
+                yield from self._shell_script(words)
 
     def _launched(self, command: SimpleCommand) -> Iterator[Job]:
         """Yield the first script, module or application among a launcher's arguments."""
@@ -250,11 +258,15 @@ class _Reader:
         if is_program and os.path.isfile(script):  # noqa: PTH113
             yield replace(_file_job(self.project, script, self.folder), arguments=[*words[1:]])
 
-    def _shell_script(self, name: str) -> Iterator[Job]:
+    def _shell_script(self, words: Sequence[str]) -> Iterator[Job]:
         """Yield a script's first program, since its conditions may keep the others from running."""
+        name = words[0]
         if self.depth < _DEEPEST_SHELL_SCRIPT and (self.is_command or not _PREPARES.search(name)):
             reader = replace(self, depth=self.depth + 1)
-            for job in reader.jobs(commands_in(_script_text(self.folder / name))):
+            # An entry point ends by running its arguments.
+            arguments = " ".join(map(shlex.quote, words[1:]))
+            text = _script_text(self.folder / name).replace('"$@"', arguments)
+            for job in reader.jobs(commands_in(text)):
                 if not _PREPARES.search(job.name):
                     yield replace(job, is_path_known=False)
                     return

@@ -64,7 +64,7 @@ class Session:
         sys.path[:] = [*job["path"], *self._usual_path]
         sys.argv[:] = [job["target"], *job["arguments"]]
         os.environ.update(job["environment"])
-        self._job, self.doubt = job, ""
+        self._job, self.doubt = job, job["doubt"]
         if job["folder"]:
             os.chdir(job["folder"])
         if job["runs_code"]:

@@ -39,6 +39,7 @@ class Job:
     arguments: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
     is_path_known: bool = True  # False if a real run may have more on `sys.path`
+    doubt: str = ""  # why a real run may have modules that this one lacks
     runs_code: bool = True  # whether it is really loaded
     follows_imports: bool = False  # whether the imports that this has not reached are tried too
     seconds: float | None = None

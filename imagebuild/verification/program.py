@@ -93,7 +93,7 @@ def program_checks(evidence: Evidence) -> list[Check]:
 
 
 def _command_of(service: Service) -> tuple[str, ...]:
-    return service.command
+    return (*service.entrypoint, *service.command)
 
 
 def _check_names(claims: Claims) -> list[str]:

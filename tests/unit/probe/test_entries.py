@@ -9,6 +9,7 @@ from tests.support.git import write_files
 
 FILES = dict.fromkeys(["a.py", "b.py", "download.py", "setup.py", "pkg/cli.py", "sub/c.py"], "")
 FILES["NOTES.md"] = "python b.py"
+FILES["enter.sh"] = 'echo Hello\nexec "$@"'
 FILES["run.sh"] = "set -e\npython download.py\ntorchrun --nproc 2 \\\n  b.py\npython a.py"
 
 
@@ -49,6 +50,8 @@ def test_the_main_entry_is_the_readmes_first_command(tmp_path, readme, main):
         ("gunicorn -k uvicorn.workers.UvicornWorker -b 0.0.0.0:80 b:api", ["program:b"]),
         ("./run.sh", ["program:b.py"]),
         ("python -m misspelt", ["program:misspelt"]),
+        ("./enter.sh python b.py", ["program:b.py"]),
+        ("tini -- python b.py", ["program:b.py"]),
         ("jupyter lab", []),
         ("bash", ["program:a.py"]),
     ],

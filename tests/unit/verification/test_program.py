@@ -120,6 +120,10 @@ SOUND = {
         {"run.py": "import os\nos.system('true pip install absent')\nimport absent"},
         "warns",
     ),
+    "a shell script that installs": (
+        {"README.md": "sh go.sh", "go.sh": "pip install a\npython run.py", "run.py": "import a"},
+        "warns",
+    ),
     "a branch for hosts with no GPU": (
         {"run.py": "has_cuda = False\nif not has_cuda:\n import absent\nimport hub"},
         "warns",
