@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -60,7 +60,7 @@ class Project:
 
         The matrix is for `from_file` and `packages`, or else for the project in its folder.
         """
-        from imagebuild.api.starting import first_matrix, write_workflows
+        from imagebuild.api.starting import first_matrix
 
         exists = os.path.lexists(file)
         if exists and (not ci or from_file or packages or gpus or driver):
@@ -72,6 +72,8 @@ class Project:
         else:
             text = first_matrix(Path(file), from_file, packages, gpus, driver, reporter)
         if ci:
+            from imagebuild.scaffold.ci_files import write_workflows
+
             write_workflows(Path(file), ci, reporter)
         if not exists:
             write_atomically(Path(file), text)
@@ -230,9 +232,8 @@ class Project:
         from imagebuild.build.cache_limit import using_limited_cache
         from imagebuild.build.provenance import Provenance
         from imagebuild.publish.publisher import Publisher, Pusher, PushResult
-        from imagebuild.publish.tags import chosen_release
 
-        plan = replace(self.workable_plan(), release=chosen_release(self._plan.release, release))
+        plan = self.workable_plan()
         site = load_site()
         notify = self.reporter.message
         backends = Backends(engine, site, notify)
@@ -241,6 +242,7 @@ class Project:
             backends,
             site,
             notify,
+            release=release,
             hold=hold,
             meter=Meter(self.reporter, "uploading"),
             require_own=Provenance(plan, take_over).require_own,
@@ -282,27 +284,29 @@ class Project:
     def prune(
         self, *, older_than: timedelta = timedelta(days=14), delete: bool = False
     ) -> list["Expired"]:
-        """List the repository's old candidates, pre-releases and leftovers.
+        """List the matrix's old candidates and pre-releases, and the repository's leftovers.
 
         With `delete`, they are deleted too. No release is, nor the evidence of an image that stays.
         """
         from imagebuild.oci.registry import Registry
+        from imagebuild.publish.ownership import Ownership
         from imagebuild.publish.places import require_destination
         from imagebuild.publish.retention import delete_expired, find_expired
 
         site = load_site()
         registry = Registry(require_destination(self._plan, site), site, to_delete=delete)
-        expired = find_expired(registry, datetime.now(UTC) - older_than)
+        before = datetime.now(UTC) - older_than
+        expired = find_expired(registry, before, Ownership(self._plan).is_foreign)
         if delete:
             delete_expired(registry, expired)
         return expired
 
     def catalog(self, output: str | Path | None = None) -> dict[str, Any]:
         """Write the catalogue's page and JSON, by default in `catalog/`, and return the JSON."""
-        from imagebuild.publish.catalog import write_catalog
+        from imagebuild.publish.catalog import default_folder, write_catalog
 
         plan = self.workable_plan()
-        folder = Path(output) if output else plan.file.parent / "catalog"
+        folder = Path(output) if output else default_folder(plan)
         document = write_catalog(plan, load_site(), folder, self.reporter.warning)
         listed = f"{len(document['images'])} of the matrix's {len(plan.images)} images"
         self.reporter.message(f"Wrote {folder / 'index.html'}, with {listed}.")
