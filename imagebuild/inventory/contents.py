@@ -19,19 +19,17 @@ from imagebuild.oci.evidence import SBOM_TYPE, read_attachment
 from imagebuild.oci.image import ImageInfo
 from imagebuild.oci.manifests import RemoteImage
 from imagebuild.oci.registry import Registry
-from imagebuild.publish.sbom import LIST_PACKAGES, parse_packages, run_script
+from imagebuild.publish.sbom import (
+    CONDA_RECORD,
+    DIST_INFO,
+    LIST_FOLDERS,
+    LIST_PACKAGES,
+    parse_packages,
+    run_script,
+)
 from imagebuild.render.stages import plan_layers
 
-# Folder names, so that no code of the image's Python runs.
-_LIST_FOLDERS = """
-for prefix in /opt/python /opt/conda /opt/venv /usr/local /usr; do
-    ls -d $prefix/conda-meta/*.json $prefix/lib/python3*/*-packages/*.dist-info 2> /dev/null
-done
-true
-"""
 _OF_CONDA = " (conda)"
-_WHEEL = re.compile(r"^/\S*/([^/\s-]+)-([^/\s-]+)\.dist-info$", re.MULTILINE)
-_CONDA = re.compile(r"^/\S*/conda-meta/(\S+)-([^\s-]+)-[^\s-]+\.json$", re.MULTILINE)
 _NOISE = re.compile(
     r"^imagebuild: (wheel-)?|\|\d+ (\w+=\S* )*|--mount=\S+ |/bin/sh -c (#\(nop\) *)?| # buildkit$"
 )
@@ -105,10 +103,10 @@ def locked_contents(image: LockedImage) -> Contents:
 
 def local_contents(backend: Backend, info: ImageInfo) -> Contents:
     """Return what a local image holds, by looking inside it."""
-    said = run_script(backend, info, LIST_PACKAGES + _LIST_FOLDERS).stdout
+    said = run_script(backend, info, LIST_PACKAGES + LIST_FOLDERS).stdout
     packages = {_name(each.kind, each.name): each.version for each in parse_packages(said)}
-    packages |= {_name("conda", name): version for name, version in _CONDA.findall(said)}
-    packages |= {_name("pypi", name): version for name, version in _WHEEL.findall(said)}
+    packages |= {_name("conda", name): version for name, version in CONDA_RECORD.findall(said)}
+    packages |= {_name("pypi", name): version for name, version in DIST_INFO.findall(said)}
     if claims := readable_claims(info.labels):
         packages["python"] = claims.stack.python
     image = backend.images.read(info.id)

@@ -162,7 +162,8 @@ class _MatrixResolver:
 
         image = self._lock(judgement, preferred)
         _warn_of_frameworks(cell, image, self._resolver.notify)
-        return NeedSupplier(cell, self._plan.folder, self._resolver, lock_again).supply(image)
+        supplier = NeedSupplier(cell, self._plan.folder, self._resolver, lock_again)
+        return supplier.supply(image, self._previous.images.get(cell.id))
 
     def _lock(self, judgement: Judgement, preferred: Sequence[tuple[str, str]]) -> LockedImage:
         folder = self._plan.folder

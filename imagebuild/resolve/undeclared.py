@@ -45,10 +45,17 @@ class NeedSupplier:
     # Locks the cell with more content, keeping the versions of an earlier image wherever they fit.
     lock_again: Callable[[Cell, LockedImage], LockedImage]
 
-    def supply(self, image: LockedImage) -> LockedImage:
-        """Return the image with what it needs. A need that cannot be met only warns."""
+    def supply(self, image: LockedImage, previous: LockedImage | None) -> LockedImage:
+        """Return the image with what it needs. A need that cannot be met only warns.
+
+        What the `previous` image did without, and was no fault in it, stays out until an upgrade.
+        """
+        spared: set[UndeclaredNeed] = set()
+        if previous:
+            faults = undeclared.known_needs(self.cell, previous, only_faults=True)
+            spared = {*undeclared.known_needs(self.cell, previous)} - {*faults, *previous.needs}
         found = [*undeclared.known_needs(self.cell, image), *self._needs_in_code(image)]
-        of_python = [need for need in found if need.kind is NeedKind.PYTHON]
+        of_python = [need for need in found if need.kind is NeedKind.PYTHON and need not in spared]
         declared = image
         image = self._with_python_packages(declared, of_python)
         needs = set()

@@ -72,6 +72,17 @@ def test_an_earlier_lock_is_stale_only_if_its_image_lacks_the_need(project):
     assert check(project.write(packages=packages, steps=["cp /opt/ffmpeg /usr/bin"])).images
 
 
+def test_an_earlier_lock_keeps_its_pins_where_the_need_is_no_fault(project):
+    project.publish("setuptools", "82.0")
+    project.publish("tensorboard", "2.20.0", "setuptools", files=IMPORTS_IT)
+    project.publish("tensorflow", "2.20.0", "tensorboard")
+    axes = {"framework": "tensorflow==2.20.0"}
+    wanting(project, "setuptools==82.0", axes=axes).lock()
+    forget_needs(project)
+    assert project.versions(wanting(project, "wheel", axes=axes).image())["setuptools"] == "82.0"
+    assert project.versions(project.image(upgrade=True))["setuptools"] == "80.0"
+
+
 @pytest.mark.parametrize("declared", [(), ("setuptools",)])
 def test_a_wheel_that_imports_pkg_resources_gets_a_setuptools_that_has_it(project, declared):
     project.publish("setuptools", "82.0")
