@@ -41,6 +41,7 @@ class Cause(StrEnum):
     MODULE_MISSING = "module-missing"
     API_CHANGED = "api-changed"
     NOFILE_TOO_LOW = "nofile-too-low"
+    COMPILE_FAILED = "compile-failed"
 
 
 class Severity(StrEnum):
