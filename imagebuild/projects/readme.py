@@ -15,7 +15,9 @@ _README = re.compile(r"readme(\.(md|markdown|rst|txt))?", re.IGNORECASE)
 _GUIDE = re.compile(r"(install(ation)?|setup|get(ting)?[-_]started)\.(md|rst)", re.IGNORECASE)
 _FENCE = re.compile(r"[\s>]*(?:`{3,}|~{3,})\s*([^`]*)$")
 _HEADING = re.compile(r"(?:#{1,6}\s|.*<summary>|\*\*(?=[^*]*\*\*:?\s*$))(.*)")
-_SHELLS = re.compile(r"|(ba|z)?sh|shell.*|console|text|cmd|commandline|terminal|python3?|bat")
+_SHELLS = re.compile(
+    r"|(ba|z)?sh|shell.*|console|text|cmd|commandline|terminal|python3?|bat|powershell"
+)
 _PROMPT = re.compile(r"^\s*(?:\([\w.-]+\)\s*)?(?:\$\s|>\s|[!%](?=\w))")
 _INLINE = re.compile(r"(?<!`)(`+)([^`]+ [^`]+)\1")
 _PROGRAM = re.compile(r"(\$ )?(pip3?|python[\d.]*|conda|mamba|uv|poetry|git|cd|sudo|torchrun) ")
