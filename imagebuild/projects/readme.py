@@ -48,6 +48,7 @@ def read_blocks(folder: Path) -> list[Block]:
 
 def _blocks(file: str, text: str) -> Iterator[Block]:
     heading = ""
+    text = re.sub(r"(?s)<!--.*?-->", lambda hidden: "\n" * hidden[0].count("\n"), text)
     lines = enumerate(text.split("\n"), start=1)
     rest = (line for _, line in lines)
     for number, line in lines:

@@ -20,7 +20,7 @@ from imagebuild.scaffold.axes import Axes, AxesFinder, as_of, resolve_on
 from imagebuild.scaffold.hints import framework_of
 from imagebuild.scaffold.imports import Imports, gives, usual_package
 from imagebuild.scaffold.installs import repository_name
-from imagebuild.scaffold.package_files import Chosen, FileReader
+from imagebuild.scaffold.package_files import Chosen, FileReader, PackageFile
 from imagebuild.scaffold.trials import Resolved, applying
 
 _COMPANIONS = [name for each in FRAMEWORKS.values() for name in each.companions]
@@ -58,9 +58,11 @@ class Selection:
             if any(gives(name, module) for name in present):
                 continue
             is_needed = module in self.imports.main
+            if not is_needed and framework_of(usual_package(module)):
+                continue  # such as a script that converts another framework's weights
             if offer := self._offer_of(module, offers, is_needed):
                 additions.append(
-                    Addition(offer.title, offer.chosen, f"{file} imports {module}", is_needed)
+                    replace(offer, reason=f"{file} imports {module}", is_needed=is_needed)
                 )
                 present |= self.names_in(offer)
         self.add(additions)
@@ -69,24 +71,22 @@ class Selection:
         """Add a framework and its companions, if the code imports them and nothing brings them."""
         present = self._present()
         offered = {name for offer in offers if offer.chosen.pip for name in self.names_in(offer)}
-        has_none = not FRAMEWORKS[self.axes.cell.framework].project
+        lacks_one = self._lacks_framework()
         additions = []
         for module, _ in self.imports.anywhere.most_common():
             package = usual_package(module) or module
-            is_framework = bool(framework_of(package))
-            is_wanted = (is_framework and has_none) or any(gives(name, module) for name in offered)
-            if (is_framework or package in _COMPANIONS) and is_wanted:
-                has_none = False
-                if not any(gives(name, module) for name in present):
-                    offer = self._offer_of(module, offers, is_needed=False)
-                    if offer:
-                        additions.append(
-                            Addition(offer.title, offer.chosen, f"the code imports {module}")
-                        )
-        for offer in offers if has_none else ():
-            if any(map(framework_of, self.names_in(offer))):
-                additions.append(offer)
-                break
+            is_offered = any(gives(name, module) for name in offered)
+            if framework := framework_of(package):
+                is_wanted = lacks_one or (is_offered and self._may_join(framework))
+                lacks_one = False
+            else:
+                is_wanted = is_offered and package in _COMPANIONS
+            if is_wanted and not any(gives(name, module) for name in present):
+                offer = self._offer_of(module, offers, is_needed=bool(framework))
+                if offer:
+                    additions.append(replace(offer, reason=f"the code imports {module}"))
+        if lacks_one and not FRAMEWORKS[self.axes.cell.framework].project:
+            additions += [o for o in offers if any(map(framework_of, self.names_in(o)))][:1]
         self.add(additions)
 
     def add(self, additions: Sequence[Addition]) -> None:
@@ -121,7 +121,7 @@ class Selection:
             for file in addition.chosen.files:
                 if file.extras or file.groups:
                     own = [each for each in self.chosen.files if each.path == file.path]
-                    plain = type(file)(file.path)
+                    plain = PackageFile(file.path)
                     names -= self._names(self.reader.read(plain)) if own else set()
         except ValueError:
             return set()
@@ -165,9 +165,11 @@ class Selection:
         having = [o for o in offers if any(gives(name, module) for name in self.names_in(o))]
         package = usual_package(module)
         framework = framework_of(package)
-        if framework:  # the axes choose its release
+        if framework and framework.precedence:  # the axes choose its release
             having = [each for each in having if not each.chosen.pip]
-        if having and (is_needed or framework or not package or having[0].chosen.pip):
+        if not is_needed:  # a whole extra or file is too much for a script on the side
+            having = [each for each in having if each.chosen.pip]
+        if having:
             return min(having, key=lambda each: len(self.names_in(each)))
         if framework:
             return Addition(package, Chosen(pip=(self._requirement_of(framework, package),)))
@@ -239,16 +241,25 @@ class Selection:
                 return self.finder.find(listing)
             trials = self.finder.trials.of(as_of(listing, self.axes.cutoff))
             resolved = resolve_on(trials, self.axes.cell)
-            outranks = any(map(self._outranks, resolved.versions.keys() - self._present()))
-            if outranks or (not resolved and any(each.is_needed for each in additions)):
+            new = {*resolved.versions, *self._names(listing)} - self._present()
+            if any(map(framework_of, new)) or (
+                not resolved and any(each.is_needed for each in additions)
+            ):
                 return self.finder.find(listing)
             return replace(self.axes, resolved=resolved)
         return None
 
-    def _outranks(self, package: str) -> bool:
-        """Return True for a framework that would take the place of the present one."""
-        other = framework_of(package)
-        return bool(other and other.precedence > FRAMEWORKS[self.axes.cell.framework].precedence)
+    def _lacks_framework(self) -> bool:
+        """Return True unless the project names or imports the framework that it has so far."""
+        framework = FRAMEWORKS[self.axes.cell.framework]
+        named = self._names(self.reader.listing(self.chosen))
+        imported = map(usual_package, self.imports.anywhere)
+        return not any(framework_of(name) is framework for name in (*named, *imported))
+
+    def _may_join(self, other: Framework) -> bool:
+        """Return True for a second framework that would lead, or that only serves another."""
+        precedence = FRAMEWORKS[self.axes.cell.framework].precedence
+        return other.precedence > precedence or other.precedence == 0
 
     def _with(self, additions: Sequence[Addition]) -> Chosen:
         return sum((each.chosen for each in additions), self.chosen)

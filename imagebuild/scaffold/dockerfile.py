@@ -4,6 +4,7 @@ import glob
 import json
 import posixpath
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from imagebuild.scaffold.installs import InstallReader, Installs, is_public_inde
 from imagebuild.scaffold.layout import Layout, is_within
 from imagebuild.scaffold.purposes import is_for_gpu, is_for_other_hardware, other_use, words_of
 from imagebuild.scaffold.repository import Repository
-from imagebuild.scaffold.system_packages import debian_packages
+from imagebuild.scaffold.system_packages import debian_packages, listed_names
 
 _NAME = re.compile(r"(.*[._-])?(docker|container)file([._-].*)?", re.IGNORECASE)
 _NO_DOCKERFILE = (".dockerignore", ".md", ".py", ".j2", ".jinja", ".template", ".in", ".sh")
@@ -271,7 +272,7 @@ class _Reader:
         for name, value in stage.variables.items():
             if re.fullmatch(r"(PIP|UV)_.*(INDEX(_URL)?|FIND_LINKS)", name) and value:
                 reader.has_private_index |= not is_public_index(value)
-        commands = split_commands(instruction.text, stage.variables)
+        commands = split_commands(_with_lists(instruction.text, layout), stage.variables)
         if instruction.words:
             commands = [Command(tuple(instruction.words))]
         unread = []
@@ -351,6 +352,16 @@ def _assignments(words: list[str]) -> Iterator[tuple[str, str]]:
     for word in words:
         name, _, value = word.partition("=")
         yield name, value
+
+
+def _with_lists(script: str, layout: Layout) -> str:
+    """Fill in each `$(cat FILE)` whose file is a list of names in the repository."""
+
+    def names(match: re.Match[str]) -> str:
+        text = layout.repository.text(layout.find(match[1]) or "")
+        return shlex.join(listed_names(text)) or match[0]
+
+    return re.sub(r"\$\(cat +([\w./-]+)\)", names, script)
 
 
 def _of_image(image: str, path: str) -> Installs:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 from packaging.utils import canonicalize_name
@@ -14,7 +14,7 @@ from imagebuild.projects import values
 from imagebuild.projects.packages.conda import is_for_the_axes, listing_of, parse_spec
 from imagebuild.projects.packages.listing import package_name, parse_package, without_login
 from imagebuild.projects.readme import read_blocks
-from imagebuild.projects.shell import without_runner
+from imagebuild.projects.shell import split_commands, without_runner
 from imagebuild.resolve import reconcile
 from imagebuild.scaffold.hints import CUDA_LABEL, Hint, Hints, framework_of
 from imagebuild.scaffold.layout import Layout
@@ -145,6 +145,7 @@ class InstallReader:
     layout: Layout
     own_name: str = ""  # of the project's repository, if its folder has another
     has_private_index: bool = False  # so a name may mean another package than PyPI's
+    is_in_script: bool = False
 
     @property
     def is_in_another_clone(self) -> bool:
@@ -172,9 +173,27 @@ class InstallReader:
             return self._system(_Arguments(rest, ("-o", "-t")))
         if program == "git" and rest[:1] == ["clone"]:
             return self._clone(_Arguments(rest[1:], _CLONE_VALUES))
+        return self._shell(program, rest, words)
+
+    def _shell(self, program: str, rest: Sequence[str], words: Sequence[str]) -> bool:
+        scripts = [word for word in words[:3] if word.endswith(".sh")]
+        if scripts and program in ("sh", "bash", "source", ".", posixpath.basename(scripts[0])):
+            return self._script(scripts[0])
         if program in ("cd", "pushd") and rest:
             self.layout.enter(rest[0])
         return program in ("cd", "pushd", "popd", "true", "venv", "virtualenv", "ensurepip")
+
+    def _script(self, path: str) -> bool:
+        """Read what one of the repository's own scripts installs in any case."""
+        found = self.layout.find(path)
+        if not found or self.is_in_script or not re.search("install|setup|env", found):
+            return False
+        inner = replace(self, layout=self.layout.copy(), is_in_script=True)
+        understood = []
+        for command in split_commands(self.layout.repository.text(found)):
+            is_read = not command.is_conditional and inner.read(command.words)
+            understood.append(is_read or command.words[0] in ("set", "echo"))
+        return all(understood)
 
     def _pip(self, arguments: _Arguments) -> bool:
         action, *names = arguments.plain or [""]

@@ -49,8 +49,11 @@ class PackageFile:
     groups: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = [f"its extra {name}" for name in self.extras]
-        parts += [f"its group {name}" for name in self.groups]
+        parts = []
+        for kind, names in (("extra", self.extras), ("group", self.groups)):
+            if names:
+                plural = "s" if len(names) > 1 else ""
+                parts.append(f"its {kind}{plural} {', '.join(names)}")
         if parts:
             return f"{self.path}, with {' and '.join(parts)}"
         return self.path

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,11 +28,13 @@ from imagebuild.scaffold.purposes import is_for_gpu, other_use
 from imagebuild.scaffold.repository import Repository
 from imagebuild.scaffold.service import Service, carry_over, command_of
 from imagebuild.scaffold.starter import Draft, ProjectEntry
-from imagebuild.scaffold.system_packages import debian_packages
+from imagebuild.scaffold.system_packages import debian_packages, listed_names
 from imagebuild.scaffold.trials import Trials
 from imagebuild.scaffold.workspaces import members_of
 
 _LONGEST_WRITTEN_ENVIRONMENT = 30  # a longer one was exported, and repeats the other files
+_LONGEST_PROBLEM = 400
+_SYSTEM_LISTS = ("apt.txt", "packages.txt")  # as Binder and Hugging Face Spaces read them
 _GPU_WORDS = re.compile(r"\b(cuda|cudnn|nvidia|gpus?|vram)\b", re.IGNORECASE)
 # setuptools finds no package in a folder of one of these names.
 _NO_PACKAGE = re.compile(
@@ -70,6 +73,11 @@ class Survey:
             return None
         self._note_unread(selection.chosen)
         self._warn_of_none(selection.axes)
+        if not selection.axes.resolved and not self.trials.is_offline:
+            problem = textwrap.shorten(selection.axes.resolved.problem, _LONGEST_PROBLEM)
+            self.reporter.warning(
+                f"PyPI alone cannot resolve these packages, so `lock` may fail. {problem}"
+            )
         return self._draft_of(selection)
 
     @cached_property
@@ -299,6 +307,8 @@ class Survey:
             line for line in selection.chosen.pip if framework_of(name_of(line)) is not framework
         ]
         system = []
+        for path in _SYSTEM_LISTS:
+            system += listed_names(self.repository.text(path))
         for installs in (*self._documents, *self._instructions):
             if not installs.is_inline:
                 system += installs.system

@@ -12,6 +12,16 @@ _SUPPLIED = re.compile(
     r"|software-properties-common|apt-.*|dnf-.*|epel-release|docker.*|containerd.*"
 )
 
+# Common packages that Fedora and its relatives know by another name.
+_FROM_RPM = {
+    "glib2": ["libglib2.0-0"],
+    "libatomic": ["libatomic1"],
+    "libglvnd-glx": ["libgl1"],
+    "libsndfile": ["libsndfile1"],
+    "mesa-libGL": ["libgl1"],
+    "tesseract": ["tesseract-ocr"],
+}
+
 
 def debian_packages(names: Iterable[str]) -> tuple[list[str], list[str]]:
     """Return the packages to install, and those that Debian does not have."""
@@ -25,12 +35,18 @@ def debian_packages(names: Iterable[str]) -> tuple[list[str], list[str]]:
         spellings = [name, name.removesuffix("t64")]  # as later releases call a library
         if name.endswith("-devel"):
             spellings += [f"lib{library}-dev", f"{library}-dev"]
+        spellings += _FROM_RPM.get(name, ())
         known = [each for each in spellings if each in _known_names()]
         if known:
             taken.append(known[0])
         else:
             lacking.append(name)
     return sorted(set(taken)), sorted(set(lacking))
+
+
+def listed_names(text: str) -> list[str]:
+    """Return the names in a file that has one on each line."""
+    return re.findall(r"(?m)^[ \t]*(\w[\w.+:=~-]*)[ \t]*(?:#.*)?$", text)
 
 
 def is_supplied(name: str) -> bool:

@@ -189,3 +189,14 @@ def test_system_packages_are_those_that_the_base_has_and_the_image_lacks():
         ["git", "libglib2.0-0", "libleptonica-dev"],
         ["libjpeg-turbo8"],
     )
+
+
+def test_the_repositorys_own_lists_and_scripts_are_followed(read):
+    files = {"os.txt": "# tools\ngit\nsox", "install.sh": "set -e\npip install einops"}
+    installs, service = read(
+        "FROM x\nCOPY . .\nRUN apt-get install $(cat os.txt) && ./install.sh\n"
+        "COPY --from=other/image /usr/local/bin/ffmpeg /usr/local/bin/",
+        **files,
+    )
+    assert (installs.system, installs.packages) == (["git", "sox", "ffmpeg"], ["einops"])
+    assert not service.unread
