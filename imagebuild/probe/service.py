@@ -20,6 +20,7 @@ from .steps import describe_exit, log_tail
 
 _POLL_SECONDS = 0.2
 _IDLE_SECONDS = 3
+_SETTLING_SECONDS = 20
 _IDLE_TICKS = 30  # of a hundred each second
 _HEALTH_SECONDS = 30  # for one run of the check
 # After one of these, a shell may find other programs and files than we would.
@@ -91,7 +92,7 @@ def run_server(request: ProgramRequest) -> ServerRun:
 
 
 def _watch(server: subprocess.Popen[bytes], request: ProgramRequest, log: IO[bytes]) -> ServerRun:
-    start = busy_at = time.monotonic()
+    start = busy_at = unwell_at = time.monotonic()
     ticks = 0
     was_unwell = False
     while True:
@@ -105,14 +106,17 @@ def _watch(server: subprocess.Popen[bytes], request: ProgramRequest, log: IO[byt
             ticks, busy_at = used, now
         is_idle = now - busy_at > _IDLE_SECONDS
         is_late = now - start > request.most_seconds
-        # A check that has always passed may not look at the server, which could still fail.
-        if not complaint and (was_unwell or is_idle or is_late or _listens(request.ports)):
+        # A port may be open before the application has loaded, and a check that has always passed
+        # may not look at the server at all. Either could still fail.
+        has_settled = is_idle or is_late or now - unwell_at > _SETTLING_SECONDS
+        if not complaint and (has_settled or (was_unwell and request.health)):
             return ServerRun(is_well=True)
         has_had_its_time = is_idle and now - start > request.patience
         if has_had_its_time or is_late:
             tail = log_tail(log.fileno())
             return ServerRun(complaint=complaint, has_had_its_time=has_had_its_time, log=tail)
-        was_unwell = bool(complaint)
+        if complaint:
+            was_unwell, unwell_at = True, now
         time.sleep(_POLL_SECONDS + (now - start) / 20)
 
 

@@ -169,7 +169,7 @@ def _supplying(evidence: Evidence, failure: Failure, packages: Sequence[str]) ->
             " install the package that is there."
         )
     return (
-        f"Add the package that has {module} to the project's requirements or to `packages.pip`."
+        f"Add the package that has `{module}` to the project's requirements or to `packages.pip`."
         " If it is the project's own, see that Git does not ignore it."
     )
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Final
 
+from imagebuild.diagnosis.providers import package_with_program
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
 from imagebuild.model.report import Check
@@ -83,7 +84,7 @@ def program_checks(evidence: Evidence) -> list[Check]:
         skipped = [skipped_check(name, "no container starts") for name in others]
         return [_refused_check(claims, answer.refusal), *skipped]
 
-    found = [*_user_check(answer), *_code_check(answer), *_command_check(claims, answer)]
+    found = [*_user_check(answer), *_code_check(evidence, answer), *_command_check(claims, answer)]
     found += _service_check(claims, answer)
     by_name = {check.name: check for check in found}
     checks = unfinished_checks(answer, PROGRAM_PROBE_CHECK)
@@ -120,7 +121,7 @@ def _user_check(answer: ProbeResult) -> list[Check]:
     return [make_check(_USER, f"a container starts as uid {system.uid}")]
 
 
-def _code_check(answer: ProbeResult) -> list[Check]:
+def _code_check(evidence: Evidence, answer: ProbeResult) -> list[Check]:
     code = answer.facts.code
     if code is None:
         return []
@@ -135,6 +136,9 @@ def _code_check(answer: ProbeResult) -> list[Check]:
         message = f"This Python cannot compile {_some(faults)}."
         findings.append(warning(Cause.CHECK_FAILED, message, "That matters only where it is used."))
         detail += f" apart from {len(code.invalid)}"
+    is_root = answer.facts.system is None or answer.facts.system.uid == 0
+    if evidence.why_one_user and not is_root and not code.unreadable:  # it owns every file there
+        return [skipped_check(CODE, evidence.why_one_user, findings)]
     return [make_check(CODE, detail, findings)]
 
 
@@ -236,6 +240,8 @@ def _absence_check(claims: Claims, name: str, what: str, absence: Absence) -> Ch
         return skipped_check(name, f"it needs {GPU}, with which {absence.name} comes")
     message = f"{what} cannot start: {absence.name} {absence.reason}."
     remedy = "Add the package that has it to `packages.pip` or `packages.apt`."
+    if package := package_with_program(absence.name):
+        remedy = f"Add `{package}` to `packages.apt`."
     if "/" in absence.name:
         remedy = "Mend that file, or its path in the matrix."
     finding = error(Cause.PROGRAM_MISSING, message, f"{remedy} {turn_off(name)}")

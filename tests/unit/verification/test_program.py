@@ -1,11 +1,16 @@
 """Small projects, sound and with seeded faults, tried by the real probe."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 
 from imagebuild.model.report import ImportFault, Report
 from imagebuild.model.service import HealthCheck, Service
+from imagebuild.probe.facts import CodeReport, Facts
+from imagebuild.verification.evidence import Evidence, ProbeResult
+from imagebuild.verification.program import program_checks
+from tests.support.evidence import CLAIMS, FACTS
 from tests.support.programs import Bench, verdict, verdicts
 
 README = {"README.md": "# Demo\n```sh\n$ python run.py --size 1\n```\n"}
@@ -267,6 +272,15 @@ def test_the_commands_program_must_be_there(bench, command, expected):
     assert verdict(check) == expected
 
 
+def test_where_the_user_would_own_every_file_reading_them_proves_nothing():
+    found = Facts(system=FACTS.system, code=CodeReport(1), finished=True)
+    claims = replace(CLAIMS, code_folder="/app")
+    evidence = Evidence(ProbeResult(), claims, program=ProbeResult(found))
+    assert [check.status for check in program_checks(evidence)] == ["passed"]
+    (check,) = program_checks(replace(evidence, why_one_user="there is one user"))
+    assert (check.status, check.detail) == ("skipped", "there is one user")
+
+
 SERVES = "import socket, time\nserver = socket.create_server(('localhost', PORT))\ntime.sleep(99)"
 CONNECTS = "import socket; socket.create_connection(('localhost', PORT))"
 
@@ -278,6 +292,7 @@ CONNECTS = "import socket; socket.create_connection(('localhost', PORT))"
         (SERVES, None, "passed", "listens"),
         (SERVES, ("absent-client", "localhost"), "failed", "absent-client is not on the PATH"),
         (SERVES, ("sh", "-c", "echo 404; exit 22"), "failed", "404"),
+        (SERVES.replace("sleep(99)", "sleep(1)\nraise ValueError('late')"), None, "failed", "late"),
         ("raise RuntimeError('boom')", ("true",), "failed", "RuntimeError: boom"),
         ("print('no GPU, so slow')\ndef f():\n import absent\n[f()]", None, "failed", "'absent'"),
         (NO_NETWORK, ("true",), "skipped", "needs the network"),
