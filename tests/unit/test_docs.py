@@ -47,10 +47,8 @@ def test_an_example_file_loads(text, tmp_path, monkeypatch):
     file = tmp_path / "example.yaml"
     file.write_text(text)
     project = "[project]\noptional-dependencies.gpu = []\n[dependency-groups]\ntrain = []"
-    write_files(
-        tmp_path,
-        {"accepted.txt": "", "requirements.txt": "", "uv.lock": "", "pyproject.toml": project},
-    )
+    empty = dict.fromkeys(("accepted.txt", "requirements.txt", "uv.lock", "tools/hello"), "")
+    write_files(tmp_path, empty | {"pyproject.toml": project})
     if {"matrix", "include"} & set(yaml.safe_load(text)):
         assert load_plan(file).images
         return
