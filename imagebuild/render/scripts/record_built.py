@@ -40,6 +40,7 @@ def built_modules(site_packages: Path, sources: set[tuple[str, ...]]) -> list[st
 
 
 def main() -> int:
+    """Run the build, and record the modules that it made. Return its status."""
     sources = endings_of_paths(Path("/source"))
     status = subprocess.call(sys.argv[1:])
     if status:

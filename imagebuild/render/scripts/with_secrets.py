@@ -72,6 +72,7 @@ def holds(entry: os.DirEntry[str], value: bytes) -> bool:
 
 
 def main() -> int:
+    """Run the command, and return its status, or 1 if it left a secret in a file."""
     folder, names, *command = sys.argv[1:]
     secrets = {name: Path("/run/secrets", name).read_bytes() for name in names.split(",")}
     start = time.time_ns() - 10**9  # some file systems keep whole seconds

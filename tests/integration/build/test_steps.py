@@ -34,7 +34,8 @@ TESTS = [
 def test_steps_get_their_user_their_place_and_their_secrets(workspace, engine, how):
     token = secrets.token_hex(12)
     serve = "import sys\nif __name__ == '__main__': print(*sys.argv[1:])"
-    files = {"pyproject.toml": pyproject("serve"), "setup.py": SETUP, "serve.py": serve}
+    setup = f"{SETUP}# {workspace.repository}"  # so that no result of another test is used
+    files = {"pyproject.toml": pyproject("serve"), "setup.py": setup, "serve.py": serve}
     write_files(workspace.folder, files)
     workspace.write(
         project=".",

@@ -58,10 +58,12 @@ def test_a_folder_may_take_the_place_of_a_file_and_the_reverse(tmp_path):
         assert folders.stale_paths(wanted) == []
 
 
-def test_two_matrices_may_not_share_an_images_folder(tmp_path):
+def test_two_matrices_never_share_an_images_folder(tmp_path):
     write_files(tmp_path, {"a.yaml": "", "b.yaml": ""})
     RenderedFolders(tmp_path / "a.yaml").write({"one": TORCH.context})
-    with pytest.raises(InputError, match="both have an image one"):
+    assert RenderedFolders(tmp_path / "a.yaml").name_for("one") == "one"
+    assert RenderedFolders(tmp_path / "b.yaml").name_for("one") == "one@b"
+    with pytest.raises(InputError, match=r"a\.yaml has just been rendered"):
         RenderedFolders(tmp_path / "b.yaml").write({"one": TORCH.context})
 
 
