@@ -378,6 +378,8 @@ def _of_image(image: str, path: str) -> Installs:
             installs.doubtful.append(project)
             if release := re.match(r"[12]\.\d+\.\d+", tag):
                 installs.prefer(release=f"{project}=={release[0]}")
+    if torch := re.search(r"\b(?:pytorch|torch|th)-?([12]\.\d+\.\d+)", tag):
+        installs.prefer(release=f"torch=={torch[1]}")
     return installs
 
 

@@ -28,6 +28,8 @@ def read(tmp_path):
         ("from pytorch/pytorch:2.5.1-cuda12.1-cudnn9-devel", None, "12.1", "torch==2.5.1"),
         ("FROM --platform=linux/amd64 python:${V:-3.10}-slim AS x", "3.10", None, None),
         ("FROM nvcr.io/nvidia/pytorch:24.01-py3", None, None, None),
+        ("FROM acme/base:th2.6.0-cu124-attn2.7.4-devel", None, "12.4", "torch==2.6.0"),
+        ("FROM acme/base:py311-torch2.3.1", "3.11", None, "torch==2.3.1"),
         ("FROM ubuntu\nENV V 3.9\nRUN apt-get install -y python$V-dev", "3.9", None, None),
         (
             "FROM x\nRUN conda install -y python=3.8 pytorch=1.13 pytorch-cuda=11.7",
