@@ -100,6 +100,12 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles}
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_page_installs_the_name_that_another_project_has_on_pypi(page):
+    installing = r"(?:install|uvx|uv add|pipx run)(?: +-\S+)* +['\"]?imagebuild(?![\w/.-]| from)"
+    assert re.findall(installing, page.read_text()) == []
+
+
 def test_every_command_is_in_the_reference_and_has_an_example_in_its_help():
     reference = (ROOT / "docs/reference.md").read_text()
     for name in (name for names in COMMANDS.values() for name in names):
