@@ -21,6 +21,7 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.origins import PYPI
 from imagebuild.model.stack import Platform
 from imagebuild.model.versions import minor_of, numbers
+from imagebuild.projects.packages.listing import Listing
 from imagebuild.resolve import reconcile
 from imagebuild.resolve.request import name_of
 from imagebuild.scaffold.hints import Hints, framework_of
@@ -130,12 +131,23 @@ class ReleaseFinder:
             if each in as_resolved:
                 yield each
             elif found := self.trials.resolve(each.cell.python, self.framework, each.cell.version):
-                is_held_back = any(found.versions.get(n, free[n]) < free[n] for n in named)
-                if not is_held_back or not as_resolved:
+                older = [
+                    name for name in named if found.versions.get(name, free[name]) < free[name]
+                ]
+                if not as_resolved or not self._holds_back(each.cell, older):
                     yield each
                 elif not self._has_hinted_cuda(each.cell):
                     yield as_resolved[0]
         yield from as_resolved
+
+    def _holds_back(self, cell: Cell, names: Sequence[str]) -> bool:
+        """Return True if this release rules out the newest of these packages.
+
+        They may be older only because uv, in another order, has let another package be newer.
+        """
+        free = self.python.resolved.versions
+        newest = self.trials.of(Listing(tuple(f"{name}=={free[name]}" for name in names)))
+        return bool(names) and not newest.resolve(cell.python, self.framework, cell.version)
 
     def _judged(self, version: str) -> Judgement:
         """Return the best cell of a release. The Python, and then the CUDA, give way if need be."""

@@ -90,6 +90,14 @@ def test_a_package_brings_the_release_that_it_pins_unless_the_hardware_cannot_ru
         init(packages=["torch==2.0.1"], gpus=["B200"])
 
 
+def test_a_package_that_another_holds_back_is_no_reason_for_a_later_cuda(init, project):
+    project.publish("ui", "1.0")
+    project.publish("ui", "2.0", "torch<2.14", "validator<2")
+    project.publish("validator", "1.0")
+    project.publish("validator", "2.0")
+    assert init({"requirements.txt": "torch\nui\nvalidator"}).id == "torch2.8.0-cuda12.8-py3.12"
+
+
 def test_the_python_is_one_that_the_pins_have_wheels_for(init, project):
     project.publish("fast", "1.0", tag="cp310-cp310-manylinux_2_17_x86_64")
     assert init({"requirements.txt": "torch==2.8.0\nfast==1.0"}).python == "3.10"
