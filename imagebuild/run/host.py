@@ -33,7 +33,6 @@ _ROW = re.compile(
     re.ASCII,
 )
 _FABRIC_STATE = re.compile(r"^ *Fabric\n *State *: *(.*)", re.MULTILINE)
-_ENGINES = ("docker", "podman")
 
 
 @dataclass(frozen=True)
@@ -172,10 +171,8 @@ def find_engine(wanted: str | None = None, reference: str | None = None) -> Engi
         return None
     if wanted == NO_ENGINE:
         wanted = None
-    if wanted is None and os.environ.get("DOCKER_HOST") and shutil.which("docker"):
-        wanted = "docker"
     silent: list[EngineError] = []
-    for name in filter(shutil.which, [wanted] if wanted else _ENGINES):
+    for name in filter(shutil.which, [wanted] if wanted else _usual_engines()):
         program = EngineProgram(name)
         try:
             with TaskGroup(1) as tasks:
@@ -194,6 +191,13 @@ def find_engine(wanted: str | None = None, reference: str | None = None) -> Engi
         f"{wanted} is not installed." if wanted else "No container engine is installed.",
         "Install Docker, Podman or Apptainer, or put it on PATH.",
     )
+
+
+def _usual_engines() -> list[str]:
+    """List the engines to try. As in a build, DOCKER_HOST rules out Podman, and nothing else."""
+    if os.environ.get("DOCKER_HOST") and shutil.which("docker"):
+        return ["docker"]
+    return ["docker", "podman"]
 
 
 def engine_if_any(wanted: str | None = None) -> EngineProgram | None:

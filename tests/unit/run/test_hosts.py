@@ -12,8 +12,10 @@ import pytest
 from imagebuild.launchers import launcher_files
 from imagebuild.launchers.launch import Launch
 from imagebuild.model.claims import to_labels
+from imagebuild.model.errors import EngineError
 from imagebuild.model.layout import ENTRYPOINT
 from imagebuild.model.service import Service
+from imagebuild.run.host import find_engine
 from tests.support.cli import COMMAND
 from tests.support.hosts import OLD, V100, with_nvidia_smi, write_program
 
@@ -114,3 +116,21 @@ def test_an_entry_point_gets_the_arguments_in_its_own_folder_unless_it_is_replac
     words = start("run", {}, "--entrypoint=ls", "input", service=service)
     assert words[-4:] == [f"--entrypoint={ENTRYPOINT}", "image:1", "ls", "input"]
     assert ("--workdir", "/workspace") in pairwise(words)
+
+
+def test_a_silent_docker_host_rules_out_podman_but_not_apptainer(tmp_path, monkeypatch):
+    """`build` does without an engine there, so its image must run."""
+    write_program(tmp_path, "docker", "#!/bin/sh\nexit 1\n")
+    write_program(tmp_path, "podman", """#!/bin/sh\necho '{"host": {}}'\n""")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    assert find_engine().name == "podman"
+
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    with pytest.raises(EngineError, match="No container engine answers"):
+        find_engine()
+    write_program(tmp_path, "apptainer", "#!/bin/sh\n")
+    assert find_engine() is None
+    with pytest.raises(EngineError, match="No container engine answers"):
+        find_engine("docker")
