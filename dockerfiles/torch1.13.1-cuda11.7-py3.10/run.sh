@@ -24,6 +24,15 @@ memlock=-1
 
 warn() { printf 'warning: %s\n' "$1" >&2; }
 stop() { printf 'error: %s\n' "$2" >&2; exit "$1"; }
+kept=${XDG_CACHE_HOME:-${HOME:-/dev/null}/.cache}/imagebuild
+case $kept in /*) ;; *) kept=$PWD/$kept ;; esac
+
+# Warns of a fact about this host, unless this script or `imagebuild run` has done so before.
+tell_once() {
+    told=$kept/told/$(uname -n)-docker-$1
+    [ -e "$told" ] || warn "$2"
+    { mkdir -p "$kept/told" && touch "$told"; } 2>/dev/null || true
+}
 
 # Whether the engine would start a container with these flags. It looks for the program last of
 # all, so missing that is a yes. Nothing runs, and your command is never tried twice.
@@ -38,8 +47,16 @@ refuses() {
     ! accepts "$@" && printf '%s\n' "$refusal" | grep -Eiq "$about"
 }
 
-security=$(docker info --format '{{.SecurityOptions}}' 2>/dev/null) ||
+info=$(docker info --format '{{.SecurityOptions}} {{.OperatingSystem}} {{.DockerRootDir}}' 2>/dev/null) ||
     stop 3 "No container engine answers. Start Docker, or ask to join its group."
+case $info in
+    *" Ubuntu Core"* | *" /var/snap/"*)
+        case $(pwd -P)/ in
+            /home/* | /root/* | /media/* | /mnt/* | /run/media/*) ;;
+            *) warn "Docker's snap cannot see $PWD. Work in your home folder, or install Docker with apt." ;;
+        esac
+        ;;
+esac
 docker image inspect "$image" >/dev/null 2>&1 || docker pull "$image" >&2 ||
     stop 3 "$image is not here and cannot be pulled. Build it, or set IMAGEBUILD_IMAGE."
 inspect() { docker image inspect --format "{{$1}}" "$image" 2>/dev/null || true; }
@@ -52,8 +69,8 @@ flags="--rm --init --interactive --ulimit stack=67108864"
 if [ -t 0 ] && [ -t 1 ]; then flags="$flags --tty"; fi
 
 uid=$(id -u) owner=own account=
-case $uid$security in
-    *rootless*) flags="$flags --user 0:0" ;; # there, root in the container is you
+case $uid$info in
+    *name=rootless*) flags="$flags --user 0:0" ;; # there, root in the container is you
     0*) owner=$(inspect .Config.User) ;; # the image's own user
     *)
         flags="$flags --user $uid:$(id -g)" account=${USER:-user}
@@ -75,7 +92,7 @@ case " ${IMAGEBUILD_FLAGS:-}" in
             # Docker 28 looks for the program before it joins the network.
             docker run --rm --entrypoint cat "$image" /dev/null 2>&1 </dev/null |
             grep -Eiq 'network|bridge|veth|iptables'; then
-            warn "This engine has no usable bridge network, so the container shares the host's."
+            tell_once bridge "This engine has no usable bridge network, so containers share the host's."
             flags="$flags --network host"
         fi
         ;;
@@ -83,15 +100,19 @@ esac
 
 case $gpus in auto) devices=all ;; *) devices=$gpus ;; esac
 cdi=$(printf '%s\n' "$devices" | tr , '\n' | sed 's|^|--device nvidia.com/gpu=|')
+cdi="$cdi --env NVIDIA_VISIBLE_DEVICES=void" # or the older hook would act as well
 case $devices in all) hook="--gpus all" ;; *) hook="--gpus \"device=$devices\"" ;; esac
+runtime="--runtime nvidia --env NVIDIA_VISIBLE_DEVICES=$devices"
 if [ "$gpus" = none ]; then
     flags="$flags --env NVIDIA_VISIBLE_DEVICES=void"
 elif accepts --network none $cdi; then
-    flags="$flags $cdi --env NVIDIA_VISIBLE_DEVICES=void" # or the older hook would act as well
+    flags="$flags $cdi"
 elif accepts --network none $hook; then # second, since its containers can lose their GPUs
     flags="$flags $hook"
+elif reason=$refusal && accepts --network none $runtime; then # as Docker's snap has it
+    flags="$flags $runtime"
 else
-    reason=$(printf '%s\n' "$refusal" | head -n 1)
+    reason=$(printf '%s\n' "$reason" | head -n 1)
     [ "$gpus" = auto ] || stop 1 "GPUs were asked for, and the engine has none to give: $reason"
     warn "No GPU is available, so this runs on the CPU. The engine said: $reason"
     flags="$flags --env NVIDIA_VISIBLE_DEVICES=void"
@@ -117,7 +138,12 @@ flags=$flags$(printf '%s\n' "$limits" | awk '/^Max open files/ {
 }')
 ceiling=$(printf '%s\n' "$limits" | awk '/^Max locked memory/ { print ($5 == "unlimited" ? -1 : $5) }')
 if [ -n "$ceiling" ] && [ "$ceiling" != "$memlock" ]; then
-    warn "This engine allows a memlock limit of only $((ceiling / 1024)) KiB. InfiniBand needs more."
+    held="This engine allows a memlock limit of only $((ceiling / 1024)) KiB."
+    if [ -d /dev/infiniband ]; then
+        warn "$held InfiniBand needs more."
+    else
+        tell_once "memlock$ceiling" "$held Only InfiniBand needs more."
+    fi
     memlock=$ceiling
 fi
 
@@ -143,8 +169,7 @@ case "$flags ${IMAGEBUILD_FLAGS:-}" in
 esac
 
 # The caches that last between runs, an account for you, and this host's certificates.
-files=${XDG_CACHE_HOME:-${HOME:-/dev/null}/.cache}/imagebuild/containers
-case $files in /*) ;; *) files=$PWD/$files ;; esac
+files=$kept/containers
 cache=
 if mkdir -p "$files" 2>/dev/null && chmod 700 "$files" 2>/dev/null; then
     case "${IMAGEBUILD_CACHE:-} ${IMAGEBUILD_FLAGS:-} " in

@@ -59,7 +59,7 @@ def run_command(
         answer = tasks.start(find_engine, wanted, image if image and ":" in image else None)
         from imagebuild.inventory.naming import ImageFinder, is_third_party
         from imagebuild.run.command import RunCommand, check_hardware, with_chosen_gpus
-        from imagebuild.run.host_files import HostFiles, with_authorities, with_own_home
+        from imagebuild.run.host_files import HostFiles, is_news, with_authorities, with_own_home
         from imagebuild.run.sifs import path_to_start
         from imagebuild.site.settings import site_authorities
 
@@ -116,6 +116,7 @@ def run_command(
         dry_run,
         program=program.name if program and not dry_run else None,
         image_user=found.local.user if found.local else "",
+        is_news=(lambda _: True) if dry_run else is_news,
     )
 
 
@@ -245,11 +246,11 @@ def container(
 ) -> "DockerContainer":
     """Return a testcontainers container with the image's shared memory, limits and GPUs.
 
-    With no command, it waits for calls of `exec`. It needs `imagebuild[testcontainers]`.
+    With no command, it waits for calls of `exec`. It needs the package testcontainers.
     """
     try:
         from imagebuild.run.testcontainer import NeedsContainer
     except ModuleNotFoundError as error:
-        remedy = "Run: pip install 'imagebuild[testcontainers]'"
+        remedy = "Run: pip install testcontainers"
         raise InputError(f"`container` needs the package {error.name}.", remedy) from error
     return NeedsContainer(run_command(image, needs=needs, file=file, reporter=reporter))

@@ -12,11 +12,18 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
-from imagebuild.engine.interface import ContainerEngine, ContainerSpec, GpuRoute
+from imagebuild.engine.interface import (
+    CDI_KIND,
+    NVIDIA_RUNTIME,
+    ContainerEngine,
+    ContainerSpec,
+    GpuRoute,
+    is_snap,
+)
 from imagebuild.model.needs import OPEN_FILES, UNLIMITED
 from imagebuild.model.sizes import KIB
 from imagebuild.util.files import cache_folder, write_atomically
@@ -29,7 +36,6 @@ _MEMLOCK_LINE = re.compile(r"^Max locked memory +\S+ +(unlimited|\d{1,19}) ", re
 _OPEN_FILES_LINE = re.compile(r"^Max open files +(?P<soft>\d{1,19}) +(?P<hard>\d{1,19}) ", re.M)
 _ALWAYS_ALLOWED_MEMLOCK: Final = 64 * KIB
 _NO_LIMIT: Final = {"memlock": UNLIMITED}
-_CDI_KIND: Final = "nvidia.com/gpu"
 _CDI_FOLDERS: Final = ("/etc/cdi", "/var/run/cdi")
 _KEPT_SECONDS: Final = 6 * 3600  # a remote engine restarts unseen
 
@@ -92,33 +98,65 @@ def open_files_to_ask(engine: ContainerEngine, image: str) -> int | None:
     return _cached_answer(engine, "nofile", find_out) or None
 
 
-def gpu_route(
+@dataclass(frozen=True)
+class GpuAccess:
+    """How an engine gives out GPUs, if it does."""
+
+    route: GpuRoute | None
+    refusal: str = ""  # what it said, where NVIDIA's toolkit is installed and still no route works
+
+
+def gpu_access(
     engine: ContainerEngine, image: str | None = None, ids: Sequence[str] = ()
-) -> GpuRoute | None:
-    """Return how the engine gives out these GPUs, or all. With `image`, trials settle any doubt.
+) -> GpuAccess:
+    """Find how the engine gives out these GPUs, or all.
 
-    CDI comes first, since the hook's containers can lose their GPUs. `run.sh` chooses alike.
+    Only a trial tells: on WSL2 CDI has no device but `all`, and after an upgrade of the driver a
+    listed device may not start. With no `image` to try, the engine's own word decides.
     """
-
-    def accepts(route: GpuRoute) -> bool:
-        if image is None:
-            return False
-        # A refusal is not kept: installing the toolkit must take effect at once.
-        tried = partial(_trial, engine, image, gpus=route)
-        return bool(_cached_answer(engine, f"gpus-{route}", lambda: _ABSENT in tried() or None))
-
-    listed = _cdi_gpus(engine.info, engine.is_podman)
-    # On WSL2 only `all` is listed. After a driver's upgrade, a listed one may no longer start.
-    if set(ids or ["all"]) <= listed and (image is None or accepts(GpuRoute.CDI)):
-        return GpuRoute.CDI
+    installed = _installed_routes(engine, ids)
+    if image is None:
+        return GpuAccess(installed[0] if installed else None)
+    routes = [GpuRoute.CDI]
     if not engine.is_podman:  # Podman 4 takes --gpus and ignores it
-        runtimes = engine.info.get("Runtimes") or ()
-        has_hook = "nvidia" in runtimes or shutil.which("nvidia-container-runtime-hook")
-        if has_hook or accepts(GpuRoute.HOOK):
-            return GpuRoute.HOOK
-    if not listed and accepts(GpuRoute.CDI):  # its files are where we cannot see them
-        return GpuRoute.CDI
-    return None
+        routes.append(GpuRoute.HOOK)
+    if GpuRoute.RUNTIME in installed:
+        routes.append(GpuRoute.RUNTIME)
+    refusals = {}
+
+    def find_out() -> int | None:
+        for position, route in enumerate(routes):
+            refusals[route] = _trial(engine, image, gpus=route, gpu_ids=ids)
+            if _ABSENT in refusals[route]:
+                return position
+        return None  # which is not kept: installing the toolkit must take effect at once
+
+    position = _cached_answer(engine, "-".join(["gpus", *routes, *ids]), find_out)
+    if position is not None:
+        return GpuAccess(routes[position])
+    if not installed:
+        return GpuAccess(None)
+    return GpuAccess(None, " ".join(refusals[installed[0]].split()))
+
+
+def gpu_route(engine: ContainerEngine, image: str | None = None) -> GpuRoute | None:
+    """Return how the engine gives out all its GPUs, or None if it cannot."""
+    return gpu_access(engine, image).route
+
+
+def _installed_routes(engine: ContainerEngine, ids: Sequence[str]) -> list[GpuRoute]:
+    """List the routes to these GPUs that show without a trial, the best first."""
+    routes = []
+    if set(ids or ["all"]) <= _cdi_gpus(engine.info, engine.is_podman):
+        routes.append(GpuRoute.CDI)
+    if engine.is_podman:
+        return routes
+    has_runtime = NVIDIA_RUNTIME in (engine.info.get("Runtimes") or ())
+    if (has_runtime or shutil.which("nvidia-container-runtime-hook")) and not is_snap(engine.info):
+        routes.append(GpuRoute.HOOK)
+    if has_runtime:
+        routes.append(GpuRoute.RUNTIME)
+    return routes
 
 
 def _cdi_gpus(info: Mapping[str, Any], podman: bool) -> set[str]:
@@ -126,7 +164,7 @@ def _cdi_gpus(info: Mapping[str, Any], podman: bool) -> set[str]:
     names = set()
     for device in info.get("DiscoveredDevices") or ():  # from Docker's API 1.50
         kind, _, name = device.get("ID", "").partition("=")
-        if kind == _CDI_KIND:
+        if kind == CDI_KIND:
             names.add(name)
     if names:
         return names
@@ -144,7 +182,7 @@ def _gpus_specified_in(file: Path) -> set[str]:
     with suppress(OSError, ValueError, yaml.YAMLError, LookupError, TypeError):
         data = file.read_bytes()
         document = json.loads(data) if file.suffix == ".json" else yaml.load(data, loader)
-        if document["kind"] == _CDI_KIND:
+        if document["kind"] == CDI_KIND:
             return {str(device["name"]) for device in document["devices"]}
     return set()
 
@@ -163,12 +201,14 @@ def _cached_answer(
     name = f"{question}-{_engine_stamp(engine.info)}"
     with suppress(OSError, ValueError):
         kept = cache_folder("abilities") / name
-        if time.time() - kept.stat().st_mtime < _KEPT_SECONDS:
-            return int(kept.read_text())
+        text = kept.read_text()
+        # A record that was cut short has lost its newline.
+        if time.time() - kept.stat().st_mtime < _KEPT_SECONDS and text.endswith("\n"):
+            return int(text)
     answer = find_out()
     if answer is not None:
         with suppress(OSError):  # a read-only home only costs time
-            write_atomically(cache_folder("abilities") / name, str(int(answer)))
+            write_atomically(cache_folder("abilities") / name, f"{answer:d}\n")
     return answer
 
 

@@ -148,7 +148,10 @@ def find_buildx(
     The user's selected builder is not the default, because it may not see the engine's images.
     """
     program: tuple[str, ...] = ("docker", "buildx")
-    if not shutil.which("docker") or capture([*program, "version"]).returncode:
+    found = shutil.which("docker")
+    # The snap's command is confined: it cannot read a build's files or secrets in /tmp.
+    is_usable = found and Path(found).resolve().name != "snap"
+    if not is_usable or capture([*program, "version"]).returncode:
         program = (str(install()),)
         if builder is None:  # buildx keeps state, and ours stays out of the user's home
             environment = {"BUILDX_CONFIG": str(cache_folder("buildx")), **environment}

@@ -1,8 +1,9 @@
 """Docker or Podman through their HTTP API, with the Docker SDK."""
 
+import json
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, Final
 
@@ -12,11 +13,10 @@ import docker.errors
 import requests
 import urllib3
 from docker.errors import APIError
-from docker.types import DeviceRequest, Ulimit
+from docker.types import Ulimit
 
 from imagebuild.engine.interface import (
     ContainerSpec,
-    GpuRoute,
     is_full_disk,
     is_hollow,
     no_engine_error,
@@ -173,20 +173,20 @@ class Engine:
         self, spec: ContainerSpec, host_settings: Mapping[str, Any], **settings: Any
     ) -> Iterator[str]:
         """Create a container that lasts as long as the block, with further settings of the SDK."""
+        environment = dict(spec.environment)
+        if spec.gpus:
+            host_settings = {**spec.gpus.host_settings(spec.gpu_ids), **host_settings}
+            environment |= spec.gpus.variables(spec.gpu_ids)
         with engine_errors():
             host_config = self.api.create_host_config(
                 init=spec.init or None,
                 ulimits=[Ulimit(name=name, soft=n, hard=n) for name, n in spec.ulimits.items()],
-                **{
-                    "network_mode": "default" if spec.network else "none",
-                    "device_requests": device_requests(spec.gpus),
-                    **host_settings,
-                },
+                **{"network_mode": "default" if spec.network else "none", **host_settings},
             )
             container: str = self.api.create_container(
                 spec.image,
                 entrypoint=list(spec.command),
-                environment=dict(spec.environment),
+                environment=environment,
                 host_config=host_config,
                 **{"labels": {MADE_LABEL: "container"}, **settings},
             )["Id"]
@@ -215,13 +215,29 @@ class Engine:
         return self._transfer(self.api.load_image, archive)
 
     @contextmanager
-    def saved_image(self, image_id: str) -> Iterator[Iterator[bytes]]:
+    def saved_image(self, image: ImageInfo) -> Iterator[Iterator[bytes]]:
         """Stream the archive that `docker save` would write, for the block to unpack."""
-        with engine_errors(), closing(self.api.get_image(image_id, MIB)) as chunks:
+        query = {}
+        # Unless told, containerd's store saves the engine's own platform, which it may not have.
+        if self.has_containerd_store and image.architecture not in ("", self.architecture):
+            query["platform"] = json.dumps({"os": "linux", "architecture": image.architecture})
+        address = f"{self.api.base_url}/v{self.api.api_version}/images/{image.id}/get"
+        with engine_errors(), self.api.get(address, params=query, stream=True) as answer:
             try:
-                yield chunks
-            except (tarfile.TarError, urllib3.exceptions.HTTPError) as error:
+                answer.raise_for_status()
+                yield answer.iter_content(MIB)
+            except requests.HTTPError as error:
+                docker.errors.create_api_error_from_http_exception(error)
+            except (tarfile.TarError, requests.RequestException) as error:
                 raise _lost_engine() from error
+
+    def unpacked_size(self, image: ImageInfo) -> int:
+        """Return the size of an image's files. containerd's store reports that of its blobs."""
+        if self.has_containerd_store:
+            with engine_errors(), suppress(APIError):
+                steps = self.api.history(image.id) or ()  # an image need not have a history
+                return sum(step["Size"] for step in steps) or image.size
+        return image.size
 
     def tag(self, image_id: str, reference: str) -> None:
         """Give an image a tag, taking that tag from any other image."""
@@ -283,11 +299,6 @@ def _failure_in(event: Mapping[str, Any]) -> str:
     # The SDK takes a long refusal of a load for an event, which has only a message.
     details = event.get("errorDetail") or event
     return str(details.get("message") or event.get("error") or "")
-
-
-def device_requests(route: GpuRoute | None, ids: Sequence[str] = ()) -> list[DeviceRequest] | None:
-    """Return the SDK's request for these GPUs, or for all. With no route there is none."""
-    return [DeviceRequest(**route.device_request(ids))] if route else None
 
 
 def _our_records(records: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -15,10 +15,10 @@ from typing import Any, Final, Self
 from docker.errors import APIError, NotFound
 from docker.types import Mount
 
-from imagebuild.engine.abilities import gpu_route, has_bridge, memlock_ceiling
+from imagebuild.engine.abilities import GpuAccess, gpu_access, has_bridge, memlock_ceiling
 from imagebuild.engine.changes import FileWatch, copy_folder, end_processes
-from imagebuild.engine.client import device_requests, engine_errors
-from imagebuild.engine.interface import ContainerSpec
+from imagebuild.engine.client import engine_errors
+from imagebuild.engine.interface import ContainerSpec, is_snap
 from imagebuild.engine.loading import EngineImages
 from imagebuild.engine.running import KILLED, Container
 from imagebuild.engine.sandbox import (
@@ -107,8 +107,9 @@ class EngineSandbox:
         found = Abilities(memlock_ceiling(self._engine, image.id))
         if not self._engine.has_other_users:
             found = replace(found, why_one_user="rootless Podman has no range of uids")
-        if gpu_route(self._engine, image.id) is None:
-            found = replace(found, why_no_gpu=_NO_GPU)
+        access = gpu_access(self._engine, image.id)
+        if access.route is None:
+            found = replace(found, why_no_gpu=_why_no_gpu(access))
         return found
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
@@ -177,6 +178,11 @@ class EngineSandbox:
         spec = ContainerSpec(
             image.id, command.arguments, ulimits=command.ulimits, environment=command.environment
         )
+        if command.gpu_ids is not None:
+            access = gpu_access(self._engine, image.id, command.gpu_ids)
+            if access.route is None:
+                raise NotStartedError(_why_no_gpu(access))
+            spec = replace(spec, gpus=access.route, gpu_ids=command.gpu_ids)
         with self._engine.created_container(
             spec,
             self._host_settings(image, command, confined) | {"auto_remove": auto_remove},
@@ -202,7 +208,10 @@ class EngineSandbox:
                 self._containers.discard(container)
 
     def _host_settings(self, image: ImageInfo, command: Command, confined: bool) -> dict[str, Any]:
-        security = ["no-new-privileges"] if confined else []  # a step may use sudo
+        security = []
+        # A step may use sudo. In the snap, this would keep AppArmor from starting the container.
+        if confined and not is_snap(self._engine.info):
+            security.append("no-new-privileges")
         settings: dict[str, Any] = {
             "ipc_mode": "private",
             "shm_size": command.shm_size,
@@ -217,10 +226,6 @@ class EngineSandbox:
             is_bridged = not self._host_network and has_bridge(self._engine, image.id)
             settings["network_mode"] = "default" if is_bridged else "host"
         if command.gpu_ids is not None:
-            route = gpu_route(self._engine, image.id)
-            if route is None:
-                raise NotStartedError(_NO_GPU)
-            settings["device_requests"] = device_requests(route, command.gpu_ids)
             # As with `run`: the device nodes may belong to a group, and SELinux would hide them.
             if not self._engine.is_rootless:
                 settings["group_add"] = os.getgroups()
@@ -242,3 +247,9 @@ class EngineSandbox:
                     since = max(each["Created"], datetime.fromisoformat(ended).timestamp())
                     if time.time() - since > _ABANDONED_SECONDS:
                         self._engine.remove_container(each["Id"])
+
+
+def _why_no_gpu(access: GpuAccess) -> str:
+    if access.refusal:
+        return f"{_NO_GPU}: {access.refusal}"
+    return _NO_GPU

@@ -11,21 +11,54 @@ from imagebuild.oci.image import ImageInfo
 
 BuildEngine = Literal["docker", "podman", "none"]
 NO_ENGINE: Final = "none"
+CDI_KIND: Final = "nvidia.com/gpu"
+NVIDIA_RUNTIME: Final = "nvidia"
+VISIBLE_GPUS: Final = "NVIDIA_VISIBLE_DEVICES"
 
 
 class GpuRoute(StrEnum):
-    """How an engine gives GPUs to a container."""
+    """How an engine gives GPUs to a container, the best first. `run.sh` has the same order."""
 
-    HOOK = "hook"  # --gpus
-    CDI = "cdi"  # --device nvidia.com/gpu=...
+    CDI = "cdi"
+    HOOK = "hook"  # its containers can lose their GPUs
+    RUNTIME = "runtime"  # all that Docker's snap and Jetson boards may have
 
-    def device_request(self, ids: Sequence[str] = ()) -> dict[str, Any]:
-        """Return the request for these GPUs, or for all, as the Docker SDK takes it."""
+    def flags(self, ids: Sequence[str] = ()) -> list[str]:
+        """Return the flags that ask the engine's command for these GPUs, or for all."""
+        if self is GpuRoute.HOOK:  # Docker reads this value as CSV, and a bare number as a count
+            return ["--gpus", f'"device={",".join(ids)}"' if ids else "all"]
+        flags = []
+        if self is GpuRoute.RUNTIME:
+            flags += ["--runtime", NVIDIA_RUNTIME]
+        else:
+            for name in _cdi_names(ids):
+                flags += ["--device", name]
+        for name, value in self.variables(ids).items():
+            flags += ["--env", f"{name}={value}"]
+        return flags
+
+    def host_settings(self, ids: Sequence[str] = ()) -> dict[str, Any]:
+        """Return the same request as the Docker SDK takes it. It goes with `variables`."""
+        if self is GpuRoute.RUNTIME:
+            return {"runtime": NVIDIA_RUNTIME}
+        request: dict[str, Any] = {"Capabilities": [["gpu"]], "Count": -1}
         if self is GpuRoute.CDI:
-            return {"driver": "cdi", "device_ids": [f"nvidia.com/gpu={n}" for n in ids or ["all"]]}
-        if ids:
-            return {"capabilities": [["gpu"]], "device_ids": list(ids)}
-        return {"capabilities": [["gpu"]], "count": -1}
+            request = {"Driver": "cdi", "DeviceIDs": _cdi_names(ids)}
+        elif ids:
+            request = {"Capabilities": [["gpu"]], "DeviceIDs": list(ids)}
+        return {"device_requests": [request]}
+
+    def variables(self, ids: Sequence[str] = ()) -> dict[str, str]:
+        """Return the variables that a container needs for these GPUs, and for no others."""
+        if self is GpuRoute.HOOK:
+            return {}
+        if self is GpuRoute.CDI:  # images say `all`, which a default NVIDIA runtime would act on
+            return {VISIBLE_GPUS: "void"}
+        return {VISIBLE_GPUS: ",".join(ids) or "all"}
+
+
+def _cdi_names(ids: Sequence[str]) -> list[str]:
+    return [f"{CDI_KIND}={each}" for each in ids or ["all"]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +70,7 @@ class ContainerSpec:
     network: bool = False
     init: bool = False
     gpus: GpuRoute | None = None
+    gpu_ids: Sequence[str] = ()  # empty: all
     ulimits: Mapping[str, int] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -87,6 +121,13 @@ def with_settings_of(container: Mapping[str, Any], details: Mapping[str, Any]) -
 def uses_containerd_store(info: Mapping[str, Any]) -> bool:
     """Return True if an engine that describes itself so keeps images in containerd's store."""
     return ["driver-type", "io.containerd.snapshotter.v1"] in (info.get("DriverStatus") or [])
+
+
+def is_snap(info: Mapping[str, Any]) -> bool:
+    """Return True if an engine that describes itself so is Ubuntu's confined snap of Docker."""
+    # Its daemon sees the snap's base in place of the host's system.
+    is_on_core = str(info.get("OperatingSystem")).startswith("Ubuntu Core")
+    return is_on_core or str(info.get("DockerRootDir")).startswith("/var/snap/")
 
 
 def no_engine_error(reason: str) -> EngineError:

@@ -1,15 +1,18 @@
-"""What imagebuild records about local images: which it made, and their reports.
+"""What imagebuild records about local images: which it made, their sizes and their reports.
 
 Labels cannot tell which images are ours: a user's image inherits them from its base.
 """
 
+import hashlib
 import json
 import os
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.model.report import Report
-from imagebuild.util.files import cache_folder, write_atomically
+from imagebuild.oci.image import ImageInfo
+from imagebuild.util.files import cache_folder, cache_path, write_atomically
 
 
 def record(image_id: str, matrix: Path | None = None) -> None:
@@ -40,6 +43,24 @@ def temporary_repository() -> str:
 
 def _entry(image_id: str) -> Path:
     return cache_folder("made") / image_id.removeprefix("sha256:")
+
+
+def save_size(image: ImageInfo) -> None:
+    """Record an image's size under its layers, which are the same in every engine."""
+    write_atomically(_size_file(image), f"{image.size}\n")
+
+
+def find_size(image: ImageInfo) -> int | None:
+    """Return the recorded size of an image with these layers, if the record is whole."""
+    with suppress(OSError, ValueError):
+        text = _size_file(image).read_text()
+        if text.endswith("\n"):
+            return int(text)
+    return None
+
+
+def _size_file(image: ImageInfo) -> Path:
+    return cache_path("sizes", hashlib.sha256(" ".join(image.diff_ids).encode()).hexdigest())
 
 
 def save_report(report: Report) -> None:

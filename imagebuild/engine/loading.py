@@ -5,10 +5,12 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Final
 
+from imagebuild.engine import ledger
 from imagebuild.engine.client import Engine
 from imagebuild.engine.saving import save_to_store
 from imagebuild.model.errors import EngineError, InputError
@@ -51,22 +53,29 @@ class EngineImages:
         image_id = self.load(image)
         for reference in tags:
             self.tag(image_id, reference)
-        return self.engine.image(image_id)
+        ledger.save_size(image.info)
+        return self._with_unpacked_size(self.engine.image(image_id))
 
     def find(self, reference: str) -> ImageInfo | None:
         """Return the image with this name or id, if there is one."""
-        return self.engine.find_image(reference)
+        found = self.engine.find_image(reference)
+        return found and self._with_unpacked_size(found)
+
+    def _with_unpacked_size(self, image: ImageInfo) -> ImageInfo:
+        """Give an image the size that it has in the store, since engines count differently."""
+        return replace(image, size=ledger.find_size(image) or self.engine.unpacked_size(image))
 
     def read(self, image_id: str) -> Image:
         """Return an image with all its layers in the store. Only if one is missing is it saved."""
-        if image := self.store.find_image(_config_name(image_id)):
-            return image
-        info = self.find(image_id)
+        info = self.engine.find_image(image_id)
         if info is None:
+            if image := self.store.find_image(_config_name(image_id)):
+                return image
             raise InputError(f"The engine has no image {image_id}.", "Build it, or pull it.")
         with named_lock(_config_name(info.id)):
             image = self.store.find_image(_config_name(info.id))
-            if image is None:
+            # In containerd's store all platforms share an id, and the engine's own hides the rest.
+            if image is None or info.architecture not in ("", image.info.architecture):
                 image = save_to_store(self.engine, info, self.store)
                 self.store.save_image(image, _config_name(info.id))
                 if not self.engine.has_containerd_store:  # whose blobs may be any, or missing
@@ -201,7 +210,7 @@ class EngineImages:
         omitted = {blob.digest for blob in image.layers} - sent
         failure = self.engine.try_load(_ending_after(earlier, archive_chunks(image, tag, omitted)))
         if failure and self.engine.has_containerd_store:  # it keeps the broken image
-            broken = self.find(self._id_of(image))
+            broken = self.engine.find_image(self._id_of(image))
             if broken and (tag or not broken.tags):
                 self.engine.remove_image(tag or broken.id)
         return failure

@@ -12,7 +12,6 @@ from typing import Any
 
 from imagebuild.engine.interface import (
     ContainerSpec,
-    GpuRoute,
     is_hollow,
     no_engine_error,
     uses_containerd_store,
@@ -23,7 +22,6 @@ from imagebuild.oci.image import ImageInfo
 from imagebuild.util.programs import capture
 
 _TIMEOUT_SECONDS = 60
-_ALL_GPUS = {GpuRoute.HOOK: "--gpus=all", GpuRoute.CDI: "--device=nvidia.com/gpu=all"}
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,8 @@ class EngineProgram:
             flags.append("--init")
         flags += [f"--ulimit={name}={size}" for name, size in spec.ulimits.items()]
         flags += [f"--env={name}={value}" for name, value in spec.environment.items()]
-        flags += [_ALL_GPUS[spec.gpus]] if spec.gpus else []
+        if spec.gpus:
+            flags += spec.gpus.flags(spec.gpu_ids)
         done = self._call("run", *flags, spec.image, *spec.command[1:])
         return done.returncode == 0, done.stdout + done.stderr
 

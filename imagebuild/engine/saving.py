@@ -12,8 +12,16 @@ from typing import IO
 from imagebuild.engine.client import Engine
 from imagebuild.model.errors import EngineError
 from imagebuild.oci.image import Image, ImageInfo, StoredLayer
-from imagebuild.oci.store import Store, TemporaryFile, write_temporary
-from imagebuild.oci.streams import CHUNK, Hasher, as_stream, chunks_of, compressed, hex_of
+from imagebuild.oci.store import Store, TemporaryFile, media_type_of, unpacked, write_temporary
+from imagebuild.oci.streams import (
+    CHUNK,
+    Hasher,
+    as_stream,
+    chunks_of,
+    compressed,
+    file_chunks,
+    hex_of,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ def save_to_store(engine: Engine, image: ImageInfo, store: Store) -> Image:
             layers[diff_id] = layer
             known |= {hex_of(diff_id), hex_of(layer.digest)}
     with store.scratch() as scratch:
-        with engine.saved_image(image.id) as chunks:
+        with engine.saved_image(image) as chunks:
             files = _read_archive(as_stream(chunks), known, scratch)
         try:
             manifest = json.loads(files["manifest.json"].file.path.read_bytes())[0]
@@ -39,13 +47,18 @@ def save_to_store(engine: Engine, image: ImageInfo, store: Store) -> Image:
             for diff_id, name in zip(image.diff_ids, manifest["Layers"], strict=True):
                 if diff_id not in layers:
                     received = files[name]
-                    layers[diff_id] = store.keep_layer(received.file, diff_id, received.tar_size)
+                    tar_size = received.tar_size or _unpacked_size(received.file.path)
+                    layers[diff_id] = store.keep_layer(received.file, diff_id, tar_size)
         except (LookupError, TypeError, ValueError) as error:
             raise EngineError(
                 f"The engine gave an incomplete copy of the image {image.id}.",
                 "Build or pull the image again.",
             ) from error
     return Image(config, tuple(layers[diff_id] for diff_id in image.diff_ids))
+
+
+def _unpacked_size(path: Path) -> int:
+    return sum(map(len, unpacked(file_chunks(path), media_type_of(path))))
 
 
 def _read_archive(stream: IO[bytes], known: set[str], scratch: Path) -> dict[str, _Received]:

@@ -27,7 +27,7 @@ class StoredLayer:
     own_file: str  # its digest in the store
     pieces: Sequence[Piece] = field(repr=False, compare=False)
     wheels: tuple["LockedFile", ...] = ()
-    tar_size: int | None = None  # not known for a layer that an engine compressed
+    tar_size: int | None = None  # an earlier release may not have recorded it
     media_type: str = LAYER_TYPE
 
 

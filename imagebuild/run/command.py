@@ -6,15 +6,17 @@ import resource
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from imagebuild.engine.apptainer import find_apptainer, must_unpack
-from imagebuild.engine.interface import GpuRoute
+from imagebuild.engine.interface import VISIBLE_GPUS, GpuRoute
 from imagebuild.engine.ledger import save_report
 from imagebuild.engine.program import EngineProgram
 from imagebuild.launchers.launch import (
     HOME,
     HOST_ONLY_VARIABLES,
+    SNAP_FOLDERS,
     WORKSPACE,
     Launch,
     Mount,
@@ -34,6 +36,7 @@ from imagebuild.run.diagnosis import (
     IGZIP_MESSAGE,
     IGZIP_REMEDY,
     MEMLOCK_REMEDY,
+    SNAP_REMEDY,
     TOOLKIT_REMEDY,
     ZSTD_REMEDY,
 )
@@ -111,6 +114,8 @@ class RunCommand:
     dry_run: bool = False  # then a missing device is a warning: the command may be for elsewhere
     program: str | None = None  # Podman may be installed as `docker`
     image_user: str = ""
+    # Whether the user has yet to hear a fact about this host. By default, each is told every time.
+    is_news: Callable[[str], bool] = field(default=lambda _: True, repr=False)
 
     def granted(self) -> tuple[RuntimeNeeds, tuple[str, ...]]:
         """Return the needs as far as the host can meet them, and the InfiniBand devices to add."""
@@ -125,11 +130,18 @@ class RunCommand:
         if is_image_file(self.image):
             raise EngineError(f"Only Apptainer runs {self.image}.", "Add --engine apptainer.")
         if self.engine.init is False:
-            self.warn("Podman has no init program, so signals may be ignored. Install catatonit.")
+            self._tell_once(
+                "init", "Podman has no init program, so signals may be ignored. Install catatonit."
+            )
         options = self.options
         if shares_network(options, self.engine):
-            self.warn("This engine has no usable bridge network: the container shares the host's.")
+            self._tell_once(
+                "bridge",
+                "This engine has no usable bridge network, so containers share the host's.",
+            )
             options = self._without_ports()
+        if self.engine.snap:
+            self._warn_of_unseen_folders()
         return [
             self.program or self.engine.name,
             *engine_arguments(
@@ -165,9 +177,25 @@ class RunCommand:
         if stack_ceiling != resource.RLIM_INFINITY:
             needs = replace(needs, stack=min(needs.stack, stack_ceiling))
         if must_unpack(find_apptainer()):
-            self.warn("This user may not use /dev/fuse, so Apptainer unpacks the image first.")
+            self._tell_once(
+                "fuse", "This user may not use /dev/fuse, so Apptainer unpacks the image first."
+            )
             options = replace(options, engine_flags=("--unsquash", *options.engine_flags))
         return apptainer_command(self.image, needs, options)
+
+    def _tell_once(self, fact: str, message: str) -> None:
+        if self.is_news(f"{self.engine.name}-{fact}"):
+            self.warn(message)
+
+    def _warn_of_unseen_folders(self) -> None:
+        """Warn if the snap would mount a folder of its own, or none, in place of one of ours."""
+        sources = [mount.source for mount in self.options.mounts if not mount.is_volume]
+        if self.options.workspace:
+            sources.insert(0, self.options.workspace)
+        for source in sources:
+            if not any(map(Path(source).resolve().is_relative_to, SNAP_FOLDERS)):
+                self.warn(f"Docker's snap cannot see {source}. {SNAP_REMEDY}")
+                return
 
     def _without_ports(self) -> RunOptions:
         if self.options.ports:
@@ -179,8 +207,11 @@ class RunCommand:
         ceiling = self.host.memlock if self.engine.name == "apptainer" else self.engine.memlock
         if ceiling is None or ceiling == UNLIMITED or 0 <= wanted <= ceiling:
             return wanted
-        remedy = MEMLOCK_REMEDY if self.host.infiniband else "Only InfiniBand needs more."
-        self.warn(f"memlock is held at {human_size(ceiling)} here, the most allowed. {remedy}")
+        fact = f"memlock is held at {human_size(ceiling)} here, the most allowed."
+        if self.host.infiniband:
+            self.warn(f"{fact} {MEMLOCK_REMEDY}")
+        else:
+            self._tell_once(f"memlock{ceiling}", f"{fact} Only InfiniBand needs more.")
         return ceiling
 
     def _has_gpus(self) -> bool:
@@ -195,6 +226,8 @@ class RunCommand:
             return True
         if self.host.gpus:
             why = "The engine cannot give this host's GPUs to a container."
+            if self.engine.gpu_refusal:
+                why += f" It said: {self.engine.gpu_refusal.rstrip('.')}."
             remedy = TOOLKIT_REMEDY
         else:
             why = f"No GPU was found: {self.host.driver_problem or 'there is no nvidia-smi'}."
@@ -305,16 +338,11 @@ def _lifetime(options: RunOptions, caller: Caller) -> Words:
         yield from ("--name", options.name)
 
 
-def _gpus(needs: RuntimeNeeds, options: RunOptions, engine: HostEngine) -> Words:
-    if needs.gpus != "none":
-        if engine.name == "docker" and engine.gpu_route is not GpuRoute.CDI:
-            # Docker reads this value as CSV, and a bare number as a count.
-            ids = ",".join(options.gpu_ids)
-            yield from ("--gpus", f'"device={ids}"' if ids else "all")
-            return
-        yield from _pairs("--device", *(f"nvidia.com/gpu={n}" for n in options.gpu_ids or ["all"]))
-    # The image sets this to `all`, which a default NVIDIA runtime would act on.
-    yield from ("--env", "NVIDIA_VISIBLE_DEVICES=void")
+def _gpus(needs: RuntimeNeeds, options: RunOptions, engine: HostEngine) -> list[str]:
+    if needs.gpus == "none":  # the image says `all`, which a default NVIDIA runtime would act on
+        return ["--env", f"{VISIBLE_GPUS}=void"]
+    usual = GpuRoute.HOOK if engine.name == "docker" else GpuRoute.CDI  # for a dry run
+    return (engine.gpu_route or usual).flags(options.gpu_ids)
 
 
 def _user(options: RunOptions, engine: HostEngine, caller: Caller, image_user: str) -> Words:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from imagebuild.launchers.launch import SNAP_FOLDERS
 from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity, error, errors_among, warning
 from imagebuild.model.needs import UNLIMITED, RuntimeNeeds
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from imagebuild.matrix.plan import Plan
 
 _ROOM_FOR_AN_IMAGE = 20 * GIB  # about 7 GiB, with its download beside it, and one to spare
+_ROUTES = {"cdi": "CDI", "hook": "NVIDIA's hook", "runtime": "NVIDIA's runtime"}
+SNAP_REMEDY = "Work in your home folder, or install Docker with apt."
 TOOLKIT_REMEDY = (
     "Install the NVIDIA Container Toolkit. Then run `nvidia-ctk runtime configure` and restart "
     "Docker or, for Podman, `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`."
@@ -148,6 +151,10 @@ def _engine(host: Host) -> Topic:
     parts += ["rootless"] if engine.rootless else []
     parts += [] if engine.pulls_zstd else ["pulls no images in zstd"]
     parts += ["no bridge: containers share the host's network"] if engine.bridge is False else []
+    if engine.snap:
+        message = f"Docker's snap can mount only what is in {', '.join(SNAP_FOLDERS)}."
+        note = Finding(Cause.NO_ENGINE, Severity.NOTE, message, SNAP_REMEDY)
+        return Topic("engine", ", ".join([*parts, "a snap"]), note)
     if engine.lacks_igzip:
         note = Finding(Cause.SLOW_UNPACKING, Severity.NOTE, IGZIP_MESSAGE, IGZIP_REMEDY)
         return Topic("engine", ", ".join([*parts, "no igzip"]), note)
@@ -173,8 +180,10 @@ def _gpu_access(host: Host) -> Topic:
     if host.engine is None or host.engine.name == "apptainer":
         return Topic(name, "not needed by Apptainer" if host.engine else "unknown: no engine")
     if host.engine.gpu_route:
-        return Topic(name, {"hook": "NVIDIA's hook", "cdi": "CDI"}[host.engine.gpu_route])
+        return Topic(name, _ROUTES[host.engine.gpu_route])
     message = f"{host.engine.name.capitalize()} cannot give a GPU to a container."
+    if host.engine.gpu_refusal:
+        message += f" It said: {host.engine.gpu_refusal}"
     return Topic(name, "none", warning(Cause.NO_GPU_ACCESS, message, TOOLKIT_REMEDY))
 
 

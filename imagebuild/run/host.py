@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from imagebuild.engine import abilities
-from imagebuild.engine.interface import NO_ENGINE, GpuRoute
+from imagebuild.engine.interface import NO_ENGINE, GpuRoute, is_snap
 from imagebuild.engine.program import EngineProgram
 from imagebuild.model.errors import EngineError
 from imagebuild.model.needs import UNLIMITED
@@ -58,6 +58,8 @@ class HostEngine:
     init: bool | None = None  # whether it has a program for --init
     lacks_igzip: bool = False  # it has containerd's store, which would unpack gzip sooner with it
     nofile: int | None = None  # the limit on open files to ask for, where it gives fewer unasked
+    gpu_refusal: str = ""  # what it said, if it has NVIDIA's toolkit and gives no GPU
+    snap: bool = False  # it is Ubuntu's confined package
 
     @property
     def pulls_zstd(self) -> bool:
@@ -211,12 +213,15 @@ def describe_engine(
     program: EngineProgram, image: str | None, *, gpus: bool, gpu_ids: tuple[str, ...] = ()
 ) -> HostEngine:
     """Describe an engine. Without a local `image` to try, some abilities stay unknown."""
+    access = abilities.gpu_access(program, image if gpus else None, gpu_ids)
     return HostEngine(
         name="podman" if program.is_podman else "docker",
         version=program.version,
         rootless=program.is_rootless,
         keep_id=program.can_keep_id,
-        gpu_route=abilities.gpu_route(program, image if gpus else None, gpu_ids),
+        gpu_route=access.route,
+        gpu_refusal=access.refusal,
+        snap=is_snap(program.info),
         memlock=abilities.memlock_ceiling(program, image) if image else None,
         bridge=abilities.has_bridge(program, image) if image else None,
         init=abilities.has_init(program, image) if image else None,

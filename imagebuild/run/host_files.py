@@ -3,8 +3,10 @@
 `run.sh` makes the same files in the same folder, so the two share their caches.
 """
 
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -19,6 +21,7 @@ from imagebuild.launchers.launch import (
     Mount,
     cache_suffix,
 )
+from imagebuild.model.errors import InputError
 from imagebuild.oci.image import ImageInfo
 from imagebuild.run.options import Caller, RunOptions
 from imagebuild.site.certificates import PEM
@@ -48,6 +51,16 @@ def with_authorities(options: RunOptions, bundle: Path | None) -> RunOptions:
         mounts=(Mount(str(bundle), CA_BUNDLE, read_only=True), *options.mounts),
         variables=(*(f"{name}={CA_BUNDLE}" for name in CA_NAMES), *options.variables),
     )
+
+
+def is_news(fact: str) -> bool:
+    """Return True the first time that a fact about this host comes up. A home may be shared."""
+    with suppress(OSError, InputError):  # with no home to write in, it is news each time
+        mark = cache_folder("told") / f"{os.uname().nodename}-{fact}"
+        if mark.exists():
+            return False
+        mark.touch()
+    return True
 
 
 def with_own_home(options: RunOptions, image: str) -> RunOptions:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from testcontainers.core.container import DockerContainer
 
-from imagebuild.engine.interface import GpuRoute
+from imagebuild.engine.interface import VISIBLE_GPUS
 from imagebuild.model.layout import LAUNCHED_VARIABLE
 from imagebuild.run.command import RunCommand, shares_network
 
@@ -28,14 +28,16 @@ class NeedsContainer(DockerContainer):
         else:
             self._needs["shm_size"] = needs.shm_size
         if route:
-            self._needs["device_requests"] = [route.device_request()]
+            self._needs |= route.host_settings()
         if infiniband:
             self._needs |= {"devices": list(infiniband), "cap_add": ["IPC_LOCK"]}
         if shares_network(start.options, start.engine):
             self._needs["network_mode"] = "host"
         variables = {LAUNCHED_VARIABLE: "1"}
-        if route is not GpuRoute.HOOK:  # or a default NVIDIA runtime would give it every GPU
-            variables["NVIDIA_VISIBLE_DEVICES"] = "void"
+        if route:
+            variables |= route.variables()
+        else:  # or a default NVIDIA runtime would give it every GPU
+            variables[VISIBLE_GPUS] = "void"
         super().__init__(start.image, env=variables, **self._needs)
 
     def with_kwargs(self, **kwargs: Any) -> Self:

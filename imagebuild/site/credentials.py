@@ -13,6 +13,8 @@ from docker.errors import DockerException
 from imagebuild.model.errors import InputError
 from imagebuild.util.files import atomic_writer, decode, user_folder
 
+_OF_THE_SNAP = "~/snap/docker/current/.docker/config.json"
+
 
 @dataclass(frozen=True)
 class Credentials:
@@ -62,8 +64,10 @@ def _docker_folder() -> Path:
 
 
 def _configuration_files() -> list[Path]:
-    """List Docker's configuration file, then Podman's in the same format."""
+    """List Docker's configuration file, then its snap's and Podman's in the same format."""
     files = [_docker_folder() / "config.json"]
+    if not os.environ.get("DOCKER_CONFIG"):
+        files.append(Path(os.path.expanduser(_OF_THE_SNAP)))  # noqa: PTH111
     if named := os.environ.get("REGISTRY_AUTH_FILE"):
         files.append(Path(named))
     elif runtime := os.environ.get("XDG_RUNTIME_DIR"):

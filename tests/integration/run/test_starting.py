@@ -29,7 +29,7 @@ def starter_for(way, tmp_path, folder):
     """Gives the arguments for Popen. A setting is a variable for one, an option for the other."""
 
     def arguments(image, *command, env=None, **settings):
-        env = os.environ | (env or {})
+        env = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")} | (env or {})
         if way == "run.sh":
             launch = Launch("elsewhere:1", "small", RuntimeNeeds(shm_size=GIB, stack=32 * MIB))
             script = tmp_path / "run.sh"

@@ -44,6 +44,11 @@ def podman_env():
         yield env
 
 
+@pytest.fixture(autouse=True)
+def _nothing_told_yet(podman_env, tmp_path):
+    podman_env["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+
+
 def test_the_script(podman_env, write_launcher, data_folder):
     script = write_launcher(
         "podman",

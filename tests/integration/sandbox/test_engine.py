@@ -229,6 +229,25 @@ def test_an_image_is_read_whole_into_an_empty_store(bench):
         bench.images.read(digest_of(b"absent"))
 
 
+def test_an_image_has_one_size_whichever_engine_holds_it(bench):
+    image = bench.image(bench.layer(zeros=bytes(10**7)))
+
+    written = bench.images.write(image)
+
+    assert written.size == bench.images.find(written.id).size == image.info.size
+    shutil.rmtree(bench.folder / "cache")  # as if the engine had pulled it
+    assert bench.images.find(written.id).size == pytest.approx(image.info.size, rel=0.15)
+
+
+def test_dockers_snap_is_not_asked_for_what_stops_its_containers(bench, monkeypatch):
+    image = bench.images.write(bench.image())
+    script = "grep NoNewPrivs /proc/self/status"
+    assert bench.shell(image, script).stdout.split()[1] == "1"
+
+    monkeypatch.setitem(bench.engine.info, "OperatingSystem", "Ubuntu Core 24")
+    assert bench.shell(image, script).stdout.split()[1] == "0"
+
+
 def test_an_image_can_rest_on_one_that_the_user_loaded(bench):
     program = bench.engine.program[0]
     base = bench.images.read(bench.images.find(load(small_image(), "theirs:1", engine=program)).id)

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from imagebuild.engine.buildx import BuildRequest, build_failure
+from imagebuild.engine.buildx import BuildRequest, build_failure, find_buildx
 from imagebuild.engine.client import _our_records
+from tests.support.hosts import write_program
 
 STEP_FAILED = ["#7 ERROR: process did not complete successfully", "ERROR: failed to solve"]
 
@@ -43,3 +44,13 @@ def test_only_our_build_cache_is_chosen_and_from_the_top_down():
         {"ID": "derived", "Parent": "ours", "Description": "exec pip install"},
     ]
     assert _our_records(records) == ["ours", "copy", "base"]
+
+
+def test_the_snaps_command_gives_way_to_a_buildx_that_can_read_tmp(tmp_path, monkeypatch):
+    write_program(tmp_path, "snap", "#!/bin/sh\n")
+    monkeypatch.setenv("PATH", write_program(tmp_path, "docker", "#!/bin/sh\n")["PATH"])
+    assert find_buildx({}, "remote", lambda: Path("/fetched")).program == ("docker", "buildx")
+
+    (tmp_path / "docker").unlink()
+    (tmp_path / "docker").symlink_to("snap")  # as /snap/bin/docker is
+    assert find_buildx({}, "remote", lambda: Path("/fetched")).program == ("/fetched",)

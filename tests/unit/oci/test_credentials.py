@@ -4,6 +4,7 @@ from base64 import b64encode
 import pytest
 
 from imagebuild.site.credentials import Credentials, find_credentials
+from tests.support.registry import docker_login
 
 
 @pytest.fixture(autouse=True)
@@ -29,3 +30,12 @@ def test_a_login_is_found_for_its_registry_alone(tmp_path, file, stored, asked):
 
 def test_a_password_is_not_shown():
     assert "secret" not in repr(Credentials("me", "secret", "secret"))
+
+
+def test_the_login_of_dockers_snap_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("DOCKER_CONFIG", raising=False)
+    (tmp_path / "snap/docker/current").mkdir(parents=True)
+    docker_login(tmp_path / "snap/docker/current/.docker", "registry.example", "of the snap")
+
+    assert find_credentials("registry.example").password == "of the snap"
