@@ -17,8 +17,10 @@ from pydantic import (
     model_validator,
 )
 
+from imagebuild.addons.files_schema import File
 from imagebuild.model.cell import Addon, Content, FileCopy, ShellStep, SourcePackage
 from imagebuild.model.dependencies import Dependencies, DirectReference, PackageIndex
+from imagebuild.model.downloads import Download
 from imagebuild.model.variables import extension_of
 from imagebuild.projects import values
 from imagebuild.projects.packages import read_project_file
@@ -283,17 +285,6 @@ class Packages(Section):
         return sources
 
 
-class File(Section):
-    """A file or a folder to copy into the image."""
-
-    source: Annotated[str, local_path("file or folder")] = Field(
-        description="Relative to this file."
-    )
-    destination: Annotated[str, read_with(values.parse_image_path)] = Field(
-        description="An absolute path in the image."
-    )
-
-
 class Step(Section):
     """A shell command, with who runs it and when."""
 
@@ -335,7 +326,7 @@ class UserContent(Section):
     env: Variables = optional(
         "Variables. `$` stays literal, but for `PATH: /x:$PATH` and the like.", {}
     )
-    files: Many[File] = optional("Files and folders to copy into the image.")
+    files: Many[File] = optional("Files, folders, downloads and models to put in the image.")
     steps: Many[StepEntry] = optional("Shell commands. By default root runs them, after the rest.")
     secrets: Annotated[tuple[str, ...], read_words(values.parse_secret_name)] = optional(
         "Variables of yours that steps and package builds get, and no layer keeps."
@@ -351,12 +342,14 @@ class UserContent(Section):
         packages = self.packages
         files = joined(packages.requirements)
         named = {each for each in packages.pip if isinstance(each, str)}
+        entries = [file.as_entry() for file in self.files]
         return Content(
             apt=packages.apt,
             pip=tuple(sorted({*named, *files.requirements})),
             sources=tuple(source.as_package() for source in packages.source),
             env=tuple(sorted(self.env.items())),
-            files=tuple(FileCopy(file.source, file.destination) for file in self.files),
+            files=tuple(each for each in entries if isinstance(each, FileCopy)),
+            downloads=tuple(each for each in entries if isinstance(each, Download)),
             steps=self.steps,
             templates=self.templates,
             tests=self.tests,

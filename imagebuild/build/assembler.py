@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Final, assert_never
 from urllib.parse import quote
 
-from imagebuild.build import files
+from imagebuild.build import downloads, files
 from imagebuild.build.bytecode import plan_bytecode
 from imagebuild.build.commands import CommandRunner, Job
 from imagebuild.build.draft import Draft, Once, PlannedLayer
@@ -26,11 +26,13 @@ from imagebuild.model.steps import (
     OUTPUT_FOLDER,
     SCRIPT_FOLDER,
     SOURCE_FOLDER,
+    AddDownload,
     AddFiles,
     CheckOut,
     CompilePackage,
     Configure,
     CopyFiles,
+    CopyFromImage,
     CopyProject,
     ExtendPath,
     GiveGitTags,
@@ -114,6 +116,10 @@ class Assembler:
                 return draft.with_layers(self._system_packages(step, draft))
             case AddFiles() | CopyFiles() | CopyProject():
                 return draft.with_layers(self._copy(step, draft))
+            case AddDownload():
+                return draft.with_layers(self._download(step, draft))
+            case CopyFromImage():
+                return draft.with_layers(self._from_image(step, draft))
             case CheckOut():
                 return draft.with_layers(self._check_out(step))
             case RunCommand():
@@ -172,8 +178,7 @@ class Assembler:
             placed = below.place(entries(below))
             if not placed:
                 return None
-            places = [(each.path, each.mode, each.uid, each.gid, each.target) for each in placed]
-            key = key_of("files", identity(), places)
+            key = key_of("files", identity(), _places(placed))
             return self.store.find_layer(key) or keep_entries(placed, self.store, key)
 
         return PlannedLayer(title, identity, Once(make))
@@ -193,6 +198,44 @@ class Assembler:
         return self._files(
             draft, title, [step, copied], partial(files.copied_entries, step, copied)
         )
+
+    def _download(self, step: AddDownload, draft: Draft) -> PlannedLayer:
+        """Plan a download's layer. It is kept, so only its first build needs its source."""
+        title = _shortened(step.name or step.download.origin.name)
+        fetched = Once(partial(self.maker.fetch, step.download))
+
+        def place() -> list[Entry]:
+            below = outline_of(draft.stored_layers(), self.store)
+            return below.place(downloads.download_entries(step, below, fetched))
+
+        def make() -> StoredLayer:
+            self.runner.log.step(f"fetching {title}")
+            return keep_entries(placed(), self.store)
+
+        placed = Once(place)
+        key = Once(lambda: key_of("download", digest(step), _places(placed())))
+        get = Once(lambda: self.kept.result(key(), make, may_vary=False))
+        return PlannedLayer(title, partial(digest, step), get, key)
+
+    def _from_image(self, step: CopyFromImage, draft: Draft) -> PlannedLayer:
+        platform = self.recipe.cell.platform
+        title = _shortened(f"{step.source} of {step.image.partition('@')[0]}")
+        below = Once(lambda: outline_of(draft.stored_layers(), self.store))
+        into_folder = Once(lambda: downloads.is_folder(step.destination, below()))
+
+        def make() -> StoredLayer:
+            self.runner.log.step(f"fetching {title}")
+            image = downloads.pull_source(step, platform, self.store, self.site)
+            with downloads.image_entries(step, image, self.store, into_folder=into_folder()) as own:
+                return keep_entries(below().place(own), self.store)
+
+        def inputs() -> str:
+            above = below().place([files.folder_entry(f"{step.destination}/-")])
+            return key_of("from-image", digest(step), platform, into_folder(), _places(above))
+
+        key = Once(inputs)
+        get = Once(lambda: self._placed(self.kept.result(key(), make, may_vary=False), draft))
+        return PlannedLayer(title, partial(digest, step), get, key)
 
     def _check_out(self, step: CheckOut) -> PlannedLayer:
         key = key_of("checkout", step.repository, step.commit)
@@ -320,6 +363,10 @@ class Assembler:
             tar = write_temporary(scratch, self.store.tar_chunks(layer))
             with tarfile.open(tar.path) as archive:
                 yield entries_in(archive)
+
+
+def _places(entries: Sequence[Entry]) -> list[object]:
+    return [(each.path, each.mode, each.uid, each.gid, each.target) for each in entries]
 
 
 def _is_users_command(step: Step) -> bool:

@@ -15,8 +15,10 @@ from imagebuild.build.logs import BuildLog
 from imagebuild.build.secrets import write_secret_files
 from imagebuild.build.site_settings import (
     build_arguments,
+    image_arguments,
     names_loopback,
     private_mirrors,
+    write_hub_token,
     write_secrets,
 )
 from imagebuild.engine.abilities import has_bridge
@@ -93,11 +95,13 @@ class DockerfileBuilder:
     def _request(self, recipe: Recipe, labels: Mapping[str, str], scratch: Path) -> BuildRequest:
         _write_context(recipe, scratch / "context")
         arguments = {**build_arguments(self.site), **recipe.git_tags}
+        arguments |= image_arguments(recipe, self.site)
         # A user's template that declares a mirror gets it as an argument, since it reads no secret.
         for name, address in private_mirrors(self.site).items():
             if name in recipe.template_arguments:
                 arguments[name] = address
         secret_files = write_secrets(self.site, scratch / "secrets")
+        secret_files |= write_hub_token(recipe, self.site, scratch / "secrets")
         secret_files |= write_secret_files(content_of(recipe.cell).secrets, scratch / "secrets")
         return BuildRequest(
             context=scratch / "context",
@@ -107,7 +111,7 @@ class DockerfileBuilder:
             arguments=arguments,
             labels=labels,
             secrets=secret_files,
-            host_network=uses_loopback(self.site) or names_loopback(recipe),
+            host_network=uses_loopback(self.site) or names_loopback(recipe, self.site),
             no_cache=self.no_cache,
             quick_gzip=self.engine.has_containerd_store,
         )

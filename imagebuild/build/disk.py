@@ -66,4 +66,6 @@ def _parts(recipe: Recipe, storage: Storage) -> Iterator[tuple[object, int]]:
         below = (key,) if storage is Storage.TREES else (*below, key)
         yield below, int(factor * sum(file.size for file in layer.files))
         yield from ((file.sha256, file.size) for file in layer.files)
+    for download in recipe.locked.downloads:  # each is in the cache, in a layer, and unpacked
+        yield from ((file.sha256, 3 * file.size) for file in download.files)
     yield recipe.hash, _FINAL + (_COMPILER if recipe.locked.compiler else 0)

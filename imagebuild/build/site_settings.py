@@ -3,9 +3,13 @@
 import shutil
 from pathlib import Path
 
+from imagebuild.fetch import hub
 from imagebuild.model.defaults import DEFAULT_BASE
+from imagebuild.model.downloads import OriginKind
 from imagebuild.model.recipe import Recipe
+from imagebuild.model.steps import CopyFromImage
 from imagebuild.oci.reference import Reference, is_loopback
+from imagebuild.render.downloads import image_argument
 from imagebuild.render.stages import index_argument
 from imagebuild.site.addresses import host_of
 from imagebuild.site.network import child_environment
@@ -17,6 +21,8 @@ def write_secrets(site: Site, folder: Path) -> dict[str, Path]:
     folder.mkdir()
     mirrors = private_mirrors(site)
     mirrors["SYSTEM_MIRRORS"] = " ".join(map(" ".join, site.system_mirrors.items()))
+    mirrors["HF_ENDPOINT"] = hub.endpoint(site)
+    mirrors["DOWNLOAD_MIRRORS"] = " ".join(map(" ".join, hub.mirror_prefixes(site)))
     (folder / "mirrors").write_text("".join(f"{name}={value}\n" for name, value in mirrors.items()))
     (folder / "mirrors").chmod(0o444)
     if site.ca_bundle:
@@ -59,9 +65,33 @@ def build_arguments(site: Site) -> dict[str, str | None]:
     return {name: value for name, value in mirrors.items() if value} | proxies
 
 
-def names_loopback(recipe: Recipe) -> bool:
+def image_arguments(recipe: Recipe, site: Site) -> dict[str, str]:
+    """Return the names at this site of the images that files come from, as build arguments."""
+    arguments = {}
+    for step in recipe.steps:
+        if isinstance(step, CopyFromImage):
+            reference = Reference.parse(step.image).through(site.registry_mirror)
+            arguments[image_argument(step)] = str(reference)
+    return arguments
+
+
+def write_hub_token(recipe: Recipe, site: Site, folder: Path) -> dict[str, Path]:
+    """Write the user's token for a Dockerfile that downloads from the hub. Return it by name."""
+    if not any(each.origin.kind is OriginKind.HUB for each in recipe.locked.downloads):
+        return {}
+    scheme, _, token = hub.login_headers(site).get("Authorization", "").partition(" ")
+    if scheme != "Bearer":
+        return {}
+    (folder / "hub-token").write_text(token)
+    return {"HF_TOKEN": folder / "hub-token"}
+
+
+def names_loopback(recipe: Recipe, site: Site) -> bool:
     """Return True if one of a recipe's downloads comes from loopback."""
     addresses = [wheel.address for wheel in recipe.locked.wheels]
     for source in recipe.locked.sources:
         addresses.append(source.archive.address if source.archive else source.package.git or "")
+    for download in recipe.locked.downloads:
+        is_on_hub = download.origin.kind is OriginKind.HUB
+        addresses.append(hub.endpoint(site) if is_on_hub else download.origin.address)
     return any(is_loopback(host_of(each)) for each in addresses if each.startswith(("http", "git")))

@@ -13,7 +13,9 @@ from imagebuild.build.splicer import InstallScheme, splice
 from imagebuild.engine.sandbox import Sandbox
 from imagebuild.fetch import conda
 from imagebuild.fetch.downloads import cached_path, fetch_file
+from imagebuild.fetch.remote_files import fetch_pinned
 from imagebuild.model import layout
+from imagebuild.model.downloads import LockedDownload, PinnedFile
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.progress import Meter
@@ -80,6 +82,14 @@ class LayerMaker:
                 self._started[key] = self._queue(layer, python)
             return self._started[key]
 
+    def fetch(self, download: LockedDownload) -> dict[PinnedFile, Path]:
+        """Fetch the files of a download, and return their paths."""
+        started = {}
+        for file in download.files:
+            fetch = partial(fetch_pinned, download, file, self._site)
+            started[file] = self._downloads.start(self._counted(fetch, file))
+        return {file: task.result() for file, task in started.items()}
+
     def forget_finished(self) -> None:
         """Let a later image try again what has failed, or make again what has been removed."""
         with self._guard:
@@ -115,10 +125,18 @@ class LayerMaker:
         make()
 
     def _metered(self, file: LockedFile) -> Callable[[], Path]:
+        fetch = partial(fetch_file, file, self._site)
+        if cached_path(file.sha256, file.filename).exists():
+            return fetch
+        return self._counted(fetch, file)
+
+    def _counted(
+        self, fetch: Callable[..., Path], file: LockedFile | PinnedFile
+    ) -> Callable[[], Path]:
         """Tell the meter of a download that is to come, and return a function that does it."""
         meter, done = self._meter, 0
-        if meter is None or cached_path(file.sha256, file.filename).exists():
-            return partial(fetch_file, file, self._site)
+        if meter is None:
+            return fetch
         meter.update(file.sha256, done, file.size)
 
         def count(size: int) -> None:
@@ -126,14 +144,14 @@ class LayerMaker:
             done += size
             meter.update(file.sha256, done, file.size)
 
-        def fetch() -> Path:
+        def run() -> Path:
             try:
-                return fetch_file(file, self._site, count)
+                return fetch(count)
             finally:
                 if done < file.size:  # another run has fetched it, or it has failed
                     count(file.size)
 
-        return fetch
+        return run
 
     def _make(self, layer: Layer, downloads: Sequence[Future[Path]], python: str) -> StoredLayer:
         """Make one layer from its downloads, unless another process just has."""

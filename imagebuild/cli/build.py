@@ -40,7 +40,10 @@ def lock(
     check: bool = switch("--check", "Only say, offline, whether the lock is current."),
     upgrade: bool = switch("--upgrade", "Forget every pin, and take the newest that fit."),
     upgrade_packages: list[str] | None = option(
-        "Forget the pin of one package. May be repeated.", "--upgrade-package", "-P", metavar="NAME"
+        "Forget the pin of one package or model. May be repeated.",
+        "--upgrade-package",
+        "-P",
+        metavar="NAME",
     ),
     refresh_base: bool = switch("--refresh-base", "Pin each base's newest digest."),
 ) -> None:

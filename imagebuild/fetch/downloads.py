@@ -6,7 +6,7 @@ import os
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -30,12 +30,19 @@ _READ_AHEAD = 1 << 18
 
 
 def fetch_file(
-    file: LockedFile, site: Site, on_bytes: _OnBytes = None, url: str | None = None
+    file: LockedFile,
+    site: Site,
+    on_bytes: _OnBytes = None,
+    url: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    title: str = "",
 ) -> Path:
     """Return the file's path in the cache, with its hash checked, and download it if need be.
 
     `on_bytes` is told the size of each piece downloaded. `url` saves asking the index for it.
+    Messages call the file by its `title`, if it has one.
     """
+    title = title or file.filename
     path = cached_path(file.sha256, file.filename)
     with named_lock("download", file.sha256):
         if _is_whole(path, file):
@@ -46,7 +53,8 @@ def fetch_file(
         partial = path.parent / ".partial"
         # What an earlier run left may be what is wrong, so a resumed download gets a second try.
         for _ in range(2 if partial.exists() else 1):
-            with network_errors(file.filename), open_session(url, site) as http:
+            with network_errors(title), open_session(url, site) as http:
+                http.headers.update(headers or {})
                 sha256 = _download(http, url, partial, file.size, on_bytes)
             if sha256 == file.sha256:
                 partial.replace(path)
@@ -54,18 +62,21 @@ def fetch_file(
                 return path
             partial.unlink()
     raise NetworkError(
-        f"{file.filename} from {file.source} has the hash {sha256}, not the locked {file.sha256}.",
+        f"{title} from {file.source} has the hash {sha256}, not the locked {file.sha256}.",
         "Run the command again. If this repeats, the source or its mirror serves another file"
         " than was locked: find out why before you run `imagebuild lock --upgrade`.",
     )
 
 
-def fetch_unpinned(url: str, filename: str, site: Site) -> tuple[str, int]:
+def fetch_unpinned(
+    url: str, filename: str, site: Site, headers: Mapping[str, str] | None = None, title: str = ""
+) -> tuple[str, int]:
     """Download a file whose index states no hash, keep it, and return its hash and size."""
     partial = cache_folder("downloads") / f".{hashlib.sha256(url.encode()).hexdigest()}.partial"
     with named_lock(partial.name):
         partial.unlink(missing_ok=True)  # with no hash, an earlier run's bytes cannot be trusted
-        with network_errors(filename), open_session(url, site) as http:
+        with network_errors(title or filename), open_session(url, site) as http:
+            http.headers.update(headers or {})
             sha256 = _download(http, url, partial, sys.maxsize, None)
         size = partial.stat().st_size
         partial.replace(cached_path(sha256, filename))

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from imagebuild.fetch import names
 from imagebuild.fetch.names import checked_file, is_source
+from imagebuild.lock.downloads import DownloadForm, download_changes, download_json
 from imagebuild.model.cell import SourcePackage
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -134,6 +135,7 @@ class _DroppedForm(_Form):
 class _LockForm(_Form):
     version: Literal[2]
     bases: dict[str, Digest] = {}
+    downloads: tuple[DownloadForm, ...] = ()
     images: dict[str, _ImageForm]
     dropped: dict[str, _DroppedForm] = {}
     files: dict[Key, _FileForm]
@@ -168,11 +170,13 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
     dropped = {}
     for id_, cell in form.dropped.items():
         dropped[id_] = tuple(Finding(**dict(finding)) for finding in cell.findings)
+    downloads = [each.as_download() for each in form.downloads]
     return Lock(
         images=images,
         dropped=dropped,
         inputs={id_: Inputs(**dict(entry.inputs)) for id_, entry in entries.items()},
         bases=form.bases,
+        downloads={each.origin: each for each in downloads},
     )
 
 
@@ -190,6 +194,7 @@ def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     document = {
         "version": LOCK_FORMAT,
         "bases": dict(sorted(lock.bases.items())),
+        "downloads": [download_json(lock.downloads[each]) for each in sorted(lock.downloads)],
         "images": images,
         "dropped": dropped,
     }
@@ -202,7 +207,7 @@ def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
 
 
 def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
-    """Yield a line for each image that was removed or changed, and for each newly pinned base."""
+    """Yield a line for each image that was removed or changed, and each other pin that moved."""
     for id_ in sorted(before.images.keys() - after.images.keys()):
         yield f"{id_}: removed"
     for id_ in sorted(before.images.keys() & after.images.keys()):
@@ -215,6 +220,7 @@ def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
     for base, digest in after.bases.items():
         if before.bases.get(base) != digest:
             yield f"{base}: pinned to {digest}"
+    yield from download_changes(before.downloads, after.downloads)
 
 
 def package_names(image: LockedImage) -> set[str]:

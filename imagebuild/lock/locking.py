@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
+from imagebuild.lock.downloads import origins_of, stale_downloads, without_downloads
 from imagebuild.lock.lockfile import describe_changes, format_lock, package_names, read_lock
 from imagebuild.lock.staleness import stale_cells
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell, SourcePackage
 from imagebuild.model.dependencies import PackageIndex
+from imagebuild.model.downloads import OriginKind
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
@@ -70,12 +72,15 @@ def lock_path(plan: Plan) -> Path:
 
 
 def site_for(plan: Plan) -> Site:
-    """Return the site's settings, with the logins of the indexes that the plan's cells name."""
+    """Return the site's settings, with the logins of the indexes and files that the plan names."""
     indexes: set[PackageIndex] = set()
     for judgement in plan.images:
         steering = content_of(judgement.cell).dependencies
         indexes.update(steering.indexes)
         indexes.update(pin.index for pin in steering.kept if pin.index)
+    for origin in origins_of(plan):
+        if origin.kind is OriginKind.ADDRESS:
+            indexes.add(PackageIndex("", origin.address))
     return with_index_logins(load_site(), indexes)
 
 
@@ -85,8 +90,10 @@ def current_lock(plan: Plan) -> Lock:
     lock = read_lock(path)
     if lock is None:
         raise FailedError(f"{path} does not exist.", "Run `imagebuild lock`.")
-    if stale := stale_cells(lock, plan, _inputs(plan)):
-        reasons = [f"{id_} {reason}" for id_, reason in stale.items()]
+    stale = stale_cells(lock, plan, _inputs(plan))
+    reasons = [f"{id_} {reason}" for id_, reason in stale.items()]
+    reasons += stale_downloads(lock.downloads, plan)
+    if reasons:
         if len(reasons) > _MOST_SHOWN:
             reasons[_MOST_SHOWN:] = [f"and {len(reasons) - _MOST_SHOWN} more"]
         listed = "".join(f"\n  {reason}" for reason in reasons)
@@ -117,22 +124,27 @@ def update_lock(
         cells = (judgement.cell for judgement in plan.images)
         unpinned = {c.id for c in cells if c.base not in lock.bases and "@" not in c.base}
     is_asked = upgrade or upgrade_packages or refresh_base
-    if not (is_asked or unpinned or stale_cells(lock, plan, inputs)):
+    is_stale = stale_downloads(lock.downloads, plan) or stale_cells(lock, plan, inputs)
+    if not (is_asked or unpinned or is_stale):
         return _with_matrix_details(lock, plan)
 
     # Imported here, since most runs end above and these are slow to load.
     from imagebuild.resolve.cells import pin_bases, resolve_matrix, without_pins
+    from imagebuild.resolve.downloads import pin_downloads
     from imagebuild.resolve.vendors import with_way_round
 
     with using_cache(notify), named_lock(path.resolve()):
         before = read_lock(path) or Lock()  # another run may have written it while this one waited
         stale = stale_cells(before, plan, inputs)
+        kept_downloads = without_downloads(before.downloads, upgrade_packages, refresh_base)
+        downloads = pin_downloads(origins_of(plan), {} if upgrade else kept_downloads, site, notify)
         if not (is_asked or stale):
             bases = pin_bases(plan, before, unpinned, False, site, notify)
-            lock = replace(before, bases={**before.bases, **bases})
+            lock = replace(before, bases={**before.bases, **bases}, downloads=downloads)
             _write(path, before, lock, plan, notify)
             return _with_matrix_details(lock, plan)
-        names = {canonicalize_name(each) for each in upgrade_packages}
+        of_downloads = {origin.name for origin in downloads}
+        names = {canonicalize_name(each) for each in upgrade_packages if each not in of_downloads}
         again = {*stale, *_images_with(names, before)}
         previous = Lock() if upgrade else without_pins(before, names)
         lock, failures = resolve_matrix(plan, inputs, again, previous, site, notify)
@@ -143,7 +155,7 @@ def update_lock(
             unreachable = (each for each in failures.values() if isinstance(each, NetworkError))
             raise next(unreachable, UnlockedCellsError(failures, lock))
         bases = pin_bases(plan, before, {*stale, *unpinned}, upgrade or refresh_base, site, notify)
-        lock = replace(lock, bases=bases)
+        lock = replace(lock, bases=bases, downloads=downloads)
         # A cell that fails keeps its pins, for the day that it resolves again.
         kept = {id_: image for id_, image in before.images.items() if id_ in failures}
         whole = replace(
@@ -216,24 +228,27 @@ def _images_with(names: Collection[str], lock: Lock) -> set[str]:
 
 
 def _with_matrix_details(lock: Lock, plan: Plan) -> Lock:
-    """Add what only the matrix says: each image's base, and how its sources are compiled."""
+    """Add what only the matrix says: each image's base and downloads, and how it compiles."""
     cells = {judgement.cell.id: judgement.cell for judgement in plan.images}
     images = {
-        id_: _image_with_details(image, cells[id_], lock.bases)
-        for id_, image in lock.images.items()
+        id_: _image_with_details(image, cells[id_], lock) for id_, image in lock.images.items()
     }
     # A cell that the data has since refused is the plan's to report.
     dropped = {id_: findings for id_, findings in lock.dropped.items() if id_ in cells}
     return replace(lock, images=images, dropped=dropped)
 
 
-def _image_with_details(image: LockedImage, cell: Cell, bases: Mapping[str, str]) -> LockedImage:
+def _image_with_details(image: LockedImage, cell: Cell, lock: Lock) -> LockedImage:
     declared = {source.name: source for source in content_of(cell).sources}
     sources = tuple(
         replace(source, package=declared.get(source.package.name, source.package))
         for source in image.sources
     )
-    return replace(image, base_digest=bases.get(cell.base), sources=sources)
+    origins = dict.fromkeys(each.origin for each in content_of(cell).downloads)
+    downloads = tuple(lock.downloads[origin] for origin in origins)
+    return replace(
+        image, base_digest=lock.bases.get(cell.base), sources=sources, downloads=downloads
+    )
 
 
 def _without_details(image: LockedImage, cell: Cell) -> LockedImage:
@@ -242,7 +257,7 @@ def _without_details(image: LockedImage, cell: Cell) -> LockedImage:
         replace(source, package=bare.get(source.package.name, source.package))
         for source in image.sources
     )
-    return replace(image, base_digest=None, sources=sources)
+    return replace(image, base_digest=None, sources=sources, downloads=())
 
 
 def _inputs(plan: Plan) -> dict[str, Inputs]:

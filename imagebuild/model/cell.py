@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from imagebuild.model.defaults import DEFAULT_BASE
 from imagebuild.model.dependencies import Dependencies, DirectReference
+from imagebuild.model.downloads import Download
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
 from imagebuild.model.service import Service
@@ -88,6 +89,7 @@ class Content:
     notes: tuple[str, ...] = ()  # on what those files say, and an image has no use for
     skipped_checks: tuple[str, ...] = ()  # names or globs of the checks that are turned off
     secrets: tuple[str, ...] = ()  # the caller's variables that steps and package builds get
+    downloads: tuple[Download, ...] = ()  # the entries of `files` that are not beside the matrix
 
     @property
     def shell_steps(self) -> tuple[ShellStep, ...]:

@@ -21,6 +21,7 @@ LAUNCHED_VARIABLE: Final = "IMAGEBUILD_LAUNCHED"
 PORTS_VARIABLE: Final = "IMAGEBUILD_PORTS"
 USER_PACKAGES: Final = "/opt/user"  # where pip installs for a user who is not root
 SHARED_CACHE: Final = "/var/cache/user"  # any user may write here, and so in a new volume on it
+HUB_CACHE: Final = "/opt/huggingface"  # holds the models that are part of the image
 # The caches that are not in ~/.cache by themselves, with the folder there that each is given.
 CACHE_VARIABLES: Final = {
     "CUDA_CACHE_PATH": "cuda",

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Final
 
 from imagebuild.model.cell import Pairs, SourcePackage
+from imagebuild.model.downloads import LockedDownload, Origin
 from imagebuild.model.finding import Finding
 from imagebuild.model.origins import PYPI
 from imagebuild.model.stack import Stack as Stack  # the API names it here
@@ -99,6 +100,7 @@ class LockedImage:
     left_out: Pairs = ()
     excused: tuple[str, ...] = ()  # packages that do not fit, and that another one insists on
     needs: tuple[UndeclaredNeed, ...] = ()
+    downloads: tuple[LockedDownload, ...] = ()  # from `Lock.downloads`, as the matrix names them
 
     @property
     def system_needs(self) -> tuple[UndeclaredNeed, ...]:
@@ -137,3 +139,4 @@ class Lock:
     dropped: Mapping[str, tuple[Finding, ...]] = field(default_factory=dict)
     inputs: Mapping[str, Inputs] = field(default_factory=dict)  # of the images and the dropped
     bases: Mapping[str, str] = field(default_factory=dict)  # name to digest, where one is known
+    downloads: Mapping[Origin, LockedDownload] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Final, NamedTuple
 
 from imagebuild.model.cell import Pairs
+from imagebuild.model.downloads import LockedDownload
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.service import HealthCheck
 
@@ -82,6 +83,29 @@ class CopyFiles:
 
     copies: Pairs
     names: tuple[str, ...] = ()  # of the sources, which a file keeps if it goes into a folder
+
+
+@dataclass(frozen=True)
+class AddDownload:
+    """Add a pinned file from an address, or files of a repository on Hugging Face's hub."""
+
+    stage: str = field(compare=False)  # of the Dockerfile
+    download: LockedDownload
+    destination: str  # a folder for a repository's files
+    name: str = ""  # of a file from an address, which it keeps if it goes into a folder
+    prefix: str = ""  # before the path of each of a repository's files
+    refs: tuple[str, ...] = ()  # further files in the destination, which hold the commit
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class CopyFromImage:
+    """Copy a file, or the contents of a folder, from another image."""
+
+    stage: str = field(compare=False)  # of the Dockerfile
+    image: str  # with its digest
+    source: str
+    destination: str
 
 
 @dataclass(frozen=True)
@@ -191,6 +215,8 @@ Step = (
     | InstallSystemPackages
     | AddFiles
     | CopyFiles
+    | AddDownload
+    | CopyFromImage
     | CopyProject
     | CheckOut
     | RunCommand

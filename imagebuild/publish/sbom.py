@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import urlsplit
 
 from packageurl import PackageURL
 from packaging.utils import canonicalize_name
@@ -14,12 +15,14 @@ from imagebuild.addons import keeps_nvcc
 from imagebuild.backends import Backend
 from imagebuild.engine.sandbox import Command, NotStartedError, Outcome
 from imagebuild.model.claims import readable_claims
+from imagebuild.model.downloads import LockedDownload, OriginKind
 from imagebuild.model.errors import FailedError
 from imagebuild.model.locked import LockedFile, LockedSource
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.recipe import Recipe
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.oci.outline import layer_outline
+from imagebuild.oci.reference import Reference
 from imagebuild.oci.store import key_of
 
 LIST_PACKAGES = r"""
@@ -114,6 +117,7 @@ def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> b
         *map(_system_component, system),
         *map(_locked_component, (*locked.python, *compiler, *locked.wheels)),
         *map(_source_component, locked.sources),
+        *map(_download_component, locked.downloads),
     ]
     properties = {"imagebuild:recipe": recipe.hash, "imagebuild:base": recipe.base}
     return _document(recipe.id, digest, properties, components)
@@ -211,6 +215,29 @@ def _source_component(source: LockedSource) -> Component:
     package = source.package
     origin = {"vcs_url": f"git+{package.git}@{package.commit}"} if package.git else {}
     return _component("generic", package.name, source.version, origin)
+
+
+def _download_component(download: LockedDownload) -> Component:
+    origin = download.origin
+    if origin.kind is OriginKind.IMAGE:
+        name = Reference.parse(origin.address).name
+        where = {"repository_url": name}
+        component = _component("oci", name.rpartition("/")[2], download.revision, where)
+        return component | {"type": "container"}
+    hashes = {}
+    for file in download.files:
+        hashes[file.path] = [{"alg": "SHA-256", "content": file.sha256}]
+    if origin.kind is OriginKind.ADDRESS:
+        name = urlsplit(origin.address).path.rpartition("/")[2] or "download"
+        component = _component("generic", name, download.version, {"download_url": origin.address})
+        return component | {"type": "file", "hashes": hashes[""]}
+    owner, _, name = origin.name.rpartition("/")
+    component = _component("huggingface", name, download.revision, {}, owner or None)
+    return component | {
+        "type": "machine-learning-model" if origin.repository.kind == "model" else "data",
+        "name": origin.name,
+        "components": [{"type": "file", "name": path, "hashes": hashes[path]} for path in hashes],
+    }
 
 
 def _component(

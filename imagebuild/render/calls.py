@@ -15,6 +15,7 @@ from imagebuild.model.steps import (
     RunCommand,
 )
 
+SHELL: Final = ("/bin/sh", "-c")
 _ONLINE: Final = "online.sh"
 _WITH_SECRETS: Final = "with_secrets.py"
 

@@ -10,7 +10,7 @@ import os
 import re
 import subprocess
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from importlib.resources import files
@@ -22,6 +22,7 @@ from imagebuild.addons import content_of
 from imagebuild.fetch.conda import INSTALL_SCRIPT
 from imagebuild.model.cell import Cell, Content, FileCopy, SourcePackage
 from imagebuild.model.dependencies import Dependencies
+from imagebuild.model.downloads import LockedDownload
 from imagebuild.model.errors import InputError
 from imagebuild.model.locked import LockedImage
 from imagebuild.model.recipe import ContextFile, ContextFiles, CopiedFile
@@ -201,7 +202,12 @@ def digest(*values: object) -> str:
 
 
 def part_hashes(
-    cell: Cell, base: str, system: str, layers: Iterable[Layer], copies: ContextFiles
+    cell: Cell,
+    base: str,
+    system: str,
+    layers: Iterable[Layer],
+    copies: ContextFiles,
+    downloads: Sequence[LockedDownload],
 ) -> dict[str, str]:
     """Return a short hash of each part of a recipe, so that a rebuild can say what changed."""
     by_kind: dict[LayerKind, list[str]] = {
@@ -220,6 +226,8 @@ def part_hashes(
         "runtime": cell.needs,
         "targets": cell.targets.gpus,
     }
+    if downloads:
+        parts["downloads"] = downloads
     if cell.service != Service():
         parts["service"] = cell.service
     return {name: digest(value)[:8] for name, value in parts.items()}

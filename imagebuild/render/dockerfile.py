@@ -15,11 +15,13 @@ from imagebuild.model.steps import (
     OUTPUT_FOLDER,
     SCRIPT_FOLDER,
     SOURCE_FOLDER,
+    AddDownload,
     AddFiles,
     CheckOut,
     CompilePackage,
     Configure,
     CopyFiles,
+    CopyFromImage,
     CopyProject,
     ExtendPath,
     GiveGitTags,
@@ -36,8 +38,9 @@ from imagebuild.model.steps import (
 )
 from imagebuild.render import stages
 from imagebuild.render.accounts import has_other_user
-from imagebuild.render.calls import compile_command
-from imagebuild.render.steps import SHELL, Parts
+from imagebuild.render.calls import SHELL, compile_command
+from imagebuild.render.downloads import image_argument
+from imagebuild.render.steps import Parts
 from imagebuild.render.templating import (
     exec_form,
     instruction,
@@ -71,6 +74,9 @@ def dockerfile(
         "locked": locked,
         "parts": parts,
         "packages": packages,
+        "downloads": [step for step in parts.downloads if isinstance(step, AddDownload)],
+        "other_images": [step for step in parts.downloads if isinstance(step, CopyFromImage)],
+        "image_argument": image_argument,
         "layers": stages.plan_layers(locked),
         "vendors": stages.vendor_indexes(locked),
         "is_local": stages.is_local,
@@ -153,6 +159,10 @@ class _Writer:
                 return [self._add_files(step)]
             case CopyFiles():
                 return [self._copy_files(step)]
+            case AddDownload():
+                return [_copy_download(step)]
+            case CopyFromImage():
+                return [_copy_from(step.stage, step.source, step.destination)]
             case CopyProject():
                 return [
                     f"COPY --from=project {exec_form(['/project', quote_word(step.destination)])}"
@@ -237,6 +247,16 @@ def _copy_layer(layer: Layer) -> str:
         source = OUTPUT_FOLDER + layout.PYTHON_PREFIX
         return f"COPY --from={layer.name} {source} {layout.TOOLS_PREFIX}"
     return f"COPY --from={layer.name} {OUTPUT_FOLDER}/ /"
+
+
+def _copy_download(step: AddDownload) -> str:
+    if step.name:
+        return _copy_from(step.stage, f"{OUTPUT_FOLDER}/*", step.destination)
+    return _copy_from(step.stage, f"{OUTPUT_FOLDER}/", step.destination.rstrip("/") + "/")
+
+
+def _copy_from(stage: str, source: str, destination: str) -> str:
+    return f"COPY --from={stage} {exec_form([quote_word(source), quote_word(destination)])}"
 
 
 def _compile_bytecode() -> list[str]:

@@ -25,6 +25,7 @@ from imagebuild.projects.local_files import LocalFiles, path_inside
 from imagebuild.render import context, slim, stages
 from imagebuild.render.accounts import has_other_user
 from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
+from imagebuild.render.downloads import download_pins
 from imagebuild.render.folders import RenderedFolders
 from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
@@ -81,14 +82,14 @@ def make_recipe(
     templates = [read_text(path_inside(folder, name)) for name in content_of(cell).templates]
 
     system = context.digest(cell.platform, base, parts.system, _code_of(parts.system))[:_SHORT]
-    pins = stages.pin_files(locked, layers)
+    pins = {**stages.pin_files(locked, layers), **download_pins(steps)}
     generated = {**scripts, _ENTRYPOINT: _entrypoint(cell, locked)}
     claims = _unhashed_claims(locked, cell)
     recipe_hash = context.digest(
         [cell.platform, base, _without_project_files(steps), labels_of(claims, cell), templates],
         [_code_of(steps), _code_of_generated(generated, cell), pins, copied],
     )
-    inputs = context.part_hashes(cell, base, system, layers, copied)
+    inputs = context.part_hashes(cell, base, system, layers, copied, locked.downloads)
     claims = replace(claims, recipe=recipe_hash, inputs=inputs)
 
     files: dict[str, ContextFile | CopiedFile] = {**pins, **copied, **generated}

@@ -13,6 +13,7 @@ from imagebuild.model.locked import LockedImage, LockedSource, NeedKind
 from imagebuild.model.steps import (
     SCRIPT_FOLDER,
     SOURCE_FOLDER,
+    AddDownload,
     AddedFile,
     AddFiles,
     CheckOut,
@@ -37,10 +38,10 @@ from imagebuild.model.variables import extension_of
 from imagebuild.model.versions import numbers
 from imagebuild.render import stages
 from imagebuild.render.accounts import account_command, first_to_need
-from imagebuild.render.calls import compile_command, users_command
+from imagebuild.render.calls import SHELL, compile_command, users_command
 from imagebuild.render.context import path_in_project
+from imagebuild.render.downloads import download_steps, hub_variables
 
-SHELL = ("/bin/sh", "-c")
 _MOST_COPIES = 20  # each is a layer, and Docker stops at 125
 _PLAIN, _EXECUTABLE = 0o644, 0o755
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".f90", ".go")
@@ -57,6 +58,7 @@ class Parts:
     packages: tuple[Step, ...]
     libraries: tuple[Step, ...]  # packages are compiled against all up to here
     compiled: tuple[Step, ...]
+    downloads: tuple[Step, ...]
     files: tuple[Step, ...]
     early_steps: tuple[Step, ...]  # if there are any, the project is compiled on all up to here
     project: tuple[Step, ...]
@@ -111,13 +113,14 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
         compiled.append(SetVariables(_cuda_variables(compiler), only_for_build=True))
     variables = _variable_steps(_variables(locked, cell))
     compiled += variables
+    downloads = download_steps(locked, cell)
     files = _copy_steps(user_files.copies, content.files)
 
     # The project is built with the image's variables, and with what the early steps have done.
     of_project = []
     for source in own:
         if early:
-            step = planner.step(source, (*below, *compiled, *files, *early))
+            step = planner.step(source, (*below, *compiled, *downloads, *files, *early))
             of_project.append(replace(step, sees=None))
         else:
             of_project.append(planner.step(source, below, variables))
@@ -130,6 +133,7 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
     return Parts(
         **prepared,
         compiled=tuple(compiled),
+        downloads=downloads,
         files=files,
         early_steps=tuple(early),
         project=tuple(project),
@@ -376,7 +380,7 @@ def _variable_steps(variables: Pairs) -> list[Step]:
 def _variables(locked: LockedImage, cell: Cell) -> Pairs:
     """Return the variables that make packages use this framework, and then the user's own."""
     installed = {wheel.name for wheel in locked.wheels}
-    variables = {}
+    variables = dict(hub_variables(cell))
     for package, name, value in FRAMEWORKS[cell.framework].variables_for:
         if package in installed:
             variables[name] = value
@@ -439,6 +443,8 @@ def files_needed(steps: tuple[Step, ...]) -> set[str]:
                 paths.update(file.source for file in step.added)
             case CompilePackage():
                 paths |= files_needed((*step.setup, compile_command(step))) | {"scripts/online.sh"}
+            case AddDownload():
+                paths.add("scripts/download.sh")
             case CheckOut():
                 paths.add("scripts/fetch-git.sh")
             case LinkBuiltFiles():
