@@ -32,7 +32,7 @@ def mirror(text: str) -> str:
 
 
 def mirrored_prefix(text: str) -> str:
-    """Return the start of the apt or dnf addresses that a mirror replaces, or raise ValueError."""
+    """Return the start of the addresses that a mirror replaces, or raise ValueError."""
     if split_login(text)[1]:
         raise ValueError("a login belongs in the mirror's address, not in the one that it replaces")
     return check_address(text)

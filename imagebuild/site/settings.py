@@ -48,12 +48,13 @@ class Site:
     cache_limit: int = _CACHE_LIMIT  # in bytes
     upload_times: str | None = None  # the index that gives those which the mirror lacks
     host_netrc: Path | None = None  # `netrc` and the project's indexes' logins, for this host alone
+    download_mirrors: Mapping[str, str] = field(default_factory=dict)  # for `files`, by prefix
 
     @property
     def mirrors(self) -> tuple[str, ...]:
         """The addresses of the mirrors of packages and of Git repositories."""
         single = (self.apt_mirror, self.python_index, self.conda_channel, self.upload_times)
-        tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors)
+        tables = (self.vendor_indexes, self.git_mirrors, self.system_mirrors, self.download_mirrors)
         addresses = [address for address in single if address]
         for table in tables:
             addresses += table.values()
@@ -76,6 +77,7 @@ def load_site() -> Site:
         registry_mirror=mirrors.address("registry_mirror", addresses.registry),
         git_mirrors=mirrors.address_table("git_mirrors"),
         system_mirrors=mirrors.address_table("system_mirrors"),
+        download_mirrors=mirrors.address_table("download_mirrors"),
         proxies=proxies,
         ca_bundle=temporary_bundle(_authorities(sources)),
         netrc=mirrors.netrc(),

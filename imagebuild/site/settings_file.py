@@ -37,6 +37,7 @@ class Mirrors(Section):
     registry: Annotated[str, read_with(addresses.registry)] | None = None
     apt: Mirror | None = None
     system: dict[MirroredPrefix, Mirror] = Field(default_factory=dict)
+    downloads: dict[MirroredPrefix, Mirror] = Field(default_factory=dict)
     python: Mirror | None = None
     upload_times: Mirror | None = None
     vendors: dict[VendorSource, Mirror] = Field(default_factory=dict)
@@ -78,6 +79,7 @@ def read_settings(path: Path) -> SettingsSource:
         conda_channel=mirrors.conda,
         apt_mirror=mirrors.apt,
         system_mirrors=mirrors.system,
+        download_mirrors=mirrors.downloads,
         registry_mirror=mirrors.registry,
         git_mirrors=mirrors.git,
         http_proxy=proxies.http,

@@ -30,6 +30,7 @@ class SettingsSource:
     conda_channel: str | None = None
     apt_mirror: str | None = None
     system_mirrors: Mapping[str, str] = field(default_factory=dict)
+    download_mirrors: Mapping[str, str] = field(default_factory=dict)
     registry_mirror: str | None = None
     git_mirrors: Mapping[str, str] = field(default_factory=dict)
     http_proxy: str | None = None

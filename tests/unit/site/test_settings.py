@@ -209,3 +209,14 @@ def test_a_named_file_must_exist(monkeypatch, home):
 )
 def test_a_mirrors_path_is_hidden_in_a_tools_output(said, shown):
     assert hide_mirror_paths(said, Site(python_index="http://m:1/TOKEN/simple")) == shown
+
+
+def test_a_mirror_of_downloads_gives_its_login_to_the_netrc(tmp_path, monkeypatch):
+    mirrors = "{downloads: {'https://models.example': 'https://me:s3cret@near.example/models'}}"
+    (tmp_path / "downloads.yaml").write_text(f"version: 1\nmirrors: {mirrors}\n")
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", str(tmp_path / "downloads.yaml"))
+
+    site = load_site()
+
+    assert site.download_mirrors == {"https://models.example": "https://near.example/models"}
+    assert "near.example login me password s3cret" in site.netrc.read_text()
