@@ -1,5 +1,6 @@
 """The manual's recipes, read from its pages and joined into one service, do what it says."""
 
+import gzip
 import json
 import os
 import secrets
@@ -7,15 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
+from imagebuild.oci.manifests import LAYER_TYPE, OciImage, blob_of, digest_of
 from imagebuild.oci.reference import Reference
 from imagebuild.oci.registry import Registry
 from imagebuild.site.settings import Site
 from tests.support.containers import output_in
 from tests.support.git import pyproject, write_files
+from tests.support.index import serve_index
 from tests.support.manual import examples, joined_matrix
 from tests.support.processes import output_of
 from tests.support.registry import running_registry
+from tests.support.small_image import _archive
 from tests.support.workspace import TORCH_ID, Workspace
 
 pytestmark = [pytest.mark.extended, pytest.mark.slow]
@@ -26,6 +31,8 @@ RECIPES = (
     ("steps.md", "An entry point"),
     ("steps.md", "Secrets"),
     ("steps.md", "Building the project"),
+    ("downloads.md", "Put a model in an image"),
+    ("downloads.md", "Files from addresses and images"),
     ("matrix.md", "Tags"),
     ("building.md", "A slim image"),
 )
@@ -43,7 +50,7 @@ PROJECT = {
     "app/__main__.py": "import sys\nprint('app', *sys.argv[1:])",
     "app/warm_cache.py": "import sys\nopen(f'{sys.argv[1]}/warm', 'w').close()",
     "app/fetch_model.py": (
-        "import os, sys\nos.mkdir(sys.argv[1])\n"
+        "import os, sys\n"
         "open(f'{sys.argv[1]}/length', 'w').write(str(len(os.environ['MODEL_TOKEN'])))"
     ),
     "tools/hello": "#!/bin/sh\necho hello",
@@ -62,6 +69,17 @@ def inside(image, script):
     return output_in(image, "-c", script, flags=["--entrypoint=sh"])
 
 
+def publish_one_file(reference, name, content):
+    layer = _archive({name: content})
+    rootfs = {"type": "layers", "diff_ids": [digest_of(layer)]}
+    config = json.dumps({"architecture": "amd64", "os": "linux", "rootfs": rootfs}).encode()
+    registry = Registry(Reference.parse(reference), Site())
+    manifest, _ = registry.upload_image(
+        OciImage(config, (blob_of(gzip.compress(layer), LAYER_TYPE),))
+    )
+    registry.put_manifest(manifest, reference.rpartition(":")[2])
+
+
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, site_env, engine):
     """The project of all the recipes, built by the command that the one for secrets shows."""
@@ -69,9 +87,18 @@ def service(tmp_path_factory, site_env, engine):
     (home / "model-token").write_text(TOKEN)
     folder = write_files(home / "service", PROJECT)
     (folder / "tools/hello").chmod(0o755)
-    with running_registry() as server:
+    served = write_files(
+        home / "served", {"detector.pt": "weights", "tool-1.2": "#!/bin/sh\necho tool"}
+    )
+    with running_registry() as server, serve_index(served) as web:
+        publish_one_file(f"{server.host}/astral-sh/uv:0.9", "uv", b"another image's")
+        swaps = (
+            ("https://example.com/weights", f"{web.root}/files"),
+            ("https://example.com", f"{web.root}/files"),
+            ("ghcr.io", server.host),
+        )
         workspace = Workspace(folder, site_env, f"{server.host}/acme/staging")
-        workspace.write(**joined_matrix(*RECIPES))
+        workspace.write(**joined_matrix(*RECIPES, swaps=swaps))
         try:
             run_script(workspace, *examples("steps.md", "Secrets", "sh"))
             yield workspace
@@ -106,6 +133,16 @@ def test_a_step_and_the_projects_build_get_the_secret_and_nothing_keeps_it(servi
     assert [path for path in written if TOKEN.encode() in path.read_bytes()] == []
 
 
+def test_the_model_is_found_with_no_network(image):
+    found = "hf download --quiet Xenova/all-MiniLM-L6-v2 config.json"
+    assert json.loads(inside(image, f'cat "$({found})"'))["hidden_size"] == 384
+
+
+def test_files_come_from_addresses_and_from_another_image(image):
+    printed = inside(image, "tool; cat /models/detector.pt; echo; cat /usr/local/bin/uv")
+    assert printed.splitlines() == ["tool", "weights", "another image's"]
+
+
 def test_the_slim_image_has_no_compiler_no_rdma_and_no_triton(image):
     script = "command -v g++; ldconfig -p | grep verbs; pip list | grep -io '^triton\\|^torch'"
     assert inside(image, script) == "torch"
@@ -113,7 +150,8 @@ def test_the_slim_image_has_no_compiler_no_rdma_and_no_triton(image):
 
 def test_tags_of_your_own_follow_a_promotion_and_a_rollback(service):
     def publish(release):
-        service.write(**joined_matrix(*RECIPES) | {"release": release}).run("push")
+        matrix = yaml.safe_load((service / "matrix.yaml").read_text())
+        service.write(**matrix | {"release": release}).run("push")
         return staging.digest(f"{release}-cuda12.8")
 
     def moving_tags():

@@ -21,18 +21,25 @@ def examples(page, heading, language):
     return found
 
 
-def joined_matrix(*places):
+def joined_matrix(*places, swaps=()):
     """One matrix with the keys of the first example at each page and heading, less the axes.
 
-    Lists are joined. Of other values, the later one wins.
+    `swaps` are pairs of a text, such as a host's name, and what stands in for it.
     """
     joined = {}
     for page, heading in places:
-        example = yaml.safe_load(examples(page, heading, "yaml")[0])
-        example.pop("matrix", None)
-        for key, value in example.items():
-            if isinstance(value, list):
-                joined[key] = joined.get(key, []) + value
-            else:
-                joined[key] = value
+        text = examples(page, heading, "yaml")[0]
+        for old, new in swaps:
+            text = text.replace(old, new)
+        joined = _joined(joined, yaml.safe_load(text))
+    joined.pop("matrix", None)
     return joined
+
+
+def _joined(earlier, later):
+    """Lists and mappings are joined. Of other values, the later one wins."""
+    if isinstance(earlier, list) and isinstance(later, list):
+        return earlier + later
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: _joined(earlier.get(key), value) for key, value in later.items()}
+    return later
