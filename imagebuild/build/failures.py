@@ -118,8 +118,13 @@ class CommandError(Exception):
         self.compiles = compiles
 
 
-def explained(error: CommandError, matrix: Path, image_id: str) -> ImagebuildError:
-    """Return the error to show for a failed command of one of a matrix's images."""
+def explained(
+    error: CommandError, matrix: Path, image_id: str, with_wheel: str = ""
+) -> ImagebuildError:
+    """Return the error to show for a failed command of one of a matrix's images.
+
+    `with_wheel` is a release of the package that failed which would not need compiling.
+    """
     output = error.output
     cause = output.cause or f"it ended with status {error.status}, and printed nothing"
     if any(map(is_full_disk, output.tail)):
@@ -143,7 +148,15 @@ def explained(error: CommandError, matrix: Path, image_id: str) -> ImagebuildErr
     if any(map(is_network_fault, (cause, *shown))):
         remedy = "Check the network, or name a mirror, a proxy or a CA in the site settings."
         return NetworkError(message, remedy)
-    remedies = _compile_remedies(error.compiles, cause) if error.compiles else []
+    remedies = []
+    if error.compiles and with_wheel:
+        name = error.compiles.package
+        remedies.append(
+            f"{name} {with_wheel} has a wheel. To take it, write"
+            f" `packages.override_dependencies: [{name}=={with_wheel}]`."
+        )
+    if error.compiles:
+        remedies += _compile_remedies(error.compiles, cause)
     remedies.append(f"To look around at that point: imagebuild shell {image_id}")
     return FailedError(message, "\n".join(remedies))
 
@@ -166,8 +179,7 @@ def _compile_remedies(step: CompilePackage, cause: str) -> list[str]:
         )
     elif step.archive:
         remedies.append(
-            f"{step.package} {step.archive.version} is compiled from its source. Another release"
-            " of it, or another Python, may have a wheel."
+            f"Another Python may have a wheel of {step.package} {step.archive.version}."
         )
     return remedies
 

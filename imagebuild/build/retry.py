@@ -10,7 +10,6 @@ from functools import cached_property
 from imagebuild.build.builder import BuildResult, BuildStatus, ImageBuilder, build_images
 from imagebuild.build.provenance import Provenance
 from imagebuild.build.session import BuildSession
-from imagebuild.compat.bases import describe_base
 from imagebuild.lock.lockfile import describe_changes
 from imagebuild.lock.locking import lock_path, notifier, trial_lock, write_trial
 from imagebuild.model.errors import FailedError, ImagebuildError
@@ -116,7 +115,7 @@ class Retry:
         """Yield each new lock that could mend a fault."""
         image = start.lock.images[self._id]
         cell = self.recipe.cell
-        system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+        system = TargetSystem.of(cell, image.stack.python)
         times = OwnTimes(image, system, self._project_times(fault), self._resolver)
         for attempt in times.attempts(fault):
             if len(self._tried) >= _MOST_BUILDS:

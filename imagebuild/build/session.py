@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -37,6 +37,8 @@ from imagebuild.publish.freshness import Freshness
 from imagebuild.publish.places import find_destination
 from imagebuild.publish.publisher import Publisher
 from imagebuild.render.recipes import OCI, labels_of
+from imagebuild.resolve.request import TargetSystem
+from imagebuild.resolve.resolver import Resolver
 from imagebuild.site.settings import Site
 from imagebuild.util.tasks import TaskGroup
 from imagebuild.verification.demands import DEFAULT_TIMEOUT
@@ -222,7 +224,7 @@ class BuildSession:
         try:
             return self._dockerfile_builder(recipe, reason).build(recipe, base.image, added, log)
         except CommandError as error:
-            raise explained(error, self.plan.file, recipe.id) from error
+            raise self._explained(error, recipe) from error
 
     def _assemble(
         self,
@@ -249,7 +251,17 @@ class BuildSession:
                 _check_depth(recipe, len(base.image.layers) + len(draft.layers))
                 return draft.image(labels, self.provenance.created, runner.sandbox.prepare)
             except CommandError as error:
-                raise explained(error, self.plan.file, recipe.id) from error
+                raise self._explained(error, recipe) from error
+
+    def _explained(self, error: CommandError, recipe: Recipe) -> ImagebuildError:
+        """Return the error for a failed command. For a compile, the index may know a way round."""
+        release = None
+        if error.compiles and error.compiles.archive:
+            system = TargetSystem.of(recipe.cell, recipe.locked.stack.python)
+            resolver = Resolver(self.site, notify=lambda _: None)
+            with suppress(ImagebuildError):
+                release = resolver.nearest_with_wheel(error.compiles.archive, system)
+        return explained(error, self.plan.file, recipe.id, str(release or ""))
 
     def _dockerfile_builder(self, recipe: Recipe, reason: str) -> DockerfileBuilder:
         engine = self.backend.engine

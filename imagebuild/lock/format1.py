@@ -15,7 +15,6 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imagebuild.addons import content_of
-from imagebuild.compat.bases import describe_base
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.model.cell import Cell, Content
 from imagebuild.model.dependencies import (
@@ -69,7 +68,7 @@ def misread(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
             indexes += own.indexes
     if not (steering.files or indexes or references):
         return
-    system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+    system = TargetSystem.of(cell, image.stack.python)
     framework = FRAMEWORKS[cell.framework]
     chosen_by_axes = {framework.project, *framework.companions}
     files = {}

@@ -135,7 +135,7 @@ def _changed_inputs(
 
 def _folder_faults(cell: Cell, image: LockedImage, folder: Path) -> Iterator[str]:
     """Check the packages that are built from folders, not all of which a checksum covers."""
-    system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+    system = TargetSystem.of(cell, image.stack.python)
     present = {*package_names(image), *dict(image.left_out)}
     packages = [source.package for source in image.sources if source.package.path]
     paths = [package.path or "" for package in packages]
@@ -196,7 +196,7 @@ def _package_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
     versions |= {source.package.name: source.version for source in image.sources}
     # The version of a commit or of a folder is the user's choice, and may not be known.
     trees = {source.package.name for source in image.sources if source.archive is None}
-    system = TargetSystem(image.stack.python, describe_base(cell.base).glibc, cell.platform)
+    system = TargetSystem.of(cell, image.stack.python)
     for requirement in filter(system.needs, map(Requirement, _requirements(judgement, image))):
         name = canonicalize_name(requirement.name)
         specifier = requirement.specifier

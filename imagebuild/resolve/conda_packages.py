@@ -46,7 +46,7 @@ def sort_environment(cell: Cell, resolver: Resolver) -> Environment:
         return Environment()
     for_python = conda.needs_python([spec.name for spec in specs], cell.platform, resolver.site)
 
-    system = TargetSystem(cell.python, describe_base(cell.base).glibc, cell.platform)
+    system = TargetSystem.of(cell, cell.python)
 
     def is_on_pypi(spec: CondaSpec) -> bool:
         # Another channel's program may share its name with some project on PyPI.

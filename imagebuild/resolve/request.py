@@ -12,6 +12,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from imagebuild.compat.bases import describe_base
+from imagebuild.model.cell import Cell
 from imagebuild.model.dependencies import PackageIndex
 from imagebuild.model.locked import LockedFile
 from imagebuild.model.origins import PYPI
@@ -34,6 +36,11 @@ class TargetSystem:
     python: str
     glibc: str
     platform: Platform
+
+    @classmethod
+    def of(cls, cell: Cell, python: str) -> Self:
+        """Return a cell's base and platform, with a release of Python."""
+        return cls(python, describe_base(cell.base).glibc, cell.platform)
 
     @property
     def uv_platform(self) -> str:

@@ -173,6 +173,23 @@ class Resolver:
         has_archive = any(each.endswith((".tar.gz", ".zip")) for each in filenames)
         return (or_archive and has_archive) or system.best_wheel(filenames) is not None
 
+    def nearest_with_wheel(self, archive: LockedFile, system: TargetSystem) -> Version | None:
+        """Return the release next to a source archive's of which PyPI has a wheel for a system.
+
+        One of the same major comes first, and then a later one.
+        """
+        if archive.source != PYPI:
+            return None
+        own = Version(archive.version)
+        ready = []
+        for version in sorted(self.releases(archive.name)):
+            if not version.is_prerelease and self.offers(archive.name, version, system):
+                ready.append(version)
+        later = [version for version in ready if version > own]
+        earlier = [version for version in ready if version < own]
+        neighbours = [*later[:1], *earlier[-1:]]
+        return min(neighbours, key=lambda version: version.major != own.major, default=None)
+
     def wheel_of(self, name: str, version: Version, system: TargetSystem) -> LockedFile | None:
         """Return PyPI's wheel of a release for a system, if it has one and states its hash."""
         links = {link.filename: link for link in self.releases(name).get(version, ())}

@@ -7,7 +7,7 @@ import pytest
 from tests.support.containers import output_in
 from tests.support.git import commit, git, pyproject, write_files
 from tests.support.index import serve_index
-from tests.support.wheels import make_sdist
+from tests.support.wheels import make_sdist, make_wheel
 from tests.support.workspace import TORCH_ID, Workspace
 
 pytestmark = pytest.mark.extended
@@ -186,6 +186,23 @@ def test_a_failed_compile_names_the_package_the_cause_and_a_remedy(workspace, tm
     assert "compiling codec failed: codec.c:1:10: fatal error: no.h" in error["message"]
     assert "subprocess" not in json.dumps(error)
     assert "`packages.apt`" in error["remedy"]
+
+
+def test_a_failed_compile_names_the_nearest_release_with_a_wheel(workspace, wheel_index):
+    setup = "raise SystemExit('pkg-config is required')"
+    files = {"pyproject.toml": pyproject("made-up-codec"), "setup.py": setup}
+    make_sdist(wheel_index.folder, "made-up-codec", "1.0", files)
+    for version in ("0.9", "1.1rc1", "1.2", "1.3"):
+        make_wheel(wheel_index.folder, "made-up-codec", version)
+    make_wheel(wheel_index.folder, "made-up-codec", "1.1", tag="cp312-cp312-win_amd64")
+
+    workspace.write(packages={"pip": ["made-up-codec==1.0"]})
+    error = workspace.build("--engine=none", status=1)[TORCH_ID]["error"]
+    assert "`packages.override_dependencies: [made-up-codec==1.2]`" in error["remedy"]
+
+    packages = {"pip": ["made-up-codec==1.0"], "override_dependencies": ["made-up-codec==1.2"]}
+    workspace.write(packages=packages).run("lock")
+    assert "made_up_codec-1.2-py3" in (workspace / "matrix.lock").read_text()
 
 
 def test_an_empty_folder_and_a_name_that_is_not_utf8_are_in_the_image(workspace):
