@@ -16,6 +16,7 @@ def requirements(name, version, cuda):
         ("torch", "1.13.1", "11.7", ["torch==1.13.1", "numpy<2", "setuptools<70"]),
         ("torch", "2.4.1", "12.1", ["torch==2.4.1", "setuptools"]),
         ("torch", "2.4.1", "12.4", ["torch==2.4.1+cu124", "setuptools"]),
+        ("torch", "2.9.1", "12.8", ["torch==2.9.1", "setuptools"]),
         ("paddle", "3.2.0", "12.9", ["setuptools"]),
         ("torch", "2.8.0", "12.6", ["torch==2.8.0+cu126", "numpy"]),
         ("tensorflow", "2.13.1", "11.8", ["nvidia-cublas-cu11", "nvidia-cudnn-cu11>=8.6,<9"]),

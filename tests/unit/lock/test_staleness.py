@@ -53,6 +53,8 @@ def image_of(cell):
     )
     content, cudnn = addons.content_of(cell), judgement.cudnn or "9.13.0.50"
     lines = (*FRAMEWORKS[cell.framework].requirements(build), *header_wheels(cell), *content.pip)
+    if cell.version == NEWER.version:  # as the data says of its release, and not of TORCH's
+        lines += ("setuptools",)
     versions = {
         each.name: builds.lower_bound(str(each.specifier)) or "1.0"
         for each in map(Requirement, lines)
