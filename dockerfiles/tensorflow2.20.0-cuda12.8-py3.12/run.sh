@@ -196,10 +196,11 @@ if mkdir -p "$files" 2>/dev/null && chmod 700 "$files" 2>/dev/null; then
             ;;
     esac
     known=$files/image-$(inspect .Id | sed s/sha256://)
-    if [ ! -f "$known" ]; then
+    if ! grep -qsx end-of-record "$known"; then
         docker run --rm --network none --entrypoint sh "$image" -c \
             'cat /etc/passwd $SSL_CERT_FILE $REQUESTS_CA_BUNDLE /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt 2>/dev/null; true' \
             >"$known.$$" 2>/dev/null </dev/null || : >"$known.$$"
+        printf '\nend-of-record\n' >>"$known.$$"
         mv "$known.$$" "$known"
     fi
     keep() { cat >"$1.$$" && chmod 644 "$1.$$" && mv "$1.$$" "$1"; }

@@ -140,6 +140,8 @@ def diff(
             before = dict(zip(after, before.values(), strict=True))
     else:
         before, after = ({str(new): _image(str(n), Path(file), reporter)} for n in (old, new))
+        if before[str(new)].has_layers_of(after[str(new)]):  # however each was looked into
+            return []
     found = (
         contents.compare(
             name, before.get(name, contents.NOTHING), after.get(name, contents.NOTHING)
@@ -178,7 +180,10 @@ def _locked(path: Path) -> dict[str, Contents]:
         raise InputError(f"{path} does not exist.", "Name a lock file.")
     bases = {f"{name} (base)": digest[:19] for name, digest in lock.bases.items()}
     found = {name: contents.locked_contents(image) for name, image in lock.images.items()}
-    return {name: Contents({**each.packages, **bases}, each.layers) for name, each in found.items()}
+    return {
+        name: Contents({**(each.packages or {}), **bases}, each.layers)
+        for name, each in found.items()
+    }
 
 
 def _image(name: str, file: Path, reporter: Reporter) -> Contents:

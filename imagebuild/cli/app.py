@@ -1,10 +1,12 @@
 """The command line's entry, and the options that its commands share."""
 
+import atexit
 import errno
 import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from importlib import import_module
@@ -16,7 +18,8 @@ from imagebuild.cli.output import show_error
 from imagebuild.model.defaults import DEFAULT_MATRIX
 from imagebuild.model.errors import DiskError, ImagebuildError, InputError
 from imagebuild.projects.outputs import remembering_streams
-from imagebuild.util.files import sweep_scratch
+from imagebuild.util.disks import full_disk_error, is_full
+from imagebuild.util.files import cache_path, sweep_scratch
 
 # Each panel of the help is a module of this package, with a function for each command.
 COMMANDS = {
@@ -92,9 +95,20 @@ def main() -> None:
     """Run the command line, and turn each error into a message and an exit status."""
     gc.set_threshold(50_000)  # most of a short command is imports, which leave no garbage
     # Being terminated unwinds like Ctrl-C, so that containers and temporary files are removed.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(each) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        _run_program()
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and threading.active_count() > 1:
+            _exit_at_once(ending.code)
+        raise
+    finally:
+        gc.freeze()  # or Python searches every object for garbage on its way out
+
+
+def _run_program() -> None:
     try:
         with suppress(OSError):  # a read-only system may have no temporary folder
             sweep_scratch(None)
@@ -103,8 +117,15 @@ def main() -> None:
             _run_command()
     except OSError as error:
         _stop(_from_os_error(error))
-    finally:
-        gc.freeze()  # or Python searches every object for garbage on its way out
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """Clean up and exit, without freeing the memory that a cancelled task's C code may be using."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def _run_command() -> None:
@@ -115,12 +136,9 @@ def _run_command() -> None:
 
 
 def _from_os_error(error: OSError) -> ImagebuildError:
+    if is_full(error):
+        return full_disk_error(cache_path(), error.filename2 or error.filename)
     place = os.fsdecode(error.filename) if error.filename else "a file"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return DiskError(
-            f"The disk is full: {place} could not be written.",
-            "Free some space: `imagebuild clean` is a start.",
-        )
     kind = InputError if error.errno in (errno.ENOENT, errno.EISDIR, errno.ENOTDIR) else DiskError
     return kind(f"Cannot use {place}: {error.strerror or error}.", "Check the path and its owner.")
 

@@ -320,13 +320,16 @@ def _show_failures(results: Sequence["BuildResult"]) -> None:
 
 
 def _show_warnings(results: Sequence["BuildResult"]) -> None:
-    """Show what verification warned of in images that passed, apart from this host's memlock."""
+    """Show each warning of verification once for all the images that passed with it."""
+    images: dict[str, list[str]] = {}
     for result in results:
         if result.error or not result.report:
             continue
         for finding in result.report.findings:
-            if finding.cause is not Cause.MEMLOCK_TOO_LOW:
-                warn(f"{result.id}: {finding_lines(finding)}")
+            if finding.cause is not Cause.MEMLOCK_TOO_LOW:  # `run` and `doctor` tell of this host's
+                images.setdefault(finding_lines(finding), []).append(result.id)
+    for text, ids in images.items():
+        warn(f"{', '.join(dict.fromkeys(ids))}: {text}")
 
 
 def _build_row(result: "BuildResult") -> list[str]:

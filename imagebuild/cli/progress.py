@@ -2,15 +2,28 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    Progress,
+    ProgressColumn,
+    SpinnerColumn,
+    Task,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.table import Column
+from rich.text import Text
 
 from imagebuild.cli.output import TerminalReporter, printable, say
 from imagebuild.model.progress import Reporter, Transfer
+from imagebuild.model.sizes import human_size
+
+_STALE_SECONDS = 3
 
 
 @contextmanager
@@ -24,7 +37,7 @@ def build_progress(verbose: bool) -> Iterator[Reporter]:
         SpinnerColumn(),
         TextColumn("{task.description}", style="bold", markup=False),
         TimeElapsedColumn(),
-        TextColumn("{task.fields[step]}", markup=False),
+        _StepColumn(),
         TextColumn("{task.fields[detail]}", style="dim", markup=False, table_column=latest),
         console=Console(stderr=True),
         expand=True,
@@ -35,6 +48,18 @@ def build_progress(verbose: bool) -> Iterator[Reporter]:
     finally:
         if progress.tasks:
             progress.stop()
+
+
+class _StepColumn(ProgressColumn):
+    """Shows an image's step, or a transfer's state. One that stands still has no estimate."""
+
+    def render(self, task: Task) -> Text:
+        transfer: Transfer | None = task.fields.get("transfer")
+        if transfer is None:
+            return Text(printable(task.fields["step"]))
+        if time.monotonic() - task.fields["heard"] < _STALE_SECONDS:
+            return Text(str(transfer).partition(": ")[2])
+        return Text(f"{human_size(transfer.done)} of {human_size(transfer.total)}, waiting")
 
 
 class _LiveReporter(Reporter):
@@ -53,9 +78,13 @@ class _LiveReporter(Reporter):
             self._progress.update(self._tasks[image], detail=printable(text).splitlines()[0])
 
     def transfer(self, progress: Transfer) -> None:
-        name, _, state = str(progress).partition(": ")
-        self.step(name, state)
-        self._progress.update(self._tasks[name], visible=progress.done < progress.total)
+        self.step(progress.name, "")
+        self._progress.update(
+            self._tasks[progress.name],
+            visible=progress.done < progress.total,
+            heard=time.monotonic(),
+            transfer=progress,
+        )
 
     def message(self, text: str) -> None:
         if self._tasks:

@@ -14,8 +14,8 @@ from pathlib import Path
 from docker.context import ContextAPI
 
 from imagebuild.engine.client import full_disk
-from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError, FailedError, ImagebuildError, NetworkError
+from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import cache_folder, scratch_folder
 from imagebuild.util.programs import capture
 

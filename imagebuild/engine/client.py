@@ -17,7 +17,6 @@ from docker.types import Ulimit
 
 from imagebuild.engine.interface import (
     ContainerSpec,
-    is_full_disk,
     is_hollow,
     no_engine_error,
     uses_containerd_store,
@@ -27,6 +26,7 @@ from imagebuild.model.claims import MADE_LABEL
 from imagebuild.model.errors import DiskError, EngineError, NetworkError
 from imagebuild.model.sizes import MIB
 from imagebuild.oci.image import ImageInfo
+from imagebuild.util.disks import is_full_disk
 
 TIMEOUT_SECONDS: Final = 600  # removing or unpacking a 7 GB image is one silent request
 _BROKEN_CONNECTION = (

@@ -8,6 +8,7 @@ from typing import Any, Final, Literal, Protocol
 
 from imagebuild.model.errors import EngineError
 from imagebuild.oci.image import ImageInfo
+from imagebuild.util.disks import is_full_disk as is_full_disk
 
 BuildEngine = Literal["docker", "podman", "none"]
 NO_ENGINE: Final = "none"
@@ -152,8 +153,3 @@ def host_architecture() -> str:
     """Return this machine's processor as images name it, such as `amd64`."""
     machine = os.uname().machine
     return {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
-
-
-def is_full_disk(message: str) -> bool:
-    """Return True if a program's message says that the disk is full."""
-    return "no space left on device" in message.lower()

@@ -227,7 +227,7 @@ class EngineImages:
     def _recorded(self) -> dict[str, _Blobs]:
         """Return the blobs of each recorded image by its id, the oldest first."""
         recorded = {}
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
             for image_id, blobs in json.loads(self._records.read_bytes()).items():
                 recorded[image_id] = {key: Descriptor(*blob) for key, blob in blobs.items()}
         return recorded

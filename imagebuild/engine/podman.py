@@ -20,8 +20,8 @@ from docker.auth import resolve_repository_name
 
 from imagebuild.engine.buildx import BuildRequest, run_build
 from imagebuild.engine.client import TIMEOUT_SECONDS, Engine, engine_errors, full_disk
-from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import EngineError
+from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import scratch_folder
 from imagebuild.util.programs import capture, run_program
 

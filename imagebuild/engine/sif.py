@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imagebuild.engine.apptainer import apptainer_environment
-from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, FailedError
 from imagebuild.oci.archive import write_layout
 from imagebuild.oci.image import Image
 from imagebuild.oci.store import Store
+from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import scratch_folder
 from imagebuild.util.programs import capture
 

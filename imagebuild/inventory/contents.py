@@ -47,8 +47,13 @@ class Part(NamedTuple):
 class Contents:
     """The packages and the layers of one image."""
 
-    packages: Mapping[str, str]  # versions by name. Any but Python's ends in its kind
+    # Versions by name. Any but Python's ends in its kind. None if they are not known.
+    packages: Mapping[str, str] | None
     layers: Sequence[Part]
+
+    def has_layers_of(self, other: "Contents") -> bool:
+        """Return True if both have the same layers, in the same order."""
+        return [layer.key for layer in self.layers] == [layer.key for layer in other.layers]
 
 
 @dataclass(frozen=True)
@@ -71,21 +76,32 @@ NOTHING = Contents({}, ())
 
 def compare(name: str, old: Contents, new: Contents) -> Difference:
     """Return what has changed from one image to another."""
-    # Our images keep no list of their conda packages: only a lock and an SBOM have one.
-    old_has_conda = any(name.endswith(_OF_CONDA) for name in old.packages)
-    new_has_conda = any(name.endswith(_OF_CONDA) for name in new.packages)
-    knows_conda = old_has_conda and new_has_conda
-    names = (n for n in {*old.packages, *new.packages} if knows_conda or not n.endswith(_OF_CONDA))
-    versions = {each: (old.packages.get(each), new.packages.get(each)) for each in sorted(names)}
     had = {layer.key for layer in old.layers}
     pairs = zip(old.layers, new.layers, strict=False)
     shared = len([*takewhile(lambda pair: pair[0].key == pair[1].key, pairs)])
     return Difference(
         name,
-        {each: pair for each, pair in versions.items() if pair[0] != pair[1]},
+        _changed_packages(old.packages, new.packages),
         sum(layer.size for layer in new.layers if layer.key not in had),
         sum(layer.size for layer in new.layers[shared:]),
     )
+
+
+def _changed_packages(
+    old: Mapping[str, str] | None, new: Mapping[str, str] | None
+) -> dict[str, tuple[str | None, str | None]]:
+    if old is None or new is None:
+        return {}
+    names = {*old, *new}
+    of_conda = {name for name in names if name.endswith(_OF_CONDA)}
+    # Our images keep no list of their conda packages: only a lock and an SBOM have one.
+    if of_conda.isdisjoint(old) or of_conda.isdisjoint(new):
+        names -= of_conda
+    changed = {}
+    for name in sorted(names):
+        if old.get(name) != new.get(name):
+            changed[name] = (old.get(name), new.get(name))
+    return changed
 
 
 def locked_contents(image: LockedImage) -> Contents:
@@ -114,7 +130,7 @@ def local_contents(backend: Backend, info: ImageInfo) -> Contents:
 
 
 def published_contents(registry: Registry, image: RemoteImage) -> Contents:
-    """Return what a published image holds, by its SBOM. With none, it has no packages."""
+    """Return what a published image holds, by its SBOM. With none, its packages are not known."""
     packages = {}
     with parsing("an SBOM", registry.reference.registry):
         sbom = json.loads(read_attachment(registry, image.digest, SBOM_TYPE) or "{}")
@@ -124,7 +140,7 @@ def published_contents(registry: Registry, image: RemoteImage) -> Contents:
             kind = each["purl"].removeprefix("pkg:").partition("/")[0]
             packages[_name(kind, each["name"])] = str(each["version"])
         sizes = (int(layer["size"]) for layer in image.manifest.json()["layers"])
-        return Contents(packages, _parts(registry.small_blob(image.config_digest), sizes))
+        return Contents(packages or None, _parts(registry.small_blob(image.config_digest), sizes))
 
 
 def _name(kind: str, name: str) -> str:

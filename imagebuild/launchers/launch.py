@@ -14,6 +14,7 @@ from imagebuild.model.sizes import flag_size
 from imagebuild.site.tool_settings import CA_VARIABLES
 
 WORKSPACE = "/workspace"  # where the current folder appears
+END_OF_RECORD = "end-of-record"  # the last line of what is kept of an image, unless that is damaged
 SNAP_FOLDERS = ("/home", "/root", "/media", "/mnt", "/run/media")  # all that Docker's snap can see
 HOME = "/tmp"  # the one folder that every image lets any uid write in
 CACHE = f"{HOME}/.cache"

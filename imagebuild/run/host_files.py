@@ -16,6 +16,7 @@ from imagebuild.launchers.launch import (
     CA_BUNDLE,
     CA_NAMES,
     CACHE,
+    END_OF_RECORD,
     HOME,
     READ_IMAGE,
     Mount,
@@ -89,10 +90,10 @@ class HostFiles:
         mounts = [*self._cache(folder)]
         if self.image:
             known = folder / f"image-{self.image.id.removeprefix('sha256:')}"
-            if not known.exists():
+            if not (known.exists() and known.read_bytes().endswith(f"{END_OF_RECORD}\n".encode())):
                 spec = ContainerSpec(self.image.id, ("sh", "-c", READ_IMAGE))
                 succeeded, said = self.engine.run_container(spec)
-                write_atomically(known, said if succeeded else "")
+                write_atomically(known, f"{said if succeeded else ''}\n{END_OF_RECORD}\n")
             text = known.read_text(errors="replace")
             mounts += self._account(known, text)
             text += bundle.read_text(errors="replace") if bundle else ""
@@ -157,6 +158,6 @@ class HostFiles:
 
 
 def _written(path: Path, text: str) -> Path:
-    if not path.exists() or path.read_text() != text:
+    if not path.exists() or path.read_text(errors="replace") != text:
         write_atomically(path, text)
     return path

@@ -19,7 +19,7 @@ def is_stale(claims: Claims, matrix: Path) -> bool:
     if not matrix.with_suffix(".lock").exists():
         return False
     key = hashlib.sha256(f"{matrix.absolute()} {claims.id}".encode(errors="replace")).hexdigest()
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, TypeError):
         recipe, stamps = json.loads((cache_folder("ids") / key).read_bytes())
         if stamps == _stamps(stamps):
             return bool(recipe != claims.recipe)

@@ -44,7 +44,7 @@ def _write_bundle(folder: Path, authorities: Iterable[Path]) -> Path:
         trusted += certificates_in(path, checked=set(trusted))
     text = "\n".join(dict.fromkeys(trusted)) + "\n"
     bundle = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.pem"
-    if not bundle.is_file():
+    if not bundle.is_file() or bundle.read_bytes() != text.encode():
         write_atomically(bundle, text)
     return bundle
 

@@ -19,6 +19,7 @@ import webencodings
 
 from imagebuild.model.errors import InputError
 from imagebuild.model.sizes import MIB, human_size
+from imagebuild.util.disks import SCRATCH_PREFIX, is_full, locating_full_disk
 
 SIZE_LIMIT: Final = 4 * MIB
 UNDECODED: Final = "\N{REPLACEMENT CHARACTER}"  # stands for bytes that are not UTF-8
@@ -26,7 +27,6 @@ HOW_TO_CONVERT: Final = (
     "Save the file as UTF-8, or convert it from its encoding, such as WINDOWS-1252 or GBK, "
     "with `iconv -f ENCODING -t UTF-8`."
 )
-_SCRATCH = ".imagebuild-scratch-"
 _opened: ContextVar[set[Path] | None] = ContextVar("opened", default=None)
 
 
@@ -38,6 +38,8 @@ def open_input(path: Path) -> Iterator[BufferedReader]:
         with path.open("rb") as stream:
             yield stream
     except OSError as error:
+        if is_full(error):  # of a copy that the block writes
+            raise
         message = f"Cannot read {path}: {error.strerror}."
         raise InputError(message, "Check the path and its owner.") from error
 
@@ -131,7 +133,11 @@ def _digest_slot(path: Path, *_identity: int) -> list[str]:
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """Make a private folder for the block, by default in the system's temporary folder."""
     sweep_scratch(parent)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=_SCRATCH) as name, _held(Path(name)):
+    with (
+        tempfile.TemporaryDirectory(dir=parent, prefix=SCRATCH_PREFIX) as name,
+        _held(Path(name)),
+        locating_full_disk(Path(name).parent, cache_path()),
+    ):
         yield Path(name)
 
 
@@ -145,7 +151,7 @@ def scratch_until_exit() -> Path:
 @cache
 def sweep_scratch(parent: Path | None = None) -> None:
     """Remove the scratch files that killed runs left in a folder. Those in use are locked."""
-    for path in Path(parent or tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+    for path in Path(parent or tempfile.gettempdir()).glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError), _held(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
             status = path.lstat()
             is_folder = path.is_dir()
@@ -186,10 +192,10 @@ def atomic_writer(path: Path, *, mode: int = 0o644) -> Iterator[BinaryIO]:
     """Yield a stream that replaces `path` if the block succeeds, and leaves no trace if not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     sweep_scratch(path.parent.absolute())
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=_SCRATCH, suffix=".tmp")
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=SCRATCH_PREFIX, suffix=".tmp")
     temporary = Path(name)
     try:
-        with _held(temporary):
+        with _held(temporary), locating_full_disk(path.parent, cache_path()):
             with os.fdopen(descriptor, "wb") as stream:
                 yield stream
             temporary.chmod(mode)

@@ -1,6 +1,5 @@
 """Runs other programs, and reads what they print."""
 
-import errno
 import os
 import re
 import subprocess
@@ -9,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from imagebuild.model.errors import DiskError
+from imagebuild.util.disks import full_disk_error, is_full_disk
 from imagebuild.util.files import cache_path
 from imagebuild.util.tasks import checkpoint
 
@@ -58,8 +57,8 @@ def run_program(
             stdout, stderr = _communicate(child)
         finally:
             child.kill()  # nothing, unless this task was interrupted or cancelled
-    if child.returncode and os.strerror(errno.ENOSPC) in stderr:
-        raise DiskError("The disk is full.", "Free some space: `imagebuild clean` is a start.")
+    if child.returncode and is_full_disk(stderr):
+        raise full_disk_error(cache_path())
     shown = _CREDENTIALS.sub("", stderr).strip()
     return subprocess.CompletedProcess(command, child.returncode, stdout, shown)
 

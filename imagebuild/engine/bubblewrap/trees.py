@@ -5,7 +5,6 @@ there. The stamp's modification time says when the tree was last used, and a run
 holds a shared lock on it.
 """
 
-import errno
 import fcntl
 import json
 import os
@@ -19,11 +18,12 @@ from typing import BinaryIO, Final
 
 from imagebuild.engine.bubblewrap.unpacking import BadLayerError, Unpacker
 from imagebuild.engine.sandbox import NotStartedError
-from imagebuild.model.errors import DiskError, FailedError
+from imagebuild.model.errors import FailedError
 from imagebuild.oci.image import StoredLayer
 from imagebuild.oci.store import Store
 from imagebuild.oci.streams import hex_of
-from imagebuild.util.files import remove_folder, scratch_folder
+from imagebuild.util.disks import full_disk_error, is_full
+from imagebuild.util.files import cache_path, remove_folder, scratch_folder
 from imagebuild.util.locks import named_lock
 from imagebuild.util.tasks import checkpoint
 
@@ -226,9 +226,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except (BadLayerError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            remedy = "Free some space: `imagebuild clean` is a start."
-            raise DiskError("The disk is full: a layer could not be unpacked.", remedy) from error
+        if isinstance(error, OSError) and is_full(error):
+            raise full_disk_error(cache_path(), str(cache_path())) from error
         raise FailedError(
             f"A layer of the image cannot be unpacked: {error}.",
             "Check where the image comes from, or use a container engine.",

@@ -3,7 +3,13 @@ import shutil
 
 import pytest
 
+from imagebuild.oci.reference import Reference
+from imagebuild.oci.registry import Registry
+from imagebuild.site.settings import Site
+from tests.support.backends import backends_on
 from tests.support.cli import imagebuild
+from tests.support.registry import running_registry
+from tests.support.small_image import small_image
 from tests.support.workspace import TORCH_ID
 
 
@@ -44,3 +50,19 @@ def test_two_images_differ_by_package_and_by_layer(built_image, base_image):
     assert "bash (deb)" not in added
     assert 0 < changed["bytes_to_pull"] < parts["size"]
     assert any("g++" in each["name"] for each in parts["parts"][:2])
+
+
+def test_an_image_does_not_differ_from_itself_in_a_registry_that_has_no_sbom(built_image, engine):
+    with running_registry() as server:
+        with backends_on(engine) as backends:
+            local = backends.default().images
+            image = backends.store.in_gzip(local.read(local.find(built_image).id))
+        registry = Registry(Reference.parse(f"{server.host}/ml"), Site())
+        same, other = (
+            f"{server.host}/ml@{registry.upload_image(each)[0].digest}"
+            for each in (image, small_image())
+        )
+
+        assert imagebuild("diff", same, built_image).stdout == "No package or layer differs.\n"
+        [changed] = json.loads(imagebuild("diff", other, built_image, "--json").stdout)["images"]
+        assert (changed["packages"], changed["bytes_to_pull"] > 0) == ([], True)

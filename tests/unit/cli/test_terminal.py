@@ -1,14 +1,25 @@
 """What the command line shows on a terminal, and what it tells a shell."""
 
+import io
 import os
 import pty
 import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
+from rich.console import Console
+from rich.progress import Progress
 
+from imagebuild.build.builder import BuildResult, BuildStatus
+from imagebuild.cli import progress
+from imagebuild.cli.build import _show_warnings
+from imagebuild.model.finding import Cause, warning
+from imagebuild.model.progress import Transfer
+from imagebuild.model.report import Check, Report, Status
+from imagebuild.model.sizes import MIB
 from tests.support.cli import COMMAND, ROOT, imagebuild
 
 GREEN = b"\x1b[32m"
@@ -73,3 +84,27 @@ def test_a_shell_completes(typed, offered):
         "COMP_CWORD": str(len(typed.split())),
     }
     assert imagebuild(env=env).stdout.split() == offered
+
+
+def test_a_transfer_that_stands_still_shows_no_estimate(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    lines = Progress(progress._StepColumn(), console=Console(file=io.StringIO()), disable=True)
+
+    def shown():
+        return str(lines.columns[0].render(lines.tasks[0]))
+
+    progress._LiveReporter(lines).transfer(Transfer("uploading", MIB, 4 * MIB, 30))
+    assert shown() == "1 MiB of 4 MiB, 0:00:30 left"
+    now[0] = 10
+    assert shown() == "1 MiB of 4 MiB, waiting"
+
+
+def test_a_warning_that_images_share_is_shown_once(capsys):
+    busy = warning(Cause.NO_GPU_ACCESS, "GPU 3 is busy.", "")
+    report = Report("sha256:1", (Check("gpu", Status.PASSED, "", findings=(busy,)),))
+
+    _show_warnings([BuildResult(id_, BuildStatus.BUILT, id_, report=report) for id_ in "ab"])
+
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("warning: a, b: ")

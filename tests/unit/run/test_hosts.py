@@ -212,6 +212,18 @@ def test_a_fact_about_the_host_is_told_once_until_it_changes(start, ways):
     assert "memlock" in start("run.sh", replace(row, memlock="8388608"), cache="shared")[1][-1]
 
 
+@pytest.mark.parametrize("way", ["run", "run.sh"])
+def test_every_truncated_file_in_the_cache_is_made_again(start, way, tmp_path):
+    row = replace(HOSTS["rootless Docker"], gpus="all", works=("--gpus",))
+    words, _ = start(way, row, cache="cache")
+    files = {path: path.read_bytes() for path in tmp_path.glob("cache/**/*") if path.is_file()}
+    for path, data in files.items():
+        path.write_bytes(data[: len(data) // 2])
+
+    assert start(way, row, cache="cache")[0] == words
+    assert {path: path.read_bytes() for path in files} == files
+
+
 def test_doctor_names_the_snap_and_guesses_its_route_with_no_image(tmp_path):
     row = Row(info=SNAP)
     env = write_program(tmp_path, "docker", ENGINE)
