@@ -12,12 +12,10 @@ from imagebuild.util.locks import named_lock
 def keep_intact(path: Path, make: Callable[[], object]) -> Path:
     """Return `path`, after calling `make` if it is missing or has been damaged since it was made.
 
-    `make` must put it there in one move. One that has no list of its files is taken as it is: an
-    earlier release made it, or the user copied it in.
+    `make` must put it there in one move.
     """
-    listing = path.with_name(f".{path.name}.files")
     with named_lock("intact", path):
-        if path.exists() and (not listing.exists() or _matches(path.parent, listing)):
+        if is_intact(path):
             return path
         remove_folder(path)
         make()
@@ -26,8 +24,21 @@ def keep_intact(path: Path, make: Callable[[], object]) -> Path:
             status = file.stat()
             name = str(file.relative_to(path.parent))
             files[name] = [status.st_size, status.st_mtime_ns, file_digest(file)]
-        write_atomically(listing, json.dumps(files))
+        write_atomically(_listing_of(path), json.dumps(files))
     return path
+
+
+def is_intact(path: Path) -> bool:
+    """Return True if it is there, and not known to be damaged.
+
+    One with no list of its files was made by an earlier release, or copied in by the user.
+    """
+    listing = _listing_of(path)
+    return path.exists() and (not listing.exists() or _matches(path.parent, listing))
+
+
+def _listing_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.files")
 
 
 def _files_in(path: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from imagebuild.util.disks import full_disk_error, is_full_disk
 from imagebuild.util.files import cache_path
+from imagebuild.util.intact import is_intact
 from imagebuild.util.tasks import checkpoint
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -17,9 +18,9 @@ _POLL_SECONDS = 0.1
 
 
 def fetched_program(package: str, name: str) -> Path | None:
-    """Return a program of a conda package, if imagebuild has fetched that into its cache."""
+    """Return a program of a conda package, if imagebuild has fetched that and it is whole."""
     program = cache_path("tools", package, "bin", name)
-    if os.access(program, os.X_OK):
+    if os.access(program, os.X_OK) and is_intact(cache_path("tools", package)):
         return program
     return None
 

@@ -3,7 +3,10 @@ import shutil
 
 import pytest
 
+from imagebuild.util.files import cache_folder
 from imagebuild.util.intact import keep_intact
+from imagebuild.util.programs import fetched_program
+from tests.support.hosts import write_program
 
 DAMAGE = {
     "truncated": lambda path: os.truncate(path, 2),
@@ -49,3 +52,13 @@ def test_a_restored_or_hand_made_folder_is_taken_as_it_is(tool, tmp_path):
     assert tool() == (file, 1)
     shutil.rmtree(tmp_path / "tool")
     assert tool() == (file, 2)
+
+
+def test_a_damaged_program_counts_as_not_fetched(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    prefix = cache_folder("tools") / "apptainer"
+    keep_intact(prefix, lambda: write_program(prefix / "bin", "apptainer", "#!/bin/sh\n"))
+
+    os.truncate(fetched_program("apptainer", "apptainer"), 2)
+
+    assert fetched_program("apptainer", "apptainer") is None
