@@ -36,9 +36,10 @@ ADDONS: Final[Mapping[str, Addon]] = _BuiltinAddons()
 
 
 def addons_of(cell: Cell) -> tuple[Addon, ...]:
-    """Return the cell's add-ons, built-in and user-defined, sorted by name."""
+    """Return the cell's add-ons, built-in and user-defined, without those of its base."""
     defined = {addon.name: addon for addon in cell.defined_addons}
-    return tuple(defined.get(name) or ADDONS[name] for name in cell.addons)
+    present = cell.own_base.claims.addons if cell.own_base else ()
+    return tuple(defined.get(name) or ADDONS[name] for name in cell.addons if name not in present)
 
 
 def content_of(cell: Cell) -> Content:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from imagebuild.scaffold.ci import CiJob
 
 
-@dataclass(frozen=True)
+@dataclass
 class Project:
     """A matrix file as it was when it was loaded. Patterns are globs over image ids."""
 
@@ -42,7 +42,10 @@ class Project:
 
     @classmethod
     def load(cls, file: str | Path = DEFAULT_MATRIX, *, reporter: Reporter = SILENT) -> Self:
-        """Read a matrix and judge its cells, offline. Raises InputError for a bad file."""
+        """Read a matrix and judge its cells. Raises InputError for a bad file.
+
+        No network is used, unless the axes are left to a base that is not locked yet.
+        """
         return cls(judge_matrix(load_matrix(Path(file))), reporter)
 
     @staticmethod
@@ -107,10 +110,10 @@ class Project:
         """
         from imagebuild.lock.locking import current_lock, notifier, site_for, update_lock
 
-        plan = self.workable_plan()
-        notify = notifier(self.reporter)
         if check:
-            return current_lock(plan)
+            return current_lock(self.workable_plan())
+        plan = self._plan_to_lock(refresh=upgrade or refresh_base)
+        notify = notifier(self.reporter)
         return update_lock(
             plan,
             site_for(plan),
@@ -124,6 +127,7 @@ class Project:
         """Write `dockerfiles/` and return the files that changed. With `check`, only list them."""
         if check:
             return self._render(self._recipes(self.lock(check=True)), write=False)
+        self._plan_to_lock()
         lock, unlocked = self._lock_what_resolves()
         changed = self._render(
             self._recipes(lock), write=True, spared=unlocked.failures if unlocked else ()
@@ -160,7 +164,7 @@ class Project:
 
         if hold and not push:
             raise InputError("--hold only goes with --push.", "Add --push.")
-        plan = self.workable_plan()
+        plan = self._plan_to_lock()
         reporter = self.reporter
         chosen = {}
         for pattern in patterns or ["*"]:
@@ -209,8 +213,9 @@ class Project:
         from imagebuild.build.shell import open_shell
         from imagebuild.inventory.naming import from_matrix
 
-        plan = self.workable_plan()
-        _, cell = from_matrix(image, plan.file)
+        plan = self._plan_to_lock()
+        _, named = from_matrix(image, plan.file)
+        cell = plan.select(named.id)[0].cell
         with open_session(plan, [cell], BuildOptions(engine=engine), self.reporter) as session:
             _, recipes, failures = self._render_chosen({cell.id})
             if not recipes:
@@ -361,6 +366,13 @@ class Project:
                 f" needs up to {human_size(max(too_large))}."
             )
         return jobs
+
+    def _plan_to_lock(self, *, refresh: bool = False) -> Plan:
+        """Return the workable plan, which is made anew if a base proves to be one of ours."""
+        from imagebuild.lock.locking import plan_on_bases
+
+        self._plan = plan_on_bases(self._plan, self.reporter.message, refresh=refresh)
+        return self.workable_plan()
 
     def _retry(
         self,

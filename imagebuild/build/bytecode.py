@@ -37,8 +37,9 @@ def plan_bytecode(
 ) -> list[PlannedLayer]:
     """Plan the bytecode of groups of an image's layers. One command compiles all that is new."""
     groups = {}
+    interpreter = _hashes(python) or [layer.diff_id for layer in image.base.layers]
     for layers in wanted:
-        key = key_of("bytecode", _FORMAT, _hashes(python), _hashes(layers))
+        key = key_of("bytecode", _FORMAT, interpreter, _hashes(layers))
         groups[key] = _packages(layers)
     made = Once(partial(_find_or_compile, groups, image, runner, kept, runner.store))
 

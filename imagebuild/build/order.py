@@ -46,7 +46,7 @@ def stack_order(layers: Sequence[Layer]) -> StackOrder:
         by_bucket.setdefault(zlib.crc32(wheel.name.encode()) % _BUCKETS, []).append(wheel)
     small = [_layer(f"packages-{n}", *by_bucket[n]) for n in sorted(by_bucket)]
     python = [layer for layer in fixed if layer.kind is LayerKind.PYTHON]
-    groups = [python, large, medium, *([layer] for layer in small)] if python else []
+    groups = [python, large, medium, *([layer] for layer in small)]
     return StackOrder((*fixed, *large), (*medium, *small), tuple(map(tuple, filter(None, groups))))
 
 

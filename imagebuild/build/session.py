@@ -26,7 +26,13 @@ from imagebuild.engine.interface import NO_ENGINE, BuildEngine, host_architectur
 from imagebuild.lock.locking import site_for
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell
-from imagebuild.model.claims import BASE_ORIGIN_LABEL, MADE_LABEL, RECIPE_LABEL
+from imagebuild.model.claims import (
+    BASE_ORIGIN_LABEL,
+    FORMAT_LABEL,
+    MADE_LABEL,
+    PULLED,
+    RECIPE_LABEL,
+)
 from imagebuild.model.errors import ImagebuildError, InputError
 from imagebuild.model.progress import Meter, Reporter
 from imagebuild.model.recipe import Recipe
@@ -212,6 +218,7 @@ class BuildSession:
             self._dockerfile_builder(recipe, reason)  # before the base is fetched in vain
         kept = self._kept_results(recipe, log)
         base = self._base(recipe, kept, log)
+        _require_known(base, recipe)
         labels = self._labels(recipe, base)
         if base.has_triggers:
             reason = reason or "ONBUILD in its base"
@@ -304,6 +311,17 @@ class BuildSession:
             self.published,
             is_publishing=self.publisher is not None,
             renewed=self._renewed if self.options.refresh else None,
+        )
+
+
+def _require_known(base: Base, recipe: Recipe) -> None:
+    """Refuse an imagebuild image as a base, unless it is the very one that the lock describes."""
+    cell = recipe.cell
+    if FORMAT_LABEL in base.image.info.labels and (not cell.own_base or base.origin != PULLED):
+        raise InputError(
+            f"The base {cell.base} is an imagebuild image, and its registry has not given it.",
+            "Publish it with `imagebuild push`, name it as published, and run"
+            " `imagebuild lock --refresh-base`.",
         )
 
 

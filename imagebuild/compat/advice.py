@@ -194,6 +194,8 @@ def _repairs(cell: Cell, build: Build) -> Iterator[dict[str, str]]:
     if python != minor_of(cell.python):
         yield {"python": python}
     yield from ({axis: AUTO} for axis in ("cudnn", "nccl") if getattr(cell, axis) != AUTO)
+    if cell.own_base:
+        return
     if cell.base != DEFAULT_BASE:
         yield {"base": DEFAULT_BASE}
     if any(finding.cause in _CURED_BY_OLD_BASE for finding in judge(cell).errors):

@@ -194,7 +194,7 @@ class Compiler:
 
 def compiler_for(cell: Cell) -> Compiler:
     """Return the nvcc and the gcc that the cell would compile with."""
-    return _compiler(minor_of(cell.cuda), cell.base)
+    return _compiler(minor_of(cell.cuda), cell.system_base)
 
 
 def header_wheels(cell: Cell) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from imagebuild.compat.builds import SweepStatus, sweep_findings, sweep_result
 from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
 from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
 from imagebuild.compat.messages import DataGap, release_title
+from imagebuild.compat.own_bases import own_base_findings
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
@@ -113,15 +114,15 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     usable = build if choice.usable else None
     found = [
         *choice.findings,
-        *_hardware_findings(build, cuda, cudnn.used or "", cell.base, cell.targets),
+        *_hardware_findings(build, cuda, cudnn.used or "", cell.system_base, cell.targets),
         *cudnn.findings,
         *nccl.findings,
         *rules.python_findings(build, cell.python),
-        *_base_findings(build, cuda, platform, cell.base, cudnn.glibc, nccl.glibc),
+        *_base_findings(build, cuda, platform, cell.system_base, cudnn.glibc, nccl.glibc),
     ]
     if build:
         used = (cudnn.used, nccl.used)
-        found += rules.known_failure_findings(build, cuda, used, cell.base, gpus, nvcc)
+        found += rules.known_failure_findings(build, cuda, used, cell.system_base, gpus, nvcc)
     found += sweep_findings(usable)
     found += rules.toolkit_findings(cuda, platform)
     if build and pip:
@@ -131,13 +132,14 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     addons = addons_of(cell) if cell.addons else ()
     found += rules.addon_findings(addons, cell.framework, cuda, usable)
     if nvcc:
-        found += bases.compiler_findings(minor_of(cuda), platform, cell.base)
+        found += bases.compiler_findings(minor_of(cuda), platform, cell.system_base)
     findings = tuple(found)
     if cell.allow:
         # With nothing to install there is nothing to overrule.
         fixed = () if choice.usable else choice.findings
         allowed = [f for f in findings if f.cause in cell.allow and f not in fixed]
         findings = tuple(f.as_warning(_OVERRULED) if f in allowed else f for f in findings)
+    findings = (*own_base_findings(cell), *findings)  # `allow` cannot change a base
     if (cudnn.axis, nccl.axis) != (cell.cudnn, cell.nccl):
         cell = replace(cell, cudnn=cudnn.axis, nccl=nccl.axis)
     return Judgement(

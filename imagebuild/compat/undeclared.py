@@ -40,7 +40,7 @@ def known_needs(
             for line in row.get("requires", ()):
                 needs.append(python_need(name, companions.get(line, line)))
             if name not in binary:
-                needs += _system_needs(name, row, cell.base)
+                needs += _system_needs(name, row, cell.system_base)
     return wanted_needs(needs, cell, image)
 
 
@@ -53,9 +53,9 @@ def build_needs(cell: Cell, image: LockedImage) -> list[UndeclaredNeed]:
             if not _is_about(row, source):
                 continue
             for wanted in row["to_build"]:
-                package = _package_with_file(wanted, cell.base)
+                package = _package_with_file(wanted, cell.system_base)
                 needs.append(UndeclaredNeed(name, NeedKind.BUILD, wanted, package))
-            needs += _system_needs(name, row, cell.base)
+            needs += _system_needs(name, row, cell.system_base)
     return wanted_needs(needs, cell, image)
 
 
@@ -80,6 +80,8 @@ def wanted_needs(
     """Return the needs that the matrix does not exclude, and that no conda package meets."""
     excluded = content_of(cell).dependencies.excluded
     from_conda = {canonicalize_name(file.name) for file in image.python}
+    if image.own_base:
+        from_conda.update(map(canonicalize_name, image.own_base.conda_packages))
     wanted = set()
     for need in needs:
         names = {canonicalize_name(need.package), canonicalize_name(need.name)}
@@ -101,15 +103,18 @@ def is_met(need: UndeclaredNeed, image: LockedImage) -> bool:
 
 def installed_versions(image: LockedImage) -> dict[str, str]:
     """Return the version of each conda and Python package in the finished image."""
-    return {file.name: file.version for file in image.python} | _python_packages(image)
+    conda = {file.name: file.version for file in image.python}
+    return {**conda, **image.base_packages, **_python_packages(image)}
 
 
 def system_packages_named(cell: Cell) -> set[str]:
-    """Return the system packages that the matrix and its add-ons name, without their versions."""
+    """Return the system packages that the matrix, its add-ons and a base of your own name."""
     names = set(content_of(cell).apt)
     for addon in addons_of(cell):
         for packages in addon.system_packages.values():
             names.update(packages)
+    if cell.own_base:
+        names.update(cell.own_base.system_packages)
     return {name.partition("=")[0] for name in names}
 
 

@@ -37,7 +37,7 @@ class Listing:
 
 def mirror_prefixes(site: Site) -> list[tuple[str, str]]:
     """Return each start of an address that has a mirror, with the mirror's, the longest first."""
-    mirrors: dict[str, str] = getattr(site, "download_mirrors", {})
+    mirrors = site.download_mirrors
     pairs = []
     for prefix in sorted(mirrors, key=len, reverse=True):
         pairs.append((prefix.rstrip("/") + "/", mirrors[prefix].rstrip("/") + "/"))

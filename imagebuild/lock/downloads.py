@@ -1,7 +1,7 @@
 """The lock's pins of downloads: their form in the file, and which of them a plan needs."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -89,10 +89,3 @@ def without_downloads(pinned: Downloads, names: Collection[str], images: bool) -
         if origin.name not in names and not (images and origin.kind is OriginKind.IMAGE):
             kept[origin] = download
     return kept
-
-
-def download_changes(before: Downloads, after: Downloads) -> Iterator[str]:
-    """Yield a line for each download whose pin has moved."""
-    for origin, download in after.items():
-        if origin in before and before[origin].version != download.version:
-            yield f"{origin.address}: {before[origin].version} -> {download.version}"

@@ -14,8 +14,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from imagebuild.fetch import names
 from imagebuild.fetch.names import checked_file, is_source
-from imagebuild.lock.downloads import DownloadForm, download_changes, download_json
+from imagebuild.lock.downloads import DownloadForm, download_json
+from imagebuild.matrix.own_bases import OwnBaseForm, own_base_json
 from imagebuild.model.cell import SourcePackage
+from imagebuild.model.downloads import LockedDownload
 from imagebuild.model.errors import FailedError, InputError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import (
@@ -30,6 +32,7 @@ from imagebuild.model.locked import (
     UndeclaredNeed,
 )
 from imagebuild.model.origins import CONDA_FORGE
+from imagebuild.model.own_base import OwnBase
 from imagebuild.model.sizes import MIB, human_size
 from imagebuild.model.stack import GpuCode, Stack
 from imagebuild.util.files import decode
@@ -109,13 +112,15 @@ class _ImageForm(_Form):
     inputs: _InputsForm
     stack: _StackForm
     overrides: tuple[Name, ...] = ()
-    wheels: Annotated[tuple[Key, ...], Field(min_length=1)]
+    own_base: str = ""  # its key. The lists of files then hold only what the image adds
+    downloads: tuple[str, ...] = ()  # their addresses
+    wheels: tuple[Key, ...] = ()
     left_out: dict[Name, Name | Literal[""]] = {}
     excused: tuple[Name, ...] = ()
     system_libraries: tuple[_SystemLibraryForm, ...] = ()
     needs: tuple[_NeedForm, ...] = ()
     sources: dict[Name, _SourceForm] = {}
-    python: Annotated[tuple[Key, ...], Field(min_length=1)]
+    python: tuple[Key, ...] = ()
     compiler: tuple[Key, ...] = ()
     clients: Annotated[tuple[Key, ...], Field(min_length=1)]
 
@@ -135,6 +140,7 @@ class _DroppedForm(_Form):
 class _LockForm(_Form):
     version: Literal[2]
     bases: dict[str, Digest] = {}
+    own_bases: tuple[OwnBaseForm, ...] = ()
     downloads: tuple[DownloadForm, ...] = ()
     images: dict[str, _ImageForm]
     dropped: dict[str, _DroppedForm] = {}
@@ -166,17 +172,21 @@ def parse_lock(data: bytes, folder: Path = Path("/")) -> Lock:
     form = _read_form(data)
     files = {key: _read_file(key, file, folder) for key, file in form.files.items()}
     entries: dict[str, _ImageForm | _DroppedForm] = {**form.images, **form.dropped}
-    images = {id_: _read_image(id_, image, files, folder) for id_, image in form.images.items()}
+    downloads = [each.as_download() for each in form.downloads]
+    own_bases = {base.key: base for base in map(OwnBaseForm.as_base, form.own_bases)}
+    images = {}
+    for id_, image in form.images.items():
+        images[id_] = _read_image(id_, image, files, folder, own_bases, downloads)
     dropped = {}
     for id_, cell in form.dropped.items():
         dropped[id_] = tuple(Finding(**dict(finding)) for finding in cell.findings)
-    downloads = [each.as_download() for each in form.downloads]
     return Lock(
         images=images,
         dropped=dropped,
         inputs={id_: Inputs(**dict(entry.inputs)) for id_, entry in entries.items()},
         bases=form.bases,
         downloads={each.origin: each for each in downloads},
+        own_bases=own_bases,
     )
 
 
@@ -194,6 +204,7 @@ def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
     document = {
         "version": LOCK_FORMAT,
         "bases": dict(sorted(lock.bases.items())),
+        "own_bases": [own_base_json(lock.own_bases[key]) for key in sorted(lock.own_bases)],
         "downloads": [download_json(lock.downloads[each]) for each in sorted(lock.downloads)],
         "images": images,
         "dropped": dropped,
@@ -207,7 +218,7 @@ def format_lock(lock: Lock, folder: Path = Path("/")) -> str:
 
 
 def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
-    """Yield a line for each image that was removed or changed, and each other pin that moved."""
+    """Yield a line for each image that was removed or changed, and for each newly pinned base."""
     for id_ in sorted(before.images.keys() - after.images.keys()):
         yield f"{id_}: removed"
     for id_ in sorted(before.images.keys() & after.images.keys()):
@@ -220,7 +231,6 @@ def describe_changes(before: Lock, after: Lock) -> Iterator[str]:
     for base, digest in after.bases.items():
         if before.bases.get(base) != digest:
             yield f"{base}: pinned to {digest}"
-    yield from download_changes(before.downloads, after.downloads)
 
 
 def package_names(image: LockedImage) -> set[str]:
@@ -304,7 +314,12 @@ def _inside(path: str) -> str:
 
 
 def _read_image(
-    id_: str, form: _ImageForm, files: Mapping[Key, LockedFile], folder: Path
+    id_: str,
+    form: _ImageForm,
+    files: Mapping[Key, LockedFile],
+    folder: Path,
+    own_bases: Mapping[str, OwnBase],
+    downloads: Sequence[LockedDownload],
 ) -> LockedImage:
     def listed(keys: Sequence[Key], *endings: str) -> tuple[LockedFile, ...]:
         for key in keys:
@@ -315,8 +330,11 @@ def _read_image(
         return tuple(files[key] for key in keys)
 
     python = listed(form.python, ".conda", ".tar.bz2")
-    if ("python", form.stack.python) not in {(file.name, file.version) for file in python}:
-        raise ValueError(f"{id_[:200]} lacks its Python {form.stack.python}")
+    own_base = own_bases.get(form.own_base)
+    has_python = ("python", form.stack.python) in {(file.name, file.version) for file in python}
+    if own_base is None and not (has_python and form.wheels):
+        lacking = "wheels" if has_python else f"Python {form.stack.python}"
+        raise ValueError(f"{id_[:200]} lacks its {lacking}")
     sources = []
     for name, source in form.sources.items():
         package = SourcePackage(
@@ -345,6 +363,8 @@ def _read_image(
         left_out=tuple(form.left_out.items()),
         excused=form.excused,
         needs=tuple(UndeclaredNeed(**dict(each)) for each in form.needs),
+        downloads=tuple(each for each in downloads if each.origin.address in form.downloads),
+        own_base=own_base,
     )
 
 
@@ -394,6 +414,8 @@ def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, A
         {
             "inputs": _inputs_json(inputs),
             "stack": _without_empty(asdict(image.stack) | {"gpu_code": str(image.stack.gpu_code)}),
+            "own_base": image.own_base and image.own_base.key,
+            "downloads": sorted({each.origin.address for each in image.downloads}),
             "overrides": image.overrides,
             "wheels": _file_keys(image.wheels),
             "left_out": dict(image.left_out),
@@ -439,7 +461,12 @@ def _place_json(package: SourcePackage, folder: Path) -> dict[str, Any]:
 def versions_in(image: LockedImage) -> dict[str, str]:
     """Return the versions by name. A wheel wins over a build tool or conda package of its name."""
     trees = {s.package.name: (s.package.commit or "")[:12] or s.version for s in image.sources}
-    return {file.name: file.version for file in reversed(_files_of(image))} | trees
+    versions = {each.origin.name: each.version for each in image.downloads}
+    if base := image.own_base:
+        versions |= {f"{name} (system)": each for name, each in base.system_packages.items()}
+        versions |= {**base.conda_packages, **base.packages}
+    tools = {file.name: file.version for file in reversed(_files_of(image))}
+    return tools | versions | {wheel.name: wheel.version for wheel in image.wheels} | trees
 
 
 def _version_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:

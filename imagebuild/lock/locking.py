@@ -11,11 +11,13 @@ from packaging.utils import canonicalize_name
 from imagebuild.addons import content_of
 from imagebuild.lock.downloads import origins_of, stale_downloads, without_downloads
 from imagebuild.lock.lockfile import describe_changes, format_lock, package_names, read_lock
+from imagebuild.lock.own_bases import own_bases_of, with_own_bases
 from imagebuild.lock.staleness import stale_cells
+from imagebuild.matrix.own_bases import may_be_own
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.cell import Cell, SourcePackage
 from imagebuild.model.dependencies import PackageIndex
-from imagebuild.model.downloads import OriginKind
+from imagebuild.model.downloads import LockedDownload, OriginKind
 from imagebuild.model.errors import FailedError, ImagebuildError, InputError, NetworkError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Inputs, Lock, LockedImage
@@ -101,6 +103,24 @@ def current_lock(plan: Plan) -> Lock:
     return _with_matrix_details(lock, plan)
 
 
+def plan_on_bases(plan: Plan, notify: Callable[[str], None], *, refresh: bool = False) -> Plan:
+    """Return the plan to lock, once it is known which of its bases imagebuild made.
+
+    A registry is asked about a base that is not pinned yet or, with `refresh`, about each.
+    """
+    cells = [judgement.cell for judgement in (*plan.images, *plan.dropped)]
+    names = set(filter(may_be_own, {cell.base for cell in cells}))
+    if names and not refresh:
+        lock = read_lock(lock_path(plan)) or Lock()
+        names -= {cell.base for cell in cells if cell.own_base}
+        names -= lock.bases.keys()
+        if names and not stale_cells(lock, plan, _inputs(plan)):
+            names = set()
+    if not names:
+        return plan
+    return with_own_bases(plan, names, load_site(), notify)
+
+
 def update_lock(
     plan: Plan,
     site: Site,
@@ -158,8 +178,12 @@ def update_lock(
         lock = replace(lock, bases=bases, downloads=downloads)
         # A cell that fails keeps its pins, for the day that it resolves again.
         kept = {id_: image for id_, image in before.images.items() if id_ in failures}
+        own_bases = {each.own_base.key: each.own_base for each in kept.values() if each.own_base}
         whole = replace(
-            lock, images={**lock.images, **kept}, inputs={**before.inputs, **lock.inputs}
+            lock,
+            own_bases=own_bases | own_bases_of(plan),
+            images={**lock.images, **kept},
+            inputs={**before.inputs, **lock.inputs},
         )
         _write(path, before, whole, plan, notify)
     if failures:
@@ -208,6 +232,10 @@ def _write(
     path: Path, before: Lock, after: Lock, plan: Plan, notify: Callable[[str], None]
 ) -> None:
     """Write the lock if it has changed, and say how."""
+    images = dict(after.images)
+    for cell in (judgement.cell for judgement in plan.images if judgement.cell.id in images):
+        images[cell.id] = replace(images[cell.id], downloads=_downloads_of(cell, after))
+    after = replace(after, images=images)
     text = format_lock(after, plan.folder)
     if text != format_lock(before, plan.folder):
         write_atomically(path.resolve(), text)
@@ -244,11 +272,15 @@ def _image_with_details(image: LockedImage, cell: Cell, lock: Lock) -> LockedIma
         replace(source, package=declared.get(source.package.name, source.package))
         for source in image.sources
     )
-    origins = dict.fromkeys(each.origin for each in content_of(cell).downloads)
-    downloads = tuple(lock.downloads[origin] for origin in origins)
+    downloads = _downloads_of(cell, lock)
     return replace(
         image, base_digest=lock.bases.get(cell.base), sources=sources, downloads=downloads
     )
+
+
+def _downloads_of(cell: Cell, lock: Lock) -> tuple[LockedDownload, ...]:
+    origins = dict.fromkeys(each.origin for each in content_of(cell).downloads)
+    return tuple(lock.downloads[origin] for origin in origins)
 
 
 def _without_details(image: LockedImage, cell: Cell) -> LockedImage:
@@ -257,7 +289,7 @@ def _without_details(image: LockedImage, cell: Cell) -> LockedImage:
         replace(source, package=bare.get(source.package.name, source.package))
         for source in image.sources
     )
-    return replace(image, base_digest=None, sources=sources, downloads=())
+    return replace(image, base_digest=None, sources=sources)
 
 
 def _inputs(plan: Plan) -> dict[str, Inputs]:

@@ -75,6 +75,8 @@ def find_faults(judgement: Judgement, image: LockedImage) -> list[str]:
     build = judgement.build
     driver = image.stack.lowest_driver
     faults: list[str] = []
+    if image.own_base:  # no lock can change the stack, so its faults are for the base's to find
+        return faults
     if build:
         faults += _build_faults(build, image)
     faults += _package_faults(judgement, image)
@@ -242,7 +244,7 @@ def _cudnn_faults(judgement: Judgement, image: LockedImage) -> Iterator[str]:
 
 
 def _glibc_faults(cell: Cell, image: LockedImage) -> Iterator[str]:
-    glibc = describe_base(cell.base).glibc
+    glibc = describe_base(cell.system_base).glibc
     if Cause.GLIBC_TOO_OLD in cell.allow:
         return
     for wheel in image.wheels:

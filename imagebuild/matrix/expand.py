@@ -6,7 +6,7 @@ that a cell costs one intersection however many selectors there are.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache, reduce
@@ -14,13 +14,23 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
-from imagebuild.compat.bases import base_for
-from imagebuild.matrix.schema import SELECTOR_LIMIT, Axes, Include, MatrixFile, Options, Selector
+from imagebuild.compat.bases import CUDA_PLACEHOLDER, base_for
+from imagebuild.matrix.own_bases import KnownBases
+from imagebuild.matrix.schema import (
+    NEEDED_AXES,
+    SELECTOR_LIMIT,
+    Axes,
+    Include,
+    MatrixFile,
+    Options,
+    Selector,
+)
 from imagebuild.model.cell import AUTO, Cell, Content, ProjectCode, Targets
 from imagebuild.model.defaults import DEFAULT_BASE, Compression
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
+from imagebuild.model.own_base import OwnBase
 from imagebuild.model.scan import ScanPolicy
 from imagebuild.model.service import Service
 from imagebuild.model.versions import starts_with
@@ -54,8 +64,12 @@ class Matrix:
         return self.file.absolute().parent
 
 
-def load_matrix(file: Path) -> Matrix:
-    """Read and expand a matrix file. Raise InputError, listing every problem, if it is wrong."""
+def load_matrix(file: Path, own_bases: Mapping[str, OwnBase] | None = None) -> Matrix:
+    """Read and expand a matrix file. Raise InputError, listing every problem, if it is wrong.
+
+    `own_bases` replace those of its lock. If it leaves its axes to a base that is not among them,
+    that base's registry is asked.
+    """
     if not file.exists():
         other = file.with_suffix(".yml")
         remedy = f"Did you mean `-f {other}`?" if other.exists() else None
@@ -64,7 +78,7 @@ def load_matrix(file: Path) -> Matrix:
             remedy or "Write one with `imagebuild init`, or name another with `-f FILE`.",
         )
     form = read_form(file, MatrixFile)
-    expansion = _expand(form.content)
+    expansion = _expand(form.content, KnownBases(file, own_bases))
     if expansion.faults:
         raise file_error(file, (Problem(form.line(at), text) for at, text in expansion.faults))
     return Matrix(
@@ -94,6 +108,19 @@ class _CellOptions:
     run: RunDefaults = RunDefaults()
     tags: tuple[str, ...] = ()
     slim: bool = False
+
+    @classmethod
+    def of_base(cls, base: OwnBase | None) -> "_CellOptions":
+        """Return the options that a cell starts with: the defaults, or those of its base."""
+        if base is None:
+            return cls()
+        claims = base.claims
+        return cls(
+            allow=frozenset(cause for cause in Cause if cause.value in claims.allowed),
+            targets=Targets(claims.target_gpus),
+            needs=claims.needs,
+            slim=base.is_slim,
+        )
 
     def updated_by(self, options: Options) -> "_CellOptions":
         """Apply later options: lists add up, and for any other key the later value wins."""
@@ -126,6 +153,19 @@ def _service_with(earlier: Service, options: Options) -> Service:
         ports=tuple(dict.fromkeys((*earlier.ports, *options.ports))),
         healthcheck=options.healthcheck or earlier.healthcheck,
         labels=tuple(sorted({**dict(earlier.labels), **options.labels}.items())),
+    )
+
+
+def _service_on(base: Service, own: Service, has_project: bool) -> Service:
+    """Return how an image starts. It inherits what it does not say, as in a Dockerfile."""
+    return replace(
+        own,
+        command=own.command or (() if own.entrypoint else base.command),
+        entrypoint=own.entrypoint or base.entrypoint,
+        user=own.user or base.user,
+        working_dir=own.working_dir or ("" if has_project else base.working_dir),
+        ports=tuple(dict.fromkeys((*base.ports, *own.ports))),
+        healthcheck=own.healthcheck or base.healthcheck,
     )
 
 
@@ -207,20 +247,23 @@ class _Expansion:
     warnings: tuple[_Message, ...] = ()
 
 
-def _expand(file: MatrixFile) -> _Expansion:
+def _expand(file: MatrixFile, bases: KnownBases) -> _Expansion:
+    if file.base and not (file.matrix or file.include):
+        file = file.model_copy(update={"matrix": Axes.model_construct()})
     if faults := tuple(_size_faults(file)):
         return _Expansion(faults=faults)
-    expander = _Expander(file)
+    expander = _Expander(file, bases)
     cells = {cell.id: cell for cell in expander.product()}
     found: list[_Message] = []
     for position, entry in enumerate(file.include):
-        for cell in expander.included(entry):
+        for cell in expander.included(entry, position):
             earlier = cells.get(cell.id, cell)
             if fault := _id_fault(cell, earlier):
                 found.append((("include", position), fault))
             cells[cell.id] = replace(cell, allow=cell.allow | earlier.allow)
     for content in {id(cell.content): cell.content for cell in cells.values()}.values():
         found += (fault for fault in _content_faults(content) if fault not in found)
+    found += dict.fromkeys(expander.faults)
     ordered = tuple(cells[name] for name in sorted(cells))
     return _Expansion(ordered, tuple(found), tuple(expander.unused_entries()))
 
@@ -230,7 +273,7 @@ def _size_faults(file: MatrixFile) -> Iterator[_Message]:
     sections = [axes for axes in (file.matrix, *file.include) if axes]
     count = 0
     for axes in sections:
-        count += math.prod(len(getattr(axes, axis)) for axis in Axes.model_fields)
+        count += math.prod(len(getattr(axes, axis)) or 1 for axis in Axes.model_fields)
     if not sections:
         yield (), "the file names no image; add `matrix` with framework, cuda and python"
     if count > CELL_LIMIT:
@@ -274,7 +317,10 @@ def _id_fault(cell: Cell, earlier: Cell) -> str | None:
 
 
 class _Expander:
-    def __init__(self, file: MatrixFile) -> None:
+    def __init__(self, file: MatrixFile, bases: KnownBases) -> None:
+        self.faults: list[_Message] = []
+        self._bases = bases
+        self._own_base = cache(bases.find)
         self._file = file
         self._excludes = _Selectors(file.exclude)
         patterns = []
@@ -284,7 +330,7 @@ class _Expander:
                 patterns.append(pattern)
                 self._places.append((owner, position))
         self._selects = _Selectors(patterns)
-        self._top = _CellOptions().updated_by(file)
+        self._top = cache(lambda base: _CellOptions.of_base(base).updated_by(file))
         self._overridden = cache(self._apply_overrides)
         self._base_for = cache(base_for)
         self._defined = {name: each.as_addon(name) for name, each in file.define_addons.items()}
@@ -292,18 +338,18 @@ class _Expander:
 
     def product(self) -> Iterator[Cell]:
         if self._file.matrix:
-            for point in _combinations(self._file.matrix):
+            for point in self._points(self._file.matrix, self._file.base, ("matrix",)):
                 if self._file.name:
                     point = replace(point, name=self._file.name)
                 if not self._excludes.matching(point):
-                    yield self._with_options(point, self._options_for(point))
+                    yield self._cell_at(point)
 
-    def included(self, entry: Include) -> Iterator[Cell]:
+    def included(self, entry: Include, position: int) -> Iterator[Cell]:
         own = entry.model_copy(update={"addons": ()})  # they are in the id, unlike shared ones
         name = "-".join(filter(None, (entry.name, self._file.name))) or None
-        for bare in _combinations(entry):
+        for bare in self._points(entry, entry.base or self._file.base, ("include", position)):
             point = replace(bare, name=name, own_addons=entry.addons, required=True)
-            yield self._with_options(point, self._options_for(point).updated_by(own))
+            yield self._cell_at(point, own)
 
     def unused_entries(self) -> Iterator[_Message]:
         for position in self._excludes.unused():
@@ -317,13 +363,46 @@ class _Expander:
                     f"no cell has the add-on {name}; name it under `addons`",
                 )
 
-    def _options_for(self, point: Cell) -> _CellOptions:
-        return self._overridden(self._selects.matching(point))
+    def _points(self, axes: Axes, base: str | None, place: KeyPath) -> Iterator[Cell]:
+        """Yield a cell with default options for each combination. A base fills in missing axes."""
+        missing = [axis for axis in NEEDED_AXES if not getattr(axes, axis)]
+        for point in _combinations(axes):
+            if not missing:
+                yield point
+                continue
+            own_base = None
+            if base and (point.cuda or CUDA_PLACEHOLDER not in base):
+                name = self._base_for(base, point.cuda, point.platform)
+                own_base = self._bases.require(name, point.platform)
+            if own_base:
+                yield _with_axes_of(own_base, point)
+                continue
+            for axis in missing:
+                fault = f"{place[0]}: {axis!r} is missing or empty"
+                self.faults.append((place, f"{fault}; only an imagebuild image as `base` gives it"))
 
-    def _apply_overrides(self, selectors: tuple[int, ...]) -> _CellOptions:
+    def _cell_at(self, point: Cell, entry: Options | None = None) -> Cell:
+        selectors = self._selects.matching(point)
+
+        def options_on(base: OwnBase | None) -> _CellOptions:
+            options = self._overridden(selectors, base)
+            return options.updated_by(entry) if entry else options
+
+        options = options_on(None)
+        name = self._base_for(options.base, point.cuda, point.platform)
+        base = self._own_base(name, point.platform)
+        if base is None:
+            return self._with_options(point, options)
+        options = options_on(base)
+        service = _service_on(base.claims.service, options.service, bool(options.project))
+        return self._with_options(replace(point, own_base=base), replace(options, service=service))
+
+    def _apply_overrides(self, selectors: tuple[int, ...], base: OwnBase | None) -> _CellOptions:
         owners = dict.fromkeys(self._places[each][0] for each in selectors)
         return reduce(
-            _CellOptions.updated_by, (self._file.overrides[owner] for owner in owners), self._top
+            _CellOptions.updated_by,
+            (self._file.overrides[owner] for owner in owners),
+            self._top(base),
         )
 
     def _with_options(self, point: Cell, options: _CellOptions) -> Cell:
@@ -346,8 +425,20 @@ class _Expander:
         )
 
 
+def _with_axes_of(base: OwnBase, point: Cell) -> Cell:
+    stack = base.claims.stack
+    if not point.framework:
+        point = replace(point, framework=stack.framework, version=stack.version)
+    axes: dict[str, Any] = {}
+    for axis, value in base.axes.items():
+        if getattr(point, axis) in ("", AUTO):
+            axes[axis] = value
+    return replace(point, **axes)
+
+
 def _combinations(axes: Axes) -> Iterator[Cell]:
     """Yield a cell with default options for each combination of the axes."""
-    values = product(axes.framework, axes.cuda, axes.python, axes.cudnn, axes.nccl, axes.platform)
+    needed = (axes.framework or [("", "")], axes.cuda or [""], axes.python or [""])
+    values = product(*needed, axes.cudnn, axes.nccl, axes.platform)
     for (framework, version), cuda, python, cudnn, nccl, platform in values:
         yield Cell(framework, version, cuda, python, cudnn, nccl, platform)

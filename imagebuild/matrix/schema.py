@@ -12,11 +12,13 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
     field_validator,
     model_validator,
 )
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticCustomError
 
 from imagebuild.addons import ADDONS
 from imagebuild.addons.schema import (
@@ -73,6 +75,8 @@ _SWITCHES = {"true": "required", "yes": "required", "false": "none", "no": "none
 # The names under `define_addons`, set only while a file is being validated. Pydantic gives a nested
 # section no view of its parent, and a wrong name must be reported with the file's other faults.
 _DEFINED_ADDONS: ContextVar[tuple[str, ...]] = ContextVar("defined_addons", default=())
+_NAMES_BASE: ContextVar[bool] = ContextVar("names_base", default=False)  # likewise
+NEEDED_AXES: Final = ("framework", "cuda", "python")
 _read_need = one_of(get_args(DeviceNeed), "a choice here")
 
 
@@ -250,12 +254,16 @@ class Hardware(Section):
     )
 
 
+def _needed_axis(description: str) -> Any:
+    return Field(default=(), validate_default=True, description=description)
+
+
 class Axes(Section):
     """Every combination of these values is a cell."""
 
-    cuda: Cuda = Field(description="The release of the CUDA libraries, such as 12.8 or 12.8.1.")
-    framework: Releases = Field(description="Releases such as torch==2.8.0, or none.")
-    python: Python = Field(description="Such as 3.12. It is read as typed: 3.10 is never 3.1.")
+    cuda: Cuda = _needed_axis("The release of the CUDA libraries, such as 12.8 or 12.8.1.")
+    framework: Releases = _needed_axis("Releases such as torch==2.8.0, or none.")
+    python: Python = _needed_axis("Such as 3.12. It is read as typed: 3.10 is never 3.1.")
     cudnn: Cudnn = optional("auto, or a version that replaces the framework's.", (AUTO,))
     nccl: Nccl = optional("auto, or a version that replaces the framework's.", (AUTO,))
     platform: Platforms = optional("linux/amd64 or linux/arm64.", (Platform.AMD64,))
@@ -273,6 +281,15 @@ class Axes(Section):
                     "leave the tag out, since `cuda` chooses the build"
                 )
         return tuple(dict.fromkeys(release[:2] for release in releases))
+
+    @field_validator(*NEEDED_AXES, mode="wrap")
+    @classmethod
+    def _given_or_of_base(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        if given != ():
+            return validate(given)
+        if not _NAMES_BASE.get():
+            raise PydanticCustomError("missing", "missing")
+        return ()
 
     @classmethod
     def hint_for(cls, unknown_key: str) -> str:
@@ -312,7 +329,9 @@ class Options(UserContent):
     """What may be said of all cells, of some, or of one."""
 
     base: Annotated[str, read_with(_parse_base)] | None = optional(
-        "Default: debian:12-slim. {cuda} stands for the cell's CUDA release.", None
+        "Default: debian:12-slim. {cuda} stands for the cell's CUDA release. On an image that"
+        " imagebuild has published, the axes may be left out.",
+        None,
     )
     slim: Switch | None = optional("Leave out the compiler and the RDMA libraries.", None)
     addons: Addons = ()
@@ -417,10 +436,22 @@ class MatrixFile(Options):
                 if normalize_key(key) == "define_addons" and isinstance(definitions, dict):
                     names += [name.strip().lower() for name in definitions]
         token = _DEFINED_ADDONS.set(tuple(names))
+        of_base = _NAMES_BASE.set(_names_base(given))
         try:
             return validate(given)
         finally:
+            _NAMES_BASE.reset(of_base)
             _DEFINED_ADDONS.reset(token)
+
+
+def _names_base(given: object) -> bool:
+    """Return True if a file has the key `base`, at its top or in an `include` entry."""
+    if isinstance(given, list):
+        return any(map(_names_base, given))
+    if not isinstance(given, dict):
+        return False
+    entries = {normalize_key(key): value for key, value in given.items()}
+    return bool(entries.get("base")) or _names_base(entries.get("include"))
 
 
 class _EditorSchema(GenerateJsonSchema):
@@ -442,4 +473,9 @@ def json_schema() -> dict[str, Any]:
     entries = {"properties": builtin, "items": {"properties": builtin}}
     schema["if"] = {"required": ["define_addons"]}
     schema["else"] = {"properties": {**builtin, "include": entries, "overrides": entries}}
+    # Only a base can stand in for the axes.
+    needed = {"required": list(NEEDED_AXES)}
+    entry = {"anyOf": [needed, {"required": ["base"]}]}
+    axes = {"properties": {"matrix": needed, "include": {**entry, "items": entry}}}
+    schema["allOf"] = [{"if": {"required": ["base"]}, "else": axes}]
     return {"$schema": _EditorSchema.schema_dialect, **schema, "title": "imagebuild matrix"}

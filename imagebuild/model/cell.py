@@ -10,6 +10,7 @@ from imagebuild.model.dependencies import Dependencies, DirectReference
 from imagebuild.model.downloads import Download
 from imagebuild.model.finding import Cause
 from imagebuild.model.needs import RunDefaults, RuntimeNeeds
+from imagebuild.model.own_base import OwnBase
 from imagebuild.model.service import Service
 from imagebuild.model.stack import NO_FRAMEWORK, Platform
 from imagebuild.model.variables import merged_variables
@@ -160,6 +161,7 @@ class Cell:
     run: RunDefaults = RunDefaults()
     tags: tuple[str, ...] = ()  # the user's own. In a plan, their placeholders are filled
     slim: bool = False  # it has no compiler and no RDMA libraries
+    own_base: OwnBase | None = None  # what is known of `base`, if imagebuild made that
 
     @cached_property
     def id(self) -> str:
@@ -176,6 +178,11 @@ class Cell:
         if self.name:
             parts.append(self.name)
         return "-".join(parts)
+
+    @property
+    def system_base(self) -> str:
+        """The name of the plain base at the bottom, which tells the distribution."""
+        return self.own_base.system if self.own_base else self.base
 
     @property
     def start(self) -> Service:

@@ -9,6 +9,7 @@ from imagebuild.model.cell import Pairs, SourcePackage
 from imagebuild.model.downloads import LockedDownload, Origin
 from imagebuild.model.finding import Finding
 from imagebuild.model.origins import PYPI
+from imagebuild.model.own_base import OwnBase
 from imagebuild.model.stack import Stack as Stack  # the API names it here
 
 LOCK_FORMAT: Final = 2
@@ -101,6 +102,12 @@ class LockedImage:
     excused: tuple[str, ...] = ()  # packages that do not fit, and that another one insists on
     needs: tuple[UndeclaredNeed, ...] = ()
     downloads: tuple[LockedDownload, ...] = ()  # from `Lock.downloads`, as the matrix names them
+    own_base: OwnBase | None = None  # if it has one, the files above are only those that it adds
+
+    @property
+    def base_packages(self) -> Mapping[str, str]:
+        """The versions of the Python packages that its base has."""
+        return self.own_base.packages if self.own_base else {}
 
     @property
     def system_needs(self) -> tuple[UndeclaredNeed, ...]:
@@ -140,3 +147,4 @@ class Lock:
     inputs: Mapping[str, Inputs] = field(default_factory=dict)  # of the images and the dropped
     bases: Mapping[str, str] = field(default_factory=dict)  # name to digest, where one is known
     downloads: Mapping[Origin, LockedDownload] = field(default_factory=dict)
+    own_bases: Mapping[str, OwnBase] = field(default_factory=dict)  # by their keys

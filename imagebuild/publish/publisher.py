@@ -8,6 +8,7 @@ from typing import Any
 
 from imagebuild.backends import Backend, Backends
 from imagebuild.engine.ledger import find_report
+from imagebuild.fetch.own_bases import base_components, find_base
 from imagebuild.matrix.plan import Plan
 from imagebuild.model.claims import RECIPE_LABEL
 from imagebuild.model.errors import FailedError
@@ -119,6 +120,7 @@ class Publisher:
         self._hold = hold
         self._require_own = require_own
         self._plan = plan
+        self._site = site
         self._gate = plan.scan and VulnerabilityGate(plan.scan, plan.folder, site, notify)
         ids = {one.cell.id for one in plan.images}
         self._tagger = Tagger(self.registry, release, ids, Ownership(plan).is_foreign)
@@ -164,16 +166,33 @@ class Publisher:
         present = self.registry.read_image(recipe.id, recipe.cell.platform)
         if present:
             self._destination.note(present)
+        of_base = self._share_base(recipe) if recipe.cell.own_base else []
         is_there = present and present.config_digest == image.id
         if present and is_there and present.compression == self._plan.compression:
             manifest = present.manifest
             sent = 0
         else:
             manifest, sent = self._destination.write(image)
-        sbom = make_sbom(recipe, manifest.digest, list_system_packages(backend, image, info))
+        sbom = make_sbom(
+            recipe, manifest.digest, list_system_packages(backend, image, info), of_base
+        )
         evidence = {SBOM_TYPE: sbom, **self._report_to_store(manifest, report)}
         sent += attach(self.registry, manifest, evidence)
         return self.tag(recipe, manifest, sent)
+
+    def _share_base(self, recipe: Recipe) -> list[dict[str, Any]]:
+        """Link the blobs of a base of your own into this repository. Return its SBOM's components.
+
+        Where the registry cannot link them, they are uploaded like any other layers.
+        """
+        source, base = find_base(recipe.base, recipe.cell.platform, self._site)
+        target = Registry(
+            self.registry.reference, self._site, to_push=True, mounts_from=source.reference
+        )
+        digests = [blob.digest for blob in base.blobs.values()]
+        if all(target.has_blob(digest) or target.mount(digest) for digest in digests):
+            self._destination.note(base)
+        return base_components(source, base)
 
     def add_missing_tags(self, recipe: Recipe) -> Published:
         """Tag a published image for a new release, or finish an interrupted run's tagging."""

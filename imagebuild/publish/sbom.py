@@ -108,13 +108,19 @@ def parse_packages(output: str) -> list[SystemPackage]:
     return sorted(packages)
 
 
-def make_sbom(recipe: Recipe, digest: str, system: Sequence[SystemPackage]) -> bytes:
-    """Return the SBOM as JSON. It has no time or serial number, so an image's never changes."""
+def make_sbom(
+    recipe: Recipe, digest: str, system: Sequence[SystemPackage], of_base: Sequence[Component] = ()
+) -> bytes:
+    """Return the SBOM as JSON. It has no time or serial number, so an image's never changes.
+
+    `of_base` are the components of a base of your own. `system` has its system packages too.
+    """
     locked = recipe.locked
     compiler = locked.compiler if keeps_nvcc(recipe.cell) else ()
     components = [
         *map(_distribution_component, system[:1]),
         *map(_system_component, system),
+        *(each for each in of_base if not _is_of_system(each)),
         *map(_locked_component, (*locked.python, *compiler, *locked.wheels)),
         *map(_source_component, locked.sources),
         *map(_download_component, locked.downloads),
@@ -164,6 +170,11 @@ def _document(
         "dependencies": [{"ref": name, "dependsOn": list(by_reference)}],
     }
     return json.dumps(document, indent=1).encode()
+
+
+def _is_of_system(component: Component) -> bool:
+    is_package = str(component.get("purl")).startswith(("pkg:deb/", "pkg:rpm/"))
+    return is_package or component.get("type") == "operating-system"
 
 
 def _distribution_component(package: SystemPackage) -> Component:

@@ -147,7 +147,7 @@ class _Writer:
     def _instructions(self, step: Step) -> list[str]:  # noqa: C901 (a case for each step)
         match step:
             case InstallStack():
-                return [*map(_copy_layer, step.layers), *_compile_bytecode()]
+                return _install_stack(step)
             case InstallLayer():
                 return [_copy_layer(step.layer)]
             case InstallSystemPackages():
@@ -240,6 +240,13 @@ def _extend_path(step: ExtendPath) -> str:
     if not before:
         return f"ENV {name}=${{{name}:+${name}:}}{after}"
     return f"ENV {name}=" + ":".join(filter(None, [f"{before}${{{name}:+:${name}}}", after]))
+
+
+def _install_stack(step: InstallStack) -> list[str]:
+    lines = [_copy_layer(layer) for layer in step.layers]
+    if any(layer.kind is LayerKind.PYTHON for layer in step.layers):
+        lines += _compile_bytecode()  # else each layer brings its own, and the base's stays
+    return lines
 
 
 def _copy_layer(layer: Layer) -> str:

@@ -27,6 +27,7 @@ from imagebuild.render.accounts import has_other_user
 from imagebuild.render.dockerfile import DOWNLOAD_SCRIPTS, copy_scripts, dockerfile
 from imagebuild.render.downloads import download_pins
 from imagebuild.render.folders import RenderedFolders
+from imagebuild.render.own_bases import kept_entrypoint, labels_over, with_claims_of
 from imagebuild.render.secrets import refuse_secrets
 from imagebuild.render.steps import UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
@@ -85,6 +86,8 @@ def make_recipe(
     pins = {**stages.pin_files(locked, layers), **download_pins(steps)}
     generated = {**scripts, _ENTRYPOINT: _entrypoint(cell, locked)}
     claims = _unhashed_claims(locked, cell)
+    if cell.own_base:
+        claims = with_claims_of(cell.own_base, claims)
     recipe_hash = context.digest(
         [cell.platform, base, _without_project_files(steps), labels_of(claims, cell), templates],
         [_code_of(steps), _code_of_generated(generated, cell), pins, copied],
@@ -172,6 +175,7 @@ def _entrypoint(cell: Cell, locked: LockedImage) -> ContextFile:
     values = {
         "cell": cell,
         "needs": cell.needs,
+        "base_entrypoint": kept_entrypoint(cell.own_base),
         "compiler": stages.compiler_settings(cell, locked),
         "entrypoint_texts": [addon.entrypoint for addon in addons_of(cell) if addon.entrypoint],
     }
@@ -214,6 +218,7 @@ def _named_packages(locked: LockedImage, cell: Cell) -> tuple[str, ...]:
     names |= {spec.split()[0].rpartition("::")[2] for spec in content.dependencies.environment}
     named = {twins.get(name, name) for name in (*names, *(each.name for each in content.sources))}
     installed = {wheel.name for wheel in locked.wheels if not library_of(wheel.name)}
+    installed |= {name for name in locked.base_packages if not library_of(name)}
     installed |= {source.package.name for source in locked.sources}
     return tuple(sorted(named & installed - {FRAMEWORKS[cell.framework].project}))
 
@@ -288,6 +293,7 @@ def labels_of(claims: Claims, cell: Cell) -> Mapping[str, str]:
         f"{OCI}version": claims.id,
         f"{OCI}base.name": cell.base,
         **dict(cell.service.labels),
+        **(labels_over(cell.own_base) if cell.own_base else {}),
         **to_labels(claims),
     }
 

@@ -105,7 +105,7 @@ def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, Cont
 def stack_constraints(locked: LockedImage) -> list[str]:
     """Return pip constraints that hold the GPU stack, and bar what would write over its files."""
     framework = FRAMEWORKS[locked.stack.framework]
-    versions = {w.name: w.version for w in locked.wheels}
+    versions = {**locked.base_packages, **{w.name: w.version for w in locked.wheels}}
     libraries = set(filter(None, map(library_of, versions)))
     own = []
     for name in versions:
@@ -201,7 +201,7 @@ class SystemPackages:
 
 def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...]) -> SystemPackages:
     """Return the system packages that the cell's wheels, add-ons, compilers and user need."""
-    base = describe_base(cell.base)
+    base = describe_base(cell.system_base)
     family = "apt" if base.package_manager == "apt" else "dnf"
     shared, wanted = SHARED_PACKAGES[family], set(content_of(cell).apt)
     for_compiling: tuple[str, ...] = ()
@@ -211,7 +211,8 @@ def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...])
         wanted.update(compilers)
     for addon in addons_of(cell):
         wanted.update(addon.system_packages.get(family, ()))
-    for_wheels = sorted({each.package for each in _for_wheels(locked)})
+    present = cell.own_base.system_packages if cell.own_base else {}
+    for_wheels = sorted({each.package for each in _for_wheels(locked)} - {*present})
     sonames: dict[str, list[str]] = {}
     for library in locked.system_libraries:
         sonames.setdefault(library.needed_by, []).append(library.soname)
@@ -219,8 +220,8 @@ def system_packages(cell: Cell, locked: LockedImage, compilers: tuple[str, ...])
     reasons += [need.sentence for need in locked.system_needs]
     return SystemPackages(
         installer=f"install-{family}.sh",
-        shared=shared,
-        own=tuple(sorted(wanted - set(shared))),
+        shared=() if cell.own_base and cell.slim == cell.own_base.is_slim else shared,
+        own=tuple(sorted(wanted - {*shared, *present})),
         for_wheels=derived_names(f"install-{family}.sh", for_wheels),
         reasons=tuple(reasons),
         needed_by=tuple(sorted({each.needed_by for each in _for_wheels(locked)})),
@@ -243,7 +244,7 @@ def derived_names(installer: str, names: Sequence[str]) -> tuple[str, ...]:
 
 def fetch_base(cell: Cell) -> str | None:
     """Return another base for a Dockerfile's downloads, if the cell's cannot run the clients."""
-    base = describe_base(cell.base)
+    base = describe_base(cell.system_base)
     if base.package_manager == "apt" and (not base.known or numbers(base.glibc) >= _PYTHON_3_10):
         return None
     return DEFAULT_BASE
@@ -268,6 +269,8 @@ def compiler_settings(cell: Cell, locked: LockedImage) -> CompilerSettings:
     environment = {"CUDA_HOME": CUDA_HOME if locked.compiler else _BASE_CUDA_HOME}
     if compiler.system_packages:
         environment |= {"CC": compiler.cc, "CXX": compiler.cxx, "NVCC_CCBIN": compiler.cxx}
+    if cell.own_base and cell.own_base.has_nvcc:
+        environment = {}  # the base has set them
     # With no GPU to ask, build tools cannot choose architectures by themselves. PyTorch also
     # refuses those that are newer than the CUDA that it was compiled with.
     oldest = min(minor_of(cell.cuda), locked.stack.variant, key=numbers)

@@ -41,6 +41,7 @@ from imagebuild.render.accounts import account_command, first_to_need
 from imagebuild.render.calls import SHELL, compile_command, users_command
 from imagebuild.render.context import path_in_project
 from imagebuild.render.downloads import download_steps, hub_variables
+from imagebuild.render.own_bases import kept_entrypoint
 
 _MOST_COPIES = 20  # each is a layer, and Docker stops at 125
 _PLAIN, _EXECUTABLE = 0o644, 0o755
@@ -92,9 +93,9 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
     compiler = stages.compiler_settings(cell, locked)
     system = stages.system_packages(cell, locked, compiler.system_packages)
     prepared = {
-        "system": _system_steps(system),
+        "system": _system_steps(cell, system),
         "stack": (_stack_step(locked),),
-        "environment": _environment_steps(locked),
+        "environment": () if cell.own_base else _environment_steps(locked),
         "links": _link_steps(locked, cell),
         "packages": _package_steps(system),
         "libraries": _library_steps(locked, system, compiler),
@@ -104,6 +105,9 @@ def plan_steps(locked: LockedImage, cell: Cell, user_files: UserFiles) -> Parts:
     own = [each for each in locked.sources if path_in_project(each.package, cell) is not None]
     compiled: list[Step] = [planner.step(each, below) for each in locked.sources if each not in own]
 
+    if kept := kept_entrypoint(cell.own_base):
+        copy = f"cp {layout.ENTRYPOINT} {kept}"
+        compiled.append(RunCommand("keeping the base's entry point", (*SHELL, copy)))
     early, late, accounts = _users_steps(cell)
     # The user's own commands may create the account. Otherwise it comes before what is edited.
     has_late_commands = bool(late or content.templates)
@@ -150,6 +154,8 @@ def _users_steps(cell: Cell) -> tuple[list[Step], list[Step], list[Step]]:
     written = sorted(content.shell_steps, key=lambda step: not step.before_project)
     users = dict.fromkeys([cell.start.user, *(step.user for step in written)])
     accounts: dict[int, list[Step]] = {}
+    if cell.own_base:
+        users.pop(cell.own_base.claims.service.user, None)
     for user in users:
         if line := account_command(user):
             creation = RunCommand(f"creating the user {user}", (*SHELL, line))
@@ -171,18 +177,20 @@ def _entrypoint_steps(cell: Cell) -> tuple[Step, ...]:
     return script, Configure(entrypoint=(layout.ENTRYPOINT,), command=("bash",))
 
 
-def _system_steps(system: stages.SystemPackages) -> tuple[Step, ...]:
+def _system_steps(cell: Cell, system: stages.SystemPackages) -> tuple[Step, ...]:
     steps: list[Step] = []
     if system.may_have_user:
         steps.append(Configure(user="root"))
-    steps.append(SetWorkingFolder("/workspace"))
+    if cell.own_base is None:
+        steps.append(SetWorkingFolder("/workspace"))
     remark = (
         "A compiler for kernels that frameworks generate at run time, and the RDMA libraries for"
         " NCCL."
     )
     if system.for_compiling:
         remark = "A slim image has no compiler and no RDMA libraries."
-    steps.append(InstallSystemPackages(system.installer, system.shared, remark=remark))
+    if system.shared:
+        steps.append(InstallSystemPackages(system.installer, system.shared, remark=remark))
     return tuple(steps)
 
 
@@ -237,7 +245,12 @@ def _link_steps(locked: LockedImage, cell: Cell) -> tuple[Step, ...]:
         AddedFile("scripts/profile", "/etc/profile.d/imagebuild.sh", _PLAIN),
         AddedFile("scripts/jupyter_server_config", "/etc/jupyter/jupyter_server_config.py", _PLAIN),
     )
-    return (_our_command("linking NVIDIA's libraries", link, prepare), AddFiles(settings))
+    command = _our_command("linking NVIDIA's libraries", link, prepare)
+    if cell.own_base is None:
+        return command, AddFiles(settings)
+    if not locked.wheels:
+        return ()
+    return command, AddFiles(settings[:1])  # the base's steps may have changed the other settings
 
 
 def _our_command(title: str, *calls: list[str]) -> RunCommand:
@@ -269,8 +282,10 @@ def _nvcc_steps(locked: LockedImage, compiler: stages.CompilerSettings) -> list[
     if locked.compiler:
         steps.append(InstallLayer(Layer("nvcc", LayerKind.NVCC, locked.compiler)))
         steps.append(_our_command("making CUDA_HOME", ["make-cuda-home.sh"]))
-    steps.append(SetVariables(tuple(compiler.environment.items())))
-    steps.append(ExtendPath(before=(f"{compiler.environment['CUDA_HOME']}/bin",)))
+    if compiler.environment:
+        steps.append(SetVariables(tuple(compiler.environment.items())))
+    if home := compiler.environment.get("CUDA_HOME"):
+        steps.append(ExtendPath(before=(f"{home}/bin",)))
     return steps
 
 
@@ -443,6 +458,8 @@ def files_needed(steps: tuple[Step, ...]) -> set[str]:
                 paths.update(file.source for file in step.added)
             case CompilePackage():
                 paths |= files_needed((*step.setup, compile_command(step))) | {"scripts/online.sh"}
+            case InstallStack() if all(each.kind is not LayerKind.PYTHON for each in step.layers):
+                paths.add("scripts/fit-to-base.sh")
             case AddDownload():
                 paths.add("scripts/download.sh")
             case CheckOut():

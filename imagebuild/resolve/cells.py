@@ -101,11 +101,14 @@ def pin_bases(
     """Return each base's digest. A missing one is asked for if one of its cells is in `stale`."""
     cells = [judgement.cell for judgement in plan.images]
     changed = {cell.base for cell in cells if cell.id in stale}
+    own = {cell.base: cell.own_base.digest for cell in cells if cell.own_base}
     digests = {}
     for base in sorted({cell.base for cell in cells}):
         digest = before.bases.get(base)
         reference = Reference.parse(base)
-        if reference.digest is None and (refresh or (digest is None and base in changed)):
+        if base in own:
+            digest = own[base]
+        elif reference.digest is None and (refresh or (digest is None and base in changed)):
             try:
                 reference = reference.through(site.registry_mirror)
                 found = Registry(reference, site).digest(reference.version)

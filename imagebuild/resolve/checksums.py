@@ -29,9 +29,11 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     cell = judgement.cell
     content = content_of(judgement.cell)
     axes = (cell.framework, cell.version, cell.cuda, cell.cudnn, cell.nccl, cell.python)
-    stated = checksum(axes, cell.platform, cell.base, _stated_in_matrix(cell, folder))
+    stated = checksum(
+        axes, cell.platform, cell.system_base, _stated_in_matrix(cell, folder), *_base_inputs(cell)
+    )
     parts: list[object] = [
-        (axes, cell.platform, cell.base),
+        (axes, cell.platform, cell.system_base),
         (judgement.cudnn_specifier, compiler_specs(cell)),
         (sorted(content.pip), source_inputs(content.sources, folder)),
     ]
@@ -39,7 +41,7 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
         # The wheels of packages are judged against the targets, and the framework is not.
         parts += [sorted(cell.targets.gpus), sorted(cell.allow)]
     parts += _steering_inputs(cell, content, folder)
-    effect = checksum(*parts)
+    effect = checksum(*parts, *_base_inputs(cell))
     return Inputs(
         python=conda_checksum(cell, prefix_specs(cell)),
         compiler=conda_checksum(cell, compiler_specs(cell)),
@@ -73,12 +75,12 @@ def prefix_specs(cell: Cell) -> tuple[str, ...]:
 
 def conda_checksum(cell: Cell, specs: tuple[str, ...]) -> str:
     """Return a checksum that is equal among cells that can share these conda packages."""
-    return checksum((cell.platform, describe_base(cell.base).glibc), specs)
+    return checksum((cell.platform, describe_base(cell.system_base).glibc), specs)
 
 
 def compiler_specs(cell: Cell) -> tuple[str, ...]:
     """Return the conda specs of the cell's nvcc: none if it needs none, or if its base has it."""
-    if needs_nvcc(cell):
+    if needs_nvcc(cell) and not (cell.own_base and cell.own_base.has_nvcc):
         return compiler_for(cell).conda_specs
     return ()
 
@@ -116,6 +118,10 @@ def references_of(cell: Cell) -> tuple[DirectReference, ...]:
 def checksum(*values: object) -> str:
     """Return 16 hexadecimal digits that stand for JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _base_inputs(cell: Cell) -> list[str]:
+    return [cell.own_base.digest] if cell.own_base else []
 
 
 def _stated_in_matrix(cell: Cell, folder: Path) -> object:

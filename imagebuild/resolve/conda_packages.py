@@ -86,7 +86,7 @@ def solve_prefix(
     def solve(specs: Iterable[CondaSpec]) -> tuple[LockedFile, ...]:
         wanted = (*python_specs(cell), *(str(replace(spec, channel="")) for spec in specs))
         cuda = [f"cuda-version {minor_of(cell.cuda)}.*"]
-        glibc = describe_base(cell.base).glibc
+        glibc = describe_base(cell.system_base).glibc
         return conda.solve(wanted, cell.platform, glibc, resolver.site, constraints=cuda)
 
     try:

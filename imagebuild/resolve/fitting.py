@@ -396,7 +396,7 @@ class Fitter:
         """Return the NVIDIA wheel or system package to add for a library, or "" if none need be."""
         library = library_with(soname)
         if library is None:
-            return binaries.system_package_of(soname, self.cell.base)
+            return binaries.system_package_of(soname, self.cell.system_base)
         name = library_name(library, self.cell.cuda)
         # If the image has that wheel, the soname is of another version.
         is_of_this_cuda = cuda_major_of(soname) in (None, numbers(self.cell.cuda)[0])

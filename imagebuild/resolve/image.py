@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -24,6 +25,7 @@ from imagebuild.model.errors import FailedError
 from imagebuild.model.finding import Cause, Finding, Severity
 from imagebuild.model.locked import Lock, LockedFile, LockedImage
 from imagebuild.model.origins import PYPI
+from imagebuild.model.own_base import OwnBase
 from imagebuild.model.stack import Stack
 from imagebuild.model.versions import minor_of, numbers
 from imagebuild.resolve.checksums import compiler_specs, conda_checksum, prefix_specs, python_specs
@@ -34,6 +36,12 @@ from imagebuild.resolve.conda_packages import (
     without_shadows,
 )
 from imagebuild.resolve.newer import cuda_libraries
+from imagebuild.resolve.own_bases import (
+    base_request,
+    beyond_base,
+    clash_remedy,
+    refuse_conda_packages,
+)
 from imagebuild.resolve.packages import PackageResolver
 from imagebuild.resolve.references import ReferenceReader
 from imagebuild.resolve.request import (
@@ -86,7 +94,7 @@ class SharedParts:
 
     def of(self, cell: Cell) -> CellParts:
         """Return a cell's parts, and resolve those that no other cell has."""
-        glibc = describe_base(cell.base).glibc
+        glibc = describe_base(cell.system_base).glibc
 
         def solve(kind: str, specs: tuple[str, ...]) -> _Files:
             solved = partial(conda.solve, specs, cell.platform, glibc, self._site)
@@ -97,13 +105,17 @@ class SharedParts:
         fetching = TargetSystem(_FETCH_TOOLS_PYTHON, glibc, cell.platform)
         tools = self._cached(("tools", fetching.uv_platform), lambda: self._fetch_tools(fetching))
         environment = sort_environment(cell, self._resolver)
+        compiler = solve("compiler", compiler_specs(cell))
+        if base := cell.own_base:
+            refuse_conda_packages(cell, base, environment)
+            system = TargetSystem(base.claims.stack.python, glibc, cell.platform)
+            return CellParts(system, (), compiler, tools, environment)
         own = ("python", conda_checksum(cell, prefix_specs(cell)))
         python = self._known.get(own) or solve("python", python_specs(cell))
         if prefix_specs(cell) != python_specs(cell):
             python = self._cached(
                 own, partial(solve_prefix, cell, python, environment, self._resolver)
             )
-        compiler = solve("compiler", compiler_specs(cell))
         version = next(file.version for file in python if file.name == "python")
         return CellParts(
             TargetSystem(version, glibc, cell.platform), python, compiler, tools, environment
@@ -146,20 +158,11 @@ def lock_image(
         )
     if Cause.GLIBC_TOO_OLD in cell.allow:
         system = replace(system, glibc=max(system.glibc, build.glibc, key=numbers))
-    cuda, pins = cuda_libraries(cell, build, resolver.site)
-    try:
-        request, files = _resolve_stack(judgement, build, pins, system, preferred, resolver)
-    except UnsolvableError as error:
-        remedy = (
-            "Choose other versions for the cell. With a mirror, check that it has these wheels."
-        )
-        raise _failed(Cause.NO_SOURCE, error.explanation, remedy) from error
-    if FRAMEWORKS[build.framework].project:
-        _check_variant(build, cuda, files, resolver.site, resolver.notify)
-    if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
-        arrived = {name: f"=={file.version}" for name, file in files.items()}
-        cuda = toolkit_for(cell, replace(build, declared=arrived)).release
-    _stack(judgement, build, files, cuda, system.python)  # a wrong mirror is the likelier fault
+    base = cell.own_base
+    if base:
+        cuda, pins, request, files = _base_stack(cell, base, build, system, preferred, resolver)
+    else:
+        cuda, pins, request, files = _own_stack(judgement, build, system, preferred, resolver)
     try:
         packages = PackageResolver(
             judgement, folder, request, files, pins, parts.environment, resolver, references
@@ -169,6 +172,8 @@ def lock_image(
             "The axes fix the framework and NVIDIA's libraries. Name another version under"
             " `packages`, or change the axes to suit the package."
         )
+        if base:
+            remedy = clash_remedy(base)
         raise _failed(Cause.PACKAGE_CONFLICT, error.explanation, remedy) from error
     fitted = packages.fitted
     sources = packages.sources
@@ -185,9 +190,13 @@ def lock_image(
             " conda-forge nor PyPI has. Add what you need of those under `packages.apt`."
         )
     is_bare = prefix_specs(cell) == python_specs(cell)
-    return LockedImage(
+    if base:
+        stack = base.claims.stack
+    else:
+        stack = _stack(judgement, build, fitted.resolution, cuda, system.python)
+    image = LockedImage(
         id=cell.id,
-        stack=_stack(judgement, build, fitted.resolution, cuda, system.python),
+        stack=stack,
         base_digest=None,
         python=parts.python if is_bare else without_shadows(parts.python, fitted.resolution),
         wheels=by_name(fitted.wheels),
@@ -199,12 +208,65 @@ def lock_image(
         left_out=fitted.left_out,
         excused=tuple(sorted(fitted.excused)),
     )
+    return beyond_base(image, base) if base else image
+
+
+class _ResolvedStack(NamedTuple):
+    """What the packages of an image are resolved around."""
+
+    cuda: str
+    cuda_pins: Mapping[str, str]
+    request: ResolveRequest
+    files: Resolution
+
+
+def _own_stack(
+    judgement: Judgement,
+    build: Build,
+    system: TargetSystem,
+    preferred: Sequence[tuple[str, str]],
+    resolver: Resolver,
+) -> _ResolvedStack:
+    cell = judgement.cell
+    cuda, pins = cuda_libraries(cell, build, resolver.site)
+    try:
+        request, files = _resolve_stack(judgement, build, pins, system, preferred, resolver)
+    except UnsolvableError as error:
+        remedy = (
+            "Choose other versions for the cell. With a mirror, check that it has these wheels."
+        )
+        raise _failed(Cause.NO_SOURCE, error.explanation, remedy) from error
+    if FRAMEWORKS[build.framework].project:
+        _check_variant(build, cuda, files, resolver.site, resolver.notify)
+    if _keeps_own_cuda(cell, build) and find_toolkit(cell.cuda, cell.platform):
+        arrived = {name: f"=={file.version}" for name, file in files.items()}
+        cuda = toolkit_for(cell, replace(build, declared=arrived)).release
+    _stack(judgement, build, files, cuda, system.python)  # a wrong mirror is the likelier fault
+    return _ResolvedStack(cuda, pins, request, files)
+
+
+def _base_stack(
+    cell: Cell,
+    base: OwnBase,
+    build: Build,
+    system: TargetSystem,
+    preferred: Sequence[tuple[str, str]],
+    resolver: Resolver,
+) -> _ResolvedStack:
+    cuda, pins = cuda_libraries(replace(cell, cuda=base.claims.stack.cuda), build, resolver.site)
+    try:
+        request, answer = resolver.settle(base_request(cell, base, build, pins, system, preferred))
+    except UnsolvableError as error:
+        message = f"The packages of the base {base.name} cannot be found: {error.explanation}"
+        remedy = "With a mirror, check that it has the wheels that the base was built from."
+        raise _failed(Cause.NO_SOURCE, message, remedy) from error
+    return _ResolvedStack(cuda, pins, request, answer.files)
 
 
 def _can_have_nvcc(cell: Cell, packages: Sequence[str], notify: Callable[[str], None]) -> bool:
     """Return True if the cell can compile these packages' CUDA code, and tell the user."""
     fact = f"{cell.id}: {' and '.join(packages)} must be compiled, and may have CUDA code."
-    findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.base)
+    findings = compiler_findings(minor_of(cell.cuda), cell.platform, cell.system_base)
     for finding in findings:
         if finding.is_error:
             notify(f"warning: {fact} {finding.message} {finding.remedy}")

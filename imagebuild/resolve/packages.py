@@ -25,6 +25,7 @@ from imagebuild.resolve import project_pins, reconcile
 from imagebuild.resolve.checksums import references_of
 from imagebuild.resolve.conda_packages import Environment
 from imagebuild.resolve.fitting import Fitted, Fitter
+from imagebuild.resolve.own_bases import refuse_clashes
 from imagebuild.resolve.references import PinnedPlaces, ReferenceReader, Tree
 from imagebuild.resolve.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
 from imagebuild.resolve.resolver import Resolver
@@ -68,11 +69,13 @@ class PackageResolver:
         stated = self._applying(line for line in content.pip if line not in content.from_files)
         stated = [reconcile.without_variant(line, self._versions, variant) for line in stated]
         declared = [source.name for source in content.sources]
+        self._refuse_clashes([*stated, *(each.name + each.specifier for each in content.sources)])
         if findings := list(reconcile.replacements(stated, declared, self._versions.fixed)):
             raise FailedError("Its packages conflict with its GPU stack.", findings=findings)
 
         wanted = [r for r in references_of(self.judgement.cell) if not self._is_stack(r.name)]
         named = {*declared, *(each.name for each in wanted), *content.dependencies.excluded}
+        named.update(self._of_base)
         pins = {name: pin for name, pin in self._pins.items() if name not in named}
         pinned = self._locate(pins)
         wanted += pinned.references
@@ -83,6 +86,7 @@ class PackageResolver:
             *self.environment.requirements,
             *places.requirements,
         ]
+        self._refuse_clashes(reconcile.loosened(listed, self._versions, self.cuda_pins))
         request = self._request(stated, listed, places, pinned)
         fitted = Fitted(self.stack, self.stack_files)
         if stated or listed or declared:
@@ -109,6 +113,17 @@ class PackageResolver:
     @cached_property
     def _content(self) -> Content:
         return content_of(self.judgement.cell)
+
+    @property
+    def _of_base(self) -> Mapping[str, str]:
+        """The versions of the packages that a base of your own has. None of them can change."""
+        base = self.judgement.cell.own_base
+        return base.packages if base else {}
+
+    def _refuse_clashes(self, requirements: Iterable[str]) -> None:
+        if base := self.judgement.cell.own_base:
+            overridden = {*map(name_of, self._content.dependencies.overrides)}
+            refuse_clashes((r for r in requirements if name_of(r) not in overridden), base)
 
     @cached_property
     def _reader(self) -> WheelReader:
@@ -168,7 +183,9 @@ class PackageResolver:
         versions = self._versions
         steering = self._content.dependencies
         indexed = [
-            s.name + s.specifier for s in self._content.sources if s.name not in places.trees
+            s.name + s.specifier
+            for s in self._content.sources
+            if s.name not in (*places.trees, *self._of_base)
         ]
         wanted = [*stated, *indexed, *reconcile.loosened(listed, versions, self.cuda_pins)]
         # A wheel or a repository takes the place of the versions that other lines ask for.
@@ -184,7 +201,13 @@ class PackageResolver:
         compiled = (*map(name_of, indexed), *filter(stack.may_compile, steering.no_binary))
         compiled += tuple(name for name in archives if name not in (*places.wheels, *places.trees))
 
+        compiled = tuple(name for name in compiled if name not in self._of_base)
+
         provided = {*self.environment.provided} - self.stack_files.keys()
+        fixed = {**self._of_base, **versions.fixed}
+        # What a base leaves out stays out, unless it is asked for by name.
+        absent = [name for name in stack.excluded if name not in map(name_of, wanted)]
+        stand_ins = {name: file for name, file in stack.direct.items() if name not in places.trees}
 
         def ours(lines: Iterable[str]) -> list[str]:
             return [line for line in lines if not versions.decides(name_of(line))]
@@ -194,20 +217,20 @@ class PackageResolver:
             requirements=(*stack.requirements, *wanted),
             constraints=(*stack.constraints, *self._stack_bounds(), *ours(steering.constraints)),
             overrides=(
-                *(f"{name}=={versions.fixed[name]}" for name in map(name_of, stack.overrides)),
+                *(f"{name}=={fixed[name]}" for name in map(name_of, stack.overrides)),
                 *ours(steering.overrides),
             ),
             excluded=(
                 *places.trees,
-                *(n for n in (*steering.excluded, *sorted(provided)) if n not in versions.fixed),
+                *(n for n in (*steering.excluded, *sorted(provided), *absent) if n not in fixed),
             ),
             preferred=(*preferred, *kept.items(), *versions.fixed.items()),
             always_compiled=compiled,
-            direct=places.wheels,
+            direct={**stand_ins, **places.wheels},
             hashes=self._pinned_hashes | self._hashes,
             gaps=tuple(ours(self._applying(steering.gaps))),
             exclude_newer=min(steering.exclude_newer, default=""),
-            exempt_from_cutoff=(*versions.fixed, *self.cuda_pins, *sorted(versions.following)),
+            exempt_from_cutoff=(*fixed, *self.cuda_pins, *sorted(versions.following)),
         )
         return self._with_indexes(request.with_archives(compiled), wanted, kept, places, pinned)
 
@@ -272,7 +295,7 @@ class PackageResolver:
     def _hashes(self) -> dict[str, set[str]]:
         allowed: dict[str, set[str]] = {}
         for pin, sha256 in self._content.dependencies.hashes:
-            if not self._versions.decides(name_of(pin)):
+            if not self._versions.decides(name_of(pin)) and name_of(pin) not in self._of_base:
                 allowed.setdefault(name_of(pin), set()).add(sha256)
         return allowed
 
@@ -301,6 +324,12 @@ class PackageResolver:
         """Warn of each extra that is asked of a package that does not have it."""
         for name, extra in fitted.unknown_extras:
             if name not in fitted.resolution:
+                continue
+            if name in self.stack.direct:
+                self.resolver.notify(
+                    f"warning: The base has {name}, and what its extra {extra} needs is not known."
+                    " List that under `packages.pip`."
+                )
                 continue
             file = fitted.resolution[name]
             # uv is not told which extras a source archive has.

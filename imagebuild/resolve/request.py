@@ -40,7 +40,7 @@ class TargetSystem:
     @classmethod
     def of(cls, cell: Cell, python: str) -> Self:
         """Return a cell's base and platform, with a release of Python."""
-        return cls(python, describe_base(cell.base).glibc, cell.platform)
+        return cls(python, describe_base(cell.system_base).glibc, cell.platform)
 
     @property
     def uv_platform(self) -> str:

@@ -131,7 +131,9 @@ class NeedSupplier:
         if cell.project is None:
             return []
         programs = programs_for_folder(self.folder / cell.project.path, self.folder)
-        needs = [undeclared.program_need(PROJECT, program, cell.base) for program in programs]
+        needs = [
+            undeclared.program_need(PROJECT, program, cell.system_base) for program in programs
+        ]
         return undeclared.wanted_needs(needs, cell, image)
 
     def _setuptools_for_file(self, file: LockedFile) -> str:

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Makes NVIDIA's libraries in /opt/nvidia reachable in each way that frameworks look for them.
+# On a base that has these links already, it adds those of the new wheels.
 set -eu
 site_packages=$1
 native_folder=$2
@@ -9,8 +10,9 @@ mkdir -p /opt/nvidia/nvidia
 for entry in /opt/nvidia/*; do
     installed=$site_packages/${entry##*/}
     case $entry in
-    *.dist-info) cp -a "$entry" "$installed" ;; # uv does not follow links to these
+    *.dist-info) [ -e "$installed" ] || cp -a "$entry" "$installed" ;; # uv does not follow links to these
     *)
+        [ ! -L "$installed" ] || continue
         if [ -e "$installed" ]; then # another wheel shares the namespace
             cp -aT "$installed" "$entry"
             rm -r "$installed"
@@ -37,4 +39,4 @@ mkdir -p /usr/local/lib
 # Some frameworks export a zlib of their own, which breaks Python's if that is loaded after it.
 echo 'import zlib' > "$site_packages/imagebuild-zlib.pth"
 
-ln -s "$site_packages/$native_folder" /opt/native
+ln -sfn "$site_packages/$native_folder" /opt/native

@@ -60,12 +60,15 @@ def test_downloads_are_in_place_and_an_edit_fetches_none(workspace, tmp_path, ho
         files = [
             {"source": f"hf://{REPOSITORY}"},
             {"source": f"hf://{REPOSITORY}", "include": "*.json", "destination": "/models"},
-            {"source": f"{server.root}/files/tool", "destination": "/bin", "chmod": "755"},
+            {"source": f"{server.root}/elsewhere/tool", "destination": "/bin", "chmod": "755"},
             {"image": kit, "source": "/k", "destination": "/opt/kit"},
             {"image": kit, "source": "/kit/new", "destination": "/usr/local"},
         ]
         settings = {"project": ".", "packages": {"pip": ["huggingface-hub"]}, "tests": TESTS}
-        workspace = replace(workspace, env=workspace.env | hub.env).write(files=files, **settings)
+        mirrors = {"downloads": {f"{server.root}/elsewhere/": f"{server.root}/files"}}
+        (tmp_path / "site.yaml").write_text(json.dumps({"mirrors": mirrors}))
+        env = workspace.env | hub.env | {"IMAGEBUILD_SETTINGS": str(tmp_path / "site.yaml")}
+        workspace = replace(workspace, env=env).write(files=files, **settings)
         result = workspace.build(how)[TORCH_ID]
         first, resumed = [part for path, part in hub.downloads if path == "model.bin"]
         assert first is None

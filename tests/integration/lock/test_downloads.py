@@ -39,14 +39,16 @@ def test_a_model_keeps_its_commit_until_it_is_upgraded(workspace):
         assert f"{MODEL}@main is not locked" in lock("--check", status=1)
         assert "Resolving" not in lock()
         assert [(pin["revision"], len(pin["files"])) for pin in pins(workspace)] == [(first, 3)]
-        assert f"{first[:12]} -> {second[:12]}" in lock("--upgrade-package", REPOSITORY)
+        assert f"{REPOSITORY} {first[:12]} -> {second[:12]}" in lock(
+            "--upgrade-package", REPOSITORY
+        )
 
     workspace.write().run("lock", "--check", status=1)
     workspace.run("lock")
     assert pins(workspace) == []
 
 
-@pytest.mark.parametrize("by_mirror", [False])
+@pytest.mark.parametrize("by_mirror", [False, True])
 def test_an_address_is_read_with_its_login(workspace, tmp_path, by_mirror):
     (tmp_path / "table.csv").write_bytes(b"1,2")
     with serve_index(tmp_path, password="opensesame") as server:
