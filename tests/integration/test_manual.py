@@ -1,10 +1,11 @@
-"""The manual's recipes, read from its pages and joined into one service, do what it says."""
+"""The manual's recipes, read from its pages, do what it says. Most are joined into one service."""
 
 import gzip
 import json
 import os
 import secrets
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -180,3 +181,31 @@ def test_tags_of_your_own_follow_a_promotion_and_a_rollback(service):
     sbom = json.loads((service / "sbom.json").read_text())
     assert sbom["metadata"]["component"]["version"] == mended
     assert {"app", "torch", "python", "libc6"} <= {each["name"] for each in sbom["components"]}
+
+
+def test_a_service_is_built_on_a_base_and_follows_it_when_asked(tmp_path, site_env, engine):
+    def follow(heading, name):
+        workspace = Workspace(tmp_path / name, site_env, f"{server.host}/acme/{name}")
+        [matrix] = examples("bases.md", heading, "yaml")
+        write_files(workspace.folder, {"matrix.yaml": matrix.replace("ghcr.io", server.host)})
+        cleanup.callback(workspace.remove_images, engine)
+        run_script(workspace, *examples("bases.md", heading, "sh"))
+        return workspace
+
+    def published(workspace):
+        return Registry(Reference.parse(workspace.repository), Site()).read_image(TORCH_ID)
+
+    with running_registry() as server, ExitStack() as cleanup:
+        base = follow("Publish a base", "base")
+        search = follow("Build on it", "search")
+        below, above = (list(published(each).blobs.values()) for each in (base, search))
+        assert above[: len(below)] == below
+        assert inside(f"{search.repository}:{TORCH_ID}", "command -v flask").endswith("/flask")
+
+        raised = (base / "matrix.yaml").read_text().replace("1.0.0", "1.1.0")
+        (base / "matrix.yaml").write_text(raised)
+        run_script(base, *examples("bases.md", "Publish a base", "sh"))
+        search.run("lock")
+        assert published(base).digest not in (search / "matrix.lock").read_text()
+        run_script(search, *examples("bases.md", "When the base moves", "sh"))
+        assert published(base).digest in (search / "matrix.lock").read_text()

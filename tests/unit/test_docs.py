@@ -106,6 +106,11 @@ def test_no_page_installs_the_name_that_another_project_has_on_pypi(page):
     assert re.findall(installing, page.read_text()) == []
 
 
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
 def test_every_command_is_in_the_reference_and_has_an_example_in_its_help():
     reference = (ROOT / "docs/reference.md").read_text()
     for name in (name for names in COMMANDS.values() for name in names):
