@@ -90,3 +90,16 @@ def test_warnings_reach_the_reporter_as_warnings(project):
     project.require("six[trian]")
     imagebuild.Project.load(project.workspace / "matrix.yaml", reporter=reporter).lock()
     assert warnings == ["six 1.0 has no extra named trian."]
+
+
+def test_a_vendors_index_that_refuses_has_pypis_build_as_a_way_round(
+    project, other, tmp_path, monkeypatch
+):
+    other.password = "s3cret"
+    settings = tmp_path / "settings.yaml"
+    settings.write_text(f"version: 1\nmirrors: {{vendors: {{pytorch-cu126: '{other.url}'}}}}")
+    monkeypatch.setenv("IMAGEBUILD_SETTINGS", str(settings))
+    with pytest.raises(NetworkError) as caught:
+        project.require("torch==2.8.0+cu126", {"cuda": "12.6"}).lock()
+    assert "write `cuda: 12.8` in the matrix" in caught.value.remedy
+    assert project.require("torch==2.8.0+cu126", {"cuda": "12.8"}).versions()["torch"] == "2.8.0"
