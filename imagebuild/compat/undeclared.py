@@ -53,8 +53,7 @@ def build_needs(cell: Cell, image: LockedImage) -> list[UndeclaredNeed]:
             if not _is_about(row, source):
                 continue
             for wanted in row["to_build"]:
-                package = _package_with_file(wanted, cell.system_base)
-                needs.append(UndeclaredNeed(name, NeedKind.BUILD, wanted, package))
+                needs.append(build_need(name, wanted, cell.system_base))
             needs += _system_needs(name, row, cell.system_base)
     return wanted_needs(needs, cell, image)
 
@@ -72,6 +71,11 @@ def python_need(needed_by: str, requirement: str) -> UndeclaredNeed:
 def program_need(needed_by: str, program: str, base: str) -> UndeclaredNeed:
     """Return a package's need of a program, on this base."""
     return UndeclaredNeed(needed_by, NeedKind.PROGRAM, program, _package_with_file(program, base))
+
+
+def build_need(needed_by: str, name: str, base: str) -> UndeclaredNeed:
+    """Return a package's need of a program or a header while it is compiled, on this base."""
+    return UndeclaredNeed(needed_by, NeedKind.BUILD, name, _package_with_file(name, base))
 
 
 def wanted_needs(

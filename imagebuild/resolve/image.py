@@ -207,6 +207,7 @@ def lock_image(
         system_libraries=fitted.system_libraries,
         left_out=fitted.left_out,
         excused=tuple(sorted(fitted.excused)),
+        needs=packages.build_needs,
     )
     return beyond_base(image, base) if base else image
 

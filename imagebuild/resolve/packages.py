@@ -11,12 +11,13 @@ from packaging.version import Version
 
 from imagebuild.addons import content_of
 from imagebuild.compat.judge import Judgement
+from imagebuild.compat.undeclared import build_need
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Framework, library_name
 from imagebuild.model.cell import AUTO, Content, SourcePackage
 from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex, Pin
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import LockedFile, LockedSource
+from imagebuild.model.locked import LockedFile, LockedSource, UndeclaredNeed
 from imagebuild.model.origins import DIRECT, PYPI
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
@@ -46,6 +47,7 @@ class Packages:
     fitted: Fitted
     sources: tuple[LockedSource, ...] = ()
     overrides: tuple[str, ...] = ()  # packages that may be outside the range that another declares
+    build_needs: tuple[UndeclaredNeed, ...] = ()  # the programs that the build scripts run
 
 
 @dataclass(frozen=True)
@@ -104,10 +106,12 @@ class PackageResolver:
         overrides = {*map(name_of, (*request.overrides, *self._unmet_by_trees(places, fitted)))}
         absent = {*request.excluded, *overrides} - fitted.resolution.keys() - places.trees.keys()
         left_out = dict.fromkeys(absent, "") | dict(fitted.left_out)
+        trees = self._trees(places, fitted)
         return Packages(
             replace(fitted, left_out=tuple(sorted(left_out.items()))),
-            self._sources(places, fitted),
+            self._sources(trees, places, fitted),
             tuple(sorted(overrides - absent)),
+            self._build_needs(trees),
         )
 
     @cached_property
@@ -384,12 +388,25 @@ class PackageResolver:
                 unmet.append(line)
         return unmet
 
-    def _sources(self, places: PinnedPlaces, fitted: Fitted) -> tuple[LockedSource, ...]:
+    def _trees(self, places: PinnedPlaces, fitted: Fitted) -> dict[str, Tree]:
+        """Return every package that is compiled, by name."""
         trees = dict(places.trees)
         for name in fitted.resolution.keys() - fitted.wheels.keys():
             file = fitted.resolution[name]
             metadata = replace(self.resolver.metadata(file), version=file.version)
             trees[name] = Tree(SourcePackage(name, cuda=metadata.has_cuda_code), metadata, file)
+        return trees
+
+    def _build_needs(self, trees: Mapping[str, Tree]) -> tuple[UndeclaredNeed, ...]:
+        needs = []
+        for name, tree in trees.items():
+            for program in tree.metadata.build_programs:
+                needs.append(build_need(name, program, self.judgement.cell.system_base))
+        return tuple(needs)
+
+    def _sources(
+        self, trees: Mapping[str, Tree], places: PinnedPlaces, fitted: Fitted
+    ) -> tuple[LockedSource, ...]:
         self._report_ready_wheels(trees)
         # The matrix says how its own sources are compiled, so the lock does not.
         bare = {each.name: SourcePackage(each.name, cuda=False) for each in self._content.sources}

@@ -178,9 +178,10 @@ class Resolver:
 
         One of the same major comes first, and then a later one.
         """
-        if archive.source != PYPI:
-            return None
         own = Version(archive.version)
+        # Where its own wheel was passed over, as under `--no-binary`, so would another be.
+        if archive.source != PYPI or self.offers(archive.name, own, system):
+            return None
         ready = []
         for version in sorted(self.releases(archive.name)):
             if not version.is_prerelease and self.offers(archive.name, version, system):

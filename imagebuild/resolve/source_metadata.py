@@ -44,6 +44,7 @@ _METADATA = (
 _IN_AN_ARCHIVE = re.compile(f"(^|/)({_METADATA})$")
 _BUILD_FILES = ("pyproject.toml", "setup.py")
 _CUDA_CODE = re.compile(r"CUDAExtension|\bnvcc\b|(?i:LANGUAGES[^)]*CUDA|enable_language\(CUDA)")
+_BUILD_PROGRAM = re.compile(r"""["'](cmake|make|pkg-config|swig)(?:["']| -| \.)""")
 _STUB_BUILDERS = re.compile(r"(wheel|nvidia)[-_]stub")
 _FORCE_BUILD = re.compile(r"""["'](\w+_FORCE_BUILD)["']""")  # flash-attn's way, much copied
 _WITH_PKG_RESOURCES = "setuptools<81"
@@ -61,6 +62,7 @@ class SourceMetadata:
     name: str = ""  # empty when only running its code would tell
     references: tuple[str, ...] = ()  # requirements by address
     has_cuda_code: bool = False
+    build_programs: tuple[str, ...] = ()  # what its setup.py runs, and does not require
     is_stub: bool = False  # its build downloads the real package
     force_build: str = ""  # the variable that keeps its build from downloading a ready wheel
     extras: tuple[str, ...] | None = None  # None when only running its code would tell
@@ -200,9 +202,19 @@ def _read(files: Mapping[str, str]) -> SourceMetadata:
         references=_lines(r for r in needed if r.url),
         extras=tuple(map(canonicalize_name, named_extras)) if named_extras is not None else None,
         has_cuda_code=bool(_CUDA_CODE.search(script + files.get("CMakeLists.txt", ""))),
+        build_programs=_build_programs(script, build_requires),
         force_build=force_build,
         is_stub=has_stub_builder or only_points_elsewhere,
     )
+
+
+def _build_programs(script: str, build_requires: Iterable[str]) -> tuple[str, ...]:
+    programs = set(_BUILD_PROGRAM.findall(script))
+    if "cmake" in programs:  # it writes Makefiles
+        programs.add("make")
+    for line in build_requires:
+        programs.discard(canonicalize_name(Requirement(line).name))
+    return tuple(sorted(programs))
 
 
 class _BuiltMetadata(Distribution):

@@ -58,7 +58,7 @@ class NeedSupplier:
         of_python = [need for need in found if need.kind is NeedKind.PYTHON and need not in spared]
         declared = image
         image = self._with_python_packages(declared, of_python)
-        needs = set()
+        needs = set(undeclared.wanted_needs(image.needs, self.cell, image))
         for need in of_python:
             needs.add(need if undeclared.is_met(need, image) else replace(need, package=""))
         for need in undeclared.known_needs(self.cell, image):

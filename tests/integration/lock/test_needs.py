@@ -150,6 +150,20 @@ def test_a_compile_gets_its_headers_and_the_image_only_the_library(project):
     assert wanting(project, "pyaudio>=2").image().needs == ()
 
 
+def test_a_compile_gets_the_programs_that_its_script_runs_and_does_not_require(project):
+    script = "run(['cmake', '-B', 'out'])\nsystem('swig -python a.i')\nprint('make sure')"
+    make_sdist(project.index.folder, "native", "1.0", {"setup.py": script})
+    image = wanting(project, "native").image()
+    assert [need.package for need in image.build_needs("native")] == ["cmake", "make", "swig"]
+    assert image.system_needs == ()
+
+    project.publish("swig", "4.0")
+    files = {"setup.py": script, "pyproject.toml": "[build-system]\nrequires = ['swig']"}
+    make_sdist(project.index.folder, "native", "2.0", files)
+    image = wanting(project, "native>=2").image()
+    assert [need.package for need in image.build_needs("native")] == ["cmake", "make"]
+
+
 def test_a_framework_that_comes_as_a_package_gets_a_warning_that_names_the_axis(project):
     project.publish("jax", "0.6.2")
     project.publish("flax", "1.0", "jax")
