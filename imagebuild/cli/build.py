@@ -285,7 +285,7 @@ def _how_to_start(result: "BuildResult") -> str:
     from imagebuild.run.host import engine_if_any
     from imagebuild.run.stored import stored_images
 
-    start = f"imagebuild run {result.id} -- python"
+    start = f"imagebuild run {result.id}"
     if result.reference in stored_images() and not engine_if_any(os.getenv("IMAGEBUILD_ENGINE")):
         return (
             f"Start one with: imagebuild export {result.id} --format sif && {start}\n"

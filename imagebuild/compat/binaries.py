@@ -53,6 +53,25 @@ def misfits(
     yield from coverage_gaps(package, gpu_codes(libraries), gpus)
 
 
+def half_bundled_cudnn(package: str, libraries: Libraries, cudnn: str) -> Iterator[Finding]:
+    """Warn of a package that bundles only the front of a cuDNN whose major the image lacks.
+
+    From cuDNN 8 on, that library opens the others by name, and only on a GPU.
+    """
+    names = [library.path.rpartition("/")[2] for library in libraries]
+    if any(name.startswith("libcudnn_") for name in names):
+        return
+    for name in names:
+        front = re.fullmatch(r"libcudnn-[0-9a-f]+\.so\.(\d+)[\d.]*", name)
+        if front and int(front[1]) >= 8 and numbers(cudnn)[:1] != (int(front[1]),):
+            yield warning(
+                Cause.CUDNN_MISMATCH,
+                f"{package} needs cuDNN {front[1]} on a GPU, and the image has {cudnn}: its {name}"
+                " opens libraries that it does not bring.",
+                "Use a release of it that was built for this image's cuDNN, or change the axes.",
+            )
+
+
 def gpu_codes(libraries: Libraries) -> list[GpuCode]:
     """Return the GPU code of each library that has some, without repeats."""
     codes = (GpuCode(tuple(each.sass), tuple(each.ptx)) for each in libraries)

@@ -29,7 +29,7 @@ from imagebuild.render.downloads import download_pins
 from imagebuild.render.folders import RenderedFolders
 from imagebuild.render.own_bases import kept_entrypoint, labels_over, with_claims_of
 from imagebuild.render.secrets import refuse_secrets
-from imagebuild.render.steps import UserFiles, files_needed, plan_steps
+from imagebuild.render.steps import PROJECT_PATH_FILE, UserFiles, files_needed, plan_steps
 from imagebuild.render.templating import render_template
 from imagebuild.render.versions import git_tags_for
 from imagebuild.util.files import read_text
@@ -85,6 +85,9 @@ def make_recipe(
     system = context.digest(cell.platform, base, parts.system, _code_of(parts.system))[:_SHORT]
     pins = {**stages.pin_files(locked, layers), **download_pins(steps)}
     generated = {**scripts, _ENTRYPOINT: _entrypoint(cell, locked)}
+    if cell.project and PROJECT_PATH_FILE in files_needed(steps):
+        line = f"import sys; sys.path.append({cell.project.destination!a})\n"
+        generated[PROJECT_PATH_FILE] = ContextFile(line.encode())
     claims = _unhashed_claims(locked, cell)
     if cell.own_base:
         claims = with_claims_of(cell.own_base, claims)

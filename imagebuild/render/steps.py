@@ -43,6 +43,7 @@ from imagebuild.render.context import path_in_project
 from imagebuild.render.downloads import download_steps, hub_variables
 from imagebuild.render.own_bases import kept_entrypoint
 
+PROJECT_PATH_FILE = "scripts/project.pth"
 _MOST_COPIES = 20  # each is a layer, and Docker stops at 125
 _PLAIN, _EXECUTABLE = 0o644, 0o755
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".f90", ".go")
@@ -419,6 +420,9 @@ def _project_steps(locked: LockedImage, cell: Cell, packages: list[CompilePackag
     for source in locked.sources:
         if path_in_project(source.package, cell) == ".":
             steps.append(LinkBuiltFiles(source.package.name, site_packages, destination))
+            # As after `pip install -e .`, what the wheel leaves out is found in the folder.
+            path_file = f"{site_packages}/imagebuild-project.pth"
+            steps.append(AddFiles((AddedFile(PROJECT_PATH_FILE, path_file, _PLAIN),)))
     return steps
 
 

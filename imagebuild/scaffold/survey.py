@@ -36,6 +36,7 @@ _LONGEST_WRITTEN_ENVIRONMENT = 30  # a longer one was exported, and repeats the 
 _LONGEST_PROBLEM = 400
 _SYSTEM_LISTS = ("apt.txt", "packages.txt")  # as Binder and Hugging Face Spaces read them
 _GPU_WORDS = re.compile(r"\b(cuda|cudnn|nvidia|gpus?|vram)\b", re.IGNORECASE)
+_COMPILES = re.compile(r"cpp_extension(\.| import (\w+, )*)load")
 # setuptools finds no package in a folder of one of these names.
 _NO_PACKAGE = re.compile(
     r"_.*|ci|bin|docs?|tests?|examples?|scripts|tools|utils?|python|build|dist|v?env|benchmarks?"
@@ -73,6 +74,7 @@ class Survey:
             return None
         self._note_unread(selection.chosen)
         self._warn_of_none(selection.axes)
+        self._warn_of_compiles()
         if not selection.axes.resolved and not self.trials.is_offline:
             problem = textwrap.shorten(selection.axes.resolved.problem, _LONGEST_PROBLEM)
             self.reporter.warning(
@@ -299,6 +301,17 @@ class Survey:
                 f"The framework is `none`, though {signs[0]} suggests a project for GPUs. If it"
                 " needs one, name it on the `framework` axis."
             )
+
+    def _warn_of_compiles(self) -> None:
+        files = [path for path in self.repository.files if not other_use(path)]
+        if not any(path.endswith(".cu") for path in files):
+            return
+        for path in files:
+            if path.endswith(".py") and _COMPILES.search(self.repository.text(path)):
+                self.reporter.warning(
+                    f"{path} compiles CUDA code as it runs. For that, add `addons: [devel]`."
+                )
+                return
 
     def _draft_of(self, selection: Selection) -> Draft:
         axes = selection.axes

@@ -48,6 +48,8 @@ def library_checks(evidence: Evidence) -> list[Check]:
         misfits = unless_allowed(evidence, found)
         about_gpus += [each for each in misfits if each.cause is Cause.GPU_ARCH_UNSUPPORTED]
         links = [each for each in misfits if each.cause is not Cause.GPU_ARCH_UNSUPPORTED]
+        if evidence.claims:
+            links += binaries.half_bundled_cudnn(title, libraries, evidence.claims.stack.cudnn)
         broken = list(_deleted(title, libraries))
         if not links:
             broken += _unloadable(title, libraries)

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Final
 
+from packaging.utils import canonicalize_name
+
 from imagebuild.diagnosis.providers import package_with_program
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
-from imagebuild.model.report import Check
+from imagebuild.model.report import Check, ImportFault
 from imagebuild.model.service import Service
 from imagebuild.probe.facts import (
     CODE,
@@ -48,6 +50,7 @@ _DOCKERS_INTERVAL: Final = 30
 _DOCKERS_RETRIES: Final = 3
 _FROM_THE_DRIVER: Final = ("nvidia-smi",)  # the runtime puts these in the container
 _ABOUT_THE_RUN = re.compile(r"FileNotFoundError|KeyError: '[A-Z_]+'|MemoryError")
+_IN_A_PACKAGE = re.compile(r'File "[^"]*/site-packages/(\w+)')
 _NO_SUCH_APPLICATION: Final = ("Could not import module", ": No module named", "does not exist")
 
 
@@ -282,7 +285,14 @@ def _ended_service_check(claims: Claims, server: ServerRun) -> Check:
     is_shells_complaint = server.ending in ("exit status 126", "exit status 127")
     if obstacle and (obstacle == GPU or not is_shells_complaint):
         return skipped_check(SERVICE, f"it needs {obstacle}. {finding.message}")
-    return make_check(SERVICE, "", [_with_way_out(finding)])
+    check = make_check(SERVICE, "", [_with_way_out(finding)])
+    # Earlier releases may mend it, as they may an import.
+    modules = map(canonicalize_name, _IN_A_PACKAGE.findall(server.log))
+    packages = [name for name in modules if name not in claims.code_packages]
+    if packages:
+        fault = ImportFault(through=(packages[-1],), error=reason)
+        return replace(check, import_faults=(fault,))
+    return check
 
 
 def _unwell_service_check(claims: Claims, server: ServerRun) -> Check:

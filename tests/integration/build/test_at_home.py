@@ -68,6 +68,11 @@ def test_it_starts_as_a_new_user_and_group_that_can_read_a_private_file(demo):
     assert output_in(demo.image, "sh", "-c", 'echo "$(id -un):$(id -gn)$FLAVOUR"') == "app:ml"
 
 
+def test_what_its_wheel_leaves_out_is_found_in_its_folder(demo):
+    where = "cd /; python -c 'import app, demo; print(app.__file__, demo.__file__[:4])'"
+    assert output_in(demo.image, "sh", "-c", where).split() == ["started", "/app/app.py", "/opt"]
+
+
 def test_it_has_the_version_of_its_tag_and_nothing_else_of_git(demo):
     assert output_in(demo.image, "python", "-c", VERSIONS, "demo") == "1.2.0"
     traces = "command -v git; find / -xdev -name .git 2> /dev/null; grep -rl private-place /app; :"

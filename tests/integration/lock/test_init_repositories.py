@@ -116,6 +116,13 @@ def test_none_for_a_gpu_project_is_a_warning(init, project, readme, warns):
     assert project.has_said("warning: The framework is `none`") == warns
 
 
+@pytest.mark.parametrize("name", ["load", "CUDAExtension"])
+def test_code_that_compiles_as_it_runs_is_a_warning(init, project, name):
+    code = f"from torch.utils.cpp_extension import {name}"
+    init({"requirements.txt": "torch", "ops/fused.py": code, "ops/fused.cu": ""})
+    assert project.has_said("warning: ops/fused.py compiles CUDA code") == (name == "load")
+
+
 def test_the_extra_that_a_script_needs_is_taken(init, project):
     table = "scripts.demo = 'demo.cli:main'\n[project.optional-dependencies]\n"
     table += "all = ['click', 'einops']\ncli = ['click']\ndev = ['click']\n"

@@ -2,9 +2,13 @@ import io
 import zipfile
 from dataclasses import dataclass
 
+import pytest
+
+from imagebuild.compat.binaries import half_bundled_cudnn
 from imagebuild.compat.wheels import read_builds, read_stamps
 from imagebuild.frameworks.framework import LibraryNeed
 from imagebuild.model.stack import Platform
+from imagebuild.probe.facts import NativeLibrary
 
 
 @dataclass
@@ -61,3 +65,16 @@ def test_stamps():
     with zipfile.ZipFile(io.BytesIO(), "w") as wheel:
         wheel.writestr("torch/version.py", "debug = False\ncuda: Optional[str] = '13.2'\n")
         assert read_stamps("torch", wheel) == {"cuda": "13.2"}
+
+
+@pytest.mark.parametrize(
+    ("names", "cudnn", "warns"),
+    [
+        (["libcudnn-463fd6d5.so.8.9.7"], "9.5.1.17", True),
+        (["libcudnn-463fd6d5.so.8.9.7"], "8.9.7.29", False),
+        (["libcudnn-463fd6d5.so.8.9.7", "libcudnn_ops_infer.so.8"], "9.5.1.17", False),
+    ],
+)
+def test_a_wheel_with_only_the_front_of_another_cudnn_is_noticed(names, cudnn, warns):
+    libraries = [NativeLibrary(f"speech.libs/{name}") for name in names]
+    assert bool(list(half_bundled_cudnn("speech", libraries, cudnn))) == warns
