@@ -8,11 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.engine.bubblewrap.namespaces import SandboxError, as_root, recording_owners
-from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, NetworkError, OutsideError
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
+from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import cache_folder, scratch_folder
+from imagebuild.util.intact import keep_intact
 from imagebuild.util.programs import capture
 
 _EPOCH = "1700000000"  # with fixed times, jobs that bootstrap on the same day get the same layer
@@ -92,8 +93,10 @@ def _apt_options(site: Site, scratch: Path, is_root: bool) -> list[str]:
 
 def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
     tools = cache_folder("tools") / "mmdebstrap"
-    if tools.is_dir():
-        return tools
+    return keep_intact(tools, lambda: _download_tools(tools, site, notify))
+
+
+def _download_tools(tools: Path, site: Site, notify: Callable[[str], None]) -> None:
     if not all(map(shutil.which, ("apt-get", "dpkg-deb", "perl"))):
         raise NetworkError(
             "No registry answers, and only a Debian or Ubuntu host can bootstrap the base.",
@@ -110,7 +113,6 @@ def _fetch_tools(site: Site, notify: Callable[[str], None]) -> Path:
         for package in folder.glob("*.deb"):
             _run_tool(["dpkg-deb", "--extract", str(package), str(folder / "root")], site)
         (folder / "root").rename(tools)
-    return tools
 
 
 def _run_tool(

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Final
 
 from imagebuild.engine.buildx import is_network_fault
-from imagebuild.engine.interface import is_full_disk
 from imagebuild.model.errors import DiskError, FailedError, ImagebuildError, NetworkError
 from imagebuild.model.steps import CompilePackage
 from imagebuild.render.stages import stage_name
+from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import read_text
 from imagebuild.util.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
 

@@ -8,7 +8,6 @@ from typing import Any, Final, Literal, Protocol
 
 from imagebuild.model.errors import EngineError
 from imagebuild.oci.image import ImageInfo
-from imagebuild.util.disks import is_full_disk as is_full_disk
 
 BuildEngine = Literal["docker", "podman", "none"]
 NO_ENGINE: Final = "none"

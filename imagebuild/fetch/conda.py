@@ -17,7 +17,7 @@ from imagebuild.model.stack import Platform
 from imagebuild.site.network import child_environment, hide_mirror_paths
 from imagebuild.site.settings import Site
 from imagebuild.util.files import cache_folder, scratch_folder
-from imagebuild.util.locks import named_lock
+from imagebuild.util.intact import keep_intact
 from imagebuild.util.programs import run_program
 from imagebuild.util.tasks import run_all
 
@@ -72,14 +72,15 @@ def conda_tool(package: str, site: Site, notify: Callable[[str], None]) -> Path:
     """Return a prefix in the cache that holds `package` for this host, fetching it only once."""
     tools = cache_folder("tools")
     prefix = tools / re.sub(r"[^\w-]", "_", package)
-    with named_lock("tool", prefix.name):
-        if not prefix.exists():
-            notify(f"Fetching {package} from conda-forge into {prefix}")
-            unfinished = prefix.with_suffix(".partial")
-            shutil.rmtree(unfinished, ignore_errors=True)
-            install(_solve([package], None, None, site), unfinished, str(prefix), site)
-            unfinished.rename(prefix)
-    return prefix
+
+    def fetch() -> None:
+        notify(f"Fetching {package} from conda-forge into {prefix}")
+        unfinished = prefix.with_suffix(".partial")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        install(_solve([package], None, None, site), unfinished, str(prefix), site)
+        unfinished.rename(prefix)
+
+    return keep_intact(prefix, fetch)
 
 
 def _solve(

@@ -10,7 +10,7 @@ from imagebuild.model.errors import FailedError, InputError, NetworkError
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
 from imagebuild.util.files import cache_folder, scratch_folder
-from imagebuild.util.locks import named_lock
+from imagebuild.util.intact import keep_intact
 from imagebuild.util.programs import run_program
 
 _GIVE_UP_WHEN_STALLED = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=60")
@@ -22,9 +22,11 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
     if not re.fullmatch(COMMIT, commit):
         raise InputError(f"{commit[:80]!r} is not a commit.", "Give all 40 digits.")
     archive = cache_folder("git") / f"{commit}.tar"
-    with named_lock(archive.name), scratch_folder() as scratch:
-        if archive.exists():
-            return archive
+    return keep_intact(archive, lambda: _write_archive(repository, commit, archive, folder, site))
+
+
+def _write_archive(repository: str, commit: str, archive: Path, folder: Path, site: Site) -> None:
+    with scratch_folder() as scratch:
         clone = _Clone(repository, scratch, folder, site)
         if clone.ask("fetch", "--depth=1", "--", repository, commit).returncode:
             clone.fetch_all()  # some servers hand out only what a branch or a tag names
@@ -32,7 +34,7 @@ def commit_archive(repository: str, commit: str, folder: Path, site: Site) -> Pa
         options = ("--format=tar", "--prefix=tree/", f"-o{unfinished}")
         if clone.git("archive", *options, commit).returncode:
             raise FailedError(f"{repository} has no commit {commit}.", "Check it in the matrix.")
-        return unfinished.replace(archive)
+        unfinished.replace(archive)
 
 
 def check_out(repository: str, commit: str, destination: Path, site: Site) -> None:

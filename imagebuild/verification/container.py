@@ -34,7 +34,7 @@ from imagebuild.probe.facts import (
 )
 from imagebuild.site.settings import Site
 from imagebuild.util.files import cache_folder, scratch_folder
-from imagebuild.util.locks import named_lock
+from imagebuild.util.intact import keep_intact
 from imagebuild.verification.evidence import ProbeResult
 
 _SOURCE: Final = Path(probe.__file__).parent
@@ -183,10 +183,7 @@ def driver_folder(architecture: str, site: Site) -> Path:
         raise OutsideError(f"imagebuild knows no package of it for {architecture}.")
     package = DRIVER_PACKAGES[architecture]
     folder = cache_folder("tools") / f"driver-{package.sha256[:16]}"
-    with named_lock(folder.name):
-        if not folder.exists():
-            _unpack_driver(package, folder, site)
-    return folder
+    return keep_intact(folder, lambda: _unpack_driver(package, folder, site))
 
 
 def _unpack_driver(package: LockedFile, folder: Path, site: Site) -> None:

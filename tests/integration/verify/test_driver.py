@@ -65,6 +65,8 @@ def test_it_comes_through_a_mirror_once_and_reaches_a_remote_engine(engine, imag
         for _ in range(2):
             checks = static_checks(image, XDG_CACHE_HOME=str(tmp_path), **env)
             assert {check["status"] for check in checks.values()} == {"passed"}
+            [library] = tmp_path.glob("imagebuild/tools/driver-*/libcuda.so.1")
+            library.write_bytes(library.read_bytes()[:4096])  # which the next run must mend
     asked = [path for _, path, _ in mirror.requests]
     assert asked == [f"/conda-forge/{DRIVER_PACKAGES['amd64'].filename}"]
     assert output_in(image, "sh", "-c", f"test -e {DRIVER_FOLDER} || echo absent") == "absent"

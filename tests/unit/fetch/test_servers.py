@@ -83,3 +83,12 @@ def test_an_index_of_a_future_format_is_a_network_error(server, tmp_path):
     (tmp_path / "six/index.html").write_text('<meta name="pypi:repository-version" content="9.0">')
     with pytest.raises(NetworkError, match="not a list of files"):
         project_links("six", "pypi", Site(python_index=server))
+
+
+def test_a_truncated_archive_of_a_commit_is_made_again(server, tmp_path):
+    commit = make_repository(tmp_path / "public")
+    get = partial(commit_archive, f"{server}/public/.git", commit, tmp_path, Site())
+    whole = get().read_bytes()
+    get().write_bytes(whole[:700])
+
+    assert get().read_bytes() == whole
