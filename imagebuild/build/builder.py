@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from imagebuild.build.cleaning import free_image
-from imagebuild.build.disk import disk_needed, free_disk, storage_of
+from imagebuild.build.disk import copied_bytes, disk_needed, free_disk, storage_of
 from imagebuild.build.logs import BuildLog, open_log
 from imagebuild.build.secrets import require_secrets
 from imagebuild.build.session import SECONDS_TO_UNWIND, BuildSession
@@ -18,7 +18,7 @@ from imagebuild.model.errors import FailedError, ImagebuildError
 from imagebuild.model.progress import Reporter
 from imagebuild.model.recipe import Recipe, wheel_hashes
 from imagebuild.model.report import Report, Status, Tier
-from imagebuild.model.sizes import human_size
+from imagebuild.model.sizes import GIB, human_size
 from imagebuild.oci.image import ImageInfo
 from imagebuild.publish.publisher import Published
 from imagebuild.util.locks import image_lock, lease
@@ -276,8 +276,7 @@ def build_images(
             elif not builder.is_published():
                 pending.append(builder)
         require_secrets(builder.recipe.cell for builder in pending)
-        large = [builder.recipe for builder in pending if not builder.has_large_layers()]
-        _estimate_disk(large, present, session, reporter)
+        _estimate_disk(pending, present, session, reporter)
         if jobs > 1:
             results = run_all(run, queue, jobs, grace=SECONDS_TO_UNWIND)
         else:  # in this thread, where Ctrl-C unwinds it
@@ -289,8 +288,16 @@ def build_images(
 
 
 def _estimate_disk(
-    pending: Sequence[Recipe], present: Sequence[Recipe], session: BuildSession, reporter: Reporter
+    builders: Sequence[ImageBuilder],
+    present: Sequence[Recipe],
+    session: BuildSession,
+    reporter: Reporter,
 ) -> None:
+    """Say how much disk the builds take. A small edit of an image that is here needs no word."""
+    pending = []
+    for builder in builders:
+        if copied_bytes(builder.recipe) > GIB or not builder.has_large_layers():
+            pending.append(builder.recipe)
     if not pending:
         return
     groups = [[recipe] for recipe in pending] if session.options.free else [pending]

@@ -10,7 +10,7 @@ from imagebuild.build.order import stack_order
 from imagebuild.build.stack import layer_key
 from imagebuild.engine.client import Engine
 from imagebuild.engine.interface import uses_containerd_store
-from imagebuild.model.recipe import Recipe
+from imagebuild.model.recipe import CopiedFile, Recipe
 from imagebuild.model.sizes import MIB
 from imagebuild.util.files import cache_folder
 
@@ -47,6 +47,12 @@ def disk_needed(
     return sum(size for key, size in needed.items() if key not in had)
 
 
+def copied_bytes(recipe: Recipe) -> int:
+    """Return the size of the user's own files that go into an image."""
+    files = (*recipe.context.values(), *recipe.project.values())
+    return sum(file.size for file in files if isinstance(file, CopiedFile))
+
+
 def free_disk(engine: Engine | None) -> int:
     """Return the free bytes on the cache's disk or, if visible and fuller, the engine's."""
     roots, info = [cache_folder()], engine.info if engine and engine.is_local else {}
@@ -68,4 +74,6 @@ def _parts(recipe: Recipe, storage: Storage) -> Iterator[tuple[object, int]]:
         yield from ((file.sha256, file.size) for file in layer.files)
     for download in recipe.locked.downloads:  # each is in the cache, in a layer, and unpacked
         yield from ((file.sha256, 3 * file.size) for file in download.files)
+    copies = 3 if storage is Storage.CONTAINERD else 2  # in a layer, unpacked, and perhaps a blob
+    yield ("copied", recipe.hash), copies * copied_bytes(recipe)
     yield recipe.hash, _FINAL + (_COMPILER if recipe.locked.compiler else 0)
