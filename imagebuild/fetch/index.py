@@ -2,6 +2,8 @@
 
 import io
 import re
+import threading
+import time
 from dataclasses import replace
 from functools import lru_cache
 from html import escape
@@ -26,6 +28,10 @@ from imagebuild.site.settings import Site
 if TYPE_CHECKING:
     from pypi_simple import DistributionPackage
 
+_Page = dict[str, dict[str, "DistributionPackage"]]  # by project, and then by the file's name
+FlatPages = dict[str, _Page]  # by address
+_RECENT_SECONDS = 60
+_reading = threading.Lock()
 _CHECK_IT = "Check its address in the site settings."
 _LOGIN_PAGE = re.compile(r"""type=["']?password|\b(log|sign)[ -]?(in|on)\b(?!-)""", re.IGNORECASE)
 
@@ -36,7 +42,11 @@ def file_url(file: LockedFile, site: Site) -> str:
         return f"{(site.conda_channel or _default_channel()).rstrip('/')}/{file.filename}"
     if file.source == DIRECT:
         return file.address
-    links = project_links(file.name, file.source, site, file.address)
+    pages = _recent_pages(int(time.monotonic() // _RECENT_SECONDS))
+    links = project_links(file.name, file.source, site, file.address, pages)
+    index = index_url(file.source, site, file.address)
+    if file.filename not in links and pages.pop(index, None) is not None:  # it may be new there
+        links = project_links(file.name, file.source, site, file.address, pages)
     if file.filename not in links:
         raise NetworkError(
             f"The index {file.source} does not offer {file.filename}, which the lock names.",
@@ -44,11 +54,15 @@ def file_url(file: LockedFile, site: Site) -> str:
             " `imagebuild lock --upgrade`.",
         )
     url = links[file.filename].url
-    if url.startswith("file:") and not index_url(file.source, site, file.address).startswith(
-        "file:"
-    ):
+    if url.startswith("file:") and not index.startswith("file:"):
         raise NetworkError(f"The index {file.source} links to a file on this host.", _CHECK_IT)
     return url
+
+
+@lru_cache(maxsize=1)
+def _recent_pages(_period: int) -> FlatPages:
+    """Return the pages that downloads share for a while. A signed address does not last long."""
+    return {}
 
 
 def project_links(
@@ -56,7 +70,7 @@ def project_links(
     source: str,
     site: Site,
     address: str = "",
-    pages: "dict[str, list[DistributionPackage]] | None" = None,
+    pages: FlatPages | None = None,
 ) -> "dict[str, DistributionPackage]":
     """Return a project's files by name, and none if the index does not know the project.
 
@@ -65,13 +79,20 @@ def project_links(
     index = index_url(source, site, address)
     if not is_flat(source, index):
         links = _read_page(f"{index.rstrip('/')}/{name}/", name, source, site)
-    elif pages is None:
-        links = _read_page(index, "", source, site)
-    else:
-        if index not in pages:
-            pages[index] = _read_page(index, "", source, site)
-        links = pages[index]
-    return {each.filename: each for each in links if canonicalize_name(each.project or "") == name}
+        return _by_project(links).get(name, {})
+    pages = {} if pages is None else pages
+    with _reading:  # or each of several threads would read it
+        page = pages.get(index)
+        if page is None:
+            page = pages[index] = _by_project(_read_page(index, "", source, site))
+    return page.get(name, {})
+
+
+def _by_project(links: "list[DistributionPackage]") -> _Page:
+    projects: _Page = {}
+    for link in links:
+        projects.setdefault(canonicalize_name(link.project or ""), {})[link.filename] = link
+    return projects
 
 
 def _read_page(url: str, name: str, source: str, site: Site) -> "list[DistributionPackage]":

@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imagebuild.fetch.downloads import fetch_file, remote_size
-from imagebuild.fetch.index import file_url, project_links
+from imagebuild.fetch.index import FlatPages, file_url, project_links
 from imagebuild.fetch.names import served_file, version_of
 from imagebuild.fetch.upload_times import UploadTimes, dated_index
 from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex
@@ -59,7 +59,7 @@ class Resolver:
     ceilings: Ceilings = field(default_factory=dict)  # on an image's packages, for a trial
     _metadata: dict[LockedFile, SourceMetadata] = field(default_factory=dict)
     _urls: dict[LockedFile, str] = field(default_factory=dict)
-    _pages: dict[str, list["DistributionPackage"]] = field(default_factory=dict)
+    _pages: FlatPages = field(default_factory=dict)
     _releases: dict[tuple[str, str, str], _Releases] = field(default_factory=dict)
     _undated: set[str] = field(default_factory=set)  # projects that the mirror gave no times of
     _warned: set[str] = field(default_factory=set)
