@@ -59,6 +59,7 @@ from imagebuild.render.context import digest
 from imagebuild.site.settings import Site
 from imagebuild.util.tasks import TaskGroup
 
+ADDING_PACKAGES: Final = "adding the packages and files"  # the step between a build's commands
 _ARCHIVE_FOLDER: Final = "wheels"
 _LONGEST_TITLE: Final = 60
 
@@ -262,7 +263,12 @@ class Assembler:
         planned = replace(self._command(job, draft), title=" ".join(step.names))
         if self.background is None:
             return planned
-        return replace(planned, start=Once(partial(self.background.start, planned.get)))
+
+        def install() -> None:
+            planned.get()
+            self.runner.log.step(ADDING_PACKAGES)  # which may go on for minutes more
+
+        return replace(planned, start=Once(partial(self.background.start, install)))
 
     def _command(self, job: Job, draft: Draft) -> PlannedLayer:
         key = Once(partial(job.key, draft))

@@ -180,7 +180,7 @@ class ImageBuilder:
             return replace(result, seconds=log.seconds)
 
     def _build(self, log: BuildLog) -> tuple[ImageInfo, Report]:
-        log.step("starting")
+        log.step("getting the base image")
         session, images = self.session, self.session.backend.images
         if holder := images.find(self.reference):
             session.provenance.require_own(self.reference, holder.labels, [holder.id])

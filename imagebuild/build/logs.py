@@ -21,6 +21,7 @@ class BuildLog:
     path: Path
     stream: TextIO
     started: float = field(default_factory=time.monotonic)
+    current_step: str = ""
 
     @property
     def seconds(self) -> float:
@@ -28,7 +29,10 @@ class BuildLog:
         return time.monotonic() - self.started
 
     def step(self, name: str) -> None:
-        """Mark the start of a step."""
+        """Mark the start of a step, unless the build is at it already."""
+        if name == self.current_step:
+            return
+        self.current_step = name
         self._write(f"== {name} ({self.seconds:.1f} s)")
         self.reporter.step(self.image, name)
 

@@ -8,7 +8,7 @@ from typing import Final
 
 from imagebuild.addons import content_of
 from imagebuild.backends import Backend, Backends
-from imagebuild.build.assembler import Assembler
+from imagebuild.build.assembler import ADDING_PACKAGES, Assembler
 from imagebuild.build.bases import Base, BaseFinder
 from imagebuild.build.buildkit import DockerfileBuilder
 from imagebuild.build.cache_limit import using_limited_cache
@@ -224,7 +224,10 @@ class BuildSession:
             reason = reason or "ONBUILD in its base"
         if reason is None:
             runner = CommandRunner(self.backend.sandbox, self.backend.store, self.site, log, shell)
-            return self.backend.images.write(self._assemble(recipe, base, labels, kept, runner))
+            image = self._assemble(recipe, base, labels, kept, runner)
+            if self.backend.engine:
+                log.step("loading the image into the engine")
+            return self.backend.images.write(image)
         # The Dockerfile sets the others, unless a template has changed them. It lacks the project.
         own = labels_of(recipe.claims, recipe.cell)
         added = {k: v for k, v in labels.items() if own.get(k) != v or k.startswith(RECIPE_LABEL)}
@@ -241,7 +244,7 @@ class BuildSession:
         kept: KeptResults,
         runner: CommandRunner,
     ) -> Image:
-        runner.log.step("assembling")
+        runner.log.step(ADDING_PACKAGES)
         with TaskGroup(_BACKGROUND_COMMANDS, grace=SECONDS_TO_UNWIND) as background:
             assembler = Assembler(
                 recipe,

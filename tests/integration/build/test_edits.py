@@ -69,7 +69,13 @@ def test_an_edit_replaces_the_top_layer_and_runs_only_the_users_code(first, edit
     assert {check.get("carried_from") for check in result["checks"]} == {first.image, None}
     assert engine.image(result["image"]).diff_ids[:-1] == engine.image(first.image).diff_ids[:-1]
     steps = re.findall(r"^== (.+) \(", (first / result["log"]).read_text(), re.MULTILINE)
-    assert steps == ["starting", "assembling", "verify", "built"]
+    assert steps == [
+        "getting the base image",
+        "adding the packages and files",
+        "loading the image into the engine",
+        "verify",
+        "built",
+    ]
     assert first.build()[TORCH_ID]["status"] == "unchanged"
 
 

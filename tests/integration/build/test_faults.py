@@ -89,7 +89,7 @@ def test_an_interrupted_build_tags_nothing_and_the_next_one_finishes(workspace, 
     slow = f"sleep 3 # {workspace.repository}"  # so that no build ends before its signal
     workspace.write(steps=[slow], tests=["sleep 3"])
     for step, number, jobs in [
-        ("assembling", signal.SIGKILL, 1),
+        ("adding the packages and files", signal.SIGKILL, 1),
         (f"the step `{slow}`", signal.SIGINT, 2),
         ("verify", signal.SIGINT, 1),
     ]:
