@@ -109,3 +109,19 @@ def test_an_interrupted_build_tags_nothing_and_the_next_one_finishes(workspace, 
         assert engine.api.containers(filters={"label": LABEL}) == []
         workspace.run("render", "--check")
     assert workspace.build()[TORCH_ID]["status"] == "built"
+
+
+def test_a_killed_build_tags_nothing_and_holds_nothing(workspace, built_workspace, engine):
+    (workspace / "matrix.lock").write_bytes((built_workspace / "matrix.lock").read_bytes())
+    workspace.write(tests=["sleep 1"])
+    env = os.environ | workspace.env
+    with subprocess.Popen(
+        [*COMMAND, "build"], cwd=workspace, env=env, stderr=subprocess.PIPE, text=True
+    ) as build:
+        assert any(line == f"{TORCH_ID}: verify\n" for line in build.stderr)
+        build.kill()
+    for container in engine.api.containers(all=True, filters={"label": LABEL, "status": "created"}):
+        engine.remove_container(container["Id"])  # a later run would, after ten minutes
+
+    assert engine.find_image(f"{workspace.repository}:{TORCH_ID}") is None
+    assert workspace.build()[TORCH_ID]["status"] == "built"
