@@ -244,5 +244,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=9a3afc87c7cbd71695ba725d5a6e30124d28a8727845184a46188f6f33f8a4a3 \
+      imagebuild.recipe=e8e0a0aa9230930e8fea0f1b9bb31b03ffd6467c08629b52b4f4f0db20aaa3f6 \
       imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

@@ -32,7 +32,7 @@ class Bench:
 
     def install(self, name, files, **options):
         wheel = make_wheel(self.root / "wheels", name, "1.0", files, **options)
-        zipfile.ZipFile(wheel).extractall(self.root / "site")
+        zipfile.ZipFile(wheel).extractall(self.root / "site-packages")
 
     def verify(self, files, service=Service(), patience=0, **claimed):
         """The checks of the imports and of the program, by name."""
@@ -61,13 +61,13 @@ class Bench:
                 yield from (f"script:{script}" for script in package.scripts)
 
     def _packages(self):
-        with patch.object(sys, "path", [str(self.root / "site")]):
+        with patch.object(sys, "path", [str(self.root / "site-packages")]):
             return [each.package for each in installed_packages().values()]
 
     def _probe(self, request):
         variables = {
             "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
-            "PYTHONPATH": str(self.root / "site"),
+            "PYTHONPATH": str(self.root / "site-packages"),
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": str(self.root),
             **probe_environment(request),

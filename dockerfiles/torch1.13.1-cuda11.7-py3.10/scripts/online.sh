@@ -20,4 +20,12 @@ fi
 if [ -n "${FIND_LINKS:-}" ]; then
     export PIP_FIND_LINKS="$FIND_LINKS" UV_FIND_LINKS="$FIND_LINKS"
 fi
+# pip passes over a plain-HTTP index unless its host is trusted. uv, which made the lock, takes it.
+for address in "${PYTHON_INDEX:-}" "${FIND_LINKS:-}"; do
+    case $address in http://*)
+        host=${address#http://}
+        export PIP_TRUSTED_HOST="${PIP_TRUSTED_HOST:+$PIP_TRUSTED_HOST }${host%%/*}"
+        ;;
+    esac
+done
 exec "$@"
