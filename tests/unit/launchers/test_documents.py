@@ -1,4 +1,5 @@
 import re
+import subprocess
 from collections import Counter
 
 import pytest
@@ -12,6 +13,8 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.needs import RuntimeNeeds
 from imagebuild.model.service import Service
 from imagebuild.model.sizes import MIB
+from tests.support.cli import ROOT
+from tests.support.workspace import TORCH_ID
 
 SERVER = Service(("serve",), ports=("8000",))
 TEXTS = st.text() | st.text("$(){}#:'\"\\\n\r a数")
@@ -96,3 +99,14 @@ def test_services_on_one_stack_have_their_own_names():
     assert name("acme/api", "mine", has_own_name=True) == "mine"
     long_names = {name("a" * 60, f"cuda12.8-py3.12-{end}") for end in ("api", "worker")}
     assert [len(each) for each in long_names] == [63, 63]
+
+
+@pytest.mark.parametrize("runtime", ["compose", "kubernetes", "spark"])
+def test_a_runtime_that_cannot_ask_its_engine_names_the_limit_on_open_files(runtime):
+    assert re.search(r"nofile[:=] ?524288", main_file(runtime, Launch("i:1", "n")), re.IGNORECASE)
+
+
+def test_our_images_raise_that_limit_by_themselves():
+    entrypoint = ROOT / "dockerfiles" / TORCH_ID / "scripts/entrypoint.sh"
+    command = ["prlimit", "--nofile=1024:4096", "sh", entrypoint, "sh", "-c", "ulimit -Sn"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "4096\n"
