@@ -67,6 +67,8 @@ def _parts(recipe: Recipe, storage: Storage) -> Iterator[tuple[object, int]]:
     factor = _UNPACKED + _BLOB if storage is Storage.CONTAINERD else _UNPACKED
     below: tuple[object, ...] = (recipe.system_hash,)
     yield below, _SYSTEM
+    if base := recipe.cell.own_base:  # in the store, and unpacked
+        yield (base.digest, base.platform), int((1 + factor) * base.size)
     for layer in stack_order(recipe.layers).layers:
         key = layer_key(layer, recipe.cell.python)
         below = (key,) if storage is Storage.TREES else (*below, key)

@@ -66,6 +66,7 @@ def read_own_base(name: str, platform: Platform, site: Site) -> OwnBase | None:
         conda_packages=dict(sorted(conda.items())),
         system_packages=dict(sorted(system.items())),
         has_nvcc=_NVCC in conda or any(with_nvcc),
+        size=image.size,
     )
 
 

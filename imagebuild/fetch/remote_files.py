@@ -45,6 +45,12 @@ def pin_file(download: LockedDownload, path: str, site: Site) -> PinnedFile:
     return PinnedFile(path, sha256, size)
 
 
+def is_web_page(download: LockedDownload, file: PinnedFile, site: Site) -> bool:
+    """Return True if a pinned file starts as HTML does."""
+    with fetch_pinned(download, file, site).open("rb") as stream:
+        return stream.read(1024).lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+
 def _request(download: LockedDownload, path: str, site: Site) -> tuple[str, dict[str, str]]:
     origin = download.origin
     if origin.kind is not OriginKind.HUB:

@@ -30,6 +30,7 @@ class OwnBaseForm(BaseModel):
     digest: Annotated[str, Field(pattern=f"^{DIGEST.pattern}$")]
     system: Annotated[str, Field(pattern=r"^[A-Za-z0-9_./:@\[\]-]+$")]
     has_nvcc: bool = False
+    size: Annotated[int, Field(ge=0)] = 0
     labels: dict[str, str]
     packages: dict[_Word, _Word]
     not_from_pypi: tuple[_Word, ...] = ()

@@ -31,6 +31,7 @@ class OwnBase:
     conda_packages: Mapping[str, str] = field(hash=False)
     system_packages: Mapping[str, str] = field(hash=False)
     has_nvcc: bool = False
+    size: int = 0  # of its compressed layers
 
     @property
     def key(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from imagebuild.fetch import hub
 from imagebuild.fetch.downloads import remote_size
-from imagebuild.fetch.remote_files import pin_file
+from imagebuild.fetch.remote_files import is_web_page, pin_file
 from imagebuild.model.downloads import LockedDownload, Origin, OriginKind, PinnedFile
 from imagebuild.model.errors import FailedError
 from imagebuild.model.sizes import human_size
@@ -67,6 +67,13 @@ def _pin_address(origin: Origin, site: Site) -> LockedDownload:
         raise FailedError(
             f"{origin.address} has the hash {file.sha256}, and not its `checksum`.",
             "Check both, and find out why the file changed.",
+        )
+    is_meant = origin.sha256 or origin.address.partition("?")[0].endswith((".html", ".htm"))
+    if not is_meant and is_web_page(download, file, site):
+        raise FailedError(
+            f"{origin.address} gives a web page. It may show the file, or ask for a login.",
+            "Name the address of the file itself, or hf://ORG/REPO for a model. If you want the"
+            f" page, add `checksum: sha256:{file.sha256}`.",
         )
     return replace(download, files=(file,))
 

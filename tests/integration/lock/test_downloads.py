@@ -48,6 +48,15 @@ def test_a_model_keeps_its_commit_until_it_is_upgraded(workspace):
     assert pins(workspace) == []
 
 
+def test_a_page_that_shows_a_file_is_not_taken_for_it(workspace, tmp_path):
+    with serve_index(tmp_path) as server:
+        server.pages["/blob/model.pt"] = page = "\n<!DOCTYPE html><title>model.pt</title>"
+        entry = {"source": f"{server.root}/blob/model.pt", "destination": "/models/"}
+        assert "gives a web page" in workspace.write(files=[entry]).run("lock", status=1).stderr
+        entry["checksum"] = hashlib.sha256(page.encode()).hexdigest()
+        workspace.write(files=[entry]).run("lock")
+
+
 @pytest.mark.parametrize("by_mirror", [False, True])
 def test_an_address_is_read_with_its_login(workspace, tmp_path, by_mirror):
     (tmp_path / "table.csv").write_bytes(b"1,2")
