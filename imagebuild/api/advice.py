@@ -118,11 +118,12 @@ def explain(log: str | Path | BufferedReader) -> tuple[Finding, ...]:
 
 def _with_host(targets: Targets, file: Path) -> Targets:
     """Fill in the GPUs and the driver from a host profile, where they are not given."""
+    from imagebuild.compat.gpus import target_name
     from imagebuild.run.profile import read_profile
     from imagebuild.run.search import gpus_of
 
     host = read_profile(file)
-    gpus = tuple(gpu.dotted for gpu in gpus_of(host))
+    gpus = tuple(map(target_name, gpus_of(host)))
     return Targets(targets.gpus or gpus, targets.driver or host.driver)
 
 

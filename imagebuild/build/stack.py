@@ -34,6 +34,7 @@ _MAKERS: Final = 2
 _CONDA_PREFIXES: Final = {
     LayerKind.PYTHON: layout.PYTHON_PREFIX,
     LayerKind.NVCC: layout.NVCC_PREFIX,
+    LayerKind.DRIVER: layout.FORWARD_PREFIX,
 }
 
 
@@ -161,7 +162,8 @@ class LayerMaker:
             if made_meanwhile := self._store.find_layer(key):
                 return made_meanwhile
             if prefix := _CONDA_PREFIXES.get(layer.kind):
-                conda.install(layer.files, scratch / "root" / prefix[1:], prefix, self._site)
+                place, is_driver = scratch / "root" / prefix[1:], layer.kind is LayerKind.DRIVER
+                conda.install(layer.files, place, prefix, self._site, with_licenses=is_driver)
                 return self._store.keep_tar(tree_tar(scratch / "root"), key)
             stored = self._splice(layer.files, paths, _scheme_of(layer.kind, python), scratch)
             self._store.save_layer(stored, key)

@@ -83,7 +83,7 @@ def lock(
     rows = []
     for image in locked.images.values():
         stack = image.stack
-        files = image.wheels + image.python + image.compiler
+        files = image.wheels + image.python + image.compiler + image.forward_driver
         size = human_size(sum(each.size for each in files))
         rows.append([image.id, stack.cuda, stack.cudnn, stack.nccl or "none", stack.python, size])
     print_table(["Image", "CUDA", "cuDNN", "NCCL", "Python", "Download"], rows)

@@ -27,7 +27,7 @@ class Advice:
     """The best cell for a question, and other cells worth showing."""
 
     answer: Judgement
-    others: tuple[Judgement, ...]  # if refused, the nearest; else a newer one that is less sure
+    others: tuple[Judgement, ...]  # if refused, the nearest; else newer ones that are less sure
 
 
 def advise(question: Cell, variant: str | None = None) -> Advice:
@@ -42,13 +42,21 @@ def advise(question: Cell, variant: str | None = None) -> Advice:
     answer = min(judgements, key=_judgement_rank)
     if answer.verdict is Verdict.REFUSED:
         return Advice(answer, nearest(answer.cell) or _unless_refused(judge(answer.cell)))
-    newest = next(j for j in judgements if j.verdict is not Verdict.REFUSED)
-    return Advice(answer, (newest,) if newest.cell.version != answer.cell.version else ())
+    working = [j for j in judgements if j.verdict is not Verdict.REFUSED]
+    unaided = [j for j in working if not j.forward_driver]
+    newer = {j.cell.version: j for j in (working[0], *unaided[:1])}
+    newer.pop(answer.cell.version, None)
+    return Advice(answer, tuple(newer.values()))
 
 
-def _judgement_rank(judgement: Judgement) -> tuple[int, bool, int, bool]:
-    unproven = judgement.sweep is not SweepStatus.PASSED
-    return len(judgement.errors), judgement.build is None, len(judgement.warnings), unproven
+def _judgement_rank(judgement: Judgement) -> tuple[int, bool, bool, int, bool]:
+    return (
+        len(judgement.errors),
+        judgement.build is None,
+        judgement.forward_driver is not None,
+        len(judgement.warnings),
+        judgement.sweep is not SweepStatus.PASSED,
+    )
 
 
 def _unless_refused(judgement: Judgement) -> tuple[Judgement, ...]:
@@ -139,6 +147,7 @@ def _doubts(judgement: Judgement) -> tuple[bool, bool]:
     A cell with fewer doubts is worth a longer way along the same axes.
     """
     unsure = any(f.cause in (Cause.GPU_ARCH_UNSUPPORTED, Cause.NO_DATA) for f in judgement.findings)
+    unsure = unsure or judgement.forward_driver is not None
     return unsure, judgement.sweep is not SweepStatus.PASSED
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from enum import StrEnum
 from functools import cache, lru_cache
@@ -20,7 +21,7 @@ from imagebuild.compat.datafiles import load_data
 from imagebuild.compat.messages import release_title, unless_confirmed
 from imagebuild.model.errors import InputError
 from imagebuild.model.finding import Cause, Finding, error, warning
-from imagebuild.model.stack import NO_FRAMEWORK, GpuCode, Stack
+from imagebuild.model.stack import NO_FRAMEWORK, ForwardDriver, GpuCode, Stack
 from imagebuild.model.versions import minor_of, numbers
 
 _CAPABILITY = re.compile(
@@ -181,10 +182,43 @@ def hardware_findings(
     """
     driver = driver if driver and numbers(driver) else None
     found = list(driver_findings(stack, driver)) if driver else []
+    if driver and stack.forward_driver and stack.forward_driver.stands_in_for(driver):
+        found = _forward_findings(stack, stack.forward_driver, gpus, driver, found)
     for gpu in gpus:
         about_gpu = list(_gpu_findings(stack, gpu, driver, likely_code or GpuCode()))
         found += (unless_confirmed(finding, gpu.confirmed) for finding in about_gpu)
     return tuple(dict.fromkeys(found))
+
+
+def is_data_centre(gpu: Gpu) -> bool:
+    """Return True if it is a data-centre card. A host's GPU is looked up by its name."""
+    with suppress(InputError):
+        return (gpu.market or find_gpu(gpu.name).market) == "data-centre"
+    return False
+
+
+def target_name(gpu: Gpu) -> str:
+    """Return a host's GPU as a target: its capability, or its name if that tells more."""
+    if is_data_centre(gpu) and (known := find_gpu(gpu.name)).capability == gpu.capability:
+        return known.name
+    return f"sm_{gpu.target}"
+
+
+def _forward_findings(
+    stack: Stack, forward: ForwardDriver, gpus: Sequence[Gpu], driver: str, unaided: list[Finding]
+) -> list[Finding]:
+    """Return the findings on a driver for which the image would turn its own on."""
+    if not all(map(is_data_centre, gpus)):
+        why = "The image's forward-compatibility driver serves only data-centre cards."
+        return [replace(each, message=f"{each.message} {why}") for each in unaided]
+    cuda = minor_of(stack.cuda)
+    aided = warning(
+        _DRIVER,
+        f"Driver {driver} serves CUDA {cuda} only through the image's forward-compatibility driver"
+        f" {forward.version}, which works on data-centre cards alone. PTX may not compile with it.",
+        f"Driver {stack.lowest_driver or lowest_driver(cuda)} or later needs no such help.",
+    )
+    return [aided, *driver_findings(stack, forward.version)]
 
 
 def driver_findings(stack: Stack, driver: str) -> Iterator[Finding]:

@@ -13,13 +13,14 @@ from imagebuild.addons import addons_of, needs_nvcc
 from imagebuild.compat import bases, rules
 from imagebuild.compat.builds import SweepStatus, sweep_findings, sweep_result
 from imagebuild.compat.cuda import architectures, find_toolkit, lowest_driver
+from imagebuild.compat.forward import forward_driver_for
 from imagebuild.compat.gpus import driver_findings, find_gpu, hardware_findings
 from imagebuild.compat.messages import DataGap, release_title
 from imagebuild.compat.own_bases import own_base_findings
 from imagebuild.frameworks.framework import Build
 from imagebuild.model.cell import Cell, Targets
 from imagebuild.model.finding import Cause, Finding, Severity
-from imagebuild.model.stack import GpuCode, Platform, Stack
+from imagebuild.model.stack import ForwardDriver, GpuCode, Platform, Stack
 from imagebuild.model.versions import minor_of, numbers
 
 _OVERRULED = "`allow` overrules this."
@@ -47,6 +48,7 @@ class Judgement:
     lowest_driver: str = ""
     cudnn: str | None = None  # what the framework is expected to use; the lock has the last word
     nccl: str | None = None
+    forward_driver: ForwardDriver | None = None  # which its image carries, for an older host
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -112,9 +114,10 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
     nvcc = bool(cell.addons or cell.content.sources) and needs_nvcc(cell)
     pip = cell.content.pip
     usable = build if choice.usable else None
+    forward = forward_driver_for(cell)
     found = [
         *choice.findings,
-        *_hardware_findings(build, cuda, cudnn.used or "", cell.system_base, cell.targets),
+        *_hardware_findings(build, cuda, cudnn.used or "", cell.system_base, cell.targets, forward),
         *cudnn.findings,
         *nccl.findings,
         *rules.python_findings(build, cell.python),
@@ -152,6 +155,7 @@ def judge(cell: Cell, builds: Sequence[Build] | None = None) -> Judgement:
         lowest_driver=lowest_driver(cuda),
         cudnn=cudnn.used,
         nccl=nccl.used,
+        forward_driver=forward,
     )
 
 
@@ -174,11 +178,16 @@ def _verdict(findings: Sequence[Finding]) -> Verdict:
 
 @lru_cache(maxsize=16384)
 def _hardware_findings(
-    build: Build | None, cuda: str, cudnn: str, base_name: str, targets: Targets
+    build: Build | None,
+    cuda: str,
+    cudnn: str,
+    base_name: str,
+    targets: Targets,
+    carried: ForwardDriver | None,
 ) -> tuple[Finding, ...]:
     gpus = [find_gpu(name) for name in targets.gpus]
     driver = targets.driver
-    stack = _stack(build, cuda, cudnn)
+    stack = replace(_stack(build, cuda, cudnn), forward_driver=carried)
     base = bases.describe_base(base_name)
     forward = bases.forward_compatibility(base, cuda, gpus, driver) if driver else None
     if forward and driver and any(driver_findings(stack, driver)):

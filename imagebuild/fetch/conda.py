@@ -47,7 +47,14 @@ def package_list(files: Sequence[LockedFile]) -> str:
     return "".join(f"{file.sha256}  {file.filename}\n" for file in files)
 
 
-def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: Site) -> None:
+def install(
+    files: Sequence[LockedFile],
+    destination: Path,
+    prefix: str,
+    site: Site,
+    *,
+    with_licenses: bool = False,
+) -> None:
     """Unpack the packages in `destination`, as they must be to work from `prefix`."""
     archives = run_all(lambda file: fetch_file(file, site), files, 4)
     with scratch_folder() as channel:
@@ -57,9 +64,10 @@ def install(files: Sequence[LockedFile], destination: Path, prefix: str, site: S
             link.symlink_to(archive)
         listing = Path(channel, "list")
         listing.write_text(package_list(files))
+        settings = {"CONDA_CHANNEL": str(channel), "KEEP_LICENSES": "1" if with_licenses else ""}
         result = run_program(
             [*_PYTHON, INSTALL_SCRIPT, listing, destination, prefix],
-            {**child_environment(site), "CONDA_CHANNEL": str(channel)},
+            child_environment(site) | settings,
         )
     if result.returncode:
         raise FailedError(

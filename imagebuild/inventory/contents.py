@@ -112,8 +112,9 @@ def locked_contents(image: LockedImage) -> Contents:
         hashes = " ".join(file.sha256 for file in layer.files)
         layers.append(Part(layer.name.removeprefix("wheel-"), size, hashes))
     system = {f"{name} (system)": "any" for name in image.system_packages}
-    conda = {_name("conda", each.name): each.version for each in (*image.compiler, *image.python)}
-    others = versions_in(replace(image, python=(), compiler=(), clients=()))
+    of_conda = (*image.compiler, *image.forward_driver, *image.python)
+    conda = {_name("conda", each.name): each.version for each in of_conda}
+    others = versions_in(replace(image, python=(), compiler=(), forward_driver=(), clients=()))
     return Contents(others | conda | system, layers)
 
 

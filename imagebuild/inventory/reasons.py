@@ -56,7 +56,12 @@ def reasons_for(
     for addon in addons_of(cell):
         if any(name in names for names in addon.system_packages.values()):
             found.append(f"The add-on {addon.name} installs the system package {name}.")
-    for files, purpose in ((image.python, "Python and `packages.conda`"), (image.compiler, "nvcc")):
+    purposes = {
+        "Python and `packages.conda`": image.python,
+        "nvcc": image.compiler,
+        "a host whose driver is too old for this CUDA": image.forward_driver,
+    }
+    for purpose, files in purposes.items():
         if wanted in (canonicalize_name(file.name) for file in files):
             found.append(f"{name} is one of conda-forge's packages for {purpose}.")
     return found

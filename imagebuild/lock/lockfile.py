@@ -34,7 +34,7 @@ from imagebuild.model.locked import (
 from imagebuild.model.origins import CONDA_FORGE
 from imagebuild.model.own_base import OwnBase
 from imagebuild.model.sizes import MIB, human_size
-from imagebuild.model.stack import GpuCode, Stack
+from imagebuild.model.stack import ForwardDriver, GpuCode, Stack
 from imagebuild.util.files import decode
 
 Name = Annotated[str, Field(pattern=f"^{names.NAME}$")]
@@ -79,6 +79,7 @@ class _StackForm(_Form):
     linked_in: tuple[Literal["cudart", "cudnn", "nccl"], ...] = ()
     gpu_code: Annotated[str, Field(pattern=r"^((sm|compute)_[0-9]{2,3}[af]? ?)*$")] = ""
     lowest_driver: Annotated[str, Field(pattern=r"^[0-9.]{0,20}$")] = ""
+    forward_driver: str = ""
 
 
 class _SourceForm(_Form):
@@ -122,6 +123,7 @@ class _ImageForm(_Form):
     sources: dict[Name, _SourceForm] = {}
     python: tuple[Key, ...] = ()
     compiler: tuple[Key, ...] = ()
+    forward_driver: tuple[Key, ...] = ()
     clients: Annotated[tuple[Key, ...], Field(min_length=1)]
 
 
@@ -335,6 +337,13 @@ def _read_image(
     if own_base is None and not (has_python and form.wheels):
         lacking = "wheels" if has_python else f"Python {form.stack.python}"
         raise ValueError(f"{id_[:200]} lacks its {lacking}")
+    stack = replace(
+        Stack(**dict(form.stack)),
+        gpu_code=GpuCode.parse(form.stack.gpu_code),
+        forward_driver=ForwardDriver.parse(form.stack.forward_driver),
+    )
+    if stack.forward_driver and not (own_base or form.forward_driver):
+        raise ValueError(f"{id_[:200]} lacks its forward-compatibility driver")
     sources = []
     for name, source in form.sources.items():
         package = SourcePackage(
@@ -351,7 +360,7 @@ def _read_image(
         sources.append(LockedSource(package, source.version, archive, build_wheels, source.sees))
     return LockedImage(
         id=id_,
-        stack=replace(Stack(**dict(form.stack)), gpu_code=GpuCode.parse(form.stack.gpu_code)),
+        stack=stack,
         base_digest=None,
         python=python,
         wheels=listed(form.wheels, ".whl"),
@@ -365,11 +374,12 @@ def _read_image(
         needs=tuple(UndeclaredNeed(**dict(each)) for each in form.needs),
         downloads=tuple(each for each in downloads if each.origin.address in form.downloads),
         own_base=own_base,
+        forward_driver=listed(form.forward_driver, ".conda"),
     )
 
 
 def _files_of(image: LockedImage) -> list[LockedFile]:
-    files = [*image.wheels, *image.python, *image.compiler, *image.clients]
+    files = [*image.wheels, *image.python, *image.compiler, *image.forward_driver, *image.clients]
     for source in image.sources:
         files += filter(None, [source.archive, *source.build_wheels])
     return files
@@ -413,7 +423,7 @@ def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, A
     return _without_empty(
         {
             "inputs": _inputs_json(inputs),
-            "stack": _without_empty(asdict(image.stack) | {"gpu_code": str(image.stack.gpu_code)}),
+            "stack": _stack_json(image.stack),
             "own_base": image.own_base and image.own_base.key,
             "downloads": sorted({each.origin.address for each in image.downloads}),
             "overrides": image.overrides,
@@ -425,9 +435,15 @@ def _image_json(image: LockedImage, inputs: Inputs, folder: Path) -> dict[str, A
             "sources": sources,
             "python": _file_keys(image.python),
             "compiler": _file_keys(image.compiler),
+            "forward_driver": _file_keys(image.forward_driver),
             "clients": _file_keys(image.clients),
         }
     )
+
+
+def _stack_json(stack: Stack) -> dict[str, Any]:
+    texts = {"gpu_code": str(stack.gpu_code), "forward_driver": str(stack.forward_driver or "")}
+    return _without_empty(asdict(stack) | texts)
 
 
 def _without_empty(values: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from imagebuild.model.errors import InputError
 from imagebuild.model.needs import UNLIMITED, DeviceNeed, Ipc, RuntimeNeeds
 from imagebuild.model.service import PORT, HealthCheck, Service
 from imagebuild.model.sizes import flag_size, parse_size
-from imagebuild.model.stack import GpuCode, Stack
+from imagebuild.model.stack import ForwardDriver, GpuCode, Stack
 
 FORMAT: Final = 1
 PREFIX: Final = "imagebuild."
@@ -76,6 +76,7 @@ def to_labels(claims: Claims) -> dict[str, str]:
         "linked-in": " ".join(stack.linked_in),
         "gpu.architectures": str(stack.gpu_code),
         "gpu.lowest-driver": stack.lowest_driver,
+        "gpu.forward-driver": str(stack.forward_driver or ""),
         "gpu.targets": _json(claims.target_gpus),
         "runtime.shm-size": flag_size(needs.shm_size),
         "runtime.memlock": "unlimited" if needs.memlock == UNLIMITED else flag_size(needs.memlock),
@@ -196,6 +197,7 @@ class _Reader:
             linked_in=self.words("linked-in"),
             gpu_code=GpuCode.parse(" ".join(self.words("gpu.architectures"))),
             lowest_driver=self.word("gpu.lowest-driver"),
+            forward_driver=ForwardDriver.parse(" ".join(self.words("gpu.forward-driver"))),
         )
 
     def needs(self) -> RuntimeNeeds:

@@ -11,6 +11,8 @@ NVIDIA_TARGET: Final = "/opt/nvidia"
 # A link to the folder of the framework's native libraries, for `java.library.path`.
 NATIVE_LIBRARIES: Final = "/opt/native"
 NVCC_PREFIX: Final = "/opt/nvcc"
+# Not /usr/local/cuda/compat: NVIDIA's toolkit would turn that on for any older host, GeForce too.
+FORWARD_PREFIX: Final = "/opt/forward-driver"
 TOOLS_PREFIX: Final = "/opt/tools"  # only where a package is compiled
 CUDA_HOME: Final = "/opt/cuda"
 SCRIPTS: Final = "/usr/local/bin"  # where the add-ons' scripts go

@@ -102,7 +102,8 @@ class LockedImage:
     excused: tuple[str, ...] = ()  # packages that do not fit, and that another one insists on
     needs: tuple[UndeclaredNeed, ...] = ()
     downloads: tuple[LockedDownload, ...] = ()  # from `Lock.downloads`, as the matrix names them
-    own_base: OwnBase | None = None  # if it has one, the files above are only those that it adds
+    own_base: OwnBase | None = None  # if it has one, its files are only those that it adds
+    forward_driver: tuple[LockedFile, ...] = ()  # the conda package of the stack's, if it has one
 
     @property
     def base_packages(self) -> Mapping[str, str]:

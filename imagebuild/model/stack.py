@@ -1,5 +1,6 @@
 """The stack that an image's framework runs on: the platform, the GPU code and the versions."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Final
@@ -70,6 +71,33 @@ class GpuCode:
 
 
 @dataclass(frozen=True)
+class ForwardDriver:
+    """NVIDIA's forward-compatibility driver in an image, which stands in for an older host's."""
+
+    version: str  # 590.48.01
+    branches: tuple[str, ...]  # of the hosts' drivers that it serves, and that need it: 535
+
+    @classmethod
+    def parse(cls, text: str) -> "ForwardDriver | None":
+        """Parse what `str` returns, such as `590.48.01 for 535 550`. An empty text is None."""
+        if not text:
+            return None
+        if not re.fullmatch(r"[0-9]{3,4}(\.[0-9]{1,4}){1,2} for( [0-9]{3,4}){1,50}", text):
+            raise ValueError(
+                f"{text[:80]!r} does not name a driver and the branches that it serves"
+            )
+        version, _, *branches = text.split()
+        return cls(version, tuple(branches))
+
+    def stands_in_for(self, driver: str | None) -> bool:
+        """Return True if the image turns it on under this driver of a host."""
+        return (driver or "").partition(".")[0] in self.branches
+
+    def __str__(self) -> str:
+        return f"{self.version} for {' '.join(self.branches)}"
+
+
+@dataclass(frozen=True)
 class Stack:
     """The versions that the framework will really use."""
 
@@ -83,3 +111,4 @@ class Stack:
     linked_in: tuple[str, ...] = ()  # those of cudart, cudnn and nccl that the build has its own of
     gpu_code: GpuCode = GpuCode()  # empty when not known
     lowest_driver: str = ""
+    forward_driver: ForwardDriver | None = None

@@ -25,6 +25,7 @@ class LayerKind(StrEnum):
     PYTHON = "python"  # conda packages installed in layout.PYTHON_PREFIX
     PACKAGES = "packages"  # wheels installed for that Python
     NVCC = "nvcc"  # conda packages installed in layout.NVCC_PREFIX
+    DRIVER = "driver"  # a conda package installed in layout.FORWARD_PREFIX, with its licence
     TOOLS = "tools"  # wheels that only a package's build needs, in layout.TOOLS_PREFIX
 
 

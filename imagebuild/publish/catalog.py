@@ -320,6 +320,7 @@ def _image(entry: CatalogEntry) -> dict[str, Any]:
         "created": entry.created,
         "architectures": str(stack.gpu_code).split(),
         "lowest_driver": stack.lowest_driver,
+        "forward_drivers": list(stack.forward_driver.branches if stack.forward_driver else ()),
         "tiers": [tier.value for tier in entry.tiers],
         "commands": _commands(entry),
     }

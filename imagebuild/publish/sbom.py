@@ -121,7 +121,9 @@ def make_sbom(
         *map(_distribution_component, system[:1]),
         *map(_system_component, system),
         *(each for each in of_base if not _is_of_system(each)),
-        *map(_locked_component, (*locked.python, *compiler, *locked.wheels)),
+        *map(
+            _locked_component, (*locked.python, *compiler, *locked.forward_driver, *locked.wheels)
+        ),
         *map(_source_component, locked.sources),
         *map(_download_component, locked.downloads),
     ]

@@ -178,6 +178,7 @@ def _entrypoint(cell: Cell, locked: LockedImage) -> ContextFile:
     values = {
         "cell": cell,
         "needs": cell.needs,
+        "forward": locked.stack.forward_driver,
         "base_entrypoint": kept_entrypoint(cell.own_base),
         "compiler": stages.compiler_settings(cell, locked),
         "entrypoint_texts": [addon.entrypoint for addon in addons_of(cell) if addon.entrypoint],

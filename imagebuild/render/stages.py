@@ -88,7 +88,11 @@ def _package_layers(wheels: Sequence[LockedFile]) -> Iterator[Layer]:
 def pin_files(locked: LockedImage, layers: Iterable[Layer]) -> Mapping[str, ContextFile]:
     """Return the files under `pins/`, which list each stage's downloads with their hashes."""
     groups = {layer.name: layer.files for layer in layers}
-    groups |= {"clients": locked.clients, "nvcc": locked.compiler}
+    groups |= {
+        "clients": locked.clients,
+        "nvcc": locked.compiler,
+        "forward-driver": locked.forward_driver,
+    }
     for source in locked.sources:
         name = stage_name(source.package.name)
         archive = source.archive

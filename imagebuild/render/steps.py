@@ -273,6 +273,8 @@ def _library_steps(
     if system.for_wheels:
         wheels, remark = system.needed_by, "\n".join(system.reasons)
         steps.append(InstallSystemPackages(system.installer, system.for_wheels, wheels, remark))
+    if locked.forward_driver:
+        steps.append(InstallLayer(Layer("forward-driver", LayerKind.DRIVER, locked.forward_driver)))
     if compiler.kept:
         steps += _nvcc_steps(locked, compiler)
     return tuple(steps)

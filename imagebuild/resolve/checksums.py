@@ -40,6 +40,8 @@ def inputs_of(judgement: Judgement, folder: Path) -> Inputs:
     if content.pip:
         # The wheels of packages are judged against the targets, and the framework is not.
         parts += [sorted(cell.targets.gpus), sorted(cell.allow)]
+    if judgement.forward_driver:
+        parts.append(str(judgement.forward_driver))
     parts += _steering_inputs(cell, content, folder)
     effect = checksum(*parts, *_base_inputs(cell))
     return Inputs(

@@ -13,6 +13,7 @@ from packaging.version import Version
 from imagebuild.addons import needs_nvcc
 from imagebuild.compat.bases import compiler_findings, describe_base, header_wheels
 from imagebuild.compat.cuda import find_toolkit, toolkit_for
+from imagebuild.compat.forward import forward_files
 from imagebuild.compat.judge import Judgement
 from imagebuild.compat.wheels import read_stamps
 from imagebuild.fetch import conda
@@ -208,6 +209,7 @@ def lock_image(
         left_out=fitted.left_out,
         excused=tuple(sorted(fitted.excused)),
         needs=packages.build_needs,
+        forward_driver=forward_files(cell),
     )
     return beyond_base(image, base) if base else image
 
@@ -301,6 +303,7 @@ def _stack(judgement: Judgement, build: Build, files: Resolution, cuda: str, pyt
         linked_in=build.linked_in,
         gpu_code=build.gpu_code,
         lowest_driver=judgement.lowest_driver,
+        forward_driver=judgement.forward_driver,
     )
 
 

@@ -100,6 +100,7 @@ class HostReport:
 
 def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
     """Judge each image by its lock or, with none, as if it were built for this host."""
+    from imagebuild.compat.gpus import target_name
     from imagebuild.compat.judge import judge
     from imagebuild.lock.locking import current_lock
     from imagebuild.model.cell import Cell, Targets
@@ -121,7 +122,7 @@ def judge_for_host(host: Host, plan: "Plan") -> list[HostFit]:
             return (warning(Cause.NO_GPU_ACCESS, message, ""),)
         if cell.id in locked:
             return findings_on(host, locked[cell.id].stack)
-        targets = Targets(tuple(f"sm_{gpu.target}" for gpu in gpus_of(host)), host.driver)
+        targets = Targets(tuple(map(target_name, gpus_of(host))), host.driver)
         return judge(replace(cell, targets=targets, allow=frozenset())).findings
 
     return [HostFit(each.cell.id, findings(each.cell)) for each in plan.images]

@@ -230,6 +230,7 @@ class _Judged:
     image: FoundImage
     claims: Claims
     findings: tuple[Finding, ...]
+    is_aided: bool  # by its forward-compatibility driver
 
     @property
     def release(self) -> tuple[tuple[int, ...], ...]:
@@ -247,7 +248,7 @@ class _Judged:
         version, cuda = self.release
         return (
             not errors_among(self.findings),
-            Cause.GPU_ARCH_UNSUPPORTED not in warnings,
+            Cause.GPU_ARCH_UNSUPPORTED not in warnings and not self.is_aided,
             version,
             -len(warnings),
             self.image.is_here,
@@ -297,7 +298,9 @@ def _judged(images: Iterable[FoundImage], host: Host) -> list[_Judged]:
     for image in images:
         claims = image.claims
         if claims and image.architecture in ("", host.platform.architecture):
-            judged.append(_Judged(image, claims, findings_on(host, claims.stack)))
+            forward = claims.stack.forward_driver
+            is_aided = bool(host.gpus and forward and forward.stands_in_for(host.driver))
+            judged.append(_Judged(image, claims, findings_on(host, claims.stack), is_aided))
     return judged
 
 

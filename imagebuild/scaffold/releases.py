@@ -171,8 +171,10 @@ class ReleaseFinder:
             cudas[:0] = [each for each in on_pypi if self.cuda and each.startswith(self.cuda)]
         answers = (self._advised(version, c, p) for c, p in product(cudas, (python, OPEN)))
         first = next(answers)
-        if first.errors:
-            return next((each for each in answers if not each.errors), first)
+        # A forward-compatibility driver is the last resort, unless the project names its CUDA.
+        if first.errors or (first.forward_driver and not self.cuda):
+            working = [each for each in (first, *answers) if not each.errors]
+            return min(working, key=lambda each: bool(each.forward_driver), default=first)
         return first
 
     def _advised(self, version: str, cuda: str, python: str) -> Judgement:
@@ -184,6 +186,7 @@ class ReleaseFinder:
         return (
             bool(judgement.errors),
             not cell.cuda.startswith(self.cuda),
+            judgement.forward_driver is not None,
             cell.python != self.python.version,
             not _is_on_pypi(judgement),
             bool(build and self.cuda and not build.cuda.startswith(self.cuda)),

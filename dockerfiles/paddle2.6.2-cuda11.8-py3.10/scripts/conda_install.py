@@ -4,6 +4,7 @@
 
 LIST has a `sha256  subdir/filename` line for each package. The files land in DESTINATION, ready
 to be moved to PREFIX. CONDA_CHANNEL names a mirror of conda-forge, or a folder laid out like one.
+With KEEP_LICENSES set, the packages' licences go in DESTINATION/licenses.
 
 This script needs only py-rattler, so that a Dockerfile and imagebuild can both run it.
 """
@@ -40,6 +41,14 @@ async def checked_record(client: Client, sha256: str, name: str, work: Path) -> 
     return await RepoDataRecord.from_package_archive(archive)
 
 
+def copy_licenses(unpacked: Path, destination: Path) -> None:
+    folders = list(unpacked.glob("*/info/licenses"))
+    if not folders:
+        raise ValueError("the packages have no licence to pass on")
+    for folder in folders:
+        shutil.copytree(folder, destination, dirs_exist_ok=True)
+
+
 async def install_listed(listing: Path, destination: Path, prefix: str) -> None:
     pins = [line.split() for line in listing.read_text().splitlines() if line.strip()[:1].isalnum()]
     subdirs = {name.partition("/")[0] for _, name in pins} - {"noarch"}
@@ -57,6 +66,8 @@ async def install_listed(listing: Path, destination: Path, prefix: str) -> None:
             show_progress=False,
             alternative_target_prefix=prefix,
         )
+        if os.environ.get("KEEP_LICENSES"):
+            copy_licenses(Path(work, "unpacked"), destination / "licenses")
     for path in [*(destination / name for name in BOOKKEEPING), *destination.rglob("__pycache__")]:
         if path.is_dir():
             shutil.rmtree(path)

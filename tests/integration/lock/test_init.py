@@ -90,6 +90,11 @@ def test_a_package_brings_the_release_that_it_pins_unless_the_hardware_cannot_ru
         init(packages=["torch==2.0.1"], gpus=["B200"])
 
 
+def test_a_forward_compatibility_driver_is_the_last_resort(init):
+    hardware = {"gpus": ["H800"], "driver": "535"}
+    assert init(packages=["torch==2.14.1"], **hardware).cuda == "12.6"
+
+
 def test_a_package_that_another_holds_back_is_no_reason_for_a_later_cuda(init, project):
     project.publish("ui", "1.0")
     project.publish("ui", "2.0", "torch<2.14", "validator<2")

@@ -41,7 +41,7 @@ def test_a_host_profile_gives_the_gpus_and_the_driver(tmp_path):
     host = {"format": 1, "driver": "535.104.05", "gpus": [{"index": 0, "name": "H800"}]}
     (tmp_path / "host.json").write_text(json.dumps(host))
     result = check(f"--framework torch==1.13.1 --cuda 11.7 --host {tmp_path / 'host.json'}")
-    assert (result.exit_code, "no code for the sm_90" in result.stdout) == (1, True)
+    assert (result.exit_code, "no code for the H800 (sm_90)" in result.stdout) == (1, True)
 
 
 def test_an_unknown_release_is_no_failure():

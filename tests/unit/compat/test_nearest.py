@@ -70,7 +70,9 @@ def test_open_axes_get_the_newest_that_works_without_a_warning():
     question = Cell("torch", OPEN, OPEN, OPEN, targets=Targets(("H800",), "535"))
     advice = advise(question)
     assert (advice.answer.verdict, advice.answer.cell.id) == ("ok", "torch2.4.1-cuda12.1-py3.12")
-    assert [other.cell.id for other in advice.others] == ["torch2.14.1-cuda12.6-py3.12"]
+    aided, unaided = advice.others
+    assert aided.forward_driver is not None
+    assert unaided.cell.id == "torch2.14.1-cuda12.6-py3.12"
     anything = advise(replace(question, targets=Targets())).answer
     assert (anything.cell.version, anything.build.source) == (list(releases("torch"))[-1], "pypi")
 
