@@ -89,12 +89,18 @@ class TerminalReporter(Reporter):
     def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
         self._shown: dict[str, float] = {}  # when each transfer began, or last had a line
+        self._steps: set[tuple[str, str]] = set()  # those of unfinished images that had a line
 
     def message(self, text: str) -> None:
         say(text)
 
     def step(self, image: str, name: str) -> None:
-        say(f"{image}: {name}")
+        if self._verbose or (image, name) not in self._steps:
+            say(f"{image}: {name}")
+        self._steps.add((image, name))
+
+    def done(self, image: str) -> None:
+        self._steps = {step for step in list(self._steps) if step[0] != image}
 
     def detail(self, image: str, text: str) -> None:
         if self._verbose:

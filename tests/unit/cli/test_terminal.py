@@ -24,6 +24,7 @@ from tests.support.cli import COMMAND, ROOT, imagebuild
 
 GREEN = b"\x1b[32m"
 PROGRESS = """
+from imagebuild.cli.output import TerminalReporter
 from imagebuild.cli.progress import build_progress
 
 with build_progress(verbose=False) as reporter:
@@ -108,3 +109,13 @@ def test_a_warning_that_images_share_is_shown_once(capsys):
 
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("warning: a, b: ")
+
+
+def test_plain_lines_name_a_step_once_in_each_build(capsys):
+    reporter = TerminalReporter()
+    for name in ("linking", "compiling a", "linking"):
+        reporter.step("one", name)
+    reporter.done("one")
+    reporter.step("one", "linking")
+    said = capsys.readouterr().err.splitlines()
+    assert said == ["one: linking", "one: compiling a", "one: linking"]
