@@ -26,6 +26,7 @@ _PARTS = {
     "nvidia": "the NVIDIA libraries",
     "python": "Python's own packages",
     "packages": "the Python packages",
+    "downloads": "the models and downloads",
     "content": "the matrix's own packages, files, steps or tests",
     "runtime": "the runtime needs",
     "targets": "the target GPUs",

@@ -36,6 +36,16 @@ def _known_needs(image: LockedImage, name: str) -> Iterator[str]:
             yield f"{need.sentence} That is in the system package {need.package}."
 
 
+def _from_elsewhere(image: LockedImage, name: str) -> Iterator[str]:
+    """Yield a sentence if the image's own base has it, or if it is a download."""
+    if base := image.own_base:
+        has = {**base.system_packages, **base.conda_packages, **base.packages}
+        if version := has.get(canonicalize_name(name)) or has.get(name):
+            yield f"The base {base.name} has {name} {version}."
+    if any(name == each.origin.name for each in image.downloads):
+        yield f"The matrix lists {name} under `files`."
+
+
 def reasons_for(
     name: str, cell: Cell, image: LockedImage, requires: Mapping[str, Sequence[str]]
 ) -> list[str]:
@@ -64,7 +74,7 @@ def reasons_for(
     for purpose, files in purposes.items():
         if wanted in (canonicalize_name(file.name) for file in files):
             found.append(f"{name} is one of conda-forge's packages for {purpose}.")
-    return found
+    return [*found, *_from_elsewhere(image, name)]
 
 
 def _roots(cell: Cell, image: LockedImage) -> Iterator[tuple[str, Requirement]]:

@@ -16,6 +16,7 @@ from rich.progress import Progress
 from imagebuild.build.builder import BuildResult, BuildStatus
 from imagebuild.cli import progress
 from imagebuild.cli.build import _show_warnings
+from imagebuild.cli.output import TerminalReporter
 from imagebuild.model.finding import Cause, warning
 from imagebuild.model.progress import Transfer
 from imagebuild.model.report import Check, Report, Status

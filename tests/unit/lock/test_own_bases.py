@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from imagebuild.build.disk import disk_needed
+from imagebuild.inventory.reasons import reasons_for
 from imagebuild.lock.lockfile import describe_changes, format_lock, parse_lock
 from imagebuild.matrix.own_bases import own_base_json
 from imagebuild.matrix.plan import load_plan
@@ -106,3 +107,8 @@ def test_the_lock_keeps_the_base_and_says_how_it_has_changed():
     assert parse_lock(format_lock(before).encode()) == before
     after = lock_on(replace(BASE, system_packages={**BASE.system_packages, "openssl": "3.1"}))
     assert list(describe_changes(before, after)) == [f"{TORCH.id}: openssl (system) 3.0 -> 3.1"]
+
+
+def test_why_names_the_base_for_what_it_holds():
+    reasons = reasons_for("shelf", TORCH.cell, LOCKED, {})
+    assert reasons == ["The base 127.0.0.1:1/base:1 has shelf 1.0."]
