@@ -196,7 +196,7 @@ class Fitter:
         """
         before = state.resolution
         name = proposal.name
-        own_needs = self.reader.listing(before[name]).bounds.keys()
+        own_needs = self._all_needs(name, state)
         named = {*self.named} - (own_needs if proposal.is_upgrade else set())
         staying = (named | self._pinning_framework(state)) & before.keys() - {name}
         floors = tuple(f"{n}>={Version(before[n].version).public}" for n in sorted(staying))
@@ -211,11 +211,19 @@ class Fitter:
         for package, file in after.resolution.items():
             if Version(file.version) < Version(before.get(package, file).version):
                 lowered.add(package)
-        may_fall = self.reader.listing(wheel).bounds.keys() - dict(state.request.preferred).keys()
+        may_fall = self._all_needs(name, after) - dict(state.request.preferred).keys()
         if proposal.is_upgrade and not lowered <= may_fall:
             return None
         lasting = tuple(line for line in after.request.constraints if line not in floors)
         return replace(after, request=replace(after.request, constraints=lasting))
+
+    def _all_needs(self, name: str, state: Fitted) -> set[str]:
+        """Return what a wheel requires, and what those wheels require in turn."""
+        found = [name]
+        for each in found:  # which grows
+            if each in state.wheels and each not in self.stack:
+                found += sorted(self.reader.listing(state.wheels[each]).bounds.keys() - {*found})
+        return set(found[1:])
 
     def _without_misfit(self, state: Fitted) -> Fitted | None:
         """Replace or excuse the first wheel that does not fit, if there is one."""

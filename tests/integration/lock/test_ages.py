@@ -145,3 +145,16 @@ def test_upload_times_that_cannot_be_had_are_no_conflict(project, release, other
     with pytest.raises(NetworkError, match="does not say when its files were uploaded"):
         project.lock()
     assert project.require("hub").versions()["hub"] == "4.0"
+
+
+def test_a_package_is_not_left_old_for_the_sake_of_an_indirect_dependency(project):
+    for version in ("12.0", "16.0"):
+        project.publish("sockets", version)
+    project.publish("ui-client", "1.0", "sockets<13")
+    project.publish("ui-client", "2.0")
+    project.publish("ui", "3.0", "ui-client")
+    project.publish("ui", "4.0", "ui-client==1.0")
+    project.publish("api", "1.0", "sockets")
+    project.publish("app", "1.0", "ui")
+    versions = project.require("api\napp").versions()
+    assert (versions["ui"], versions["sockets"]) == ("4.0", "12.0")
