@@ -95,6 +95,13 @@ def test_a_wheel_that_imports_pkg_resources_gets_a_setuptools_that_has_it(projec
     assert "# old needs setuptools<82 without saying so." in dockerfile(project)
 
 
+def test_an_old_gradio_gets_the_starlette_that_can_serve_its_pages(project):
+    for version in ("0.52.1", "1.7.0"):
+        project.publish("starlette", version)
+    project.publish("gradio", "4.44.1", "starlette")
+    assert wanting(project, "gradio").versions()["starlette"] == "0.52.1"
+
+
 def test_a_source_archive_is_read_too(project):
     make_sdist(project.index.folder, "old", "1.0", {"setup.py": "", **IMPORTS_IT})
     assert needs(wanting(project, "old").image()) == [("old", "setuptools")]
