@@ -19,7 +19,7 @@ from imagebuild.model.origins import PYPI
 from imagebuild.model.report import ImportFault
 from imagebuild.probe.nvidia import library_of
 from imagebuild.resolve.lost_names import last_release_with, wanted_name
-from imagebuild.resolve.request import Ceilings, Proposal, TargetSystem, name_of
+from imagebuild.resolve.request import Ceilings, Proposal, TargetSystem, name_of, with_dependencies
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.wheel_contents import WheelReader
 from imagebuild.util.tasks import run_all
@@ -93,9 +93,11 @@ class OwnTimes:
         place = parties.index(name)
         ceilings: dict[str, tuple[Version, ...]] = {}
         if self._is_superseded(name):
-            ceilings |= self._as_of(time + _LAG, self._with_dependencies(parties[:place]) - {name})
+            callers = with_dependencies(parties[:place], self._requirements)
+            ceilings |= self._as_of(time + _LAG, callers - {name})
         if name != self._framework:
-            ceilings |= self._as_of(time, self._with_dependencies(parties[place:]) - {name})
+            called = with_dependencies(parties[place:], self._requirements)
+            ceilings |= self._as_of(time, called - {name})
         release = f"{name} {self._versions[name]}"
         return Attempt(f"the packages of {release}'s own time ({time:%Y-%m-%d})", ceilings)
 
@@ -116,15 +118,11 @@ class OwnTimes:
                 dates[version] = time
         return dates
 
-    def _with_dependencies(self, names: Iterable[str]) -> set[str]:
-        found = list(names)
-        for name in found:  # which grows
-            if name in self._files and name != self._framework and not library_of(name):
-                found += sorted(self._requirements(name) - {*found})
-        return {*found}
-
     def _requirements(self, name: str) -> set[str]:
-        file = self._files[name]
+        """Return what a package requires. The GPU stack's own needs do not count."""
+        file = self._files.get(name)
+        if file is None or name == self._framework or library_of(name):
+            return set()
         if file.filename.endswith(".whl"):
             return {*self._reader.listing(file).bounds}
         lines = self.resolver.metadata(file).requires or ()

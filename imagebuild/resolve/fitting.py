@@ -37,6 +37,7 @@ from imagebuild.resolve.request import (
     ResolveRequest,
     UnsolvableError,
     name_of,
+    with_dependencies,
 )
 from imagebuild.resolve.resolver import Resolver
 from imagebuild.resolve.wheel_contents import WheelListing, WheelReader
@@ -219,11 +220,13 @@ class Fitter:
 
     def _all_needs(self, name: str, state: Fitted) -> set[str]:
         """Return what a wheel requires, and what those wheels require in turn."""
-        found = [name]
-        for each in found:  # which grows
-            if each in state.wheels and each not in self.stack:
-                found += sorted(self.reader.listing(state.wheels[each]).bounds.keys() - {*found})
-        return set(found[1:])
+
+        def requirements_of(each: str) -> Collection[str]:
+            if each in self.stack or each not in state.wheels:
+                return ()
+            return self.reader.listing(state.wheels[each]).bounds
+
+        return with_dependencies([name], requirements_of) - {name}
 
     def _without_misfit(self, state: Fitted) -> Fitted | None:
         """Replace or excuse the first wheel that does not fit, if there is one."""

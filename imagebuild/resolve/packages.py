@@ -11,33 +11,27 @@ from packaging.version import Version
 
 from imagebuild.addons import content_of
 from imagebuild.compat.judge import Judgement
-from imagebuild.compat.undeclared import build_need
 from imagebuild.frameworks import FRAMEWORKS
 from imagebuild.frameworks.framework import Framework, library_name
-from imagebuild.model.cell import AUTO, Content, SourcePackage
+from imagebuild.model.cell import AUTO, Content
 from imagebuild.model.dependencies import DEFAULT_INDEX, IndexRole, PackageIndex, Pin
 from imagebuild.model.errors import FailedError
-from imagebuild.model.locked import LockedFile, LockedSource, UndeclaredNeed
-from imagebuild.model.origins import DIRECT, PYPI
+from imagebuild.model.locked import LockedSource, UndeclaredNeed
 from imagebuild.model.versions import minor_of
 from imagebuild.probe.nvidia import library_of
-from imagebuild.projects.packages.listing import without_login
 from imagebuild.resolve import project_pins, reconcile
 from imagebuild.resolve.checksums import references_of
 from imagebuild.resolve.conda_packages import Environment
 from imagebuild.resolve.fitting import Fitted, Fitter
 from imagebuild.resolve.own_bases import refuse_clashes
-from imagebuild.resolve.references import PinnedPlaces, ReferenceReader, Tree
-from imagebuild.resolve.request import Resolution, ResolveRequest, UnsolvableError, by_name, name_of
+from imagebuild.resolve.references import PinnedPlaces, ReferenceReader
+from imagebuild.resolve.request import Resolution, ResolveRequest, name_of
 from imagebuild.resolve.resolver import Resolver
+from imagebuild.resolve.source_packages import SourcePackages
 from imagebuild.resolve.wheel_contents import WheelReader
 from imagebuild.util.tasks import run_all
 
 _AT_ONCE = 8
-# Many a `setup.py` imports these without saying so; ninja makes torch's extensions parallel.
-_USUAL_BUILD_TOOLS = ("setuptools", "wheel", "packaging", "ninja")
-# A build is shown these too, where the image has them.
-_OFTEN_IMPORTED = ("pip", "numpy", "cython", "psutil")
 
 
 @dataclass(frozen=True)
@@ -106,12 +100,20 @@ class PackageResolver:
         overrides = {*map(name_of, (*request.overrides, *self._unmet_by_trees(places, fitted)))}
         absent = {*request.excluded, *overrides} - fitted.resolution.keys() - places.trees.keys()
         left_out = dict.fromkeys(absent, "") | dict(fitted.left_out)
-        trees = self._trees(places, fitted)
+        sources = SourcePackages(
+            self.judgement.cell,
+            self.stack,
+            self._versions.fixed,
+            places,
+            fitted,
+            self.resolver,
+            self._reader,
+        )
         return Packages(
             replace(fitted, left_out=tuple(sorted(left_out.items()))),
-            self._sources(trees, places, fitted),
+            sources.locked(),
             tuple(sorted(overrides - absent)),
-            self._build_needs(trees),
+            sources.build_needs(),
         )
 
     @cached_property
@@ -387,133 +389,6 @@ class PackageResolver:
             if chosen is None or not Requirement(line).specifier.contains(chosen.version, True):
                 unmet.append(line)
         return unmet
-
-    def _trees(self, places: PinnedPlaces, fitted: Fitted) -> dict[str, Tree]:
-        """Return every package that is compiled, by name."""
-        trees = dict(places.trees)
-        for name in fitted.resolution.keys() - fitted.wheels.keys():
-            file = fitted.resolution[name]
-            metadata = replace(self.resolver.metadata(file), version=file.version)
-            trees[name] = Tree(SourcePackage(name, cuda=metadata.has_cuda_code), metadata, file)
-        return trees
-
-    def _build_needs(self, trees: Mapping[str, Tree]) -> tuple[UndeclaredNeed, ...]:
-        needs = []
-        for name, tree in trees.items():
-            for program in tree.metadata.build_programs:
-                needs.append(build_need(name, program, self.judgement.cell.system_base))
-        return tuple(needs)
-
-    def _sources(
-        self, trees: Mapping[str, Tree], places: PinnedPlaces, fitted: Fitted
-    ) -> tuple[LockedSource, ...]:
-        self._report_ready_wheels(trees)
-        # The matrix says how its own sources are compiled, so the lock does not.
-        bare = {each.name: SourcePackage(each.name, cuda=False) for each in self._content.sources}
-
-        def locked(name: str) -> LockedSource:
-            tree = trees[name]
-            tools = self._build_wheels(tree, fitted, places)
-            return LockedSource(
-                bare.get(name, tree.package),
-                tree.metadata.version,
-                tree.archive,
-                tuple(self._for_build(f) for f in by_name(tools) if fitted.wheels.get(f.name) != f),
-                self._seen_by_build(tree, tools, trees, fitted.wheels),
-            )
-
-        return tuple(run_all(locked, sorted(trees), _AT_ONCE))
-
-    def _report_ready_wheels(self, trees: Mapping[str, Tree]) -> None:
-        """Warn of each source package whose build would download a wheel in place of compiling."""
-        stated = {each.name: dict(each.env) for each in self._content.sources}
-        for name, tree in sorted(trees.items()):
-            variable = tree.metadata.force_build
-            if variable and variable not in stated.get(name, ()):
-                self.resolver.notify(
-                    f"warning: The build of {name} first tries to download a ready wheel, which"
-                    " the lock does not cover. To compile it, name it under `packages.source`"
-                    f' with `env: {{{variable}: "TRUE"}}`.'
-                )
-
-    def _build_wheels(self, tree: Tree, fitted: Fitted, places: PinnedPlaces) -> Resolution:
-        """Return the wheels that a source package needs while it compiles.
-
-        It compiles against the image's own framework, whichever one it asks to be built with.
-        """
-        image = fitted.request
-        wheels = fitted.wheels
-        name = tree.package.name
-        extra = [line for each, line in self._content.dependencies.build_requires if each == name]
-        own = [r for r in tree.metadata.build_requires if name_of(r) not in map(name_of, extra)]
-        declared = {each.name for each in self._content.sources}
-        for tool in sorted({*map(name_of, own)} & places.trees.keys() - declared):
-            if path := places.trees[tool].package.path:
-                raise UnsolvableError(
-                    f"{name} is built with {tool}, which is the folder {path}. A build takes only"
-                    f" wheels, so make one of {tool} and name that in the folder's place."
-                )
-        preferred = {**dict(image.preferred), **{name: w.version for name, w in wheels.items()}}
-        request = ResolveRequest(
-            image.system,
-            requirements=(*own, *extra, *_USUAL_BUILD_TOOLS),
-            excluded=(*self._versions.fixed, *image.only_wheels),
-            preferred=tuple(preferred.items()),
-            exclude_newer=image.exclude_newer,
-            placed=image.placed,
-            other_indexes=image.other_indexes,
-            direct={n: file for n, file in image.direct.items() if n in map(name_of, own)},
-            compiles=False,
-        )
-        # The framework's bound on setuptools holds while it compiles extensions, if it can.
-        bounds = [line for line in image.requirements if name_of(line) in _USUAL_BUILD_TOOLS]
-        try:
-            try:
-                _, answer = self.resolver.settle(request.adding(constraints=bounds))
-            except UnsolvableError:
-                _, answer = self.resolver.settle(request)
-        except UnsolvableError as fault:
-            raise UnsolvableError(f"{name} cannot be built: {fault.explanation}") from fault
-        return answer.files
-
-    def _for_build(self, wheel: LockedFile) -> LockedFile:
-        """Return a build's wheel with PyPI or an address as its source. Its stage needs that."""
-        if wheel.source == PYPI:
-            return wheel
-        copy = self.resolver.wheel_of(wheel.name, Version(wheel.version), self.stack.system)
-        if copy and copy.sha256 == wheel.sha256:
-            return copy
-        if wheel.address.startswith("file:"):
-            raise UnsolvableError(
-                f"A source package is built with {wheel.filename}, from a folder of wheels. List"
-                f" {wheel.name} under `packages.pip`, so that the image has it."
-            )
-        return replace(wheel, source=DIRECT, address=without_login(self.resolver.url_of(wheel)))
-
-    def _seen_by_build(
-        self, tree: Tree, tools: Resolution, trees: Mapping[str, Tree], wheels: Resolution
-    ) -> tuple[str, ...] | None:
-        """Return the image's wheels that a source package's build may use, or None for all."""
-        if tree.metadata.requires is None:
-            return None
-        lines = [*self.stack.requirements, *tools, *_OFTEN_IMPORTED, *filter(library_of, wheels)]
-        lines += [*tree.metadata.build_requires, *tree.metadata.requires]
-        waiting = list(map(Requirement, self._applying(lines)))
-        seen: set[tuple[str, frozenset[str]]] = set()
-        while waiting:
-            wanted = waiting.pop()
-            name = name_of(wanted.name)
-            extras = frozenset(wanted.extras)
-            if (name, extras) in seen:
-                continue
-            seen.add((name, extras))
-            needs: Sequence[str] = ()
-            if name in trees:
-                needs = trees[name].metadata.requires or ()
-            elif name in wheels and not library_of(name):
-                needs = self._reader.listing(wheels[name]).requires
-            waiting += self.stack.system.needed(needs, extras)
-        return tuple(sorted({name for name, _ in seen if name in wheels}))
 
 
 def _unbounded(line: str) -> str:

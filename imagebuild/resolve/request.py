@@ -1,7 +1,7 @@
 """One question for the resolver, and the system that its answer must suit."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -224,3 +224,16 @@ def name_of(requirement: str) -> str:
 def by_name(resolution: Resolution) -> tuple[LockedFile, ...]:
     """Return the files, sorted by name."""
     return tuple(resolution[name] for name in sorted(resolution))
+
+
+def with_dependencies(
+    names: Iterable[str], requirements_of: Callable[[str], Iterable[str]]
+) -> set[str]:
+    """Return these packages, what they require, and what that requires in turn."""
+    found = set(names)
+    waiting = list(found)
+    while waiting:
+        new = set(requirements_of(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
