@@ -255,6 +255,7 @@ class ServerRun:
     complaint: str = ""  # why it was not well when the wait ended
     has_had_its_time: bool = False  # it was idle by then, and past the time that it is given
     log: str = ""
+    through: list[str] = field(default_factory=list)  # the packages in the log's tracebacks
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from typing import IO, Sequence
 from .command_lines import SHELLS, commands_of
 from .facts import Absence, ProgramRequest, ServerRun
 from .steps import describe_exit, log_tail
+from .system import installed_packages, owners_of
 
 _POLL_SECONDS = 0.2
 _IDLE_SECONDS = 3
@@ -99,7 +100,8 @@ def _watch(server: subprocess.Popen[bytes], request: ProgramRequest, log: IO[byt
         complaint = _complaint(request)
         status = server.poll()
         if status is not None:
-            return ServerRun(ending=describe_exit(status), log=log_tail(log.fileno()))
+            tail = log_tail(log.fileno())
+            return ServerRun(ending=describe_exit(status), log=tail, through=_packages_in(tail))
         now = time.monotonic()
         used, is_running = _activity(server.pid)
         if is_running or abs(used - ticks) > _IDLE_TICKS:
@@ -118,6 +120,13 @@ def _watch(server: subprocess.Popen[bytes], request: ProgramRequest, log: IO[byt
         if complaint:
             was_unwell, unwell_at = True, now
         time.sleep(_POLL_SECONDS + (now - start) / 20)
+
+
+def _packages_in(log: str) -> list[str]:
+    """Return the packages that a log's tracebacks go through, the innermost last."""
+    files = re.findall(r'File "([^"]+)"', log)
+    owners = owners_of(files, installed_packages())
+    return [owners[file] for file in files if file in owners]
 
 
 def _complaint(request: ProgramRequest) -> str:

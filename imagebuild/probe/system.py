@@ -13,7 +13,7 @@ import sys
 import tempfile
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Callable, NamedTuple
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .facts import MemoryLimit, PackageInfo, SystemInfo
 from .steps import StepError, run_forked
@@ -120,6 +120,19 @@ def installed_packages() -> dict[str, Distribution]:
                 package = PackageInfo(name, headers["Version"], requires, _console_scripts(folder))
                 found.setdefault(name, Distribution(package, folder))
     return found
+
+
+def owners_of(files: Sequence[str], packages: Mapping[str, Distribution]) -> dict[str, str]:
+    """Return the package of each of these files that has one."""
+    owners = {}
+    for name, installed in packages.items():
+        site = f"{installed.folder.parent}{os.sep}"
+        inside = [file for file in files if file.startswith(site)]
+        recorded = installed.files() if inside else {}
+        for file in inside:
+            if file[len(site) :] in recorded:
+                owners[file] = name
+    return owners
 
 
 def _console_scripts(folder: Path) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import pkgutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from typing import IO, Any, Iterator, Mapping, Sequence
 
 from .facts import Failure
 from .steps import describe_exit, log_tail
-from .system import Distribution
+from .system import Distribution, owners_of
 
 _POLL_SECONDS = 0.01
 _LOG_CHARACTERS = 3000
@@ -119,7 +118,7 @@ class Trials:
                 time.sleep(_POLL_SECONDS)
 
     def _failure(self, told: dict[str, Any]) -> Failure:
-        owners = self._owners([*told["files"], told["lacking"]])
+        owners = owners_of([*told["files"], told["lacking"]], self.packages)
         through = [owners[file] for file in told["files"] if file in owners]
         return Failure(
             error=told["error"],
@@ -133,15 +132,3 @@ class Trials:
             is_in_package=told["is_in_package"],
             doubt=told["doubt"],
         )
-
-    def _owners(self, files: Sequence[str]) -> dict[str, str]:
-        """Return the package of each of these files that has one."""
-        owners = {}
-        for name, installed in self.packages.items():
-            site = f"{installed.folder.parent}{os.sep}"
-            inside = [file for file in files if file.startswith(site)]
-            recorded = installed.files() if inside else {}
-            for file in inside:
-                if file[len(site) :] in recorded:
-                    owners[file] = name
-        return owners

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Final
 
-from packaging.utils import canonicalize_name
-
 from imagebuild.diagnosis.providers import package_with_program
 from imagebuild.model.claims import Claims
 from imagebuild.model.finding import Cause, Finding, error, warning
@@ -50,7 +48,6 @@ _DOCKERS_INTERVAL: Final = 30
 _DOCKERS_RETRIES: Final = 3
 _FROM_THE_DRIVER: Final = ("nvidia-smi",)  # the runtime puts these in the container
 _ABOUT_THE_RUN = re.compile(r"FileNotFoundError|KeyError: '[A-Z_]+'|MemoryError")
-_IN_A_PACKAGE = re.compile(r'File "[^"]*/site-packages/(\w+)')
 _NO_SUCH_APPLICATION: Final = ("Could not import module", ": No module named", "does not exist")
 
 
@@ -287,8 +284,7 @@ def _ended_service_check(claims: Claims, server: ServerRun) -> Check:
         return skipped_check(SERVICE, f"it needs {obstacle}. {finding.message}")
     check = make_check(SERVICE, "", [_with_way_out(finding)])
     # Earlier releases may mend it, as they may an import.
-    modules = map(canonicalize_name, _IN_A_PACKAGE.findall(server.log))
-    packages = [name for name in modules if name not in claims.code_packages]
+    packages = [name for name in server.through if name not in claims.code_packages]
     if packages:
         fault = ImportFault(through=(packages[-1],), error=reason)
         return replace(check, import_faults=(fault,))

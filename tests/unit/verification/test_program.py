@@ -312,8 +312,8 @@ def test_a_service_is_started(bench, server, health, expected, said):
 
 
 def test_a_service_that_fails_in_a_package_names_it_for_the_retry(bench):
-    bench.install("job-kit", {"job_kit.py": "def start(): raise NotImplementedError('new')"})
-    files = {"serve.py": "import job_kit\njob_kit.start()"}
+    bench.install("job-kit", {"jobs.py": "def start(): raise NotImplementedError('new')"})
+    files = {"serve.py": "import jobs\njobs.start()"}
     found = bench.verify(files, Service(("python", "serve.py"), ports=("1",)))["service"]
     (fault,) = found.import_faults
     assert (fault.through, fault.is_fatal) == (("job-kit",), True)
