@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from imagebuild.engine.bubblewrap.namespaces import SandboxError, as_root, recording_owners
-from imagebuild.model.errors import DiskError, NetworkError, OutsideError
+from imagebuild.model.errors import NetworkError, OutsideError
 from imagebuild.site.network import child_environment
 from imagebuild.site.settings import Site
-from imagebuild.util.disks import is_full_disk
-from imagebuild.util.files import cache_folder, scratch_folder
+from imagebuild.util.disks import full_disk_error, is_full_disk
+from imagebuild.util.files import cache_folder, cache_path, scratch_folder
 from imagebuild.util.intact import keep_intact
 from imagebuild.util.programs import capture
 
@@ -121,7 +121,7 @@ def _run_tool(
     environment = {**child_environment(site), "LC_ALL": "C", "SOURCE_DATE_EPOCH": _EPOCH}
     done = capture(command, cwd=folder, env=environment, stderr=subprocess.STDOUT)
     if is_full_disk(done.stdout):
-        raise DiskError("The disk is full: the base could not be bootstrapped.", "Free some space.")
+        raise full_disk_error(cache_path())
     if check and done.returncode:
         lines = done.stdout.splitlines() or [f"{command[0]} said nothing"]
         reason = next((line for line in lines if line.startswith("E: ")), lines[-1])

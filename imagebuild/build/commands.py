@@ -23,6 +23,7 @@ from imagebuild.oci.tars import MTIME, Entry
 from imagebuild.render.context import our_script, script_code, write_file
 from imagebuild.site.network import hide_mirror_paths
 from imagebuild.site.settings import Site
+from imagebuild.util.disks import is_full_disk
 
 _SECRETS_FOLDER: Final = "/run/secrets"
 # A sandbox puts these in place for each command. They are no part of an image.
@@ -140,6 +141,8 @@ class CommandRunner:
         except NotStartedError as refusal:
             on_line(f"error: {refusal}")
             status = os.EX_OSERR
+        if status and any(map(is_full_disk, output.tail)):
+            raise self.sandbox.full_disk()
         if status:
             raise CommandError(job.title, job.named_as, output, status, job.compiles)
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Final
 
 from imagebuild.engine.buildx import is_network_fault
-from imagebuild.model.errors import DiskError, FailedError, ImagebuildError, NetworkError
+from imagebuild.model.errors import FailedError, ImagebuildError, NetworkError
 from imagebuild.model.steps import CompilePackage
 from imagebuild.render.stages import stage_name
-from imagebuild.util.disks import is_full_disk
 from imagebuild.util.files import read_text
 from imagebuild.util.yaml_tree import YamlList, YamlMapping, YamlValue, parse_yaml
 
@@ -127,11 +126,6 @@ def explained(
     """
     output = error.output
     cause = output.cause or f"it ended with status {error.status}, and printed nothing"
-    if any(map(is_full_disk, output.tail)):
-        return DiskError(
-            f"The disk is full: {error.title} failed.",
-            "Free some space: `imagebuild clean` is a start.",
-        )
     # Of several packages, the one that the cause names is meant.
     named = [name for name in error.named_as if name in cause] or error.named_as
     line = line_in_matrix(matrix, named)

@@ -17,7 +17,7 @@ from docker.types import Mount
 
 from imagebuild.engine.abilities import GpuAccess, gpu_access, has_bridge, memlock_ceiling
 from imagebuild.engine.changes import FileWatch, copy_folder, end_processes
-from imagebuild.engine.client import engine_errors
+from imagebuild.engine.client import engine_errors, full_disk
 from imagebuild.engine.interface import ContainerSpec, is_snap
 from imagebuild.engine.loading import EngineImages
 from imagebuild.engine.running import KILLED, Container
@@ -32,7 +32,7 @@ from imagebuild.engine.sandbox import (
 )
 from imagebuild.engine.staging import Staging, layer_intake
 from imagebuild.model.claims import MADE_LABEL
-from imagebuild.model.errors import EngineError, ImagebuildError
+from imagebuild.model.errors import DiskError, EngineError, ImagebuildError
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.oci.streams import coalesced
 from imagebuild.oci.tars import tree_tar
@@ -111,6 +111,10 @@ class EngineSandbox:
         if access.route is None:
             found = replace(found, why_no_gpu=_why_no_gpu(access))
         return found
+
+    def full_disk(self) -> DiskError:
+        """Make the error that names the disk on which commands write."""
+        return full_disk()
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit. Raises NotStartedError."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from imagebuild.model.errors import DiskError
 from imagebuild.oci.image import Image, ImageInfo, StoredLayer
 
 OnLine = Callable[[str], None]
@@ -104,6 +105,9 @@ class Sandbox(Protocol):
 
     def abilities(self, image: ImageInfo) -> Abilities:
         """Find out what a command gets here, perhaps by trials in this image."""
+
+    def full_disk(self) -> DiskError:
+        """Make the error that names the disk on which commands write."""
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit, and drop what it changed.

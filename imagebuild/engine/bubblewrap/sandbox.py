@@ -33,10 +33,13 @@ from imagebuild.engine.sandbox import (
     OnLine,
     Outcome,
 )
+from imagebuild.model.errors import DiskError
 from imagebuild.model.needs import UNLIMITED
 from imagebuild.model.stack import Platform
 from imagebuild.oci.image import Image, ImageInfo
 from imagebuild.oci.store import Store
+from imagebuild.util.disks import full_disk_error
+from imagebuild.util.files import cache_path
 from imagebuild.util.programs import capture
 from imagebuild.util.tasks import TaskGroup, checkpoint, run_all
 
@@ -148,6 +151,10 @@ class Bubblewrap:
             finally:
                 child.kill()
         return Abilities(memlock, "" if self._real_root else ONE_USER, find_host_gpus().why_none)
+
+    def full_disk(self) -> DiskError:
+        """Make the error that names the disk on which commands write."""
+        return full_disk_error(cache_path(), str(trees_folder()))
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit, and drop what it changed."""

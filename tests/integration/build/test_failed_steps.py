@@ -36,6 +36,14 @@ def test_a_step_is_named_and_a_shell_opens_before_it(workspace, sandbox):
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize(("sandbox", "disk"), [("docker", "engine's disk"), ("none", "the cache")])
+def test_a_step_with_no_room_names_the_disk(workspace, sandbox, disk):
+    workspace.write(steps=["head -c 1 /dev/zero > /dev/full"])
+    error = workspace.build(f"--engine={sandbox}", status=3)[TORCH_ID]["error"]
+    assert disk in error["message"]
+
+
+@pytest.mark.extended
 def test_a_build_that_needs_more_than_it_declares_gets_the_whole_image(workspace):
     setup = f"import six, setuptools  # {workspace.repository}\nsetuptools.setup()"
     files = {"sly/pyproject.toml": pyproject("sly"), "sly/setup.py": setup, "sly/src/sly.py": ""}
