@@ -205,5 +205,5 @@ LABEL org.opencontainers.image.title=jax0.11.0-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-crt=13.0.88 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvcc=13.0.88 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvvm=13.0.88" \
-      imagebuild.recipe=b02d08b4453a53b0345f02fd9805d165d26dc57b85f3698f6d027b9bde1cab38 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=72053765c46ba16c9a0dfc3e946034a2a4cd9c70c3e5e4fc5d4b034b7bf0c0b5 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66"

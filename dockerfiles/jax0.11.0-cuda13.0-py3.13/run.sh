@@ -61,7 +61,7 @@ docker image inspect "$image" >/dev/null 2>&1 || docker pull "$image" >&2 ||
     stop 3 "$image is not here and cannot be pulled. Build it, or set IMAGEBUILD_IMAGE."
 inspect() { docker image inspect --format "{{$1}}" "$image" 2>/dev/null || true; }
 case $(inspect 'index .Config.Labels "imagebuild.recipe.inputs"') in
-    'base=035fbf86 system=e9074546 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66'*) ;;
+    'base=035fbf86 system=dda30098 nvidia=1193cf1c python=b2543ec5 packages=e302921f content=3275bb86 runtime=6e603aec targets=cf1cbb66'*) ;;
     *) warn "$image is stale: it was not built from the Dockerfile here. Run: imagebuild build" ;;
 esac
 

@@ -199,5 +199,5 @@ LABEL org.opencontainers.image.title=jax0.7.2-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cccl-cu12=12.8.90 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvshmem-cu12=3.9.1" \
-      imagebuild.recipe=eb88504312d8b13b2938aaaaa7d56998c25517a16bf6ac572c3ae74915e9cd58 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=4f39e9a56ef82267e4c720afb182d3ec1f5578f30b2bee908290eeb3f273e06a \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=25eb716d python=93ba1101 packages=0a6a5e4b content=3275bb86 runtime=6e603aec targets=cf1cbb66"

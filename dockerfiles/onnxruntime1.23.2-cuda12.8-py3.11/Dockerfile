@@ -162,5 +162,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.23.2-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=117dbdde234cfa877744a32ea7de426439312ad8c62c1c1911991d902ad153a6 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=d6339cd70c9c9b9b5383ef744a506e4856fe269e8c547833014e24dab5653fc4 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=c6bd82d7 python=d81d9efc packages=ccc472f5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

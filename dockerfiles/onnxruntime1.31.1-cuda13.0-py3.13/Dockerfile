@@ -162,5 +162,5 @@ LABEL org.opencontainers.image.title=onnxruntime1.31.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-curand=10.4.0.35 nvidia-nvjitlink=13.0.88" \
-      imagebuild.recipe=d9f1a250318afc11a382fa08231530ebd4d50a042e0c1258eb6b9ba55751ea04 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=e3bb403a98c17b35570438a52c5a8b06f41fadc15e20f41a2de0c225738d1718 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=ce29b1c5 python=b2543ec5 packages=e90ceea5 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -175,5 +175,5 @@ LABEL org.opencontainers.image.title=paddle2.6.2-cuda11.8-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.11.3.6 nvidia-cuda-cupti-cu11=11.8.87 nvidia-cuda-nvrtc-cu11=11.8.89 nvidia-cuda-runtime-cu11=11.8.89 nvidia-cudnn-cu11=8.9.6.50 nvidia-cufft-cu11=10.9.0.58 nvidia-curand-cu11=10.3.0.86 nvidia-cusolver-cu11=11.4.1.48 nvidia-cusparse-cu11=11.7.5.86 nvidia-nccl-cu11=2.21.5 nvidia-nvtx-cu11=11.8.86" \
-      imagebuild.recipe=feae1af3631c7971ba9ceed3d0c715c3765a0764286963b1e2ea320ca289e121 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=eaaa57699623dadc64aa592a8c5239cdbef411020091b76988f081d6829f3e6c \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=f38a9e30 python=4540923a packages=41aaa05a content=3275bb86 runtime=6e603aec targets=cf1cbb66"

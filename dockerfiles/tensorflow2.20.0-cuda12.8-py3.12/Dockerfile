@@ -184,5 +184,5 @@ LABEL org.opencontainers.image.title=tensorflow2.20.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvcc-cu12=12.8.93 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-nvjitlink-cu12=12.8.93" \
-      imagebuild.recipe=48de792d11ca40c2dc793cb843e6e2608575cdba84156fa6553105f684088cca \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=c1bb22f45886374c7fda534672db67f6df172fceba087fe56b7926ae9ebde55d \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=805c978c python=93ba1101 packages=c8ba698d content=3275bb86 runtime=6e603aec targets=cf1cbb66"

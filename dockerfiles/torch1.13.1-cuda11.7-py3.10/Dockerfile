@@ -146,5 +146,5 @@ LABEL org.opencontainers.image.title=torch1.13.1-cuda11.7-py3.10 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu11=11.10.3.66 nvidia-cuda-nvrtc-cu11=11.7.99 nvidia-cuda-runtime-cu11=11.7.99 nvidia-cudnn-cu11=8.5.0.96" \
-      imagebuild.recipe=1b1d4535b8ff791590e35603a206a3ecff9e48aa8051a41edc06c2b6065f4c1b \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=7b719c7230f9bfafb8dc8d4ab3865bd8128042f4d9c4a60c6671dd3d1f0c6fa4 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=58bdc154 python=4540923a packages=cb625f26 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

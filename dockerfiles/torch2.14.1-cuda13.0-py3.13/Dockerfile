@@ -199,5 +199,5 @@ LABEL org.opencontainers.image.title=torch2.14.1-cuda13.0-py3.13 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas=13.1.1.3 nvidia-cuda-cupti=13.0.85 nvidia-cuda-nvrtc=13.0.88 nvidia-cuda-runtime=13.0.96 nvidia-cudnn-cu13=9.24.0.43 nvidia-cufft=12.0.0.61 nvidia-cufile=1.15.1.6 nvidia-curand=10.4.0.35 nvidia-cusolver=12.0.4.66 nvidia-cusparse=12.6.3.3 nvidia-cusparselt-cu13=0.8.1 nvidia-nccl-cu13=2.30.7 nvidia-nvjitlink=13.0.88 nvidia-nvshmem-cu13=3.4.5 nvidia-nvtx=13.0.85" \
-      imagebuild.recipe=9a90d303e8e007196a22ae02b63104202b0b3415dc27dc4679147b299247fd9f \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=13f4bcc5919ec0e75a814f0b2fb89a9df53c345db4801959ce40f8b640e2b317 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=919a1418 python=b2543ec5 packages=315546e7 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

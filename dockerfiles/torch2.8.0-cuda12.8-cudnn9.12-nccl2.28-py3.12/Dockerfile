@@ -194,5 +194,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-cudnn9.12-nccl2.28-py3.
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.12.0.46 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.28.9 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.overrides="nvidia-cudnn-cu12 nvidia-nccl-cu12" \
-      imagebuild.recipe=07996920875c0b5becb68b2afd3d1f99a05ebc32e0f476a511e90ef0372f42fc \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=492fd828195baaaf95a28bb7ae8596085c5997861390a331444c639d0754dac0 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=22f2e438 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

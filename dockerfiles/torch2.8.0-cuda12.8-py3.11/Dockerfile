@@ -193,5 +193,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.11 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=29c120d3aa312167e46b06de15319c6f4306368b534f96083fec0dcd2f5f7839 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=52d3647c1d90db8fb41e4fc9af799f470df0cd1ae338259494757b3945dab184 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=d60c9f95 python=d81d9efc packages=d77c9905 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

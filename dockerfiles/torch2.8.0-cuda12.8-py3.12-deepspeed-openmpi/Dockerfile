@@ -244,5 +244,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-deepspeed-openmp
       imagebuild.compiled="{\"deepspeed\": []}" \
       imagebuild.tests="[\"python -c 'import accelerate, tensorboardX'\"]" \
       imagebuild.packages="accelerate tensorboardx" \
-      imagebuild.recipe=e8e0a0aa9230930e8fea0f1b9bb31b03ffd6467c08629b52b4f4f0db20aaa3f6 \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"
+      imagebuild.recipe=5344bc881e15f612b9e947dd65224c242c1ac6adcd641f0a36e580f2f308de88 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=d60c9f95 python=93ba1101 packages=4679b6f8 content=6943af41 runtime=6e603aec targets=34297062"

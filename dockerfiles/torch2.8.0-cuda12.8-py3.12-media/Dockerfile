@@ -206,5 +206,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12-media \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
       imagebuild.packages="opencv-python torchaudio torchvision" \
-      imagebuild.recipe=b7788a330485bd24674c025332226f6350ad82e02d30d60d1f793f14495c28cc \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=93ba1101 packages=46d9363c content=7cf8cdac runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=1abb8e3001395843eeebd6bd1a9f8781b8919032de821859d00f4dcf51097640 \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=d60c9f95 python=93ba1101 packages=46d9363c content=7cf8cdac runtime=6e603aec targets=cf1cbb66"

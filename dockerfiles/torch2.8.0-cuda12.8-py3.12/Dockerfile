@@ -193,5 +193,5 @@ LABEL org.opencontainers.image.title=torch2.8.0-cuda12.8-py3.12 \
       imagebuild.runtime.gpus=auto \
       imagebuild.runtime.infiniband=auto \
       imagebuild.libraries="nvidia-cublas-cu12=12.8.4.1 nvidia-cuda-cupti-cu12=12.8.90 nvidia-cuda-nvrtc-cu12=12.8.93 nvidia-cuda-runtime-cu12=12.8.90 nvidia-cudnn-cu12=9.10.2.21 nvidia-cufft-cu12=11.3.3.83 nvidia-cufile-cu12=1.13.1.3 nvidia-curand-cu12=10.3.9.90 nvidia-cusolver-cu12=11.7.3.90 nvidia-cusparse-cu12=12.5.8.93 nvidia-cusparselt-cu12=0.7.1 nvidia-nccl-cu12=2.27.3 nvidia-nvjitlink-cu12=12.8.93 nvidia-nvtx-cu12=12.8.90" \
-      imagebuild.recipe=2896d648b99ee96206a0dfac2f1d14cae1c5f97e06e024f80a7a0c95b498674c \
-      imagebuild.recipe.inputs="base=035fbf86 system=e9074546 nvidia=d60c9f95 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"
+      imagebuild.recipe=528291a02e8f3a005f5592702f31720f3dabf463955a1d9dbfc283c873bfdc6f \
+      imagebuild.recipe.inputs="base=035fbf86 system=dda30098 nvidia=d60c9f95 python=93ba1101 packages=7da79233 content=3275bb86 runtime=6e603aec targets=cf1cbb66"

@@ -42,6 +42,11 @@ if [ -L "$HOME/.cache" ] || grep -q " $HOME/.cache " /proc/mounts; then
     export TORCH_EXTENSIONS_DIR="${TORCH_EXTENSIONS_DIR:-$HOME/.cache/torch_extensions/onnxruntime1.23.2-cuda12.8-py3.11}"
 fi
 
+# The image has no host keys for its SSH server, since they would be public.
+if [ -x /usr/sbin/sshd ] && [ -w /etc/ssh ]; then
+    ssh-keygen -A > /dev/null
+fi
+
 # No published port reaches the container's loopback.
 if [ -n "${IMAGEBUILD_PORTS:-}" ]; then
     export GRADIO_SERVER_NAME="${GRADIO_SERVER_NAME:-0.0.0.0}"

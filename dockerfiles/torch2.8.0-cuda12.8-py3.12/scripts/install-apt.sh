@@ -65,6 +65,9 @@ apt-get install -qy --no-install-recommends "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*
 
+# Anyone who pulls the image would have these private keys. The entry point makes new ones.
+[ ! -d /etc/ssh ] || find /etc/ssh -name 'ssh_host_*_key*' -newer "$APT_CONFIG" -delete
+
 # Nothing stays that would differ between two runs with the same packages.
 rm -f /var/log/apt/* /var/log/dpkg.log /var/log/alternatives.log /var/log/fontconfig.log \
     /var/cache/ldconfig/aux-cache /var/cache/fontconfig/*.cache-* \

@@ -91,3 +91,15 @@ def test_a_slim_image_has_no_compiler_and_its_packages_are_compiled(workspace):
     write_files(workspace.folder, files)
     image = workspace.write(project=".", slim=True).build()[TORCH_ID]["reference"]
     assert output_in(image, "sh", "-c", "command -v gcc g++; ldconfig -p | grep verbs; :") == ""
+
+
+def test_an_ssh_server_gets_its_keys_at_the_start_and_none_from_the_image(workspace):
+    workspace.write(
+        packages={"apt": ["openssh-server"]},
+        command="mkdir -p /run/sshd && exec /usr/sbin/sshd -D",
+        ports=[22],
+        tests=["test -e /etc/ssh/sshd_config && ! ls /etc/ssh/ssh_host_*"],
+    )
+    checks = workspace.build("--engine=none")[TORCH_ID]["checks"]
+    statuses = {check["name"]: check["status"] for check in checks}
+    assert (statuses["test:1"], statuses["service"]) == ("passed", "passed")
