@@ -13,19 +13,24 @@ settings.load_profile("seeded")
 
 # A run in the background ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup. No child inherits a handler
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Share the modules between two workers so that both finish at about the same time.
+    """Group the tests for the workers, each of which takes a whole group when it is free.
 
-    One takes those that build images, which reuse each other's layers. The other takes the rest,
-    and the tests of verification, which all start from one image.
+    The modules that build images are one group, since they reuse each other's layers. Those of
+    verification are another, since they all start from one image. Any other module is a group.
     """
     building = {item.path for item in items if {"site_env", "base_image"} & set(item.fixturenames)}
     for item in items:
-        builds = item.path in building and item.path.parent.name != "verify"
-        item.add_marker(pytest.mark.xdist_group("builds" if builds else "rest"))
+        group = str(item.path)
+        if item.path in building:
+            group = "verify" if item.path.parent.name == "verify" else "builds"
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: item.path not in building)  # the longest groups start first
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from tests.support.containers import docker
 from tests.support.workspace import TORCH_ID
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_clean_removes_only_what_imagebuild_made(workspace, built_image, engine, tmp_path):
     cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     (workspace / "notes.txt").write_text("mine")

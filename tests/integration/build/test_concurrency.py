@@ -22,7 +22,7 @@ def at_once(count, task):
         return list(pool.map(lambda _: task(), range(count)))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_two_builds_that_push_and_free_both_pass(built_workspace, workspace):
     shutil.copy(built_workspace / "matrix.lock", workspace)
     with running_registry() as server:
