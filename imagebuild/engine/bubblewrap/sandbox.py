@@ -154,7 +154,7 @@ class Bubblewrap:
 
     def full_disk(self) -> DiskError:
         """Make the error that names the disk on which commands write."""
-        return full_disk_error(cache_path(), str(trees_folder()))
+        return full_disk_error(cache_path(), str(cache_path()))
 
     def run(self, image: ImageInfo, command: Command) -> Outcome:
         """Run a command to its end or its time limit, and drop what it changed."""
