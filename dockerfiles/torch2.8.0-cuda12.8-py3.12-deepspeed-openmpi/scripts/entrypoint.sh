@@ -42,7 +42,7 @@ if [ -L "$HOME/.cache" ] || grep -q " $HOME/.cache " /proc/mounts; then
     export TORCH_EXTENSIONS_DIR="${TORCH_EXTENSIONS_DIR:-$HOME/.cache/torch_extensions/torch2.8.0-cuda12.8-py3.12-deepspeed-openmpi}"
 fi
 
-# The image has no host keys for its SSH server, since they would be public.
+# The image has no host keys for its SSH server, since anyone who pulls it would have them.
 if [ -x /usr/sbin/sshd ] && [ -w /etc/ssh ]; then
     ssh-keygen -A > /dev/null
 fi
