@@ -11,6 +11,8 @@ from tests.support.containers import output_in
 from tests.support.git import commit, write_files
 from tests.support.workspace import TORCH_ID, Workspace
 
+pytestmark = pytest.mark.extended
+
 SITE = "/opt/python/lib/python3.12/site-packages"
 FILES = {
     "app/train.py": "LOSS = 1\n",

@@ -16,6 +16,8 @@ from imagebuild.resolve.resolver import Resolver
 from tests.support.wheels import make_sdist
 from tests.support.workspace import TORCH_ID
 
+pytestmark = pytest.mark.extended
+
 SYSTEM = TargetSystem("3.12.0", "2.36", Platform.AMD64)
 IN_DEMO = ImportFault("demo", ("demo",), "hub")
 

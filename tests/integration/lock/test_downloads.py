@@ -8,6 +8,8 @@ import pytest
 from tests.support.hub import REPOSITORY, serve_hub
 from tests.support.index import USER, serve_index
 
+pytestmark = pytest.mark.extended
+
 MODEL = f"hf://{REPOSITORY}"
 
 

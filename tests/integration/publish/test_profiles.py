@@ -27,6 +27,8 @@ from tests.support.registry import USER, running_registry
 from tests.support.registry_profiles import PROFILES, over_quota
 from tests.support.workspace import TORCH_ID
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def server():

@@ -36,6 +36,8 @@ from tests.support.registry_profiles import PROFILES
 from tests.support.release import RELEASES, read_json
 from tests.support.tools import conda_program
 
+pytestmark = pytest.mark.extended
+
 RECIPE, ARM = made_up_recipe(tags=("latest",)), made_up_recipe(platform=Platform.ARM64)
 OTHER = made_up_recipe(python="3.11", stack=replace(RECIPE.claims.stack, python="3.11.9"))
 ID = RECIPE.id
@@ -215,7 +217,6 @@ def test_signatures_that_are_refused_stop_the_tags_and_the_destinations_own_stay
     ]
 
 
-@pytest.mark.extended
 def test_cosign_verifies_a_promoted_image(servers, tmp_path):
     def cosign(*arguments):
         program = conda_program("cosign=2") / "bin/cosign"

@@ -17,6 +17,8 @@ from tests.support.engines import running_engine
 from tests.support.registry import running_registry
 from tests.support.workspace import TORCH_ID, Workspace
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def published(built_workspace, tmp_path_factory):

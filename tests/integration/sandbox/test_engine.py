@@ -41,9 +41,10 @@ from tests.support.small_image import load, own_namespace, small_image
 
 BULK = 300_000  # more than an archive that holds no layer
 SECRET = "s3cr3t-" * 3
+OTHER_ENGINES = [pytest.param(n, marks=pytest.mark.extended) for n in ("containerd", "podman")]
 
 
-@pytest.fixture(scope="module", params=["classic", "containerd", "podman"])
+@pytest.fixture(scope="module", params=["classic", *OTHER_ENGINES])
 def running(request):
     """The classic engine has no network, like one on another machine."""
     with ExitStack() as scope:

@@ -15,6 +15,8 @@ from tests.support.fake_torch import PACKAGE
 from tests.support.index import serve_index
 from tests.support.sabotage import altered
 
+pytestmark = pytest.mark.extended
+
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE. The toolkit's stub answers 34
 NEEDS_THE_DRIVER = f"""
 import os

@@ -14,6 +14,8 @@ from tests.support.hosts import with_gpu_hook
 from tests.support.sabotage import altered, by_name, failures
 from tests.support.tools import conda_program
 
+pytestmark = pytest.mark.extended
+
 HOME = "/root/conda"
 ENV = {"PATH": f"/bin:{HOME}/bin"}
 
