@@ -138,4 +138,5 @@ def test_free_leaves_nothing_of_one_python_in_the_engine_when_the_next_starts(
 
     project = imagebuild.Project.load(workspace / "matrix.yaml", reporter=Watcher())
     assert [result.error for result in project.build(free=True)] == [None, None]
-    assert staged["verify"][0] > staged["starting"][1] == staged["starting"][0]
+    first, second = staged["getting the base image"]
+    assert staged["verify"][0] > second == first
