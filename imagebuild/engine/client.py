@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -40,6 +41,8 @@ _BROKEN_CONNECTION = (
 _OUR_STEP = "/imagebuild/"
 _PRUNE_BATCH = 100
 _LISTING_ATTEMPTS = 5
+_REMOVAL_SECONDS = 60
+_POLL_SECONDS = 0.02
 
 
 class PullError(NetworkError):
@@ -200,8 +203,12 @@ class Engine:
         try:
             self.api.remove_container(container, force=True, v=True)
         except docker.errors.APIError:
-            with suppress(docker.errors.APIError):
-                self.api.wait(container, condition="removed", timeout=60)
+            # The engine's own wait may never answer if the removal ends just as that begins.
+            deadline = time.monotonic() + _REMOVAL_SECONDS
+            with suppress(docker.errors.APIError):  # it has gone
+                while time.monotonic() < deadline:
+                    self.api.inspect_container(container)
+                    time.sleep(_POLL_SECONDS)
 
     def pull(self, reference: str, platform: str) -> ImageInfo:
         """Pull an image with Docker's stored login. Raises PullError with the engine's reason."""
