@@ -21,15 +21,13 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup. No child i
 def pytest_collection_modifyitems(items):
     """Group the tests for the workers, each of which takes a whole group when it is free.
 
-    The modules that build images are one group, since they reuse each other's layers. Those of
-    verification are another, since they all start from one image. Any other module is a group.
+    A folder's modules that build images are one group, since they reuse each other's layers. Any
+    other module is a group by itself.
     """
     building = {item.path for item in items if {"site_env", "base_image"} & set(item.fixturenames)}
     for item in items:
-        group = str(item.path)
-        if item.path in building:
-            group = "verify" if item.path.parent.name == "verify" else "builds"
-        item.add_marker(pytest.mark.xdist_group(group))
+        group = item.path.parent if item.path in building else item.path
+        item.add_marker(pytest.mark.xdist_group(str(group)))
     items.sort(key=lambda item: item.path not in building)  # the longest groups start first
 
 
